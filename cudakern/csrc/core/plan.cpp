@@ -1,0 +1,84 @@
+#include "core/plan.hpp"
+
+#include "core/driver.hpp"
+
+namespace cudakern {
+namespace {
+
+const Variant& variant_named(const std::string& name) {
+  for (const Variant& variant : variants()) {
+    if (variant.name == name && variant.kernel) return variant;
+  }
+  throw Refusal("is not in this build");
+}
+
+void check_device(const Variant& variant, const Device& device) {
+  if (variant.architecture != "portable" &&
+      variant.architecture != "sm" + std::to_string(device.capability)) {
+    throw Refusal("runs on " + variant.architecture + ", and " + device.name + " is sm" +
+                  std::to_string(device.capability));
+  }
+  if (variant.shared_bytes > device.shared_bytes_per_block) {
+    throw Refusal("needs " + std::to_string(variant.shared_bytes) +
+                  " bytes of shared memory, and " + device.name + " allows " +
+                  std::to_string(device.shared_bytes_per_block));
+  }
+}
+
+}  // namespace
+
+Traits traits(const std::string& op, const Problem& problem) {
+  for (const Family& family : families()) {
+    if (family.op == op && family.traits) return family.traits(problem);
+  }
+  throw std::invalid_argument("op " + op + " is not in this build");
+}
+
+std::map<std::string, Offer> survey(const std::string& op, const Problem& problem,
+                                    const Device& device) {
+  std::map<std::string, Offer> offers;
+  for (const Variant& variant : variants()) {
+    if (variant.op != op || !variant.kernel) continue;
+    Offer& offer = offers[variant.name];
+    try {
+      check_device(variant, device);
+      offer.candidates = variant.kernel().candidates(problem, device);
+    } catch (const Refusal& refusal) {
+      offer.refusal = refusal.what();
+    }
+  }
+  return offers;
+}
+
+Plan::Plan(const std::string& name, const Problem& problem, const Device& device,
+           const Arguments& arguments)
+    : variant_(name), ordinal_(device.ordinal) {
+  const Variant& variant = variant_named(name);
+  check_device(variant, device);
+  launches_ = variant.kernel().plan(problem, device, arguments);
+  for (const auto& tensor : problem.tensors) {
+    alignments_.push_back(tensor && tensor->span_bytes() ? tensor->alignment : 0);
+  }
+}
+
+void Plan::run(const std::vector<void*>& tensors, void* workspace, cudaStream_t stream) const {
+  if (ordinal_ < 0) throw std::invalid_argument(variant_ + ": planned for a described device");
+  if (tensors.size() != alignments_.size() || (workspace_bytes() && !workspace)) {
+    throw std::invalid_argument(variant_ + ": a tensor or the workspace is missing");
+  }
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    auto address = reinterpret_cast<uintptr_t>(tensors[i]);
+    if (alignments_[i] && (address == 0 || address % alignments_[i])) {
+      throw std::invalid_argument(variant_ + ": tensor " + std::to_string(i) +
+                                  " has no memory, or is less aligned than planned");
+    }
+  }
+  try {
+    DeviceScope scope(ordinal_);
+    launches_.enqueue({tensors.data(), static_cast<char*>(workspace), stream, ordinal_});
+  } catch (const CudaError& error) {
+    throw CudaError(variant_ + ": " + error.what());
+  }
+}
+
+}  // namespace cudakern

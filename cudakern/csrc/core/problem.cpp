@@ -1,0 +1,42 @@
+#include "core/problem.hpp"
+
+#include <stdexcept>
+
+namespace cudakern {
+namespace {
+
+struct DTypeRow {
+  const char* name;
+  int bytes;
+};
+
+// In the order of the enum.
+constexpr DTypeRow kDTypes[] = {
+    {"float16", 2},       {"bfloat16", 2},    {"float32", 4}, {"float64", 8},
+    {"float8_e4m3fn", 1}, {"float8_e5m2", 1}, {"int8", 1},    {"int16", 2},
+    {"int32", 4},         {"int64", 8},       {"uint8", 1},   {"bool", 1},
+};
+
+}  // namespace
+
+std::string dtype_name(DType dtype) { return kDTypes[static_cast<int>(dtype)].name; }
+
+int dtype_bytes(DType dtype) { return kDTypes[static_cast<int>(dtype)].bytes; }
+
+DType dtype_named(const std::string& name) {
+  for (const DTypeRow& row : kDTypes) {
+    if (name == row.name) return static_cast<DType>(&row - kDTypes);
+  }
+  throw std::invalid_argument("no kernel takes dtype " + name);
+}
+
+int64_t Tensor::span_bytes() const {
+  int64_t last = 0;
+  for (int dim = 0; dim < rank(); ++dim) {
+    if (shape[dim] == 0) return 0;
+    last += (shape[dim] - 1) * strides[dim];
+  }
+  return (last + 1) * dtype_bytes(dtype);
+}
+
+}  // namespace cudakern

@@ -1,0 +1,127 @@
+#include <memory>
+
+#include "core/driver.hpp"
+#include "core/stopwatch.hpp"
+
+namespace cudakern {
+namespace {
+
+constexpr int64_t kMostCopies = 1024;
+constexpr int64_t kHostNanosecondsPerLaunch = 12000;  // generous: a plan may hold several kernels
+
+/// Keeps the stream busy while the host enqueues what follows, so host time is not measured.
+/// A graph would do the same, but capturing one breaks other threads' synchronising calls.
+__global__ void hold_stream(int64_t nanoseconds) {
+  auto now = [] {
+    int64_t time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+  };
+  for (int64_t start = now(); now() - start < nanoseconds;) __nanosleep(500);
+}
+
+using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
+
+Event record_event(cudaStream_t stream) {
+  cudaEvent_t handle;
+  check(cudaEventCreate(&handle), "cudaEventCreate");
+  Event event(handle, cudaEventDestroy);
+  check(cudaEventRecord(handle, stream), "cudaEventRecord");
+  return event;
+}
+
+/// Waiting for an event would otherwise abort a graph capture under way in another thread.
+struct RelaxedCapture {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode); }
+};
+
+}  // namespace
+
+Stopwatch::Stopwatch(const Problem& problem, const Device& device, int64_t workspace_bytes)
+    : ordinal_(device.ordinal), workspace_bytes_(workspace_bytes) {
+  WorkspaceLayout scratch, copy;
+  for (const auto& tensor : problem.tensors) {
+    Place& place = places_.emplace_back();
+    if (!tensor) continue;
+    // A copy is as badly aligned as its original, since that costs time.
+    int skew = tensor->alignment < 16 ? tensor->alignment : 0;
+    place.bytes = tensor->span_bytes();
+    place.written = tensor->written;
+    place.offset = (place.written ? scratch : copy).reserve(place.bytes + skew) + skew;
+  }
+  workspace_offset_ = scratch.reserve(workspace_bytes);
+  copies_offset_ = scratch.bytes();
+  copy_bytes_ = copy.bytes();
+  copies_ = std::min(ceil_div(2 * device.l2_bytes, std::max<int64_t>(copy_bytes_, 1)), kMostCopies);
+  if (copies_ == 1) copies_ = 0;
+}
+
+void Stopwatch::load(const std::vector<void*>& tensors, void* scratch, cudaStream_t stream) {
+  if (tensors.size() != places_.size()) throw std::invalid_argument("wrong number of tensors");
+  originals_ = tensors;
+  scratch_ = static_cast<char*>(scratch);
+  stream_ = stream;
+  if (copies_ == 0) return;
+
+  DeviceScope scope(ordinal_);
+  char* first = scratch_ + copies_offset_;
+  auto copy = [&](void* to, const void* from, int64_t bytes) {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream), "copying inputs");
+  };
+  for (size_t i = 0; i < places_.size(); ++i) {
+    const Place& place = places_[i];
+    if (place.bytes && !place.written) copy(first + place.offset, tensors[i], place.bytes);
+  }
+  for (int64_t done = 1; done < copies_; done *= 2) {
+    copy(first + done * copy_bytes_, first, std::min(done, copies_ - done) * copy_bytes_);
+  }
+}
+
+std::vector<void*> Stopwatch::next_tensors() {
+  std::vector<void*> tensors = originals_;
+  for (size_t i = 0; i < places_.size(); ++i) {
+    const Place& place = places_[i];
+    if (place.written) {
+      tensors[i] = scratch_ + place.offset;
+    } else if (place.bytes && copies_) {
+      tensors[i] = scratch_ + copies_offset_ + turn_ % copies_ * copy_bytes_ + place.offset;
+    }
+  }
+  ++turn_;
+  return tensors;
+}
+
+std::vector<double> Stopwatch::time(const std::vector<const Plan*>& plans, int launches) {
+  if (!scratch_ || launches < 1)
+    throw std::invalid_argument("load first, and launch at least once");
+  static const Entry hold(hold_stream);
+  DeviceScope scope(ordinal_);
+  RelaxedCapture relaxed;
+
+  std::vector<std::pair<Event, Event>> laps;
+  for (const Plan* plan : plans) {
+    if (plan->workspace_bytes() > workspace_bytes_) {
+      throw std::invalid_argument("a plan needs more workspace than was reserved");
+    }
+    int64_t nanoseconds = (launches + 1) * kHostNanosecondsPerLaunch;
+    hold.launch({1, 1}, &nanoseconds, {nullptr, nullptr, stream_, ordinal_});
+    Event start = record_event(stream_);
+    for (int i = 0; i < launches; ++i) {
+      plan->run(next_tensors(), scratch_ + workspace_offset_, stream_);
+    }
+    laps.emplace_back(std::move(start), record_event(stream_));
+  }
+
+  std::vector<double> microseconds;
+  for (const auto& [start, stop] : laps) {
+    float milliseconds;
+    check(cudaEventSynchronize(stop.get()), "a timed launch");
+    check(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "cudaEventElapsedTime");
+    microseconds.push_back(1e3 * milliseconds / launches);
+  }
+  return microseconds;
+}
+
+}  // namespace cudakern

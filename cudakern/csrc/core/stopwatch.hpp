@@ -1,0 +1,43 @@
+// Times plans the way a model runs them: back to back, with inputs that are not in L2.
+#pragma once
+
+#include "core/plan.hpp"
+
+namespace cudakern {
+
+/// Works in scratch memory from the caller, and never writes the caller's tensors:
+///
+///   | outputs | workspace | inputs, copy 0 | inputs, copy 1 | ...
+///
+/// Launches rotate over the copies. Inputs that outgrow L2 by themselves are not copied.
+class Stopwatch {
+ public:
+  Stopwatch(const Problem& problem, const Device& device, int64_t workspace_bytes);
+
+  int64_t scratch_bytes() const { return copies_offset_ + copies_ * copy_bytes_; }
+
+  /// Copies the inputs into `scratch`. Addresses of outputs are ignored.
+  void load(const std::vector<void*>& tensors, void* scratch, cudaStream_t stream);
+
+  /// Runs each plan `launches` times, waits, and returns each plan's microseconds a launch.
+  std::vector<double> time(const std::vector<const Plan*>& plans, int launches);
+
+ private:
+  struct Place {
+    int64_t offset = 0;  // in the scratch for an output, in one copy for an input
+    int64_t bytes = 0;
+    bool written = false;
+  };
+
+  std::vector<void*> next_tensors();
+
+  int ordinal_;
+  std::vector<Place> places_;
+  int64_t workspace_offset_, workspace_bytes_, copies_offset_, copy_bytes_, copies_;
+  int64_t turn_ = 0;
+  std::vector<void*> originals_;
+  char* scratch_ = nullptr;
+  cudaStream_t stream_ = nullptr;
+};
+
+}  // namespace cudakern
