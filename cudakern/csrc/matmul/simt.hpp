@@ -1,0 +1,37 @@
+// Planning for the SIMT variants, which accept every well-formed problem.
+#pragma once
+
+#include "core/driver.hpp"
+#include "matmul/gemm.hpp"
+
+namespace cudakern::matmul {
+
+struct SimtParams {
+  Gemm gemm;
+  Pointers pointers;
+};
+
+class SimtKernel : public Kernel {
+ public:
+  struct Instance {
+    DType dtype, out_dtype;
+    const Entry* entry;
+  };
+
+  /// A block of `threads` computes `tile_m` x `tile_n` outputs at a time.
+  SimtKernel(int tile_m, int tile_n, unsigned threads, std::vector<Instance> instances)
+      : tile_m_(tile_m), tile_n_(tile_n), threads_(threads), instances_(std::move(instances)) {}
+
+  std::vector<Arguments> candidates(const Problem& problem, const Device& device) const override;
+  Launches plan(const Problem& problem, const Device& device,
+                const Arguments& arguments) const override;
+
+ private:
+  const Entry* entry_for(const Analysis& analysis) const;
+
+  int tile_m_, tile_n_;
+  unsigned threads_;
+  std::vector<Instance> instances_;
+};
+
+}  // namespace cudakern::matmul

@@ -1,0 +1,250 @@
+#include "matmul/wgmma.hpp"
+
+#include <cmath>
+#include <set>
+
+#include "core/tensor_map.hpp"
+#include "matmul/passes.hpp"
+#include "sm90/tile_grid.hpp"
+
+namespace cudakern::matmul {
+namespace {
+
+using Shape = WgmmaKernel::Shape;
+
+constexpr sm90::Cluster kClusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
+constexpr int kShortestSplit = 256;  // of K; less does not pay for the partial sums
+
+struct Choice {
+  bool swap;
+  sm90::Cluster cluster;
+  int split, raster, swizzle;
+
+  Arguments arguments() const {
+    return {{"swap", swap},   {"cluster_m", cluster.m}, {"cluster_n", cluster.n},
+            {"split", split}, {"raster", raster},       {"swizzle", swizzle}};
+  }
+
+  /// An argument that is left out takes its plainest value.
+  static Choice read(Arguments arguments) {
+    auto take = [&](const std::string& name, int least, int most) {
+      auto node = arguments.extract(name);
+      int value = node ? node.mapped() : least;
+      if (value < least || value > most) {
+        throw Refusal("takes " + name + " from " + std::to_string(least) + " to " +
+                      std::to_string(most) + ", not " + std::to_string(value));
+      }
+      return value;
+    };
+    Choice choice{take("swap", 0, 1) == 1,
+                  {take("cluster_m", 1, 4), take("cluster_n", 1, 4)},
+                  take("split", 1, 1024),
+                  take("raster", 0, 1),
+                  take("swizzle", 1, 1024)};
+    if (!arguments.empty()) throw Refusal("has no argument " + arguments.begin()->first);
+    return choice;
+  }
+};
+
+void check_problem(const Shape& shape, const Analysis& analysis) {
+  const Gemm& gemm = analysis.gemm;
+  if (analysis.dtype != shape.dtype) {
+    throw Refusal("takes " + dtype_name(shape.dtype) + ", not " + dtype_name(analysis.dtype));
+  }
+  if (analysis.out_dtype != shape.dtype && analysis.out_dtype != DType::f32) {
+    throw Refusal("does not write " + dtype_name(analysis.out_dtype));
+  }
+  auto [least, most] = std::minmax({gemm.m, gemm.n, gemm.k, gemm.batch[0], gemm.batch[1]});
+  if (least == 0) throw Refusal("needs every dimension to be at least 1");
+  if (most > sm90::kLargestCount) throw Refusal("needs every dimension to be under 2^31 - 4096");
+}
+
+/// Each block that shares a tile loads whole swizzle patterns, of 8 rows.
+bool is_possible(const Shape& shape, sm90::Cluster cluster) {
+  auto matches = [&](sm90::Cluster known) { return known.m == cluster.m && known.n == cluster.n; };
+  return std::any_of(std::begin(kClusters), std::end(kClusters), matches) &&
+         shape.n % (8 * cluster.m) == 0;
+}
+
+sm90::TileGrid tile_grid(const Shape& shape, const Gemm& gemm, sm90::Cluster cluster) {
+  return {ceil_div(gemm.m, shape.m * cluster.m),
+          ceil_div(gemm.n, shape.n * cluster.n),
+          ceil_div(gemm.k, shape.k),
+          {gemm.batch[0], gemm.batch[1]}};
+}
+
+int resident_clusters(const Device& device, sm90::Cluster cluster) {
+  return std::max(
+      1, cluster.size() == 4 ? device.sm_count / 16 * 4 : device.sm_count / cluster.size());
+}
+
+/// No split, and the splits that fill half of the GPU, all of it, or clearly more in later waves.
+std::set<int> splits_to_try(const Shape& shape, const sm90::TileGrid& grid, int resident) {
+  int64_t tiles = grid.tiles(), most = grid.k_tiles * shape.k / kShortestSplit;
+  auto fill = [&](int64_t split) {
+    return double(tiles * split) / round_up(tiles * split, resident);
+  };
+  auto filling = [&](int64_t slots) {
+    return int(std::max<int64_t>(1, std::min(slots / tiles, most)));
+  };
+  std::set<int> splits{1, filling(resident / 2), filling(resident)};
+  for (int waves = 2; waves <= 4; ++waves) {
+    int split = filling(waves * resident);
+    if (fill(split) > 1.12 * fill(*splits.rbegin())) splits.insert(split);
+  }
+  return splits;
+}
+
+/// The band width, a power of two, at which the tiles in flight form the nearest to a square.
+int square_band(int resident, int tile_across, int tile_along) {
+  return 1 << std::max(0L, std::lround(std::log2(double(resident) * tile_along / tile_across) / 2));
+}
+
+/// How the kernel reads one operand: in place, or from a packed copy in the workspace.
+class Operand {
+ public:
+  Operand(const Gemm& gemm, int64_t rows, Strides strides, int alignment, const Shape& shape,
+          int tile_rows, int sharers, WorkspaceLayout& workspace) {
+    Order order = operand_order(rows, gemm.k, strides, alignment, shape.dtype);
+    if (order == Order::strided) {
+      pack_.emplace(rows, gemm.k, gemm.batch, strides);
+      offset_ = workspace.reserve(pack_->bytes());
+      strides = pack_->strides();
+      order = strides.column == 1 ? Order::k_major : Order::mn_major;
+    }
+    k_major_ = order == Order::k_major;
+    map_ = {dtype_bytes(shape.dtype),
+            {k_major_ ? gemm.k : rows, k_major_ ? rows : gemm.k,
+             strides.batch[0] ? gemm.batch[0] : 1, strides.batch[1] ? gemm.batch[1] : 1},
+            {k_major_ ? strides.row : strides.column, strides.batch[0], strides.batch[1]},
+            {sm90::chunk_width(k_major_ ? shape.k : tile_rows),
+             (k_major_ ? tile_rows : shape.k) / sharers}};
+  }
+
+  sm90::OperandParams enqueue(const void* address, const Call& call) const {
+    if (pack_) {
+      pack_->enqueue(address, call.workspace + offset_, call);
+      address = call.workspace + offset_;
+    }
+    return {map_.encode(address), k_major_, {map_.extents[2] > 1, map_.extents[3] > 1}};
+  }
+
+ private:
+  std::optional<Pack> pack_;
+  int64_t offset_ = 0;
+  bool k_major_;
+  TensorMapShape map_;
+};
+
+sm90::Store store_for(const Gemm& gemm, const Analysis& analysis) {
+  bool aligned = has_aligned_rows(gemm, analysis.out_alignment, analysis.out_dtype);
+  if (analysis.out_dtype == DType::f32) {
+    return aligned ? sm90::Store::float_pairs : sm90::Store::float_scalar;
+  }
+  return aligned ? sm90::Store::tma : sm90::Store::scalar;
+}
+
+/// All but the addresses.
+sm90::EpilogueParams epilogue_for(const Gemm& gemm, const Analysis& analysis,
+                                  const Reduce& reduce) {
+  bool partial = reduce.splits > 1;
+  Strides strides = partial ? reduce.partial_strides() : gemm.out;
+  sm90::EpilogueParams params{};
+  params.store = partial ? sm90::Store::float_pairs : store_for(gemm, analysis);
+  params.m = gemm.m;
+  params.n = partial ? reduce.pitch() : gemm.n;  // the reduction reads the padding too
+  params.row_stride = strides.row;
+  params.column_stride = strides.column;
+  std::copy_n(strides.batch, 2, params.batch_strides);
+  params.split_stride = partial ? reduce.split_stride() : 0;
+  params.bias_stride = gemm.bias_stride;
+  params.bias_by_row = gemm.bias_by_row;
+  return params;
+}
+
+}  // namespace
+
+std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Device& device) const {
+  Analysis analysis = analyse(problem);
+  check_problem(shape_, analysis);
+  bool few_rows = shape_.n <= 64 && analysis.gemm.m <= 2 * shape_.n;
+  bool transposed_out = analysis.gemm.out.row == 1 && analysis.gemm.n > 1;
+
+  std::vector<Arguments> found;
+  for (bool swap : {false, true}) {
+    if (swap && !few_rows && !transposed_out) continue;
+    Gemm gemm = swap ? analysis.gemm.swapped() : analysis.gemm;
+    for (sm90::Cluster cluster : kClusters) {
+      bool fills = gemm.m > (cluster.m - 1) * shape_.m && gemm.n > (cluster.n - 1) * shape_.n;
+      sm90::TileGrid grid = tile_grid(shape_, gemm, cluster);
+      if (!fills || !is_possible(shape_, cluster) || grid.tiles() > sm90::kLargestCount) continue;
+      int resident = resident_clusters(device, cluster);
+      int height = shape_.m * cluster.m, width = shape_.n * cluster.n;
+      for (int split : splits_to_try(shape_, grid, resident)) {
+        found.push_back(
+            Choice{swap, cluster, split, 0, square_band(resident, height, width)}.arguments());
+        if (grid.rows * grid.columns > resident && grid.rows > 1 && grid.columns > 1) {
+          found.push_back(
+              Choice{swap, cluster, split, 1, square_band(resident, width, height)}.arguments());
+        }
+      }
+    }
+  }
+  if (found.empty()) throw Refusal("needs fewer than 2^31 - 4096 tiles");
+  return found;
+}
+
+Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
+                           const Arguments& arguments) const {
+  Analysis analysis = analyse(problem);
+  check_problem(shape_, analysis);
+  Choice choice = Choice::read(arguments);
+  sm90::Cluster cluster = choice.cluster;
+  if (!is_possible(shape_, cluster)) {
+    throw Refusal("has no " + std::to_string(cluster.m) + " x " + std::to_string(cluster.n) +
+                  " cluster");
+  }
+  Gemm gemm = choice.swap ? analysis.gemm.swapped() : analysis.gemm;
+  if (choice.swap) std::swap(analysis.a_alignment, analysis.b_alignment);
+  sm90::TileGrid grid = tile_grid(shape_, gemm, cluster);
+  Reduce reduce{gemm, analysis.dtype, analysis.out_dtype, choice.split};
+  if (choice.split > grid.k_tiles) {
+    throw Refusal("cannot split K = " + std::to_string(gemm.k) + " in " +
+                  std::to_string(choice.split));
+  }
+  if (grid.tiles() * choice.split > sm90::kLargestCount ||
+      (choice.split > 1 && reduce.split_stride() > sm90::kLargestCount)) {
+    throw Refusal("needs fewer than 2^31 - 4096 tiles and partial sums");
+  }
+
+  WorkspaceLayout workspace;
+  Operand a(gemm, gemm.m, gemm.a, analysis.a_alignment, shape_, shape_.m, cluster.n, workspace);
+  Operand b(gemm, gemm.n, gemm.b, analysis.b_alignment, shape_, shape_.n, cluster.m, workspace);
+  int64_t partials = choice.split > 1 ? workspace.reserve(reduce.bytes()) : 0;
+  TensorMapShape out_map{dtype_bytes(analysis.out_dtype),
+                         {gemm.n, gemm.m, gemm.batch[0], gemm.batch[1]},
+                         {gemm.out.row, gemm.out.batch[0], gemm.out.batch[1]},
+                         {sm90::chunk_width(shape_.n), sm90::kWarpRows}};
+  WgmmaParams fixed{{},
+                    epilogue_for(gemm, analysis, reduce),
+                    grid.order(choice.split, choice.swizzle, choice.raster == 1),
+                    cluster};
+  unsigned clusters = std::min(fixed.scheduler.items, resident_clusters(device, cluster));
+  LaunchShape launch{clusters * cluster.size(), shape_.threads, unsigned(cluster.size()), true};
+
+  auto enqueue = [=](const Pointers& pointers, const Call& call) {
+    WgmmaParams params = fixed;
+    params.loader.a = a.enqueue(choice.swap ? pointers.b : pointers.a, call);
+    params.loader.b = b.enqueue(choice.swap ? pointers.a : pointers.b, call);
+    params.epilogue.out = choice.split > 1 ? call.workspace + partials : pointers.out;
+    params.epilogue.bias = choice.split > 1 ? nullptr : pointers.bias;
+    if (params.epilogue.store == sm90::Store::tma) {
+      params.epilogue.map = out_map.encode(pointers.out);
+    }
+    entry_.launch(launch, &params, call);
+    if (choice.split > 1) reduce.enqueue(params.epilogue.out, pointers.bias, pointers.out, call);
+  };
+  return repeat_over_outer_modes(analysis, workspace.bytes(), enqueue);
+}
+
+}  // namespace cudakern::matmul

@@ -1,0 +1,40 @@
+// Planning for the Hopper variants: [pack A], [pack B], the persistent kernel, [reduce].
+//
+// Their run-time arguments:
+//   swap                  1 exchanges A and B, so that a few rows lie along a narrow tile's N
+//   cluster_m, cluster_n  the cluster's shape, in blocks
+//   split                 the number of pieces of K that separate blocks sum
+//   raster                tiles are visited in bands of rows (0) or of columns (1)
+//   swizzle               a band's width, in clusters
+#pragma once
+
+#include "core/driver.hpp"
+#include "matmul/gemm.hpp"
+#include "sm90/params.hpp"
+
+namespace cudakern::matmul {
+
+using WgmmaParams =
+    sm90::KernelParams<sm90::LoaderParams, sm90::SchedulerParams, sm90::EpilogueParams>;
+
+class WgmmaKernel : public Kernel {
+ public:
+  struct Shape {
+    DType dtype;
+    int m, n, k;
+    unsigned threads;
+  };
+
+  WgmmaKernel(Shape shape, void (*function)(WgmmaParams), int shared_bytes)
+      : shape_(shape), entry_(function, shared_bytes) {}
+
+  std::vector<Arguments> candidates(const Problem& problem, const Device& device) const override;
+  Launches plan(const Problem& problem, const Device& device,
+                const Arguments& arguments) const override;
+
+ private:
+  Shape shape_;
+  Entry entry_;
+};
+
+}  // namespace cudakern::matmul

@@ -1,0 +1,78 @@
+// What the host passes to the skeleton's policies. Plain data, so that planning needs no CuTe.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "cutlass/fast_math.h"
+
+namespace cudakern::sm90 {
+
+/// How the consumer warpgroups share the work.
+enum class Schedule {
+  solo,      // one warpgroup
+  coop,      // two, each with half of every tile's rows
+  pingpong,  // two, on alternate tiles: one stores while the other multiplies
+};
+
+/// The widest swizzled row (128, 64 or 32 bytes) that divides `extent` 16-bit elements.
+CUTLASS_HOST_DEVICE constexpr int chunk_width(int extent) {
+  return extent % 64 == 0 ? 64 : extent % 32 == 0 ? 32 : 16;
+}
+
+/// Rows of the accumulator that one warp holds for each 64-row wgmma.
+constexpr int kWarpRows = 16;
+
+/// Blocks that run together. Those in one row share their tile of A, those in one column share B.
+struct Cluster {
+  int m, n;
+  CUTLASS_HOST_DEVICE int size() const { return m * n; }
+};
+
+struct SchedulerParams {
+  int items;  // cluster-wide tiles, times splits, times batch items
+  cutlass::FastDivmod tiles, splits, inner_batch;
+  cutlass::FastDivmod band_tiles, band_width, last_band_width;
+  int bands, band_length;
+  bool bands_of_columns;
+  int k_tiles_per_split, longer_splits;  // the first `longer_splits` take one more
+};
+
+struct OperandParams {
+  CUtensorMap map;
+  bool k_major;
+  int batch_steps[2];  // 0 where the operand is broadcast, else 1
+};
+
+struct LoaderParams {
+  OperandParams a, b;
+};
+
+enum class Store {
+  tma,          // 16-bit, aligned rows
+  scalar,       // 16-bit, any strides
+  float_pairs,  // fp32, rows of even pitch
+  float_scalar  // fp32, any strides
+};
+
+struct EpilogueParams {
+  CUtensorMap map;  // for Store::tma
+  Store store;
+  void* out;
+  int m, n;
+  int64_t row_stride, column_stride, batch_strides[2], split_stride;
+  const void* bias;  // may be null
+  int64_t bias_stride;
+  bool bias_by_row;
+};
+
+template <class Loader, class Scheduler, class Epilogue>
+struct KernelParams {
+  Loader loader;
+  Epilogue epilogue;
+  Scheduler scheduler;
+  Cluster cluster;
+};
+
+}  // namespace cudakern::sm90

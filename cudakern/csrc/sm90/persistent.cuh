@@ -1,0 +1,198 @@
+// The Hopper skeleton: D = Epilogue(A * B^T), persistent and warp-specialised.
+//
+// A block stays on its SM and works through tiles. One thread of warpgroup 0, the producer, has TMA
+// fill a ring of stages. One or two consumer warpgroups multiply each stage by wgmma into
+// registers, then run the epilogue while the producer already loads the next tile.
+//
+//   | A, stage 0 .. S-1 | B, stage 0 .. S-1 | the epilogue's buffers | full[S] empty[S] turn[2] |
+//
+//   full[s]   TMA has written stage s. Counts bytes, those that other blocks multicast included.
+//   empty[s]  every consumer warp in the cluster has read its stage s. All of them count, because
+//             this block's next multicast overwrites their copies too.
+//   turn[c]   ping-pong only: consumer c may start a tile.
+//
+// A variant is a struct that names a Tiling and three policies: the Loader (what a stage holds),
+// the Scheduler (which tile is next) and the Epilogue (what becomes of the sums).
+#pragma once
+
+#include "core/overlap.cuh"
+#include "cute/arch/cluster_sm90.hpp"
+#include "cutlass/arch/barrier.h"
+#include "cutlass/arch/reg_reconfig.h"
+#include "cutlass/pipeline/sm90_pipeline.hpp"
+#include "sm90/tile_scheduler.cuh"
+#include "sm90/tiling.cuh"
+
+namespace cudakern::sm90 {
+
+template <class Variant>
+struct Skeleton {
+  using Tiling = typename Variant::Tiling;
+  using Loader = typename Variant::Loader;
+  using Scheduler = typename Variant::Scheduler;
+  using Epilogue = typename Variant::Epilogue;
+  using Params =
+      KernelParams<typename Loader::Params, typename Scheduler::Params, typename Epilogue::Params>;
+  using Position = cutlass::PipelineState<Tiling::kStages>;
+  static constexpr bool kPingpong = Tiling::kSchedule == Schedule::pingpong;
+
+  struct Shared {
+    typename Tiling::Stages stages;
+    typename Epilogue::Storage epilogue;
+    cutlass::arch::ClusterTransactionBarrier full[Tiling::kStages];
+    cutlass::arch::ClusterBarrier empty[Tiling::kStages];
+    cutlass::arch::ClusterBarrier turn[2];
+  };
+
+  static CUTLASS_DEVICE void run(const Params& params, Shared& shared) {
+    int warp = cutlass::canonical_warp_idx_sync();
+    if (warp == 0 && cute::elect_one_sync()) {
+      Loader::prefetch(params.loader);
+      Epilogue::prefetch(params.epilogue);
+    } else if (warp == 1) {
+      init_barriers(shared, params.cluster);
+    }
+    if (params.cluster.size() > 1) {
+      // Other blocks signal these barriers too. init_barriers() has fenced, so relaxed is enough.
+      cute::cluster_arrive_relaxed();
+      cute::cluster_wait();
+    } else {
+      __syncthreads();
+    }
+
+    int rank = blockIdx.x & (params.cluster.size() - 1);
+    Seat seat{rank & (params.cluster.m - 1), rank >> (__ffs(params.cluster.m) - 1)};
+    // Three warpgroups start with 168 registers a thread, too few for a large accumulator.
+    if (warp < 4) {
+      if constexpr (Tiling::kConsumers == 2) cutlass::arch::warpgroup_reg_dealloc<40>();
+      if (warp == 0 && cute::elect_one_sync()) produce(params, shared, seat);
+    } else {
+      if constexpr (Tiling::kConsumers == 2) cutlass::arch::warpgroup_reg_alloc<232>();
+      consume(params, shared, seat, warp - 4);
+    }
+  }
+
+ private:
+  static CUTLASS_DEVICE void init_barriers(Shared& shared, Cluster cluster) {
+    static_assert(Tiling::kStages <= 32, "one lane sets up each stage");
+    int lane = threadIdx.x % 32;
+    if (lane < Tiling::kStages) {
+      shared.full[lane].init(1);
+      shared.empty[lane].init(4 * Tiling::kConsumersPerTile * cluster.size());
+    }
+    if (lane < 2) shared.turn[lane].init(4);
+    cutlass::arch::fence_barrier_init();
+  }
+
+  static CUTLASS_DEVICE void produce(const Params& params, Shared& shared, Seat seat) {
+    Loader loader(params.loader, params.cluster, seat);
+    Scheduler scheduler(params.scheduler, params.cluster, seat);
+    Position position(0, 1, 0);  // in the opposite phase, a new barrier reads as already empty
+
+    for (; scheduler.has_work(); scheduler.advance()) {
+      Work work = scheduler.work();
+      wait_for_previous_kernel();  // here, so that the first tile's arithmetic overlaps that kernel
+      if (scheduler.is_last()) admit_next_kernel();
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int k = 0; k < work.k_tiles; ++k, ++position) {
+        int stage = position.index();
+        shared.empty[stage].wait(position.phase());
+        shared.full[stage].arrive_and_expect_tx(Tiling::kStageBytes);
+        loader.load(work, work.first_k_tile + k, shared.stages.a[stage], shared.stages.b[stage],
+                    reinterpret_cast<uint64_t*>(&shared.full[stage]));
+      }
+    }
+
+    // A block may not exit while others can still signal its barriers.
+    if (params.cluster.size() > 1) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int i = 0; i < Tiling::kStages; ++i, ++position) {
+        shared.empty[position.index()].wait(position.phase());
+      }
+    }
+  }
+
+  static CUTLASS_DEVICE void consume(const Params& params, Shared& shared, Seat seat, int warp) {
+    int consumer = warp / 4;
+    Scheduler scheduler(params.scheduler, params.cluster, seat);
+    Epilogue epilogue(params.epilogue, shared.epilogue, warp);
+    Position position;
+    typename Tiling::Accumulator sums;
+    bool signals = threadIdx.x % 32 < params.cluster.size();  // lane r speaks to block r
+    wait_for_previous_kernel();
+
+    for (int tile = 0; scheduler.has_work(); scheduler.advance(), ++tile) {
+      Work work = scheduler.work();
+      if (kPingpong && tile % 2 != consumer) {
+        position.advance(work.k_tiles);
+        continue;
+      }
+      auto fetched = epilogue.fetch(work);
+      // Without turns, a consumer could run two phases ahead and take an old `full` for its own.
+      if (kPingpong && tile > 0) shared.turn[consumer].wait((tile - 1) / 2 % 2);
+
+      Loader::with_majors(params.loader, [&](auto major_a, auto major_b) {
+        multiply<major_a.value, major_b.value>(shared, signals, consumer, work.k_tiles, position,
+                                               sums);
+      });
+      epilogue.store(work, sums, fetched);
+    }
+    epilogue.finish();
+  }
+
+  /// One tile's main loop. A stage's wgmmas are still in flight when the next stage's are issued.
+  template <Major kMajorA, Major kMajorB>
+  static CUTLASS_DEVICE void multiply(Shared& shared, bool signals, int consumer, int k_tiles,
+                                      Position& position, typename Tiling::Accumulator& sums) {
+    using namespace cute;
+    typename Tiling::template Mma<kMajorA, kMajorB> mma;
+    // wgmma's descriptors are the same for a whole warpgroup, so its first thread stands for all.
+    auto slice = mma.get_slice(consumer % Tiling::kConsumersPerTile * kWarpgroupThreads);
+    auto tile_a = make_tensor(make_smem_ptr(shared.stages.a[0]),
+                              typename Tiling::template LayoutA<kMajorA>{});  // (M, K, Stage)
+    auto tile_b = make_tensor(make_smem_ptr(shared.stages.b[0]),
+                              typename Tiling::template LayoutB<kMajorB>{});  // (N, K, Stage)
+    auto a = slice.make_fragment_A(slice.partition_A(tile_a));  // (Mma, Pass, K / 16, Stage)
+    auto b = slice.make_fragment_B(slice.partition_B(tile_b));  // (Mma, 1, K / 16, Stage)
+
+    mma.accumulate_ = GMMA::ScaleOut::Zero;
+    int lane = threadIdx.x % 32, previous = 0;
+    int k = 0;
+    warpgroup_fence_operand(sums);
+    // There is always a first stage. Given a path around the loop, ptxas serialises the wgmmas.
+    CUTLASS_PRAGMA_NO_UNROLL
+    do {
+      int stage = position.index();
+      shared.full[stage].wait(position.phase());
+      warpgroup_arrive();
+      CUTLASS_PRAGMA_UNROLL
+      for (int step = 0; step < size<2>(a); ++step) {
+        gemm(mma, a(_, _, step, stage), b(_, _, step, stage), sums);
+        mma.accumulate_ = GMMA::ScaleOut::One;
+      }
+      warpgroup_commit_batch();
+      warpgroup_wait<1>();
+      shared.empty[previous].arrive(lane, signals && k > 0);
+      previous = stage;
+      ++position;
+    } while (++k < k_tiles);
+    if (kPingpong && lane == 0) shared.turn[1 - consumer].arrive();
+    warpgroup_wait<0>();
+    warpgroup_fence_operand(sums);
+    shared.empty[previous].arrive(lane, signals);
+  }
+};
+
+template <class Variant>
+__global__ void __launch_bounds__(Variant::Tiling::kThreads, 1)
+    persistent_kernel(const __grid_constant__ typename Skeleton<Variant>::Params params) {
+  extern __shared__ __align__(1024) char bytes[];
+  // The shuffle keeps the address in a register. ptxas would otherwise rebuild it from a slow
+  // special register in every step of the main loop.
+  uint32_t address = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(bytes), 0);
+  auto* shared =
+      static_cast<typename Skeleton<Variant>::Shared*>(__cvta_shared_to_generic(address));
+  Skeleton<Variant>::run(params, *shared);
+}
+
+}  // namespace cudakern::sm90

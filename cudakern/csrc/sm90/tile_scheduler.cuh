@@ -1,0 +1,75 @@
+// Scheduler policy: which tile, and which range of K, each block computes next.
+//
+// Cluster c takes items c, c + clusters, ... so nothing is shared between calls, and the order of
+// each sum is fixed. Tiles are numbered along bands, so that those in flight form a near-square
+// whose operands stay in L2. Odd bands run backwards, to start where the last one ended.
+//
+//   band 0:  0  2  4  6
+//            1  3  5  7
+//   band 1: 14 12 10  8
+//           15 13 11  9
+#pragma once
+
+#include "sm90/params.hpp"
+
+namespace cudakern::sm90 {
+
+struct Work {
+  int m, n;  // in tiles; may lie past the edge, to complete a cluster
+  int batch[2];
+  int split;
+  int first_k_tile, k_tiles;
+};
+
+/// A block's place in its cluster.
+struct Seat {
+  int m, n;
+};
+
+class TileScheduler {
+ public:
+  using Params = SchedulerParams;
+
+  CUTLASS_DEVICE TileScheduler(const Params& params, Cluster cluster, Seat seat)
+      : params_(params), cluster_(cluster), seat_(seat) {
+    int shift = __ffs(cluster.size()) - 1;  // cluster sizes are powers of two
+    item_ = blockIdx.x >> shift;
+    step_ = gridDim.x >> shift;
+  }
+
+  CUTLASS_DEVICE bool has_work() const { return item_ < params_.items; }
+  CUTLASS_DEVICE bool is_last() const { return item_ + step_ >= params_.items; }
+  CUTLASS_DEVICE void advance() { item_ += step_; }
+
+  CUTLASS_DEVICE Work work() const {
+    const Params& p = params_;
+    Work work;
+    int rest, tile, batch, band, in_band, along, across;
+    p.tiles(rest, tile, item_);
+    p.splits(batch, work.split, rest);
+    p.inner_batch(work.batch[1], work.batch[0], batch);
+
+    p.band_tiles(band, in_band, tile);
+    if (band == p.bands - 1) {
+      p.last_band_width(along, across, in_band);
+    } else {
+      p.band_width(along, across, in_band);
+    }
+    if (band & 1) along = p.band_length - 1 - along;
+    across += band * p.band_width.divisor;
+    work.m = (p.bands_of_columns ? along : across) * cluster_.m + seat_.m;
+    work.n = (p.bands_of_columns ? across : along) * cluster_.n + seat_.n;
+
+    work.first_k_tile = work.split * p.k_tiles_per_split + min(work.split, p.longer_splits);
+    work.k_tiles = p.k_tiles_per_split + (work.split < p.longer_splits);
+    return work;
+  }
+
+ private:
+  const Params& params_;
+  Cluster cluster_;
+  Seat seat_;
+  int item_, step_;
+};
+
+}  // namespace cudakern::sm90
