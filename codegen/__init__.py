@@ -1,0 +1,1 @@
+"""Turns `templates/` into `generated/`. Run it as `python -m codegen`."""

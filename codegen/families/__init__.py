@@ -1,0 +1,1 @@
+"""A module for each folder of `templates/`, whose `KINDS` are the calls that its list may make."""

@@ -1,0 +1,138 @@
+"""The matmul family's variants, and the rules that make one valid."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from codegen.variant import SHARED_BYTES_LIMIT, Variant
+
+# Consumer warpgroups in a block, and those of them that share one tile.
+SCHEDULES = {"solo": (1, 1), "coop": (2, 2), "pingpong": (2, 1)}
+
+# Of a consumer's 232 registers, addresses and the epilogue need the rest.
+MOST_ACCUMULATORS = 192
+BARRIER_BYTES = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wgmma(Variant):
+    """The Hopper skeleton with a bias epilogue. It takes A and B in either order."""
+
+    op = "matmul"
+    architecture = "sm90"
+    template = "wgmma.cu.j2"
+
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return f"matmul_wgmma_sm90_{self.dtype}_{self._shape}"
+
+    @property
+    def file_stem(self) -> str:
+        return f"matmul_wgmma_sm90_{self._shape}"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return (self.dtype,)
+
+    @property
+    def store_buffers(self) -> int:
+        """Each warp's buffers for TMA stores: as many as a tile fills or the stages leave room for."""
+        m, n, _ = self.tile
+        chunks = m // (64 * SCHEDULES[self.schedule][1]) * n // self._store_width
+        room = SHARED_BYTES_LIMIT["sm90"] - BARRIER_BYTES - self._stage_bytes
+        return max(1, min(chunks, room // self._store_bytes))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._stage_bytes + self.store_buffers * self._store_bytes + BARRIER_BYTES
+
+    @property
+    def needs_extended_atoms(self) -> bool:
+        """CuTe leaves these widths out unless asked, because they slow compilation."""
+        return self.tile[1] not in (16, 32, 64, 96, 128, 192, 256)
+
+    def faults(self) -> Iterator[str]:
+        if self.dtype not in ("bf16", "f16"):
+            yield "only bf16 and f16 wgmma takes operands in either order"
+        if self.schedule not in SCHEDULES:
+            yield f"the schedule must be one of {', '.join(SCHEDULES)}"
+        if len(self.tile) != 3:
+            yield "the tile must be (M, N, K)"
+        m, n, k = self.tile
+        rows = 64 * SCHEDULES[self.schedule][1]
+        if m % rows:
+            yield f"the MMA atom's {rows} rows in a {self.schedule} block do not divide M = {m}"
+        if n % 16:
+            yield f"the MMA atom's steps of 16 columns do not divide N = {n}"
+        if k % 64:
+            yield f"a swizzled row of 64 elements does not divide K = {k}"
+        if max(self.tile) > 256:
+            yield "a TMA box and an MMA atom span at most 256 elements"
+        if (accumulators := m // rows * n // 2) > MOST_ACCUMULATORS:
+            yield f"needs {accumulators} accumulator registers a thread, of {MOST_ACCUMULATORS}"
+        if not 2 <= self.stages <= 32:
+            yield "the pipeline needs 2 to 32 stages"
+
+    @property
+    def _shape(self) -> str:
+        return f"{'x'.join(map(str, self.tile))}_{self.schedule}_s{self.stages}"
+
+    @property
+    def _stage_bytes(self) -> int:
+        m, n, k = self.tile
+        return self.stages * (m + n) * k * 2
+
+    @property
+    def _store_width(self) -> int:
+        return next(width for width in (64, 32, 16) if self.tile[1] % width == 0)
+
+    @property
+    def _store_bytes(self) -> int:
+        """One buffer of 16 rows for each consumer warp."""
+        return 4 * SCHEDULES[self.schedule][0] * 16 * self._store_width * 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simt(Variant):
+    """A catch-all on plain CUDA cores. `schedule` is "naive" or "tile", the name of its header."""
+
+    op = "matmul"
+    architecture = "portable"
+    template = "simt.cu.j2"
+    tuned = False
+
+    @property
+    def name(self) -> str:
+        return f"matmul_{self.schedule}"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return ("bf16", "f16", "f32", "f64")
+
+    @property
+    def shared_bytes(self) -> int:
+        """For fp64, the widest case."""
+        m, n, k = self.tile
+        return 0 if self.schedule == "naive" else (m + n + 8) * k * 8
+
+    def faults(self) -> Iterator[str]:
+        if self.schedule not in ("naive", "tile"):
+            yield "the schedule must be naive or tile"
+        if len(self.tile) != 3:
+            yield "the tile must be (M, N, K)"
+        m, n, k = self.tile
+        each = 1 if self.schedule == "naive" else 4
+        if m % each or n % each:
+            yield f"a thread's {each} x {each} outputs do not divide the tile"
+        threads = m * n // each**2
+        if threads > 1024:
+            yield f"needs {threads} threads, and a block has at most 1024"
+        uneven = m * k % threads or n * k % threads or any(threads % size for size in self.tile)
+        if self.schedule == "tile" and uneven:
+            yield f"{threads} threads cannot copy equal shares of the tiles, in whole lines"
+        if self.shared_bytes > 48 * 1024:
+            yield f"needs {self.shared_bytes} bytes of static shared memory, of 49152"
+
+
+KINDS = {"wgmma": Wgmma, "simt": Simt}

@@ -1,0 +1,21 @@
+// Generated from templates/matmul/simt.cu.j2 by `python -m codegen`. Do not edit.
+#include "matmul/naive.cuh"
+
+namespace cudakern::matmul {
+
+struct matmul_naive : Naive<8, 32> {};
+
+const Kernel& matmul_naive_kernel() {
+  using V = matmul_naive;
+  static const SimtKernel kernel(V::kTileM, V::kTileN, V::kThreads, {
+      simt_instance<V, bf16, bf16>(),
+      simt_instance<V, bf16, f32>(),
+      simt_instance<V, f16, f16>(),
+      simt_instance<V, f16, f32>(),
+      simt_instance<V, f32, f32>(),
+      simt_instance<V, f64, f64>(),
+  });
+  return kernel;
+}
+
+}  // namespace cudakern::matmul

@@ -1,0 +1,19 @@
+// Generated from templates/matmul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include "matmul/wgmma.cuh"
+
+namespace cudakern::matmul {
+
+using cute::Int;
+
+// A and B each K-major or MN-major, chosen at run time.
+struct matmul_wgmma_sm90_bf16_128x160x64_coop_s5
+    : Wgmma<sm90::Tiling<bf16, cute::Shape<Int<128>, Int<160>, Int<64>>,
+                         sm90::Schedule::coop, /*stages=*/5>,
+            /*store buffers=*/5> {};
+
+const Kernel& matmul_wgmma_sm90_bf16_128x160x64_coop_s5_kernel() {
+  return wgmma_kernel<matmul_wgmma_sm90_bf16_128x160x64_coop_s5, /*shared bytes=*/226304>();
+}
+
+}  // namespace cudakern::matmul
