@@ -1,0 +1,11 @@
+"""Compiles `cudakern/csrc/` and `generated/` into `cudakern._C`. `setup.py` is its entry point."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CSRC = ROOT / "cudakern" / "csrc"
+GENERATED = ROOT / "generated"
+
+
+class BuildError(Exception):
+    """A build that cannot go on. The message says what to do."""

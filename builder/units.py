@@ -1,0 +1,97 @@
+"""Which files a request compiles, with which flags, and what each depends on."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from builder import CSRC, GENERATED, ROOT
+from builder.request import Request
+
+FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-DNDEBUG",
+    "--expt-relaxed-constexpr",
+    "-Xptxas=-v",
+    "-Xfatbin=-compress-all",
+    "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing,-Wall,-Wno-psabi",
+)
+
+
+@dataclass(frozen=True)
+class Unit:
+    source: Path
+    flags: tuple[str, ...]
+    op: str | None = None
+    """None for the core, which all families share."""
+    tuned: bool = False
+    outside_headers: str = ""
+    """The versions of any headers that it takes from elsewhere than CUDA and CUTLASS."""
+    include_dirs: tuple[str, ...] = ()
+
+    def inputs(self) -> set[Path]:
+        """The source, and the project's headers that it includes, directly or not."""
+        found, pending = {self.source}, [self.source]
+        while pending:
+            for name in re.findall(rb'^#\s*include "(.+?)"', pending.pop().read_bytes(), re.M):
+                if (header := CSRC / name.decode()).is_file() and header not in found:
+                    found.add(header)
+                    pending.append(header)
+        return found
+
+
+def manifest() -> list[dict[str, Any]]:
+    return list(json.loads((GENERATED / "manifest.json").read_text())["files"])
+
+
+def known_ops() -> list[str]:
+    return sorted({entry["op"] for entry in manifest()})
+
+
+def portable_flags(request: Request) -> tuple[str, ...]:
+    flags = list(FLAGS)
+    for target in request.architectures:
+        virtual = f"compute_{target.capability}"
+        flags.append(f"-gencode=arch={virtual},code=sm_{target.capability}")
+        if target.ptx:
+            flags.append(f"-gencode=arch={virtual},code={virtual}")
+    return tuple(flags)
+
+
+def kernel_units(request: Request) -> list[Unit]:
+    """The generated files, then each family's hand-written sources, then the core."""
+    flags = {"portable": portable_flags(request)}
+    for target in request.architectures:  # the "a" targets have wgmma and setmaxnreg
+        code = f"-gencode=arch=compute_{target.capability}a,code=sm_{target.capability}a"
+        flags[f"sm{target.capability}"] = (*FLAGS, code)
+
+    units = [
+        Unit(GENERATED / entry["path"], flags[entry["architecture"]], entry["op"], entry["tuned"])
+        for entry in manifest()
+        if entry["op"] in request.ops
+        and entry["architecture"] in flags
+        and (entry["starter"] or not request.starter)
+    ]
+    for op in (*request.ops, None):
+        folder = CSRC / (op or "core")
+        units += [Unit(source, flags["portable"], op) for source in sorted(folder.glob("*.cu"))]
+        units += [Unit(source, FLAGS, op) for source in sorted(folder.glob("*.cpp"))]
+    return [*units, Unit(GENERATED / "registry.cpp", FLAGS)]
+
+
+def file_digests(paths: Iterable[Path]) -> dict[str, str]:
+    """SHA-256 by path from the checkout's root. cudakern/native.py checks these against the disk."""
+    return {
+        path.relative_to(ROOT).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in sorted(paths)
+    }
+
+
+def family_digest(units: Iterable[Unit], op: str) -> str:
+    """Changes when this family's built code does, and not when another family's does."""
+    inputs = {path for unit in units if unit.op == op for path in unit.inputs()}
+    return hashlib.sha256(json.dumps(file_digests(inputs)).encode()).hexdigest()[:16]
