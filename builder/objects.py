@@ -40,7 +40,9 @@ class ObjectCache:
 
     def find(self, unit: Unit) -> Compiled:
         """Where the unit's object is, or will be."""
-        key = hashlib.sha256(f"{self.toolkit.identity} {unit.flags} {unit.outside_headers}".encode())
+        key = hashlib.sha256(
+            f"{self.toolkit.identity} {unit.flags} {unit.outside_headers}".encode()
+        )
         for path in (unit.source, *sorted(unit.inputs() - {unit.source})):
             key.update(hashlib.sha256(path.read_bytes()).digest())
         return Compiled(unit, self.folder / f"{unit.source.stem}-{key.hexdigest()[:24]}.o")

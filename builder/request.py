@@ -39,7 +39,9 @@ def wants_extension(environment: Mapping[str, str] = os.environ) -> bool:
     return environment.get("CUDAKERN_ARCHS", "").strip().lower() != "none"
 
 
-def read_request(known_ops: Collection[str], environment: Mapping[str, str] = os.environ) -> Request:
+def read_request(
+    known_ops: Collection[str], environment: Mapping[str, str] = os.environ
+) -> Request:
     ops = _words(environment.get("CUDAKERN_OPS", "")) or ["all"]
     for op in ops:
         if op not in (*known_ops, "all"):

@@ -84,7 +84,7 @@ def kernel_units(request: Request) -> list[Unit]:
 
 
 def file_digests(paths: Iterable[Path]) -> dict[str, str]:
-    """SHA-256 by path from the checkout's root. cudakern/native.py checks these against the disk."""
+    """SHA-256 by path from the root. cudakern/native.py checks these against the disk."""
     return {
         path.relative_to(ROOT).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
         for path in sorted(paths)

@@ -1,1 +1,12 @@
+"""Autotuned CUTLASS/CuTe kernels for PyTorch. The names below are the whole public interface."""
+
+from cudakern import nn
+from cudakern.nn.convert import accelerate
+from cudakern.ops.explain import explain
+from cudakern.ops.matmul import linear, matmul
+from cudakern.selection.registry import variants
+from cudakern.selection.settings import force, tuning
+
 __version__ = "0.1.0"
+
+__all__ = ["accelerate", "explain", "force", "linear", "matmul", "nn", "tuning", "variants"]

@@ -37,7 +37,7 @@ class Wgmma(Variant):
 
     @property
     def store_buffers(self) -> int:
-        """Each warp's buffers for TMA stores: as many as a tile fills or the stages leave room for."""
+        """Each warp's buffers for TMA stores: as many as a tile fills, if there is room."""
         m, n, _ = self.tile
         chunks = m // (64 * SCHEDULES[self.schedule][1]) * n // self._store_width
         room = SHARED_BYTES_LIMIT["sm90"] - BARRIER_BYTES - self._stage_bytes

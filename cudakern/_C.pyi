@@ -1,0 +1,67 @@
+from collections.abc import Mapping, Sequence
+
+class Refusal(ValueError): ...
+
+class Tensor:
+    def __init__(
+        self,
+        dtype: str,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        alignment: int,
+        written: bool,
+    ) -> None: ...
+
+class Problem:
+    def __init__(self, tensors: Sequence[Tensor | None], options: Mapping[str, float]) -> None: ...
+
+class Device:
+    name: str
+    capability: int
+    sm_count: int
+    shared_bytes_per_block: int
+    l2_bytes: int
+    def __init__(
+        self,
+        name: str,
+        capability: int,
+        sm_count: int,
+        shared_bytes_per_block: int,
+        l2_bytes: int,
+        ordinal: int,
+    ) -> None: ...
+
+class Variant:
+    name: str
+    op: str
+    architecture: str
+    dtypes: list[str]
+    tile: list[int]
+    schedule: str
+    stages: int
+    shared_bytes: int
+    built: bool
+
+class Offer:
+    candidates: list[dict[str, int]]
+    refusal: str
+
+class Plan:
+    workspace_bytes: int
+    def __init__(
+        self, variant: str, problem: Problem, device: Device, arguments: Mapping[str, int]
+    ) -> None: ...
+    def run(self, tensors: Sequence[int], workspace: int, stream: int, /) -> None: ...
+
+class Stopwatch:
+    scratch_bytes: int
+    def __init__(self, problem: Problem, device: Device, workspace_bytes: int) -> None: ...
+    def load(self, tensors: Sequence[int], scratch: int, stream: int, /) -> None: ...
+    def time(self, plans: Sequence[Plan], launches: int, /) -> list[float]: ...
+
+def build_record() -> str: ...
+def variants() -> list[Variant]: ...
+def traits(op: str, problem: Problem, /) -> dict[str, int | str]: ...
+def survey(op: str, problem: Problem, device: Device, /) -> dict[str, Offer]: ...
+def query_device(ordinal: int, /) -> Device: ...
+def device_properties(ordinal: int, /) -> dict[str, int]: ...

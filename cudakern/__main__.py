@@ -1,0 +1,5 @@
+import sys
+
+from cudakern.cli import main
+
+sys.exit(main())

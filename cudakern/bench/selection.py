@@ -1,0 +1,101 @@
+"""How near the selector comes to the best variant, and what a first call costs."""
+
+import contextlib
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from unittest import mock
+
+import torch
+
+from cudakern.bench import timing
+from cudakern.bench.case import Case
+from cudakern.bench.speed import Row
+from cudakern.ops.explain import explain, query_of_call
+from cudakern.ops.operator import OPERATORS
+from cudakern.selection import race, selector
+from cudakern.selection.choice import Choice
+from cudakern.selection.settings import force, tuning
+
+_FINALISTS = 6
+
+
+@contextlib.contextmanager
+def empty_cache() -> Iterator[None]:
+    """Select as if this user had never measured anything, and keep nothing."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, CUDAKERN_CACHE_DIR=folder),
+    ):
+        selector.forget()
+        try:
+            yield
+        finally:
+            selector.forget()
+
+
+def sweep(case: Case, inputs: timing.Inputs, margin: float) -> dict[Choice, float]:
+    """Microseconds for every candidate that the model puts within `margin` times its favourite."""
+    query = query_of_call(case.ours, *inputs)
+    best = query.ranking[0].estimate
+    field = [choice for estimate, choice in query.ranking if estimate <= margin * best]
+    absent = OPERATORS[case.ours.__name__].tensor_count - len(inputs)
+    addresses = [*(each.data_ptr() for each in inputs), *[0] * absent, 0]  # the output's is last
+    lap = race.stopwatch(query, addresses, field)
+    launches = race.launches_per_lap(min(lap(field, 1)))
+    rounds = [lap(field, launches), lap(field[::-1], launches)[::-1], lap(field, launches)]
+    return {choice: statistics.median(times) for choice, *times in zip(field, *rounds, strict=True)}
+
+
+def selection_row(case: Case) -> Row:
+    sets = timing.rotating_inputs(case)
+    with empty_cache(), tuning("auto"):
+        modelled, source = _chosen(case, sets[0])
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        case.ours(*sets[0])
+        torch.cuda.synchronize()
+        first_call = time.perf_counter() - start
+        measured, _ = _chosen(case, sets[0])
+
+    # The best of a fresh sweep meet both picks in a race of graphs, which the selector never sees.
+    swept = sweep(case, sets[0], margin=4)
+    finalists = sorted(swept, key=swept.__getitem__)[:_FINALISTS]
+    field = list(dict.fromkeys([measured, modelled, *finalists]))
+    times = timing.device_times([_forced(case, choice) for choice in field], sets, rounds=15)
+    best = min(times)
+    return {
+        "case": case.label,
+        "best_us": best,
+        "auto_over_best": times[0] / best,
+        "model_over_best": times[field.index(modelled)] / best,
+        "first_call_ms": 1e3 * first_call,
+        "allowed_ms": max(100, 30 * times[0] / 1e3),
+        "unseen": source == "model",
+        "auto": str(measured),
+        "model": str(modelled),
+        "best": str(field[times.index(best)]),
+    }
+
+
+def summary(rows: Sequence[Row]) -> Row:
+    return {
+        "mean_auto_over_best": statistics.mean(row["auto_over_best"] for row in rows),
+        "mean_model_over_best": statistics.mean(row["model_over_best"] for row in rows),
+        "largest_share_of_allowance": max(row["first_call_ms"] / row["allowed_ms"] for row in rows),
+    }
+
+
+def _chosen(case: Case, inputs: timing.Inputs) -> tuple[Choice, str]:
+    explanation = explain(case.ours, *inputs)
+    return Choice.of(explanation.chosen, explanation.arguments), explanation.source
+
+
+def _forced(case: Case, choice: Choice) -> timing.Contender:
+    def run(*inputs: torch.Tensor) -> object:
+        with force(str(choice)):
+            return case.ours(*inputs)
+
+    return run

@@ -1,0 +1,59 @@
+"""Measure every plausible variant ahead of time, and store the winners."""
+
+import argparse
+import contextlib
+
+from tqdm import tqdm
+
+from cudakern import native
+from cudakern.bench.case import Case
+from cudakern.bench.selection import empty_cache
+from cudakern.cli import workload
+from cudakern.ops.explain import query_of_call
+from cudakern.selection import cache, shipped
+from cudakern.selection.choice import Choice
+from cudakern.selection.query import Key
+from cudakern.selection.settings import tuning
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    workload.add_arguments(parser)
+    parser.add_argument(
+        "--ship",
+        action="store_true",
+        help="measure afresh, and rewrite these entries of the package's table for this GPU",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    cases = workload.read(options).cases
+    workload.require_gpu(options)
+    if options.ship and native.build().starter:
+        command = native.rebuild_command("CUDAKERN_VARIANTS=all")
+        raise RuntimeError(
+            f"--ship needs every variant, and this is the starter set. Run {command}."
+        )
+
+    winners: dict[Key, Choice] = {}
+    with empty_cache() if options.ship else contextlib.nullcontext(), tuning("full"):
+        for case in tqdm(cases, unit="case"):
+            key, choice = _tune(case)
+            winners[key] = choice
+            tqdm.write(f"{case.label}: {choice}")
+    if options.ship:
+        print(*(f"wrote {path}" for path in shipped.rewrite(winners)), sep="\n")
+    elif all(cache.path_of(key).is_file() for key in winners):
+        print(f"{len(winners)} choices are stored in {cache.folder()}")
+    else:
+        raise OSError(f"cannot write to {cache.folder()}; set CUDAKERN_CACHE_DIR to another folder")
+    return 0
+
+
+def _tune(case: Case) -> tuple[Key, Choice]:
+    inputs = case.make_inputs("cuda")
+    case.ours(*inputs)
+    key = query_of_call(case.ours, *inputs).key
+    entry = cache.load(key)
+    if entry is None or entry.mode != "full":
+        raise RuntimeError(f"too little GPU memory is free to measure {case.label}")
+    return key, entry.choice

@@ -1,0 +1,5 @@
+"""Layers that run on cudakern's kernels, with the parameters of their PyTorch twins."""
+
+from cudakern.nn.linear import Linear
+
+__all__ = ["Linear"]

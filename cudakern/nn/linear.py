@@ -1,0 +1,43 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cudakern.ops.matmul import DTYPES, linear
+
+
+class Linear(torch.nn.Linear):
+    """`torch.nn.Linear`, computed by `cudakern.linear`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Tensor) and input.is_nested:
+            return self._forward_nested(input)
+        return linear(input, self.weight, self.bias)
+
+    def _forward_nested(self, input: Any) -> Tensor:
+        """`torch.nn.TransformerEncoder` makes nested tensors of padded batches by itself."""
+        if input.layout == torch.jagged:  # the same offsets make it add up with the input
+            values = linear(input.values(), self.weight, self.bias)
+            return torch.nested.nested_tensor_from_jagged(
+                values, input.offsets(), input.lengths(), jagged_dim=input._ragged_idx
+            )
+        items = [linear(item, self.weight, self.bias) for item in input.unbind()]
+        return torch.nested.as_nested_tensor(items)
+
+
+def adopt(module: torch.nn.Module) -> bool | str:
+    """Make a `torch.nn.Linear` one of ours in place. Returns True, a reason not to, or False."""
+    if not isinstance(module, torch.nn.Linear) or isinstance(module, Linear):
+        return False
+    kind = type(module)
+    if "forward" in vars(module) or kind.forward is not torch.nn.Linear.forward:
+        return f"this {kind.__name__} has its own forward"
+    if kind is not torch.nn.Linear:
+        return f"{kind.__name__} is a subclass, whose methods and type its owner may rely on"
+    if type(module.weight) not in (torch.nn.Parameter, Tensor):
+        return f"its weight is a {type(module.weight).__name__}"
+    if module.weight.dtype not in DTYPES or module.weight.layout != torch.strided:
+        return f"its weight is {module.weight.dtype}, {module.weight.layout}"
+    # The object stays the same, and so do its parameters, hooks, and every reference to it.
+    module.__class__ = Linear
+    return True

@@ -1,0 +1,76 @@
+"""Checks that ops share. Each error names the argument, what it was and what is accepted."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def alike_tensors(op: str, dtypes: Collection[torch.dtype], **tensors: Any) -> None:
+    """All are dense tensors with one of `dtypes`, and have the first one's dtype and device."""
+    first_name, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        _dense_tensor(op, name, tensor)
+        if tensor.device != first.device:
+            raise ValueError(
+                f"{op}: {name} is on {tensor.device} and {first_name} on {first.device}; "
+                "they must be on one device"
+            )
+        if tensor.dtype not in dtypes:
+            accepted = ", ".join(str(dtype) for dtype in dtypes)
+            raise TypeError(f"{op}: {name} has dtype {tensor.dtype}; it must be one of {accepted}")
+        if tensor.dtype != first.dtype:
+            raise TypeError(
+                f"{op}: {name} has dtype {tensor.dtype} and {first_name} has {first.dtype}; "
+                "they must have one dtype"
+            )
+
+
+def out_tensor(
+    op: str, out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    _dense_tensor(op, "out", out)
+    if out.dtype != dtype:
+        raise TypeError(f"{op}: out has dtype {out.dtype}; it must have the result's, {dtype}")
+    if out.device != device:
+        raise ValueError(f"{op}: out is on {out.device}; it must be with the inputs, on {device}")
+    if tuple(out.shape) != shape:
+        raise ValueError(f"{op}: out has shape {tuple(out.shape)}; it must have shape {shape}")
+    if out.numel() and _may_overlap_itself(out):
+        raise ValueError(
+            f"{op}: out has strides {out.stride()} at shape {shape}, so its elements may share "
+            "memory; pass a contiguous tensor, or a slice or transpose of one"
+        )
+
+
+def is_apart(out: Tensor, arguments: Sequence[object]) -> bool:
+    """Whether the bytes that `out` spans hold no input."""
+    start, stop = _span(out)
+    spans = [_span(each) for each in arguments if isinstance(each, Tensor)]
+    return all(stop <= first or last <= start for first, last in spans)
+
+
+def _dense_tensor(op: str, name: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{op}: {name} is a {type(tensor).__name__}; it must be a torch.Tensor")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{op}: {name} is a {kind} tensor; it must be dense (torch.strided)")
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    size = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return tensor.data_ptr(), tensor.data_ptr() + size
+
+
+def _may_overlap_itself(tensor: Tensor) -> bool:
+    """Each mode must step over all that the modes with smaller strides reach."""
+    pairs = zip(tensor.stride(), tensor.shape, strict=True)
+    modes = [(step, size) for step, size in pairs if size > 1]
+    for index, (step, _) in enumerate(modes):
+        inner = [(s, n) for other, (s, n) in enumerate(modes) if other != index and s <= step]
+        if step <= sum([s * (n - 1) for s, n in inner]):
+            return True
+    return False

@@ -1,0 +1,88 @@
+"""`explain`: what a call would run, and why."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from cudakern.ops import checks
+from cudakern.ops.launch import query_for
+from cudakern.ops.operator import OPERATORS
+from cudakern.selection import devices, settings
+from cudakern.selection.choice import Choice
+from cudakern.selection.query import Query
+from cudakern.selection.selector import select
+
+
+@dataclass(frozen=True)
+class Explanation:
+    chosen: str
+    """The variant's name."""
+    arguments: dict[str, int]
+    """Its run-time arguments."""
+    source: str
+    """"forced", "measured" (in this process), "cache", "shipped" or "model"."""
+    candidates: list[str]
+    """The variants that accept the call, the cost model's favourite first."""
+    refused: dict[str, str]
+    """Why each of the others does not."""
+    key: str
+    """Calls with the same key share a stored choice."""
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [
+                f"key: {self.key}",
+                f"chosen ({self.source}): {Choice.of(self.chosen, self.arguments)}",
+                "candidates:",
+                *(f"  {name}" for name in self.candidates),
+                *(["refused:"] if self.refused else []),
+                *(f"  {name} {reason}" for name, reason in self.refused.items()),
+            ]
+        )
+
+
+def explain(
+    function: Callable[..., Tensor], /, *args: Any, gpu: str | None = None, **kwargs: Any
+) -> Explanation:
+    """What `function(*args, **kwargs)` would run now. It launches and measures nothing.
+
+    `gpu` names a described card to choose for, "H100" or "A100". By default it is the tensors' own
+    GPU, or an H100 for CPU and meta tensors.
+    """
+    query = query_of_call(function, *args, gpu=gpu, **kwargs)
+    selection = select(query, settings.current())
+    return Explanation(
+        selection.choice.variant,
+        dict(selection.choice.arguments),
+        selection.source,
+        list(dict.fromkeys(choice.variant for _, choice in query.ranking)),
+        query.refusals,
+        f"{query.key.gpu}: {query.key.problem}",
+    )
+
+
+def query_of_call(
+    function: Callable[..., Tensor], /, *args: Any, gpu: str | None = None, **kwargs: Any
+) -> Query:
+    """The selector's question for a call of a public function."""
+    operator = OPERATORS.get(getattr(function, "__name__", ""))
+    if operator is None or not str(function.__module__).startswith("cudakern."):
+        known = ", ".join(f"cudakern.{name}" for name in OPERATORS)
+        raise TypeError(f"explain: function is {function!r}; it must be one of {known}")
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    out = call.arguments.pop("out", None)
+    arguments = tuple(call.arguments.values())
+    if out is None and isinstance(arguments[0], Tensor):
+        arguments = operator.autocast(arguments)
+    shape, dtype = operator.output(*arguments)
+    where = arguments[0].device
+    if out is not None:
+        checks.out_tensor(operator.name, out, shape, dtype, where)
+        out = out if checks.is_apart(out, arguments) or out.is_meta else None
+    is_present = gpu is None and where.type == "cuda"
+    device = devices.present(where.index) if is_present else devices.described(gpu or "H100")
+    return query_for(operator, arguments, device, out)

@@ -1,0 +1,112 @@
+"""From CUDA tensors to a launch. A call like an earlier one skips checks and selection."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cudakern import native
+from cudakern.selection import devices, settings
+from cudakern.selection.query import Query
+from cudakern.selection.selector import prepared_calls, select
+
+if TYPE_CHECKING:
+    from cudakern.ops.operator import Operator
+
+_ALIGNMENT = 16  # bytes; no kernel asks for more
+
+
+class View(NamedTuple):
+    """A tensor as the core sees it. Unlike a torch view, it costs nothing to transpose."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    alignment: int = _ALIGNMENT
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> View:
+        address = tensor.data_ptr() | _ALIGNMENT
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), address & -address)
+
+    def for_core(self, written: bool = False) -> native.core.Tensor:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return native.core.Tensor(dtype, self.shape, self.strides, self.alignment, written)
+
+
+class _Prepared(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    plan: native.core.Plan | None
+    """None if the output is empty."""
+    workspace_bytes: int = 0
+
+
+def query_for(
+    operator: Operator, arguments: Sequence[Any], device: devices.Device, out: Tensor | None = None
+) -> Query:
+    """The selector's question for a call. The tensors need not be on `device`."""
+    shape, dtype = operator.output(*arguments)
+    native.require(operator.family.op, device.name, device.capability)
+    result = View.of(torch.empty(shape, dtype=dtype, device="meta") if out is None else out)
+    views = [View.of(each) if isinstance(each, Tensor) else each for each in arguments]
+    return Query(operator.family, operator.problem(result, *views), device)
+
+
+def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = None) -> Tensor:
+    """Run an op on its tensors' current stream. This is most of a call's host time."""
+    active = settings.current()
+    signature: list[object] = [operator, active, torch._C._get_deterministic_algorithms()]
+    addresses = []
+    for each in (*arguments, out):
+        if isinstance(each, Tensor):
+            address = each.data_ptr()
+            addresses.append(address)
+            signature += each.shape, each.stride(), each.dtype, each.device, address % _ALIGNMENT
+        else:
+            addresses.append(0)
+            signature.append(each)
+    del addresses[operator.tensor_count : -1]  # leaves the input tensors, then the output
+
+    key = tuple(signature)
+    prepared = prepared_calls.get(key) or _prepare(operator, arguments, out, addresses, active, key)
+    shape, dtype, device, plan, workspace_bytes = prepared
+    if out is None:
+        out = torch.empty(shape, dtype=dtype, device=device)
+        addresses[-1] = out.data_ptr()
+    if plan is not None:
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        if workspace_bytes:
+            # PyTorch's allocator gives it to no other stream while these launches are pending.
+            workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+            plan.run(addresses, workspace.data_ptr(), stream)
+        else:
+            plan.run(addresses, 0, stream)
+    return out
+
+
+def _prepare(
+    operator: Operator,
+    arguments: Sequence[Any],
+    out: Tensor | None,
+    addresses: list[int],
+    active: settings.Settings,
+    key: object,
+) -> _Prepared:
+    shape, dtype = operator.output(*arguments)
+    device = arguments[0].device
+    if 0 in shape:
+        return _Prepared(shape, dtype, device, None)
+    query = query_for(operator, arguments, devices.present(device.index), out)
+    for tensor, address in zip(arguments[: operator.tensor_count], addresses, strict=False):
+        if tensor is not None and tensor.numel() and not address:
+            raise ValueError(f"{operator.name}: an input's memory has been freed")
+    _, _, plan, final = select(query, active, addresses)
+    prepared = _Prepared(shape, dtype, device, plan, plan.workspace_bytes)
+    if final:
+        prepared_calls.put(key, prepared)
+    return prepared

@@ -1,0 +1,1 @@
+"""Each op in plain PyTorch. CPU tensors run these."""

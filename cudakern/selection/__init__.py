@@ -1,0 +1,1 @@
+"""Chooses a variant and its arguments for a problem. Nothing here knows an op family."""

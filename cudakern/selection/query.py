@@ -1,0 +1,71 @@
+"""One problem on one device: its key, its candidates and their plans."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from cudakern import native
+from cudakern.selection.choice import Choice
+from cudakern.selection.devices import Device
+from cudakern.selection.registry import Family, built_variants
+
+
+class Key(NamedTuple):
+    """Problems with the same key share a stored choice."""
+
+    op: str
+    gpu: str
+    problem: str
+
+
+class Candidate(NamedTuple):
+    estimate: float
+    """The cost model's microseconds."""
+    choice: Choice
+
+
+def bucket(size: int) -> int:
+    """Round up to one of 8 steps an octave, at least 16 apart. Sizes 0 and 1 stand alone."""
+    step = max(16, 1 << max(0, (size - 1).bit_length() - 4))
+    return size if size <= 1 else -(-size // step) * step
+
+
+class Query:
+    def __init__(self, family: Family, problem: native.core.Problem, device: Device) -> None:
+        native.require(family.op, device.name, device.capability)
+        self.family = family
+        self.problem = problem
+        self.device = device
+        self.traits = native.core.traits(family.op, problem)
+        words = (
+            f"{name}={bucket(int(value)) if name in family.bucketed else value}"
+            for name, value in sorted(self.traits.items())
+        )
+        self.key = Key(family.op, f"{device.name}, {device.sm_count} SMs", " ".join(words))
+
+    @functools.cached_property
+    def ranking(self) -> list[Candidate]:
+        """All that the variants offer, the cost model's favourite first."""
+        table, estimate = built_variants(), self.family.estimate
+        return sorted(
+            Candidate(
+                estimate(table[name], arguments, self.traits, self.device),
+                Choice.of(name, arguments),
+            )
+            for name, offer in self._offers.items()
+            for arguments in offer.candidates
+        )
+
+    @property
+    def refusals(self) -> dict[str, str]:
+        return {name: offer.refusal for name, offer in self._offers.items() if offer.refusal}
+
+    def plan(self, choice: Choice) -> native.core.Plan:
+        """Raises `Refusal` if the choice does not fit this exact problem."""
+        arguments = dict(choice.arguments)
+        return native.core.Plan(choice.variant, self.problem, self.device.handle, arguments)
+
+    @functools.cached_property
+    def _offers(self) -> dict[str, native.core.Offer]:
+        return native.core.survey(self.family.op, self.problem, self.device.handle)

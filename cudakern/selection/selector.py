@@ -1,0 +1,114 @@
+"""The order of the sources: forced, the user's cache, the shipped table, a race, the cost model."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from cudakern import native
+from cudakern.selection import cache, race, shipped
+from cudakern.selection.choice import Choice
+from cudakern.selection.query import Query
+from cudakern.selection.registry import built_variants
+from cudakern.selection.settings import Settings
+
+prepared_calls: cache.Bounded[Any] = cache.Bounded()
+"""What the ops keep for each exact call, to skip selection. A new measurement voids it."""
+
+_racing = threading.Lock()  # two races at once would time each other
+
+
+class Selection(NamedTuple):
+    choice: Choice
+    source: str
+    plan: native.core.Plan
+    final: bool = True
+    """False if a later call should try to measure."""
+
+
+def select(query: Query, settings: Settings, addresses: Sequence[int] | None = None) -> Selection:
+    """Choose for a problem. Without the inputs' `addresses`, nothing is measured."""
+    mode, op = settings.tuning_mode(), query.family.op
+    if forced := [each for each in settings.forced if built_variants()[each.variant].op == op]:
+        return _forced(query, forced)
+    if torch.are_deterministic_algorithms_enabled():
+        # The user's cache depends on timings, so it differs from one machine and day to the next.
+        return _first_fit(query, _shipped(query)) or _modelled(query)
+
+    due = _is_due(query, mode)
+    if due and addresses is not None and not _is_capturing(query.device.ordinal):
+        with _racing, contextlib.suppress(torch.OutOfMemoryError):
+            if _is_due(query, mode):  # another thread may have measured it meanwhile
+                cache.store(query.key, race.race(query, addresses, race.EFFORTS[mode]), mode)
+                prepared_calls.clear()
+        due = False  # even if memory was short: each retry would flush PyTorch's allocator
+    return (_first_fit(query, _stored(query)) or _modelled(query))._replace(final=not due)
+
+
+def forget() -> None:
+    """Drop what this process holds in memory, so that the files are read again."""
+    cache.memory.clear()
+    prepared_calls.clear()
+
+
+def _is_due(query: Query, mode: str) -> bool:
+    if mode == "full":
+        entry = cache.load(query.key)
+        return entry is None or entry.mode != "full"
+    # A stored choice that refuses this exact shape stays, since it won on another in the bucket.
+    usable = (choice.variant in built_variants() for choice, _ in _stored(query))
+    return mode == "auto" and not any(usable)
+
+
+def _stored(query: Query) -> Iterator[tuple[Choice, str]]:
+    if entry := cache.load(query.key):
+        yield entry.choice, entry.source
+    yield from _shipped(query)
+
+
+def _shipped(query: Query) -> Iterator[tuple[Choice, str]]:
+    if choice := shipped.load(query.key):
+        yield choice, "shipped"
+
+
+def _first_fit(query: Query, choices: Iterator[tuple[Choice, str]]) -> Selection | None:
+    for choice, source in choices:
+        variant = built_variants().get(choice.variant)
+        if variant and variant.op == query.family.op:
+            with contextlib.suppress(native.core.Refusal):
+                return Selection(choice, source, query.plan(choice))
+    return None
+
+
+def _modelled(query: Query) -> Selection:
+    if selection := _first_fit(query, ((choice, "model") for _, choice in query.ranking)):
+        return selection
+    raise ValueError(_refused("no variant", query.refusals, query))
+
+
+def _forced(query: Query, forced: Sequence[Choice]) -> Selection:
+    reasons = {}
+    open_names = {choice.variant for choice in forced if not choice.arguments}
+    ranked = [each for _, each in query.ranking if each.variant in open_names] if open_names else []
+    for choice in (*(choice for choice in forced if choice.arguments), *ranked):
+        try:
+            return Selection(choice, "forced", query.plan(choice))
+        except native.core.Refusal as refusal:
+            reasons[choice.variant] = str(refusal)
+    reasons |= {name: reason for name, reason in query.refusals.items() if name in open_names}
+    raise ValueError(_refused("no forced variant", reasons, query))
+
+
+def _refused(subject: str, reasons: dict[str, str], query: Query) -> str:
+    problem = " ".join(f"{name}={value}" for name, value in query.traits.items())
+    lines = "".join(f"\n  {name} {reason}" for name, reason in reasons.items())
+    return f"{subject} accepts this {query.family.op} ({problem}):{lines}"
+
+
+def _is_capturing(ordinal: int) -> bool:
+    with torch.cuda.device(ordinal):
+        return torch.cuda.is_current_stream_capturing()

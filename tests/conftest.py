@@ -1,0 +1,59 @@
+import hypothesis
+import pytest
+import torch
+
+from cudakern import native
+from cudakern.selection import selector
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    build = native.build()
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    variants = "the starter set" if build.starter else "all variants"
+    return f"cudakern: {variants} for {build.targets}, digests {build.digests}; {gpu}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU, and PyTorch finds none")
+    if item.get_closest_marker("large") and torch.cuda.mem_get_info()[0] < 30 << 30:
+        pytest.skip("needs 30 GB of free GPU memory")
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    """Each test starts from an empty tuning cache of its own, and from seed 0."""
+    monkeypatch.setenv("CUDAKERN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("CUDAKERN_TUNE", raising=False)
+    selector.forget()
+    torch.manual_seed(0)
+    return tmp_path / "cache"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Outputs and workspace start as NaN, so an element that nothing wrote shows."""
+    empty = torch.empty
+
+    def full_of_nan(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        if tensor.is_cuda:
+            tensor.view(-1).view(torch.uint8).fill_(255)
+        return tensor
+
+    monkeypatch.setattr(torch, "empty", full_of_nan)

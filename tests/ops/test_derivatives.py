@@ -1,0 +1,137 @@
+"""Gradients, forward mode, second derivatives and vmap."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import func
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import cudakern as ck
+from cudakern.bench.accuracy import judge
+
+CALLS = [
+    (ck.matmul, torch.matmul, [(3,), (3,)]),
+    (ck.matmul, torch.matmul, [(3,), (2, 3, 4)]),
+    (ck.matmul, torch.matmul, [(2, 4, 3), (3,)]),
+    (ck.matmul, torch.matmul, [(2, 3), (3, 4)]),
+    (ck.matmul, torch.matmul, [(2, 2, 3), (3, 4)]),
+    (ck.matmul, torch.matmul, [(2, 3), (2, 3, 4)]),
+    (ck.matmul, torch.matmul, [(2, 1, 2, 3), (3, 3, 2)]),
+    (ck.linear, F.linear, [(3,), (4, 3), (4,)]),
+    (ck.linear, F.linear, [(2, 2, 3), (4, 3), (4,)]),
+    (ck.linear, F.linear, [(2, 3), (4, 3)]),
+]
+every_call = pytest.mark.parametrize(("ours", "peer", "shapes"), CALLS)
+
+
+def doubles(shapes, device):
+    return [torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes]
+
+
+@every_call
+def test_against_finite_differences(device, ours, peer, shapes):
+    inputs = [each.requires_grad_() for each in doubles(shapes, device)]
+    assert torch.autograd.gradcheck(ours, inputs, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(ours, inputs, check_fwd_over_rev=True, fast_mode=True)
+
+
+@every_call
+def test_each_input_alone(device, ours, peer, shapes):
+    inputs = doubles(shapes, device)
+    for index, transform in itertools.product(range(len(inputs)), (func.jacrev, func.jacfwd)):
+        assert_close(transform(ours, index)(*inputs), transform(peer, index)(*inputs))
+
+
+@every_call
+def test_vmap_over_any_inputs(device, ours, peer, shapes):
+    for dims in itertools.product([None, 0, -1], repeat=len(shapes)):
+        if any(dim is not None for dim in dims):
+            grown = [
+                {None: s, 0: (5, *s), -1: (*s, 5)}[d] for s, d in zip(shapes, dims, strict=True)
+            ]
+            inputs = doubles(grown, device)
+            assert_close(func.vmap(ours, dims)(*inputs), func.vmap(peer, dims)(*inputs))
+
+
+@pytest.mark.parametrize("outer", [func.jacfwd, func.jacrev])
+@pytest.mark.parametrize("inner", [func.jacfwd, func.jacrev])
+def test_second_derivatives_are_not_zero(device, outer, inner):
+    x, weight = doubles([(2, 3), (3, 3)], device)
+
+    def hessian(linear, matmul):
+        return outer(inner(lambda w: matmul(linear(x, w, w[0]), w).sum()))(weight)
+
+    expected = hessian(F.linear, torch.matmul)
+    assert expected.any()
+    assert_close(hessian(ck.linear, ck.matmul), expected)
+
+
+def test_forward_mode_through_the_registered_op_and_under_compile(device):
+    a, b, tangent = doubles([(2, 3), (3, 4), (2, 3)], device)
+
+    def derivative(matmul):
+        return func.jvp(lambda x: matmul(x, b), (a,), (tangent,))[1]
+
+    assert_close(derivative(torch.ops.cudakern.matmul), tangent @ b)
+    compiled = torch.compile(derivative, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(ck.matmul), tangent @ b)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("loss", ["sum", "random"])
+def test_16_bit_gradients_meet_the_accuracy_rule(device, dtype, loss):
+    inputs = [torch.randn(s, dtype=dtype, device=device) for s in [(3, 67, 136), (1032, 136), 1032]]
+    weights = torch.randn(3, 67, 1032, dtype=dtype, device=device)
+
+    def gradients(linear, dtype):
+        leaves = [each.to(dtype).requires_grad_() for each in map(torch.clone, inputs)]
+        y = linear(*leaves)
+        return torch.autograd.grad((y if loss == "sum" else y * weights.to(dtype)).sum(), leaves)
+
+    found = (
+        gradients(ck.linear, dtype),
+        gradients(F.linear, dtype),
+        gradients(F.linear, torch.double),
+    )
+    for ours, peers, exact in zip(*found, strict=True):
+        assert judge(ours, peers, exact).accurate
+
+
+def test_empty_inputs_give_zero_gradients(device):
+    x, weight, bias = (each.requires_grad_() for each in doubles([(0, 3), (4, 3), (4,)], device))
+    (ck.linear(x, weight, bias).sum() + ck.matmul(x[None], weight.T).sum()).backward()
+    assert x.grad.shape == (0, 3) and not weight.grad.any() and not bias.grad.any()
+
+
+def test_gradients_of_a_wide_result_have_the_inputs_dtype(device):
+    a, b = (torch.randn(8, 8, device=device).bfloat16().requires_grad_() for _ in "ab")
+    ck.matmul(a, b, out_dtype=torch.float32).sum().backward()
+    assert_close(a.grad, torch.ones_like(a) @ b.T)
+
+
+def test_the_output_may_be_changed_in_place_and_a_frozen_layer_saves_no_input(device):
+    x, weight, bias = doubles([(2, 5, 3), (4, 3), (4,)], device)
+    hidden = x.requires_grad_() * 1
+    y = ck.linear(hidden, weight, bias)
+    y += 1
+    hidden.zero_()
+    y.sum().backward()
+    assert_close(x.grad, weight.sum(0).expand_as(x))
+
+
+def test_a_saved_input_changed_in_place_is_an_error(device):
+    x, weight = doubles([(5, 3), (4, 3)], device)
+    y = ck.linear(x, weight.requires_grad_())
+    x.zero_()
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(device, reentrant):
+    x, weight = (each.requires_grad_() for each in doubles([(5, 3), (4, 3)], device))
+    checkpoint(ck.linear, x, weight, use_reentrant=reentrant).sum().backward()
+    assert_close(weight.grad, x.sum(0).expand(4, 3))

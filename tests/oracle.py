@@ -1,0 +1,82 @@
+"""Inputs with NaN around them, and the comparison with float64."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+import cudakern as ck
+from cudakern.bench.accuracy import judge
+
+ROOT = Path(__file__).resolve().parent.parent
+LAYOUTS = ("nt", "nn", "tn", "tt")
+WGMMA = [variant for variant in ck.variants("matmul") if variant.architecture == "sm90"]
+needs_wgmma = pytest.mark.skipif(not WGMMA, reason="needs a build with CUDAKERN_ARCHS=9.0")
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def guarded(*shape, dtype=torch.bfloat16, device="cuda", offset=8, pitch_step=8):
+    """Random values, with NaN before and after every row and matrix."""
+    *outer, columns = shape
+    pitch = -(-(columns + 2 * offset) // pitch_step) * pitch_step
+    buffer = torch.full(
+        [size + 2 for size in outer] + [pitch], torch.nan, dtype=dtype, device=device
+    )
+    inner = buffer[(*(slice(1, -1) for _ in outer), slice(offset, offset + columns))]
+    return inner.normal_()
+
+
+def operands(m, n, k, layout="nt", batch=(), **options):
+    """A [M, K] and B [K, N]; a "t" is the transpose of a row-major matrix."""
+
+    def matrix(rows, columns, letter):
+        if letter == "t":
+            return guarded(*batch, columns, rows, **options).mT
+        return guarded(*batch, rows, columns, **options)
+
+    return matrix(m, k, layout[0]), matrix(k, n, layout[1])
+
+
+def assert_guards_intact(tensor):
+    """All of the buffer behind `guarded()`'s view is still NaN, except the view itself."""
+    buffer = tensor._base
+    assert buffer.isnan().sum().item() == buffer.numel() - tensor.numel()
+
+
+def assert_product(result, a, b, bias=None, note=""):
+    """`result` is `a @ b + bias`, within the bound for its K and by the accuracy rule."""
+    exact = a.double() @ b.double() + (0 if bias is None else bias.double())
+    assert result.shape == exact.shape, note
+    magnitude = a.double().abs() @ b.double().abs() + (0 if bias is None else bias.double().abs())
+    # Tensor cores truncate, so an addition may lose a whole unit in the last place.
+    sum_eps = torch.finfo(torch.float64 if a.dtype == torch.float64 else torch.float32).eps
+    out = torch.finfo(result.dtype)
+    bound = (a.shape[-1] + 1) * sum_eps * magnitude + out.eps / 2 * (exact.abs() + out.tiny)
+    wrong = ~((result.double() - exact).abs() <= bound)
+    assert not wrong.any(), f"{note}: {wrong.sum()} wrong, first at {wrong.nonzero()[0].tolist()}"
+
+    if result.numel() >= 1024 and result.dtype == a.dtype != torch.float64:
+        peers = a @ b if bias is None else torch.nn.functional.linear(a, b.T, bias)
+        assert (verdict := judge(result, peers, exact)).accurate, f"{note}: {verdict}"
+
+
+def run_python(code, **environment):
+    """Run a program in a new process, and return what it printed."""
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
