@@ -41,7 +41,8 @@ def sweep(case: Case, inputs: timing.Inputs, margin: float) -> dict[Choice, floa
     query = query_of_call(case.ours, *inputs)
     best = query.ranking[0].estimate
     field = [choice for estimate, choice in query.ranking if estimate <= margin * best]
-    absent = OPERATORS[case.ours.__name__].tensor_count - len(inputs)
+    operator = OPERATORS[case.ours.__name__]
+    absent = operator.tensor_count + operator.absent_tensors - len(inputs)
     addresses = [*(each.data_ptr() for each in inputs), *[0] * absent, 0]  # the output's is last
     lap = race.stopwatch(query, addresses, field)
     launches = race.launches_per_lap(min(lap(field, 1)))

@@ -70,7 +70,7 @@ def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = No
         else:
             addresses.append(0)
             signature.append(each)
-    del addresses[operator.tensor_count : -1]  # leaves the input tensors, then the output
+    addresses[operator.tensor_count : -1] = [0] * operator.absent_tensors  # in place of options
 
     key = tuple(signature)
     prepared = prepared_calls.get(key) or _prepare(operator, arguments, out, addresses, active, key)

@@ -46,6 +46,7 @@ class _Matmul(Operator):
     name = "matmul"
     schema = "(Tensor a, Tensor b, ScalarType? out_dtype=None) -> Tensor"
     tensor_count = 2
+    absent_tensors = 1  # the bias
     family = FAMILY
     reference = staticmethod(reference.matmul)
 

@@ -46,6 +46,8 @@ class Operator(ABC):
     name: str
     schema: str
     tensor_count: int
+    absent_tensors = 0
+    """How many more inputs the family has, which this op never gives."""
     family: Family
 
     @abstractmethod
