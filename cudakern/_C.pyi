@@ -21,6 +21,7 @@ class Device:
     sm_count: int
     shared_bytes_per_block: int
     l2_bytes: int
+    bytes_per_second: int
     def __init__(
         self,
         name: str,
@@ -28,6 +29,7 @@ class Device:
         sm_count: int,
         shared_bytes_per_block: int,
         l2_bytes: int,
+        bytes_per_second: int,
         ordinal: int,
     ) -> None: ...
 

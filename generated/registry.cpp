@@ -6,32 +6,38 @@ namespace cudakern::matmul {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& matmul_naive_kernel();
 [[gnu::weak]] const Kernel& matmul_tile_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x256x64_coop_s4_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_256x128x64_coop_s4_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_256x160x64_coop_s4_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_256x192x64_coop_s3_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x224x64_coop_s4_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x192x64_coop_s5_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x160x64_coop_s5_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x128x64_coop_s6_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x96x64_coop_s7_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x64x64_coop_s8_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x32x128_coop_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x192x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x160x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x128x64_pingpong_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x256x64_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x224x64_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x192x64_coop_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x64x64_coop_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x256x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x192x64_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x128x64_pingpong_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x64x128_pingpong_s6_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x128x64_solo_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x128x128_solo_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x96x128_solo_s5_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x64x64_solo_s6_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x32x128_solo_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x32x128_solo_s9_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x16x128_solo_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x16x256_solo_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x192x64_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x160x64_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x128x64_pingpong_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x256x64_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x224x64_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x192x64_coop_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x64x64_coop_s8_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x256x64_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x192x64_pingpong_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x128x64_pingpong_s8_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x64x128_pingpong_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x128x128_solo_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x96x128_solo_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x32x128_solo_s9_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x16x128_solo_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x16x256_solo_s5_kernel();
 }  // namespace cudakern::matmul
 
 const std::vector<cudakern::Family>& cudakern::families() {
@@ -48,34 +54,20 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {8, 32, 1}, "naive", 1, 0, matmul::matmul_naive_kernel},
       {"matmul_tile", "matmul", "portable", {"bfloat16", "float16", "float32", "float64"},
        {64, 64, 32}, "tile", 1, 34816, matmul::matmul_tile_kernel},
-      {"matmul_wgmma_sm90_bf16_128x256x64_coop_s4", "matmul", "sm90", {"bfloat16"},
-       {128, 256, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_bf16_128x256x64_coop_s4_kernel},
-      {"matmul_wgmma_sm90_bf16_256x128x64_coop_s4", "matmul", "sm90", {"bfloat16"},
-       {256, 128, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_bf16_256x128x64_coop_s4_kernel},
-      {"matmul_wgmma_sm90_bf16_256x160x64_coop_s4", "matmul", "sm90", {"bfloat16"},
-       {256, 160, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_bf16_256x160x64_coop_s4_kernel},
-      {"matmul_wgmma_sm90_bf16_256x192x64_coop_s3", "matmul", "sm90", {"bfloat16"},
-       {256, 192, 64}, "coop", 3, 222208, matmul::matmul_wgmma_sm90_bf16_256x192x64_coop_s3_kernel},
-      {"matmul_wgmma_sm90_bf16_128x224x64_coop_s4", "matmul", "sm90", {"bfloat16"},
-       {128, 224, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_bf16_128x224x64_coop_s4_kernel},
-      {"matmul_wgmma_sm90_bf16_128x192x64_coop_s5", "matmul", "sm90", {"bfloat16"},
-       {128, 192, 64}, "coop", 5, 222208, matmul::matmul_wgmma_sm90_bf16_128x192x64_coop_s5_kernel},
-      {"matmul_wgmma_sm90_bf16_128x160x64_coop_s5", "matmul", "sm90", {"bfloat16"},
-       {128, 160, 64}, "coop", 5, 226304, matmul::matmul_wgmma_sm90_bf16_128x160x64_coop_s5_kernel},
-      {"matmul_wgmma_sm90_bf16_128x128x64_coop_s6", "matmul", "sm90", {"bfloat16"},
-       {128, 128, 64}, "coop", 6, 230400, matmul::matmul_wgmma_sm90_bf16_128x128x64_coop_s6_kernel},
-      {"matmul_wgmma_sm90_bf16_128x96x64_coop_s7", "matmul", "sm90", {"bfloat16"},
-       {128, 96, 64}, "coop", 7, 226304, matmul::matmul_wgmma_sm90_bf16_128x96x64_coop_s7_kernel},
-      {"matmul_wgmma_sm90_bf16_128x64x64_coop_s8", "matmul", "sm90", {"bfloat16"},
-       {128, 64, 64}, "coop", 8, 214016, matmul::matmul_wgmma_sm90_bf16_128x64x64_coop_s8_kernel},
-      {"matmul_wgmma_sm90_bf16_128x32x128_coop_s5", "matmul", "sm90", {"bfloat16"},
-       {128, 32, 128}, "coop", 5, 214016, matmul::matmul_wgmma_sm90_bf16_128x32x128_coop_s5_kernel},
       {"matmul_wgmma_sm90_bf16_128x192x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
        {128, 192, 64}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_bf16_128x192x64_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_bf16_128x160x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
        {128, 160, 64}, "pingpong", 5, 226304, matmul::matmul_wgmma_sm90_bf16_128x160x64_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_bf16_128x128x64_pingpong_s6", "matmul", "sm90", {"bfloat16"},
        {128, 128, 64}, "pingpong", 6, 230400, matmul::matmul_wgmma_sm90_bf16_128x128x64_pingpong_s6_kernel},
+      {"matmul_wgmma_sm90_bf16_128x256x64_coop_s4", "matmul", "sm90", {"bfloat16"},
+       {128, 256, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_bf16_128x256x64_coop_s4_kernel},
+      {"matmul_wgmma_sm90_bf16_128x224x64_coop_s4", "matmul", "sm90", {"bfloat16"},
+       {128, 224, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_bf16_128x224x64_coop_s4_kernel},
+      {"matmul_wgmma_sm90_bf16_128x192x64_coop_s5", "matmul", "sm90", {"bfloat16"},
+       {128, 192, 64}, "coop", 5, 222208, matmul::matmul_wgmma_sm90_bf16_128x192x64_coop_s5_kernel},
+      {"matmul_wgmma_sm90_bf16_128x64x64_coop_s8", "matmul", "sm90", {"bfloat16"},
+       {128, 64, 64}, "coop", 8, 214016, matmul::matmul_wgmma_sm90_bf16_128x64x64_coop_s8_kernel},
       {"matmul_wgmma_sm90_bf16_64x256x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
        {64, 256, 64}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_bf16_64x256x64_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_bf16_64x192x64_pingpong_s6", "matmul", "sm90", {"bfloat16"},
@@ -84,22 +76,48 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 128, 64}, "pingpong", 8, 230400, matmul::matmul_wgmma_sm90_bf16_64x128x64_pingpong_s8_kernel},
       {"matmul_wgmma_sm90_bf16_64x64x128_pingpong_s6", "matmul", "sm90", {"bfloat16"},
        {64, 64, 128}, "pingpong", 6, 214016, matmul::matmul_wgmma_sm90_bf16_64x64x128_pingpong_s6_kernel},
-      {"matmul_wgmma_sm90_bf16_64x128x64_solo_s4", "matmul", "sm90", {"bfloat16"},
-       {64, 128, 64}, "solo", 4, 115712, matmul::matmul_wgmma_sm90_bf16_64x128x64_solo_s4_kernel},
       {"matmul_wgmma_sm90_bf16_64x128x128_solo_s4", "matmul", "sm90", {"bfloat16"},
        {64, 128, 128}, "solo", 4, 214016, matmul::matmul_wgmma_sm90_bf16_64x128x128_solo_s4_kernel},
       {"matmul_wgmma_sm90_bf16_64x96x128_solo_s5", "matmul", "sm90", {"bfloat16"},
        {64, 96, 128}, "solo", 5, 218112, matmul::matmul_wgmma_sm90_bf16_64x96x128_solo_s5_kernel},
-      {"matmul_wgmma_sm90_bf16_64x64x64_solo_s6", "matmul", "sm90", {"bfloat16"},
-       {64, 64, 64}, "solo", 6, 107520, matmul::matmul_wgmma_sm90_bf16_64x64x64_solo_s6_kernel},
-      {"matmul_wgmma_sm90_bf16_64x32x128_solo_s4", "matmul", "sm90", {"bfloat16"},
-       {64, 32, 128}, "solo", 4, 103424, matmul::matmul_wgmma_sm90_bf16_64x32x128_solo_s4_kernel},
       {"matmul_wgmma_sm90_bf16_64x32x128_solo_s9", "matmul", "sm90", {"bfloat16"},
        {64, 32, 128}, "solo", 9, 226304, matmul::matmul_wgmma_sm90_bf16_64x32x128_solo_s9_kernel},
       {"matmul_wgmma_sm90_bf16_64x16x128_solo_s5", "matmul", "sm90", {"bfloat16"},
        {64, 16, 128}, "solo", 5, 105472, matmul::matmul_wgmma_sm90_bf16_64x16x128_solo_s5_kernel},
       {"matmul_wgmma_sm90_bf16_64x16x256_solo_s5", "matmul", "sm90", {"bfloat16"},
        {64, 16, 256}, "solo", 5, 207872, matmul::matmul_wgmma_sm90_bf16_64x16x256_solo_s5_kernel},
+      {"matmul_wgmma_sm90_f16_128x192x64_pingpong_s5", "matmul", "sm90", {"float16"},
+       {128, 192, 64}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_f16_128x192x64_pingpong_s5_kernel},
+      {"matmul_wgmma_sm90_f16_128x160x64_pingpong_s5", "matmul", "sm90", {"float16"},
+       {128, 160, 64}, "pingpong", 5, 226304, matmul::matmul_wgmma_sm90_f16_128x160x64_pingpong_s5_kernel},
+      {"matmul_wgmma_sm90_f16_128x128x64_pingpong_s6", "matmul", "sm90", {"float16"},
+       {128, 128, 64}, "pingpong", 6, 230400, matmul::matmul_wgmma_sm90_f16_128x128x64_pingpong_s6_kernel},
+      {"matmul_wgmma_sm90_f16_128x256x64_coop_s4", "matmul", "sm90", {"float16"},
+       {128, 256, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_f16_128x256x64_coop_s4_kernel},
+      {"matmul_wgmma_sm90_f16_128x224x64_coop_s4", "matmul", "sm90", {"float16"},
+       {128, 224, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_f16_128x224x64_coop_s4_kernel},
+      {"matmul_wgmma_sm90_f16_128x192x64_coop_s5", "matmul", "sm90", {"float16"},
+       {128, 192, 64}, "coop", 5, 222208, matmul::matmul_wgmma_sm90_f16_128x192x64_coop_s5_kernel},
+      {"matmul_wgmma_sm90_f16_128x64x64_coop_s8", "matmul", "sm90", {"float16"},
+       {128, 64, 64}, "coop", 8, 214016, matmul::matmul_wgmma_sm90_f16_128x64x64_coop_s8_kernel},
+      {"matmul_wgmma_sm90_f16_64x256x64_pingpong_s5", "matmul", "sm90", {"float16"},
+       {64, 256, 64}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_f16_64x256x64_pingpong_s5_kernel},
+      {"matmul_wgmma_sm90_f16_64x192x64_pingpong_s6", "matmul", "sm90", {"float16"},
+       {64, 192, 64}, "pingpong", 6, 230400, matmul::matmul_wgmma_sm90_f16_64x192x64_pingpong_s6_kernel},
+      {"matmul_wgmma_sm90_f16_64x128x64_pingpong_s8", "matmul", "sm90", {"float16"},
+       {64, 128, 64}, "pingpong", 8, 230400, matmul::matmul_wgmma_sm90_f16_64x128x64_pingpong_s8_kernel},
+      {"matmul_wgmma_sm90_f16_64x64x128_pingpong_s6", "matmul", "sm90", {"float16"},
+       {64, 64, 128}, "pingpong", 6, 214016, matmul::matmul_wgmma_sm90_f16_64x64x128_pingpong_s6_kernel},
+      {"matmul_wgmma_sm90_f16_64x128x128_solo_s4", "matmul", "sm90", {"float16"},
+       {64, 128, 128}, "solo", 4, 214016, matmul::matmul_wgmma_sm90_f16_64x128x128_solo_s4_kernel},
+      {"matmul_wgmma_sm90_f16_64x96x128_solo_s5", "matmul", "sm90", {"float16"},
+       {64, 96, 128}, "solo", 5, 218112, matmul::matmul_wgmma_sm90_f16_64x96x128_solo_s5_kernel},
+      {"matmul_wgmma_sm90_f16_64x32x128_solo_s9", "matmul", "sm90", {"float16"},
+       {64, 32, 128}, "solo", 9, 226304, matmul::matmul_wgmma_sm90_f16_64x32x128_solo_s9_kernel},
+      {"matmul_wgmma_sm90_f16_64x16x128_solo_s5", "matmul", "sm90", {"float16"},
+       {64, 16, 128}, "solo", 5, 105472, matmul::matmul_wgmma_sm90_f16_64x16x128_solo_s5_kernel},
+      {"matmul_wgmma_sm90_f16_64x16x256_solo_s5", "matmul", "sm90", {"float16"},
+       {64, 16, 256}, "solo", 5, 207872, matmul::matmul_wgmma_sm90_f16_64x16x256_solo_s5_kernel},
   };
   return table;
 }

@@ -16,6 +16,8 @@ class Device:
     sm_count: int
     shared_bytes_per_block: int
     l2_bytes: int
+    bytes_per_second: int
+    """The memory bus at its peak."""
     ordinal: int = -1
     """Its CUDA index, or -1 if it is only described."""
 
@@ -25,8 +27,9 @@ class Device:
 
 
 DESCRIBED = {
-    "H100": Device("NVIDIA H100 80GB HBM3", 90, 132, 227 << 10, 50 << 20),
-    "A100": Device("NVIDIA A100-SXM4-80GB", 80, 108, 163 << 10, 40 << 20),
+    "H100": Device("NVIDIA H100 80GB HBM3", 90, 132, 227 << 10, 50 << 20, 3352 * 10**9),
+    "H200": Device("NVIDIA H200", 90, 132, 227 << 10, 60 << 20, 4814 * 10**9),
+    "A100": Device("NVIDIA A100-SXM4-80GB", 80, 108, 163 << 10, 40 << 20, 2039 * 10**9),
 }
 
 
@@ -46,5 +49,6 @@ def present(ordinal: int) -> Device:
         found.sm_count,
         found.shared_bytes_per_block,
         found.l2_bytes,
+        found.bytes_per_second,
         ordinal,
     )

@@ -28,11 +28,15 @@ void* driver_function(const char* name) {
 Device query_device(int ordinal) {
   cudaDeviceProp properties;
   check(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties");
+  int kilohertz;
+  check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, ordinal),
+        "cudaDeviceGetAttribute");
   return {properties.name,
           properties.major * 10 + properties.minor,
           properties.multiProcessorCount,
           static_cast<int>(properties.sharedMemPerBlockOptin),
           properties.l2CacheSize,
+          int64_t{kilohertz} * 1000 * 2 * properties.memoryBusWidth / 8,  // two transfers a clock
           ordinal};
 }
 

@@ -42,6 +42,7 @@ struct Device {
   int sm_count;
   int shared_bytes_per_block;
   int64_t l2_bytes;
+  int64_t bytes_per_second;  // the memory bus at its peak
   int ordinal = -1;
 };
 

@@ -6,6 +6,7 @@
 #include "core/tensor_map.hpp"
 #include "matmul/passes.hpp"
 #include "sm90/tile_grid.hpp"
+#include "sm90/tiled_operand.hpp"
 
 namespace cudakern::matmul {
 namespace {
@@ -73,9 +74,10 @@ sm90::TileGrid tile_grid(const Shape& shape, const Gemm& gemm, sm90::Cluster clu
           {gemm.batch[0], gemm.batch[1]}};
 }
 
+/// A cluster stays within one GPC, and GPCs differ in size, so fours leave some SMs over.
 int resident_clusters(const Device& device, sm90::Cluster cluster) {
-  return std::max(
-      1, cluster.size() == 4 ? device.sm_count / 16 * 4 : device.sm_count / cluster.size());
+  int usable = cluster.size() == 4 ? device.sm_count * 10 / 11 : device.sm_count;
+  return std::max(1, usable / cluster.size());
 }
 
 /// No split, and the splits that fill half of the GPU, all of it, or clearly more in later waves.
@@ -101,40 +103,34 @@ int square_band(int resident, int tile_across, int tile_along) {
 }
 
 /// How the kernel reads one operand: in place, or from a packed copy in the workspace.
-class Operand {
- public:
-  Operand(const Gemm& gemm, int64_t rows, Strides strides, int alignment, const Shape& shape,
-          int tile_rows, int sharers, WorkspaceLayout& workspace) {
-    Order order = operand_order(rows, gemm.k, strides, alignment, shape.dtype);
-    if (order == Order::strided) {
-      pack_.emplace(rows, gemm.k, gemm.batch, strides);
-      offset_ = workspace.reserve(pack_->bytes());
-      strides = pack_->strides();
-      order = strides.column == 1 ? Order::k_major : Order::mn_major;
-    }
-    k_major_ = order == Order::k_major;
-    map_ = {dtype_bytes(shape.dtype),
-            {k_major_ ? gemm.k : rows, k_major_ ? rows : gemm.k,
-             strides.batch[0] ? gemm.batch[0] : 1, strides.batch[1] ? gemm.batch[1] : 1},
-            {k_major_ ? strides.row : strides.column, strides.batch[0], strides.batch[1]},
-            {sm90::chunk_width(k_major_ ? shape.k : tile_rows),
-             (k_major_ ? tile_rows : shape.k) / sharers}};
-  }
+struct Operand {
+  sm90::TiledOperand tiles;
+  std::optional<Pack> pack;
+  int64_t offset;
 
   sm90::OperandParams enqueue(const void* address, const Call& call) const {
-    if (pack_) {
-      pack_->enqueue(address, call.workspace + offset_, call);
-      address = call.workspace + offset_;
-    }
-    return {map_.encode(address), k_major_, {map_.extents[2] > 1, map_.extents[3] > 1}};
+    if (!pack) return tiles.params(address);
+    pack->enqueue(address, call.workspace + offset, call);
+    return tiles.params(call.workspace + offset);
   }
-
- private:
-  std::optional<Pack> pack_;
-  int64_t offset_ = 0;
-  bool k_major_;
-  TensorMapShape map_;
 };
+
+Operand plan_operand(const Gemm& gemm, int64_t rows, Strides strides, int alignment,
+                     const Shape& shape, int tile_rows, int sharers, WorkspaceLayout& workspace) {
+  Order order = operand_order(rows, gemm.k, strides, alignment, shape.dtype);
+  std::optional<Pack> pack;
+  if (order == Order::strided) {
+    strides = pack.emplace(rows, gemm.k, gemm.batch, strides).strides();
+  }
+  bool k_major = pack ? strides.column == 1 : order == Order::k_major;
+  sm90::TiledOperand::Matrices source{rows,
+                                      gemm.k,
+                                      k_major,
+                                      k_major ? strides.row : strides.column,
+                                      {gemm.batch[0], gemm.batch[1]},
+                                      {strides.batch[0], strides.batch[1]}};
+  return {{source, tile_rows, shape.k, sharers}, pack, pack ? workspace.reserve(pack->bytes()) : 0};
+}
 
 sm90::Store store_for(const Gemm& gemm, const Analysis& analysis) {
   bool aligned = has_aligned_rows(gemm, analysis.out_alignment, analysis.out_dtype);
@@ -179,6 +175,8 @@ std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Dev
       sm90::TileGrid grid = tile_grid(shape_, gemm, cluster);
       if (!fills || !is_possible(shape_, cluster) || grid.tiles() > sm90::kLargestCount) continue;
       int resident = resident_clusters(device, cluster);
+      // Over several waves, the SMs that fours leave idle cost more than the multicast saves.
+      if (cluster.size() == 4 && grid.tiles() > resident) continue;
       int height = shape_.m * cluster.m, width = shape_.n * cluster.n;
       for (int split : splits_to_try(shape_, grid, resident)) {
         found.push_back(
@@ -218,8 +216,10 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   }
 
   WorkspaceLayout workspace;
-  Operand a(gemm, gemm.m, gemm.a, analysis.a_alignment, shape_, shape_.m, cluster.n, workspace);
-  Operand b(gemm, gemm.n, gemm.b, analysis.b_alignment, shape_, shape_.n, cluster.m, workspace);
+  Operand a = plan_operand(gemm, gemm.m, gemm.a, analysis.a_alignment, shape_, shape_.m, cluster.n,
+                           workspace);
+  Operand b = plan_operand(gemm, gemm.n, gemm.b, analysis.b_alignment, shape_, shape_.n, cluster.m,
+                           workspace);
   int64_t partials = choice.split > 1 ? workspace.reserve(reduce.bytes()) : 0;
   TensorMapShape out_map{dtype_bytes(analysis.out_dtype),
                          {gemm.n, gemm.m, gemm.batch[0], gemm.batch[1]},

@@ -69,13 +69,15 @@ PYBIND11_MODULE(_C, module) {
            "tensors"_a, "options"_a);
 
   py::class_<Device>(module, "Device")
-      .def(py::init<std::string, int, int, int, int64_t, int>(), "name"_a, "capability"_a,
-           "sm_count"_a, "shared_bytes_per_block"_a, "l2_bytes"_a, "ordinal"_a)
+      .def(py::init<std::string, int, int, int, int64_t, int64_t, int>(), "name"_a, "capability"_a,
+           "sm_count"_a, "shared_bytes_per_block"_a, "l2_bytes"_a, "bytes_per_second"_a,
+           "ordinal"_a)
       .def_readonly("name", &Device::name)
       .def_readonly("capability", &Device::capability)
       .def_readonly("sm_count", &Device::sm_count)
       .def_readonly("shared_bytes_per_block", &Device::shared_bytes_per_block)
-      .def_readonly("l2_bytes", &Device::l2_bytes);
+      .def_readonly("l2_bytes", &Device::l2_bytes)
+      .def_readonly("bytes_per_second", &Device::bytes_per_second);
 
   py::class_<Variant>(module, "Variant")
       .def_readonly("name", &Variant::name)

@@ -39,8 +39,17 @@ struct SchedulerParams {
   int k_tiles_per_split, longer_splits;  // the first `longer_splits` take one more
 };
 
-struct OperandParams {
+/// How much of one tile the blocks that share it load into a stage.
+struct TileLoad {
   CUtensorMap map;
+  int chunks;
+  int slice_rows;  // of each chunk, for each block
+  int bytes;       // from all of them together
+};
+
+struct OperandParams {
+  TileLoad whole, last;  // the last tile along M or N may be ragged
+  int last_tile;
   bool k_major;
   int batch_steps[2];  // 0 where the operand is broadcast, else 1
 };

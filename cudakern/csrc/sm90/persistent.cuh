@@ -60,8 +60,7 @@ struct Skeleton {
       __syncthreads();
     }
 
-    int rank = blockIdx.x & (params.cluster.size() - 1);
-    Seat seat{rank & (params.cluster.m - 1), rank >> (__ffs(params.cluster.m) - 1)};
+    Seat seat = Seat::of_this_block(params.cluster);
     // Three warpgroups start with 168 registers a thread, too few for a large accumulator.
     if (warp < 4) {
       if constexpr (Tiling::kConsumers == 2) cutlass::arch::warpgroup_reg_dealloc<40>();
@@ -85,20 +84,21 @@ struct Skeleton {
   }
 
   static CUTLASS_DEVICE void produce(const Params& params, Shared& shared, Seat seat) {
-    Loader loader(params.loader, params.cluster, seat);
     Scheduler scheduler(params.scheduler, params.cluster, seat);
     Position position(0, 1, 0);  // in the opposite phase, a new barrier reads as already empty
 
     for (; scheduler.has_work(); scheduler.advance()) {
       Work work = scheduler.work();
+      Loader loader(params.loader, work, params.cluster, seat);
+      int bytes = loader.bytes();
       wait_for_previous_kernel();  // here, so that the first tile's arithmetic overlaps that kernel
       if (scheduler.is_last()) admit_next_kernel();
       CUTLASS_PRAGMA_NO_UNROLL
       for (int k = 0; k < work.k_tiles; ++k, ++position) {
         int stage = position.index();
         shared.empty[stage].wait(position.phase());
-        shared.full[stage].arrive_and_expect_tx(Tiling::kStageBytes);
-        loader.load(work, work.first_k_tile + k, shared.stages.a[stage], shared.stages.b[stage],
+        shared.full[stage].arrive_and_expect_tx(bytes);
+        loader.load(work.first_k_tile + k, shared.stages.a[stage], shared.stages.b[stage],
                     reinterpret_cast<uint64_t*>(&shared.full[stage]));
       }
     }

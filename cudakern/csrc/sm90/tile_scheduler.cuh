@@ -21,9 +21,23 @@ struct Work {
   int first_k_tile, k_tiles;
 };
 
-/// A block's place in its cluster.
+/// A block's place in its cluster. Its rank there is m + n * cluster.m.
 struct Seat {
   int m, n;
+
+  static CUTLASS_DEVICE Seat of_this_block(Cluster cluster) {
+    int rank = blockIdx.x & (cluster.size() - 1);  // a cluster's sides are powers of two
+    return {rank & (cluster.m - 1), rank >> (__ffs(cluster.m) - 1)};
+  }
+
+  /// The ranks in this block's row of the cluster, as bits; and those in its column.
+  CUTLASS_DEVICE uint16_t row_mask(Cluster cluster) const {
+    uint32_t every_mth = cluster.m == 1 ? 0xffff : cluster.m == 2 ? 0x5555 : 0x1111;
+    return (every_mth & ((1 << cluster.size()) - 1)) << m;
+  }
+  CUTLASS_DEVICE uint16_t column_mask(Cluster cluster) const {
+    return ((1 << cluster.m) - 1) << (n * cluster.m);
+  }
 };
 
 class TileScheduler {
@@ -32,7 +46,7 @@ class TileScheduler {
 
   CUTLASS_DEVICE TileScheduler(const Params& params, Cluster cluster, Seat seat)
       : params_(params), cluster_(cluster), seat_(seat) {
-    int shift = __ffs(cluster.size()) - 1;  // cluster sizes are powers of two
+    int shift = __ffs(cluster.size()) - 1;
     item_ = blockIdx.x >> shift;
     step_ = gridDim.x >> shift;
   }

@@ -2,7 +2,11 @@
 //
 // Which mode is contiguous and the cluster's shape are run-time values: both change only the boxes'
 // coordinates. Blocks that share a tile each load a slice of every chunk's rows and multicast it.
-// TMA fills whatever lies outside the tensor with zeros, so ragged edges need no code.
+//
+// TMA fills what lies outside a tensor with zeros, which a ragged K relies on. But when many blocks
+// do so at once, a row of zeros costs more than a row of data. So the last tile along M or N has a
+// smaller box. The rest of its stage keeps old bits, and they reach only sums that are never
+// stored.
 #pragma once
 
 #include "cute/arch/copy_sm90_tma.hpp"
@@ -15,18 +19,68 @@ template <class Tiling>
 class TiledLoader {
   using Element = typename Tiling::Element;
 
-  /// The blocks that want the same tile of an operand.
-  struct Sharers {
-    int count, index;
-    uint16_t mask;
+  /// This block's part in loading one tile of an operand.
+  template <int kExtent>
+  class Operand {
+   public:
+    /// This block is number `index` of those in `mask`, which want the same tile.
+    CUTLASS_DEVICE Operand(const OperandParams& params, const Work& work, int tile, int index,
+                           uint16_t mask)
+        : load_(tile < params.last_tile ? params.whole : params.last),
+          k_major_(params.k_major),
+          mask_(mask),
+          // A block that only completes a cluster repeats the last tile.
+          first_(min(tile, params.last_tile) * kExtent),
+          slice_(index * load_.slice_rows),
+          chunks_(load_.chunks),
+          batch_{work.batch[0] * params.batch_steps[0], work.batch[1] * params.batch_steps[1]} {}
+
+    CUTLASS_DEVICE int bytes() const { return load_.bytes; }
+
+    CUTLASS_DEVICE void load(int k, Element* stage, uint64_t* full) const {
+      if (k_major_) {
+        load_chunks<Tiling::kK, kExtent>(k, first_, stage, full);
+      } else {
+        load_chunks<kExtent, Tiling::kK>(first_, k, stage, full);
+      }
+    }
+
+   private:
+    template <int kColumns, int kRows>
+    CUTLASS_DEVICE void load_chunks(int column, int row, Element* stage, uint64_t* full) const {
+      constexpr int kWidth = chunk_width(kColumns);
+      constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+      auto for_each_chunk = [&](auto tma, auto... mask) {
+        CUTLASS_PRAGMA_UNROLL
+        for (int chunk = 0; chunk < kColumns / kWidth; ++chunk) {
+          if (chunk > 0 && chunk >= chunks_) break;
+          tma.copy(&load_.map, full, mask..., kHint, stage + (chunk * kRows + slice_) * kWidth,
+                   column + chunk * kWidth, row + slice_, batch_[0], batch_[1]);
+        }
+      };
+      if (mask_ & (mask_ - 1)) {
+        for_each_chunk(cute::SM90_TMA_LOAD_MULTICAST_4D{}, mask_);
+      } else {
+        for_each_chunk(cute::SM90_TMA_LOAD_4D{});
+      }
+    }
+
+    const TileLoad& load_;
+    bool k_major_;
+    uint16_t mask_;
+    int first_, slice_, chunks_, batch_[2];
   };
 
  public:
   using Params = LoaderParams;
 
   static CUTLASS_DEVICE void prefetch(const Params& params) {
-    cute::prefetch_tma_descriptor(&params.a.map);
-    cute::prefetch_tma_descriptor(&params.b.map);
+    auto descriptors = [](const OperandParams& operand) {
+      if (operand.last_tile > 0) cute::prefetch_tma_descriptor(&operand.whole.map);
+      cute::prefetch_tma_descriptor(&operand.last.map);
+    };
+    descriptors(params.a);
+    descriptors(params.b);
   }
 
   /// Calls `multiply` with the two operands' orders as compile-time constants.
@@ -41,57 +95,22 @@ class TiledLoader {
     }
   }
 
-  // A block's rank in its cluster is seat.m + seat.n * cluster.m.
-  CUTLASS_DEVICE TiledLoader(const Params& params, Cluster cluster, Seat seat) : params_(params) {
-    uint32_t row = ((1u << cluster.size()) - 1) / ((1u << cluster.m) - 1);
-    uint32_t column = (1u << cluster.m) - 1;
-    a_ = {cluster.n, seat.n, uint16_t(row << seat.m)};
-    b_ = {cluster.m, seat.m, uint16_t(column << (seat.n * cluster.m))};
-  }
+  /// A loader serves one item of work.
+  CUTLASS_DEVICE TiledLoader(const Params& params, const Work& work, Cluster cluster, Seat seat)
+      : a_(params.a, work, work.m, seat.n, seat.row_mask(cluster)),
+        b_(params.b, work, work.n, seat.m, seat.column_mask(cluster)) {}
 
-  CUTLASS_DEVICE void load(const Work& work, int k_tile, Element* a, Element* b,
-                           uint64_t* full) const {
-    load_tile<Tiling::kM>(params_.a, a_, work, work.m * Tiling::kM, k_tile * Tiling::kK, a, full);
-    load_tile<Tiling::kN>(params_.b, b_, work, work.n * Tiling::kN, k_tile * Tiling::kK, b, full);
+  /// What arrives in each stage, from this block and from the others.
+  CUTLASS_DEVICE int bytes() const { return a_.bytes() + b_.bytes(); }
+
+  CUTLASS_DEVICE void load(int k_tile, Element* a, Element* b, uint64_t* full) const {
+    a_.load(k_tile * Tiling::kK, a, full);
+    b_.load(k_tile * Tiling::kK, b, full);
   }
 
  private:
-  template <int kExtent>
-  static CUTLASS_DEVICE void load_tile(const OperandParams& operand, Sharers sharers,
-                                       const Work& work, int mn, int k, Element* tile,
-                                       uint64_t* full) {
-    if (operand.k_major) {
-      load_chunks<Tiling::kK, kExtent>(operand, sharers, work, k, mn, tile, full);
-    } else {
-      load_chunks<kExtent, Tiling::kK>(operand, sharers, work, mn, k, tile, full);
-    }
-  }
-
-  template <int kColumns, int kRows>
-  static CUTLASS_DEVICE void load_chunks(const OperandParams& operand, Sharers sharers,
-                                         const Work& work, int column, int row, Element* tile,
-                                         uint64_t* full) {
-    constexpr int kWidth = chunk_width(kColumns);
-    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    int slice = (kRows >> (__ffs(sharers.count) - 1)) * sharers.index;
-    int batch0 = work.batch[0] * operand.batch_steps[0];
-    int batch1 = work.batch[1] * operand.batch_steps[1];
-    auto for_each_chunk = [&](auto copy, auto... mask) {
-      CUTLASS_PRAGMA_UNROLL
-      for (int chunk = 0; chunk < kColumns / kWidth; ++chunk) {
-        copy.copy(&operand.map, full, mask..., kHint, tile + (chunk * kRows + slice) * kWidth,
-                  column + chunk * kWidth, row + slice, batch0, batch1);
-      }
-    };
-    if (sharers.count > 1) {
-      for_each_chunk(cute::SM90_TMA_LOAD_MULTICAST_4D{}, sharers.mask);
-    } else {
-      for_each_chunk(cute::SM90_TMA_LOAD_4D{});
-    }
-  }
-
-  const Params& params_;
-  Sharers a_, b_;
+  Operand<Tiling::kM> a_;
+  Operand<Tiling::kN> b_;
 };
 
 }  // namespace cudakern::sm90

@@ -72,7 +72,6 @@ struct Tiling {
     alignas(1024) Element a[kStages][kM * kK];
     alignas(1024) Element b[kStages][kN * kK];
   };
-  static constexpr int kStageBytes = (kM + kN) * kK * sizeof(Element);
 };
 
 }  // namespace cudakern::sm90
