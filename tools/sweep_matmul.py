@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", help="shapes to sweep before the random ones")
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
 
     deadline, named = time.monotonic() + options.seconds, [gemm.case(s) for s in options.shapes]
     cases = random_cases(options.seed)

@@ -32,6 +32,7 @@ def judge(ours: Tensor, peers: Tensor, exact: Tensor) -> Accuracy:
     return Accuracy(our_l2 / (norm or 1), peer_l2 / (norm or 1), accurate)
 
 
+@torch.no_grad()
 def check_case(case: Case, inputs: Sequence[Tensor]) -> Accuracy:
     exact = case.peer(*(each.double() for each in inputs))
     return judge(case.ours(*inputs), case.peer(*inputs), exact)

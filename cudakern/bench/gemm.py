@@ -8,7 +8,7 @@ from torch import Tensor
 from cudakern.bench.case import Case
 from cudakern.ops.matmul import linear, matmul
 
-SHAPE_GRAMMAR = "MxNxK[,nt|nn|tn|tt][,bf16|fp16|fp32|fp64][,bias]"
+SHAPE_GRAMMAR = "MxNxK[,nt|nn|tn|tt][,bf16|fp16|fp32|fp64][,bias][,grad]"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.half, "fp32": torch.float, "fp64": torch.double}
 # As in BLAS, but for row-major A [M, K] and B [K, N]. A layer's forward pass is nt, its input's
 # gradient nn, and its weight's gradient tn.
@@ -16,12 +16,15 @@ _LAYOUTS = ("nt", "nn", "tn", "tt")
 
 
 def case(text: str) -> Case:
-    """The case for text such as "4096x4096x1024,nn,fp16". The defaults are nt and bf16."""
+    """The case for text such as "4096x4096x1024,nn,fp16".
+
+    The defaults are nt and bf16. With "grad", B requires a gradient, so autograd records the call.
+    """
     sizes, *words = text.lower().replace(" ", "").split(",")
     match = re.fullmatch(r"([1-9][0-9]{0,9})x([1-9][0-9]{0,9})x([1-9][0-9]{0,9})", sizes)
     layouts, dtypes = ([w for w in words if w in known] for known in (_LAYOUTS, _DTYPES))
-    has_bias = "bias" in words
-    if not match or len(layouts[:1]) + len(dtypes[:1]) + has_bias != len(words):
+    has_bias, has_grad = "bias" in words, "grad" in words
+    if not match or len(layouts[:1]) + len(dtypes[:1]) + has_bias + has_grad != len(words):
         raise ValueError(f"{text!r} is not a shape; write {SHAPE_GRAMMAR}, with sizes from 1 up")
     m, n, k = map(int, match.groups())
     layout, dtype = (layouts or ["nt"])[0], _DTYPES[(dtypes or ["bf16"])[0]]
@@ -34,6 +37,7 @@ def case(text: str) -> Case:
             return values.T if letter == "t" else values
 
         a, b = matrix(m, k, layout[0]), matrix(k, n, layout[1])
+        b = b.detach().requires_grad_(has_grad)
         bias = [torch.randn(n, dtype=dtype, device=device)] if has_bias else []
         return (a, b.T, *bias) if is_linear else (a, b)
 
@@ -81,6 +85,6 @@ MODELS = [
     for layer in ("768x768", "3072x768", "768x3072")
 ]
 
-SMALL = _cases("16x256x256,bias 16x256x256 128x768x768,fp16,bias")
+SMALL = _cases("16x256x256,bias 16x256x256 128x768x768,fp16,bias 16x256x256,bias,grad")
 DEMO = _cases("4096x4096x4096 16x14336x4096 12608x3072x768,fp16,bias 256x256x65536,tn")
 DEMO_ON_CPU = _cases("96x128x64,bias 64x48x256,tn")

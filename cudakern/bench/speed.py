@@ -11,12 +11,14 @@ from cudakern.bench import timing
 from cudakern.bench.accuracy import check_case
 from cudakern.bench.case import Case
 from cudakern.ops.explain import explain
+from cudakern.selection import devices
 from cudakern.selection.choice import Choice
 
 Row = dict[str, Any]
 
-# Bytes and 16-bit tensor-core operations a second that a card sustains.
-_CEILINGS = {"H100 80GB HBM3": (3.0e12, 750e12), "H200": (4.3e12, 750e12), "A100": (1.7e12, 280e12)}
+# What a card sustains: this share of its memory's peak, and 16-bit operations an SM a second.
+_BANDWIDTH_SHARE = 0.9
+_FLOPS_PER_SM = {90: 6.0e12, 80: 2.6e12}
 
 
 def device_row(case: Case) -> Row:
@@ -50,16 +52,17 @@ def _row(case: Case, inputs: timing.Inputs, times: Sequence[float]) -> Row:
         "peer_us": peer,
         "ratio": peer / ours,
         "noise": abs(math.log(peer_twice[0] / peer_twice[1])),
-        "floor_us": _floor(case, inputs[0].dtype),
+        "floor_us": _floor(case, inputs[0]),
         **accuracy._asdict(),
         "source": explanation.source,
         "variant": str(Choice.of(explanation.chosen, explanation.arguments)),
     }
 
 
-def _floor(case: Case, dtype: torch.dtype) -> float | None:
-    """The roofline's microseconds, where the card's ceilings for this dtype are known."""
-    for name, (bandwidth, flops) in _CEILINGS.items():
-        if name in torch.cuda.get_device_name() and dtype.itemsize == 2:
-            return 1e6 * max(case.moved_bytes / bandwidth, case.flops / flops)
-    return None
+def _floor(case: Case, tensor: torch.Tensor) -> float | None:
+    """The roofline's microseconds, where the card's ceiling for this dtype is known."""
+    device = devices.present(tensor.device.index)
+    if device.capability not in _FLOPS_PER_SM or tensor.element_size() != 2:
+        return None
+    moving = case.moved_bytes / (_BANDWIDTH_SHARE * device.bytes_per_second)
+    return 1e6 * max(moving, case.flops / (_FLOPS_PER_SM[device.capability] * device.sm_count))

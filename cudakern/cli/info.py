@@ -56,7 +56,8 @@ def _gpu(ordinal: int) -> dict[str, object]:
         "built for it": "yes" if native.build().runs_on(device.capability) else "no",
         "driver supports": "CUDA {}.{}".format(*divmod(more["driver_version"] // 10, 100)),
         "SMs": device.sm_count,
-        "memory": f"{more['memory_bytes'] >> 20} MiB, on a {more['memory_bus_bits']}-bit bus",
+        "memory": f"{more['memory_bytes'] >> 20} MiB, on a {more['memory_bus_bits']}-bit bus "
+        f"of {device.bytes_per_second / 1e9:.0f} GB/s",
         "L2": f"{device.l2_bytes >> 20} MiB",
         "shared memory": f"{more['shared_bytes_per_sm'] >> 10} KiB an SM, "
         f"{device.shared_bytes_per_block >> 10} KiB a block",

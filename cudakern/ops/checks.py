@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 def alike_tensors(op: str, dtypes: Collection[torch.dtype], **tensors: Any) -> None:
@@ -44,8 +45,16 @@ def out_tensor(
         )
 
 
-def is_apart(out: Tensor, arguments: Sequence[object]) -> bool:
-    """Whether the bytes that `out` spans hold no input."""
+def not_differentiated(op: str, tensors: Sequence[Tensor]) -> None:
+    wants_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    if wants_grad or any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        raise ValueError(f"{op}: out= has no gradient; leave it out, or call under no_grad()")
+
+
+def is_writable_apart(out: Tensor, arguments: Sequence[object]) -> bool:
+    """Whether a kernel may write `out` itself: PyTorch allows it, and its span holds no input."""
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        return False
     start, stop = _span(out)
     spans = [_span(each) for each in arguments if isinstance(each, Tensor)]
     return all(stop <= first or last <= start for first, last in spans)

@@ -49,8 +49,8 @@ def explain(
 ) -> Explanation:
     """What `function(*args, **kwargs)` would run now. It launches and measures nothing.
 
-    `gpu` names a described card to choose for, "H100" or "A100". By default it is the tensors' own
-    GPU, or an H100 for CPU and meta tensors.
+    `gpu` names a described card to choose for, "H100", "H200" or "A100". By default it is the
+    tensors' own GPU, or an H100 for CPU and meta tensors.
     """
     query = query_of_call(function, *args, gpu=gpu, **kwargs)
     selection = select(query, settings.current())
@@ -82,7 +82,7 @@ def query_of_call(
     where = arguments[0].device
     if out is not None:
         checks.out_tensor(operator.name, out, shape, dtype, where)
-        out = out if checks.is_apart(out, arguments) or out.is_meta else None
+        out = out if checks.is_writable_apart(out, arguments) or out.is_meta else None
     is_present = gpu is None and where.type == "cuda"
     device = devices.present(where.index) if is_present else devices.described(gpu or "H100")
     return query_for(operator, arguments, device, out)

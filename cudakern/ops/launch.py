@@ -29,8 +29,16 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> View:
-        address = tensor.data_ptr() | _ALIGNMENT
+        address = tensor.data_ptr() | _ALIGNMENT  # its lowest set bit is the alignment
         return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), address & -address)
+
+    @classmethod
+    def fresh(cls, shape: tuple[int, ...], dtype: torch.dtype) -> View:
+        """What `torch.empty` would give."""
+        strides = [1] * len(shape)
+        for dim in reversed(range(1, len(shape))):
+            strides[dim - 1] = strides[dim] * max(shape[dim], 1)
+        return cls(dtype, shape, tuple(strides))
 
     def for_core(self, written: bool = False) -> native.core.Tensor:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -38,9 +46,9 @@ class View(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+    output: View
     device: torch.device
+    ordinal: int
     plan: native.core.Plan | None
     """None if the output is empty."""
     workspace_bytes: int = 0
@@ -52,7 +60,7 @@ def query_for(
     """The selector's question for a call. The tensors need not be on `device`."""
     shape, dtype = operator.output(*arguments)
     native.require(operator.family.op, device.name, device.capability)
-    result = View.of(torch.empty(shape, dtype=dtype, device="meta") if out is None else out)
+    result = View.fresh(shape, dtype) if out is None else View.of(out)
     views = [View.of(each) if isinstance(each, Tensor) else each for each in arguments]
     return Query(operator.family, operator.problem(result, *views), device)
 
@@ -60,32 +68,32 @@ def query_for(
 def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = None) -> Tensor:
     """Run an op on its tensors' current stream. This is most of a call's host time."""
     active = settings.current()
-    signature: list[object] = [operator, active, torch._C._get_deterministic_algorithms()]
+    key: tuple[object, ...] = (operator, active, torch._C._get_deterministic_algorithms())
     addresses = []
     for each in (*arguments, out):
-        if isinstance(each, Tensor):
+        if each is not None and isinstance(each, Tensor):
             address = each.data_ptr()
-            addresses.append(address)
-            signature += each.shape, each.stride(), each.dtype, each.device, address % _ALIGNMENT
+            key += each.shape, each.stride(), each.dtype, each.get_device(), address % _ALIGNMENT
         else:
-            addresses.append(0)
-            signature.append(each)
+            address = 0
+            key += (each,)
+        addresses.append(address)
     addresses[operator.tensor_count : -1] = [0] * operator.absent_tensors  # in place of options
 
-    key = tuple(signature)
     prepared = prepared_calls.get(key) or _prepare(operator, arguments, out, addresses, active, key)
-    shape, dtype, device, plan, workspace_bytes = prepared
+    (dtype, shape, strides, _), device, ordinal, plan, workspace_bytes = prepared
     if out is None:
-        out = torch.empty(shape, dtype=dtype, device=device)
+        out = torch.empty_strided(shape, strides, dtype=dtype, device=device)  # quicker than empty
         addresses[-1] = out.data_ptr()
-    if plan is not None:
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-        if workspace_bytes:
-            # PyTorch's allocator gives it to no other stream while these launches are pending.
-            workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
-            plan.run(addresses, workspace.data_ptr(), stream)
-        else:
-            plan.run(addresses, 0, stream)
+    if plan is None:
+        return out
+    stream = torch._C._cuda_getCurrentRawStream(ordinal)
+    if workspace_bytes:
+        # PyTorch's allocator gives it to no other stream while these launches are pending.
+        workspace = torch.empty_strided((workspace_bytes,), (1,), dtype=torch.uint8, device=device)
+        plan.run(addresses, workspace.data_ptr(), stream)
+    else:
+        plan.run(addresses, 0, stream)
     return out
 
 
@@ -97,16 +105,16 @@ def _prepare(
     active: settings.Settings,
     key: object,
 ) -> _Prepared:
-    shape, dtype = operator.output(*arguments)
+    output = View.fresh(*operator.output(*arguments))
     device = arguments[0].device
-    if 0 in shape:
-        return _Prepared(shape, dtype, device, None)
+    if 0 in output.shape:
+        return _Prepared(output, device, device.index, None)
     query = query_for(operator, arguments, devices.present(device.index), out)
     for tensor, address in zip(arguments[: operator.tensor_count], addresses, strict=False):
         if tensor is not None and tensor.numel() and not address:
             raise ValueError(f"{operator.name}: an input's memory has been freed")
     _, _, plan, final = select(query, active, addresses)
-    prepared = _Prepared(shape, dtype, device, plan, plan.workspace_bytes)
+    prepared = _Prepared(output, device, device.index, plan, plan.workspace_bytes)
     if final:
         prepared_calls.put(key, prepared)
     return prepared

@@ -34,18 +34,17 @@ def matmul(
     """
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"matmul: out_dtype is {out_dtype!r}; it must be a torch.dtype or None")
-    return _matmul(a, b, out_dtype) if out is None else _matmul.into(out, a, b, out_dtype)
+    return _matmul.call(a, b, out_dtype) if out is None else _matmul.call_into(out, a, b, out_dtype)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x` of shape [..., K], `weight` [N, K] and `bias` [N]."""
-    return _linear(x, weight, bias)
+    return _linear.call(x, weight, bias)
 
 
 class _Matmul(Operator):
     name = "matmul"
     schema = "(Tensor a, Tensor b, ScalarType? out_dtype=None) -> Tensor"
-    tensor_count = 2
     absent_tensors = 1  # the bias
     family = FAMILY
     reference = staticmethod(reference.matmul)
@@ -79,14 +78,16 @@ class _Matmul(Operator):
     def problem(self, out: View, a: View, b: View, _: object) -> native.core.Problem:
         return _problem(a, b, None, out)
 
-    def saved(self, needed: Sequence[bool]) -> Sequence[bool]:
-        return needed[1], needed[0]
+    def save(
+        self, needed: Sequence[bool], a: Tensor, b: Tensor, _: object
+    ) -> tuple[Sequence[Tensor | None], Sequence[object]]:
+        return (a if needed[1] else None, b if needed[0] else None), (a.shape, b.shape, a.dtype)
 
     def backward(
-        self, grad: Tensor, needed: Sequence[bool], a: Any, b: Any, _: object
+        self, grad: Tensor, needed: Sequence[bool], *saved: Any
     ) -> tuple[Tensor | None, ...]:
-        a_shape, b_shape = _shape(a), _shape(b)
-        grad = grad.to((b if needed[0] else a).dtype)  # out_dtype may have widened it
+        a, b, a_shape, b_shape, dtype = saved
+        grad = grad.to(dtype)  # out_dtype may have widened it
         # Treat a vector as a matrix with one row or column.
         grad = grad.unsqueeze(-1) if len(b_shape) == 1 else grad
         grad = grad.unsqueeze(-2) if len(a_shape) == 1 else grad
@@ -104,7 +105,7 @@ class _Matmul(Operator):
     ) -> Tensor:
         da, db = tangents
         pairs = [(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
-        first, *rest = [self(x, y, out_dtype) for x, y in pairs]
+        first, *rest = [self.call(x, y, out_dtype) for x, y in pairs]
         return sum(rest, first)
 
     def vmap(
@@ -116,14 +117,13 @@ class _Matmul(Operator):
         b = b.unsqueeze(-1) if b.dim() == 2 else b
         rank = max(a.dim(), b.dim())
         a, b = (x.reshape(x.shape[0], *[1] * (rank - x.dim()), *x.shape[1:]) for x in (a, b))
-        result = self(a, b, out_dtype)
+        result = self.call(a, b, out_dtype)
         return result.reshape(result.shape[0], *shape), 0
 
 
 class _Linear(Operator):
     name = "linear"
     schema = "(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor"
-    tensor_count = 3
     family = FAMILY
     reference = staticmethod(reference.linear)
 
@@ -151,12 +151,15 @@ class _Linear(Operator):
         transposed = weight._replace(shape=weight.shape[::-1], strides=weight.strides[::-1])
         return _problem(x, transposed, bias, out)
 
-    def saved(self, needed: Sequence[bool]) -> Sequence[bool]:
-        return needed[1], needed[0], False
+    def save(
+        self, needed: Sequence[bool], x: Tensor, weight: Tensor, _: object
+    ) -> tuple[Sequence[Tensor | None], Sequence[object]]:
+        return (x if needed[1] else None, weight if needed[0] else None), ()
 
     def backward(
-        self, grad: Tensor, needed: Sequence[bool], x: Any, weight: Any, _: object
+        self, grad: Tensor, needed: Sequence[bool], *saved: Any
     ) -> tuple[Tensor | None, ...]:
+        x, weight = saved
         grad_x = matmul(grad, weight) if needed[0] else None
         rows = _rows(grad) if needed[1] or needed[2] else grad
         grad_weight = matmul(rows.mT, _rows(x)) if needed[1] else None
@@ -168,9 +171,11 @@ class _Linear(Operator):
     ) -> Tensor:
         dx, dweight, dbias = tangents
         if dx is not None:
-            return self(dx, weight, dbias) + (0 if dweight is None else self(x, dweight, None))
+            return self.call(dx, weight, dbias) + (
+                0 if dweight is None else self.call(x, dweight, None)
+            )
         if dweight is not None:
-            return self(x, dweight, dbias)
+            return self.call(x, dweight, dbias)
         assert dbias is not None
         return dbias.expand(*x.shape[:-1], -1).clone()
 
@@ -178,7 +183,7 @@ class _Linear(Operator):
         self, dims: Sequence[int | None], x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> tuple[Tensor, int]:
         if dims[1] is None and dims[2] is None:
-            return self(_batch_first(x, dims[0]), weight, bias), 0
+            return self.call(_batch_first(x, dims[0]), weight, bias), 0
         x, weight = _batch_first(x, dims[0]), _batch_first(weight, dims[1])
         bias = None if bias is None else _batch_first(bias, dims[2])
         shape, _ = self.output(
@@ -198,8 +203,8 @@ def _problem(a: View, b: View, bias: View | None, out: View) -> native.core.Prob
     return native.core.Problem([*inputs, out.for_core(written=True)], {})
 
 
-def _shape(tensor: Tensor | torch.Size) -> tuple[int, ...]:
-    return tuple(tensor.shape if isinstance(tensor, Tensor) else tensor)
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(tensor.shape)
 
 
 def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:

@@ -1,28 +1,192 @@
-"""A first cost model."""
+"""The matmul family's cost model: count what a candidate does, then price the counts.
+
+`price` uses arithmetic alone, so tools/fit_matmul_cost.py can run it on arrays to fit `FITTED`.
+"""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from cudakern.selection.devices import Device
 from cudakern.selection.registry import Traits, Variant
 
 
+class Counts(NamedTuple):
+    """A step is 64 elements of K. Unless said, the counts are those of one block."""
+
+    steps: float
+    """Of one tile, or of one split of it."""
+    waves: float
+    """The tiles of the busiest block."""
+    busy: float
+    """The share of the SMs that work."""
+    tile_area: float
+    stored_area: float
+    """The part of a tile that lies inside the output."""
+    operand_rows: float
+    """That the tensor cores read from shared memory in a step."""
+    loaded_rows: float
+    """That arrive in shared memory in a step."""
+    l2_rows: float
+    """Those of them that this block fetches itself."""
+    stage_steps: float
+    stages: float
+    pingpong: float
+    solo: float
+    cluster_peers: float
+    direct: float
+    """1 if the epilogue stores from registers, and not by TMA."""
+    split: float
+    """1 if a reduction follows."""
+    partial_megabytes: float
+    """Of the whole launch."""
+    memory_us: float
+    """The whole problem's bytes at the memory's peak."""
+
+
+class Prices(NamedTuple):
+    """Microseconds, or nanoseconds where the name says so."""
+
+    launch: float
+    cluster_launch: float
+    multiply_ns: float
+    throttle: float
+    multicast_saving: float
+    operand_row_ns: float
+    stage_ns: float
+    solo_stage_ns: float
+    loaded_row_ns: float
+    l2_row_ns: float
+    latency_ns: float
+    cluster_latency_ns: float
+    tile: float
+    store_ns: float
+    direct_store_ns: float
+    hidden_store: float
+    reduce: float
+    partial_megabyte: float
+    memory: float
+    memory_ramp: float
+    step_sharpness: float
+    sharpness: float
+
+
+FITTED = Prices(
+    launch=2.34,
+    cluster_launch=0.0001,
+    multiply_ns=0.00714,
+    throttle=1.29,
+    multicast_saving=0.0001,
+    operand_row_ns=0.257,
+    stage_ns=22.8,
+    solo_stage_ns=42.4,
+    loaded_row_ns=0.0001,
+    l2_row_ns=0.457,
+    latency_ns=626.0,
+    cluster_latency_ns=0.0001,
+    tile=0.296,
+    store_ns=0.0272,
+    direct_store_ns=0.0236,
+    hidden_store=0.503,
+    reduce=2.06,
+    partial_megabyte=0.412,
+    memory=1.1,
+    memory_ramp=0.0001,
+    step_sharpness=1.62,
+    sharpness=2.81,
+)
+
+
 def estimate(
     variant: Variant, arguments: Mapping[str, int], traits: Traits, device: Device
 ) -> float:
-    batch, m, n, k = (int(traits[name]) for name in ("batch", "m", "n", "k"))
-    tm, tn, tk = variant.tile
     if variant.architecture == "portable":
-        return 15 + batch * m * n * (k + 64) / (1e7 if variant.schedule == "tile" else 1e6) + k / 30
+        return _simt(variant, traits, device)
+    return price(count(variant, arguments, traits, device), FITTED) + _packing(traits, device)
+
+
+def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device: Device) -> Counts:
+    batch, m, n, k = _sizes(traits)
+    tile_m, tile_n, tile_k = variant.tile
+    cluster_m, cluster_n, split = arguments["cluster_m"], arguments["cluster_n"], arguments["split"]
     if arguments["swap"]:
         m, n = n, m
-    cm, cn, split = arguments["cluster_m"], arguments["cluster_n"], arguments["split"]
-    items = batch * -(-m // (tm * cm)) * -(-n // (tn * cn)) * split
-    waves = -(-items // (32 if cm * cn == 4 else device.sm_count // (cm * cn)))
-    depth = -(-k // (tk * split)) * tk
-    step = max(tm * tn / 2048, (tm + tn) * 2 / 50, (tm / cn + tn / cm) * 2 / 30) / 1600
-    memory = batch * (m * k + n * k + m * n) * 2 / 2.8e6
-    return (
-        3
-        + max(memory, waves * (depth * step + tm * tn / 2e4))
-        + (split > 1) * (2 + split * batch * m * n * 4 / 2e6)
+    cluster = cluster_m * cluster_n
+    items = batch * _ceil(m, tile_m * cluster_m) * _ceil(n, tile_n * cluster_n) * split
+    resident = max(1, (device.sm_count * 10 // 11 if cluster == 4 else device.sm_count) // cluster)
+    waves = _ceil(items, resident)
+    rows, columns = min(m, tile_m), min(n, tile_n)
+    is_wide = traits["out_dtype"] == "float32"
+    by_tma = split == 1 and not is_wide and traits["out"] == ("rows", "columns")[arguments["swap"]]
+    moved = batch * 2 * ((m + n) * k + m * n * (1 + is_wide))
+    return Counts(
+        _ceil(k, tile_k * split) * tile_k / 64,
+        waves,
+        items * cluster / (waves * device.sm_count),
+        tile_m * tile_n,
+        rows * columns,
+        tile_m / 64 * (64 + tile_n),
+        rows + columns,
+        rows / cluster_n + columns / cluster_m,
+        tile_k / 64,
+        variant.stages,
+        variant.schedule == "pingpong",
+        variant.schedule == "solo",
+        cluster - 1,
+        not by_tma,
+        split > 1,
+        (split > 1) * split * batch * m * n * 4e-6,
+        1e6 * moved / device.bytes_per_second,
     )
+
+
+def price(c: Counts, p: Prices) -> float:
+    # A step takes as long as the slowest of: the tensor cores, which slow down as the card nears
+    # its power limit; the SM's port; its share of L2; and the round trip that the stages must hide.
+    clock = 1 + c.busy * (p.throttle - p.multicast_saving * (1 - c.l2_rows / c.loaded_rows))
+    step_ns = _soft_max(
+        p.step_sharpness,
+        c.tile_area * p.multiply_ns * clock,
+        c.operand_rows * p.operand_row_ns + (p.stage_ns + c.solo * p.solo_stage_ns) / c.stage_steps,
+        c.loaded_rows * p.loaded_row_ns,
+        c.l2_rows * c.busy * p.l2_row_ns,
+        (p.latency_ns + c.cluster_peers * p.cluster_latency_ns) / ((c.stages - 1) * c.stage_steps),
+    )
+    main_loop = c.steps * step_ns / 1e3
+    epilogue = p.tile + c.stored_area * (p.store_ns + c.direct * p.direct_store_ns) / 1e3
+
+    # In ping-pong, all epilogues but the last run beside the other warpgroup's main loop.
+    overlapped = _soft_max(p.sharpness, main_loop, epilogue / 2) + p.hidden_store * epilogue
+    each = c.pingpong * overlapped + (1 - c.pingpong) * (main_loop + epilogue)
+    memory = c.memory_us * (p.memory + p.memory_ramp / c.busy)
+    body = _soft_max(p.sharpness, (c.waves - 1) * each + main_loop, memory) + epilogue
+    reduction = c.split * p.reduce + c.partial_megabytes * p.partial_megabyte
+    return p.launch + c.cluster_peers * p.cluster_launch + body + reduction
+
+
+def _soft_max(sharpness: float, *times: float) -> float:
+    """Two limits that are near each other cost more than either."""
+    total: float = sum([time**sharpness for time in times]) ** (1 / sharpness)
+    return total
+
+
+def _packing(traits: Traits, device: Device) -> float:
+    """Every tensor-core variant pays this alike; it only weighs against the SIMT ones."""
+    batch, m, n, k = _sizes(traits)
+    packed = [rows for rows, name in ((m, "a"), (n, "b")) if traits[name] == "strided"]
+    return sum([2 + 1e6 * batch * rows * k * 6 / device.bytes_per_second for rows in packed])
+
+
+def _simt(variant: Variant, traits: Traits, device: Device) -> float:
+    """Rough: a block's time for one element of K, two blocks an SM, and no fit."""
+    batch, m, n, k = _sizes(traits)
+    tile_m, tile_n, tile_k = variant.tile
+    tiles = batch * _ceil(m, tile_m) * _ceil(n, tile_n)
+    return 3 + max(1, tiles / (2 * device.sm_count)) * (0.5 + _ceil(k, tile_k) * tile_k * 0.06)
+
+
+def _sizes(traits: Traits) -> tuple[int, int, int, int]:
+    return int(traits["batch"]), int(traits["m"]), int(traits["n"]), int(traits["k"])
+
+
+def _ceil(value: int, step: int) -> int:
+    return -(-value // step)

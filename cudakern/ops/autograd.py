@@ -1,0 +1,53 @@
+"""The autograd function of every op.
+
+It is single-level: `torch.func` peels its levels off in the dispatcher and reaches this function
+once for each, so derivatives nest in any order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+
+class Cudakern(_SingleLevelFunction):
+    """Takes an op's arguments and then (operator, compute, whether a tensor may be dual)."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        operator, compute, may_be_dual = inputs[-1]
+        arguments = inputs[:-1]
+        result: Tensor = compute(arguments)
+        tensors, ctx.values = operator.save(ctx.needs_input_grad, *arguments)
+        ctx.save_for_backward(*tensors)
+        ctx.operator = operator
+        if may_be_dual:
+            ctx.save_for_forward(*arguments[: operator.tensor_count])
+            ctx.options = arguments[operator.tensor_count :]
+            ctx.set_materialize_grads(False)  # inputs with no tangent then cost no product
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needed, found = ctx.needs_input_grad, ()
+        if grads[0] is not None:
+            found = ctx.operator.backward(grads[0], needed, *ctx.saved_tensors, *ctx.values)
+        return (*found, *[None] * (len(needed) - len(found)))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        # PyTorch turns forward mode off here, which would make a jvp of a jvp silently zero.
+        with forward_ad._set_fwd_grad_enabled(True):
+            primals = [
+                None if each is None else forward_ad.unpack_dual(each, level=0).primal
+                for each in ctx.saved_tensors
+            ]
+            result: Tensor = ctx.operator.jvp(tangents[: len(primals)], *primals, *ctx.options)
+        return result
+
+
+record: Callable[..., Tensor] = Cudakern.apply  # type: ignore[attr-defined]
