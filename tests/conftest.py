@@ -48,12 +48,11 @@ def deterministic():
 @pytest.fixture
 def poisoned(monkeypatch):
     """Outputs and workspace start as NaN, so an element that nothing wrote shows."""
-    empty = torch.empty
+    allocate = torch.empty_strided
 
     def full_of_nan(*args, **kwargs):
-        tensor = empty(*args, **kwargs)
-        if tensor.is_cuda:
-            tensor.view(-1).view(torch.uint8).fill_(255)
+        tensor = allocate(*args, **kwargs)
+        tensor.untyped_storage().fill_(255)
         return tensor
 
-    monkeypatch.setattr(torch, "empty", full_of_nan)
+    monkeypatch.setattr(torch, "empty_strided", full_of_nan)

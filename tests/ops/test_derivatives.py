@@ -69,6 +69,12 @@ def test_second_derivatives_are_not_zero(device, outer, inner):
     assert_close(hessian(ck.linear, ck.matmul), expected)
 
 
+def test_a_vjp_is_called_after_its_transform_has_returned(device):
+    x, weight, upstream = doubles([(2, 3), (4, 3), (2, 4)], device)
+    _, pull_back = func.vjp(ck.linear, x, weight)
+    assert_close(pull_back(upstream), (upstream @ weight, upstream.T @ x))
+
+
 def test_forward_mode_through_the_registered_op_and_under_compile(device):
     a, b, tangent = doubles([(2, 3), (3, 4), (2, 3)], device)
 

@@ -1,0 +1,26 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    # Its glibc suits CUDA 13.0. There is no GPU, so the variants are compiled but not run.
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/cudakern/objects
+          key: objects-${{ hashFiles('cudakern/csrc/**', 'generated/**', 'builder/**') }}
+          restore-keys: objects-
+      - run: make test CUDAKERN_VARIANTS=all

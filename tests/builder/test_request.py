@@ -1,0 +1,92 @@
+"""From the environment's settings to files and flags."""
+
+import re
+
+import pytest
+
+from builder import BuildError, request
+from builder.request import read_request, wants_extension
+from builder.units import family_digest, kernel_units
+from tests.oracle import ROOT
+
+OPS = ["conv", "matmul"]
+
+
+def units_for(**settings):
+    return {unit.source.name: unit for unit in kernel_units(read_request(["matmul"], settings))}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("9.0", "9.0"),
+        ("9.0a; 8.6+PTX", "8.6+PTX 9.0"),
+        ("sm_90,80, 9.0+ptx", "8.0 9.0+PTX"),
+        ("12.0", "12.0"),
+        ("All", "8.0 9.0+PTX"),
+    ],
+)
+def test_architectures(text, expected):
+    found = read_request(OPS, {"CUDAKERN_ARCHS": text}).architectures
+    assert " ".join(map(str, found)) == expected
+
+
+@pytest.mark.parametrize(("listed", "expected"), [("8.6\n7.5\n8.6", "8.6"), ("", "8.0 9.0+PTX")])
+def test_the_default_is_the_gpus_found_or_else_all(tmp_path, monkeypatch, listed, expected):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listed}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert " ".join(map(str, request.read_request(OPS, {}).architectures)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("CUDAKERN_ARCHS", "hopper"),
+        ("CUDAKERN_ARCHS", "7.5"),
+        ("CUDAKERN_ARCHS", "9"),
+        ("CUDAKERN_OPS", "fft"),
+        ("CUDAKERN_VARIANTS", "some"),
+    ],
+)
+def test_a_bad_setting_is_named(name, value):
+    with pytest.raises(BuildError, match=f"{name} (has|is) '{value}'; it takes"):
+        read_request(OPS, {name: value})
+
+
+def test_none_needs_no_extension():
+    assert not wants_extension({"CUDAKERN_ARCHS": "None"}) and wants_extension({})
+
+
+def test_ops_narrow_the_build():
+    assert read_request(OPS, {"CUDAKERN_OPS": "conv"}).ops == ("conv",)
+    units = kernel_units(read_request(OPS, {"CUDAKERN_OPS": "conv", "CUDAKERN_ARCHS": "9.0"}))
+    assert units and all(unit.op is None for unit in units)
+
+
+def test_each_file_gets_its_own_architectures():
+    for name, unit in units_for(CUDAKERN_ARCHS="8.6 9.0+PTX").items():
+        targets = re.findall(r",code=(\w+)", " ".join(unit.flags))
+        portable = ["sm_86", "sm_90", "compute_90"] if name.endswith(".cu") else []
+        assert targets == (["sm_90a"] if "sm90" in name else portable)
+    assert not [name for name in units_for(CUDAKERN_ARCHS="8.6") if "sm90" in name]
+
+
+def test_the_starter_set_has_the_catch_alls_and_its_own_digest():
+    starter = units_for(CUDAKERN_ARCHS="9.0", CUDAKERN_VARIANTS="starter")
+    every = units_for(CUDAKERN_ARCHS="9.0")
+    assert {"matmul_tile.cu", "matmul_naive.cu"} < starter.keys() < every.keys()
+    assert family_digest(starter.values(), "matmul") != family_digest(every.values(), "matmul")
+
+
+def test_a_unit_depends_on_headers_that_it_includes_indirectly():
+    units = units_for(CUDAKERN_ARCHS="9.0")
+    hopper = next(unit for name, unit in units.items() if "sm90" in name)
+    assert "tiling.cuh" in {path.name for path in hopper.inputs()}
+    assert "tiling.cuh" not in {path.name for path in units["matmul_tile.cu"].inputs()}
+
+
+def test_the_two_lists_of_build_requirements_agree():
+    block = re.search(r"^requires = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.S | re.M)
+    lines = (ROOT / "requirements/build.txt").read_text().splitlines()
+    assert re.findall(r'"(.+)"', block[1]) == [line for line in lines if not line.startswith("#")]

@@ -1,0 +1,130 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from codegen.__main__ import main
+from tests.oracle import ROOT
+
+
+@pytest.fixture
+def root(tmp_path):
+    for folder in ("templates", "generated"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    return tmp_path
+
+
+def snapshot(root):
+    files = sorted(path for path in (root / "generated").rglob("*") if path.is_file())
+    return {path.relative_to(root): (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def contents(root):
+    return {path: data for path, (data, _) in snapshot(root).items()}
+
+
+def add_line(root, line):
+    with (root / "templates/matmul/variants.j2").open("a") as listing:
+        listing.write(line + "\n")
+
+
+def test_writes_the_committed_files_from_nothing_without_torch(root):
+    shutil.rmtree(root / "generated")
+    program = (
+        "import sys, pathlib; from codegen.__main__ import main;"
+        f"assert main([], pathlib.Path({str(root)!r})) == 0;"
+        "assert not {'torch', 'cudakern'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+    assert contents(root) == contents(ROOT)
+
+
+def test_a_new_tile_is_one_line_and_rewrites_only_what_differs(root):
+    before = snapshot(root)
+    add_line(root, '{{ wgmma(dtype="f16", tile=(64, 48, 64), schedule="solo", stages=3) }}')
+    assert main([], root) == 0
+    changed = {path.name for path, state in snapshot(root).items() if before.get(path) != state}
+    assert changed == {"matmul_wgmma_sm90_64x48x64_solo_s3.cu", "manifest.json", "registry.cpp"}
+
+
+DAMAGE = {
+    "stale": lambda root: (root / "generated/registry.cpp").write_text("// by hand"),
+    "missing": lambda root: (root / "generated/matmul/matmul_tile.cu").unlink(),
+    "extra": lambda root: (root / "generated/matmul/old.cu").write_bytes(b"\xff by hand"),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_check_reports_and_a_run_repairs(root, kind, capsys):
+    assert main(["--check"], root) == 0
+    DAMAGE[kind](root)
+    damaged = snapshot(root)
+    assert main(["--check"], root) == 1
+    assert snapshot(root) == damaged
+    printed = capsys.readouterr().out
+    assert f"{kind}: generated/" in printed and "@@" in printed
+    assert main([], root) == 0
+    assert contents(root) == contents(ROOT)
+
+
+def test_check_sees_a_changed_template(root, capsys):
+    add_line(root, '{{ wgmma(dtype="f16", tile=(64, 48, 64), schedule="solo", stages=3) }}')
+    assert main(["--check"], root) == 1
+    assert '+      {"matmul_wgmma_sm90_f16_64x48x64_solo_s3"' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ('tile=(128, 256, 64), schedule="coop", stages=5', "bytes of shared memory"),
+        ('tile=(96, 128, 64), schedule="solo", stages=2', "do not divide M = 96"),
+        ('tile=(64, 128, 64), schedule="coop", stages=2', "do not divide M = 64"),
+        ('tile=(64, 100, 64), schedule="solo", stages=2', "do not divide N = 100"),
+        ('tile=(64, 64, 48), schedule="solo", stages=2', "does not divide K = 48"),
+        ('tile=(64, 512, 64), schedule="solo", stages=2', "at most 256"),
+        ('tile=(128, 256, 64), schedule="pingpong", stages=2', "256 accumulator registers"),
+        ('tile=(64, 64, 64), schedule="solo", stages=1', "2 to 32 stages"),
+        ('tile=(64, 64, 64), schedule="relay", stages=2', "solo, coop, pingpong"),
+        ('tile=(64, 64), schedule="solo", stages=2', "(M, N, K)"),
+        ('tile=(64, 0, 64), schedule="solo", stages=2', "positive integers"),
+        ('tile="64x64x64", schedule="solo", stages=2', "positive integers"),
+        ('tile=(64, 64, 64), schedule="solo", stage=2', "unexpected keyword argument 'stage'"),
+        ("tile=(64, 64, 64), schedule=solo, stages=2", "'solo' is undefined"),
+        ('tile=(128, 128, 64), schedule="pingpong", stages=6', "listed twice"),
+    ],
+)
+def test_an_impossible_variant_is_refused_with_its_line_and_reason(root, fields, reason, capsys):
+    before = snapshot(root)
+    add_line(root, f'{{{{ wgmma(dtype="bf16", {fields}) }}}}')
+    line = len((root / "templates/matmul/variants.j2").read_text().splitlines())
+    assert main([], root) == 2
+    error = capsys.readouterr().err
+    assert f"templates/matmul/variants.j2:{line}: " in error and reason in error
+    assert snapshot(root) == before
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ('wgmma(dtype="bf16")', "is not inside {{ }}"),
+        ("{{ wgmma(dtype=", "variants.j2"),
+        ('{{ wgmma(dtype="f32", tile=(64, 64, 64), schedule="solo", stages=2) }}', "bf16 and f16"),
+        ('{{ simt(schedule="naive", tile=(64, 64, 1)) }}', "4096 threads"),
+    ],
+)
+def test_other_mistakes_in_the_list(root, line, reason, capsys):
+    add_line(root, line)
+    assert main([], root) == 2
+    assert reason in capsys.readouterr().err
+
+
+def test_a_family_needs_its_record(root, capsys):
+    (root / "templates/fft").mkdir()
+    (root / "templates/fft/variants.j2").touch()
+    assert main([], root) == 2
+    assert "needs codegen/families/fft.py" in capsys.readouterr().err
+
+
+def test_each_file_names_its_template():
+    assert all(b"Generated from templates/" in data[:100] for data in contents(ROOT).values())

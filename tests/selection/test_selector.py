@@ -1,0 +1,124 @@
+"""The order of the sources, and when a race is run."""
+
+import pytest
+import torch
+
+import cudakern as ck
+from cudakern.ops.explain import query_of_call
+from cudakern.selection import cache, selector, shipped
+from cudakern.selection.choice import Choice
+from cudakern.selection.query import bucket
+from cudakern.selection.race import EFFORTS
+from cudakern.selection.settings import Settings
+from tests.oracle import WGMMA, meta
+
+
+def source(query, mode="auto"):
+    return selector.select(query, Settings(mode), addresses=[]).source
+
+
+def test_buckets_are_narrow_and_keep_common_sizes():
+    assert [bucket(n) for n in (0, 1, 2, 17, 768, 4097, 14336)] == [0, 1, 16, 32, 768, 4608, 14336]
+    assert all(n <= bucket(n) < n * 1.125 + 16 for n in range(70_000))
+    assert len({bucket(n) for n in range(1 << 16)}) < 100
+
+
+def test_a_key_tells_gpu_dtype_layout_alignment_epilogue_and_bucket():
+    def key(x, weight, *bias, **options):
+        return query_of_call(ck.linear, x, weight, *bias, **options).key
+
+    x, weight = meta(1000, 512), meta(256, 512)
+    assert key(x, weight) == key(meta(10, 99, 512), weight)
+    others = [
+        key(x, weight, gpu="H200"),
+        key(x.half(), weight.half()),
+        key(meta(512, 1000).T, weight),
+        key(meta(1000, 513)[:, :512], weight),
+        key(x, weight, meta(256)),
+        key(meta(1100, 512), weight),
+    ]
+    assert len({key(x, weight), *others}) == 7
+
+
+def test_auto_measures_once_and_then_reads_memory_and_disk(query, races):
+    assert source(query) == source(query) == "measured"
+    selector.forget()
+    assert source(query) == "cache"
+    assert races == [EFFORTS["auto"]]
+
+
+def test_off_uses_what_is_stored_and_never_measures(query, races):
+    assert source(query, "off") == "model" and not races
+    source(query)
+    assert source(query, "off") == "measured"
+
+
+def test_full_measures_again_what_auto_or_a_table_chose(query, races, tables):
+    shipped.rewrite({query.key: Choice("matmul_tile")})
+    assert source(query) == "shipped" and not races
+    cache.store(query.key, Choice("matmul_tile"), "auto")
+    assert source(query, "full") == source(query, "full") == "measured"
+    assert races == [EFFORTS["full"]]
+
+
+def test_deterministic_mode_ignores_measurements(query, races, tables, deterministic):
+    cache.store(query.key, Choice("matmul_naive"), "full")
+    assert source(query) == source(query, "full") == "model"
+    shipped.rewrite({query.key: Choice("matmul_tile")})
+    assert source(query) == "shipped" and not races
+
+
+def test_a_capture_puts_the_race_off(query, races, monkeypatch):
+    monkeypatch.setattr(selector, "_is_capturing", lambda _: True)
+    selection = selector.select(query, Settings(), addresses=[])
+    assert (selection.source, selection.final, races) == ("model", False, [])
+
+
+def test_a_race_without_memory_leaves_the_model(query, races, monkeypatch, cache_dir):
+    def short_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(selector.race, "race", short_of_memory)
+    assert source(query) == "model" and not cache_dir.exists()
+
+
+def test_a_winner_is_asked_again_about_each_shape_in_its_bucket(races):
+    first, second = (query_of_call(ck.matmul, meta(64, k), meta(k, 64)) for k in (4608, 4104))
+    winner = Choice.of(WGMMA[0].name, {"split": 4608 // WGMMA[0].tile[2]})
+    cache.store(first.key, winner, "auto")
+    assert first.key == second.key
+    assert (source(first), source(second), races) == ("measured", "model", [])
+    assert cache.load(first.key).choice == winner
+
+
+def test_a_table_entry_for_a_variant_that_is_not_built_is_a_miss(query, races, tables):
+    shipped.rewrite({query.key: Choice("matmul_of_another_version")})
+    assert source(query) == "measured"
+
+
+def test_a_new_measurement_voids_prepared_calls(query, races):
+    selector.prepared_calls.put("a call", "its plan")
+    source(query)
+    assert not selector.prepared_calls
+
+
+def test_explain_lists_candidates_and_reasons_and_measures_nothing(races):
+    explanation = ck.explain(ck.linear, meta(200, 1000), weight=meta(520, 1000))
+    assert (explanation.source, races) == ("model", [])
+    assert explanation.chosen == explanation.candidates[0]
+    assert {*explanation.candidates, *explanation.refused} == {
+        v.name for v in ck.variants("linear")
+    }
+    assert "takes float16, not bfloat16" in str(explanation)
+
+
+def test_explain_follows_autocast_and_checks_its_arguments():
+    x = torch.ones(64, 64)
+    with torch.autocast("cpu", torch.float16):
+        assert "dtype=float16" in ck.explain(ck.linear, x, x).key
+    with pytest.raises(TypeError, match=r"must be one of cudakern\.matmul"):
+        ck.explain(torch.matmul, x, x)
+    with pytest.raises(ValueError, match="weight has shape"):
+        ck.explain(ck.linear, x, x[0])
+    with pytest.raises(ValueError, match="the described GPUs are"):
+        ck.explain(ck.linear, x, x, gpu="TPU")
