@@ -6,7 +6,7 @@ export CUDAKERN_VARIANTS ?= starter
 BIN := .venv/bin
 NATIVE = $(shell find cudakern/csrc -type f)
 
-.PHONY: demo test lint format build memcheck results
+.PHONY: demo test lint format build results
 .NOTPARALLEL:
 
 demo: build
@@ -30,12 +30,8 @@ format: .venv/ready
 build: .venv/ready
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
-# These two need a GPU, and take every variant.
-memcheck results: CUDAKERN_VARIANTS = all
-
-memcheck: build
-	PYTHON=$(BIN)/python tools/memcheck.sh
-
+# Needs a GPU.
+results: CUDAKERN_VARIANTS = all
 results: build
 	$(BIN)/pip install --quiet transformers
 	PYTHON=$(BIN)/python tools/results.sh

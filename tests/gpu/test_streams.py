@@ -55,7 +55,9 @@ def test_a_new_thread_needs_no_context():
     a, b = operands(128, 128, 128)
     out = ck.matmul(a, b, out=torch.zeros(128, 128, dtype=a.dtype, device="cuda")).zero_()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(ck.matmul, a, b, out=out).result()
+        for _ in range(2):
+            pool.submit(ck.matmul, a, b, out=out).result()
+        assert pool.submit(out.sum).result().isfinite()
     assert_product(out, a, b)
 
 

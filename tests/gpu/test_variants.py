@@ -78,7 +78,8 @@ def test_batches_unaligned_inputs_and_wide_outputs(variant, dtype):
 def test_every_kind_of_argument(variant):
     m, n, k = variant.tile
     dtype = variant.dtypes[0]
-    clusters = ["", "cluster_m=2", "cluster_n=2", "cluster_m=2 cluster_n=2", "cluster_n=4"]
+    clusters = ["", "cluster_m=2", "cluster_n=2", "cluster_m=2 cluster_n=2"]
+    clusters += ["cluster_m=4", "cluster_n=4"]
     orders = itertools.cycle(["raster=0 swizzle=1", "raster=1 swizzle=2", "raster=0 swizzle=4"])
     for layout in LAYOUTS:
         a, b = operands(9 * m - 7, 7 * n - 8, 7 * k + 9, layout, dtype=dtype)
@@ -94,6 +95,15 @@ def test_all_that_it_offers_on_skinny_and_long_problems(variant):
         for _, choice in query_of_call(ck.matmul, a, b).ranking:
             if choice.variant == variant.name:
                 check(str(choice), a, b, torch.float32 if batch else None)
+
+
+@every_wgmma
+def test_shared_tiles_with_any_number_of_rows(variant):
+    """The blocks of a cluster split a ragged tile's rows unevenly."""
+    a, b = operands(70, 600, 200, dtype=variant.dtypes[0])
+    for rows, cluster in itertools.product([1, 2, 3, 7, 13, 33, 63, 70], (2, 4)):
+        check(f"{variant.name} cluster_n={cluster}", a[:rows], b)
+        check(f"{variant.name} cluster_m={cluster} swap=1", a[:rows], b)
 
 
 @every_wgmma

@@ -61,9 +61,7 @@ DeviceScope::DeviceScope(int ordinal) {
   check(cudaSetDevice(ordinal), "cudaSetDevice");
 }
 
-DeviceScope::~DeviceScope() {
-  if (previous_) context_functions().set(previous_);
-}
+DeviceScope::~DeviceScope() { context_functions().set(previous_); }
 
 void Entry::launch(const LaunchShape& shape, const void* params, const Call& call) const {
   uint64_t bit = call.ordinal < 64 ? uint64_t{1} << call.ordinal : 0;

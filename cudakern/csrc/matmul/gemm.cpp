@@ -61,8 +61,9 @@ std::vector<Mode> coalesce(std::vector<Mode> modes) {
 /// Any batch mode that shares B is more rows of A. The longest makes the fullest tiles.
 void lengthen_rows(Mode& rows, std::vector<Mode>& batch) {
   for (Mode& mode : batch) {
-    bool rows_are_contiguous = rows.a == 1;  // then TMA depends on them
-    if (mode.b == 0 && mode.extent > rows.extent && !rows_are_contiguous) std::swap(mode, rows);
+    bool rows_are_contiguous = rows.a == 1;     // then TMA depends on them
+    bool is_rows = mode.b == 0 && mode.a != 0;  // TMA cannot repeat one row
+    if (is_rows && mode.extent > rows.extent && !rows_are_contiguous) std::swap(mode, rows);
   }
   auto is_unit = [](const Mode& mode) { return mode.extent == 1; };
   batch.erase(std::remove_if(batch.begin(), batch.end(), is_unit), batch.end());

@@ -60,11 +60,12 @@ void check_problem(const Shape& shape, const Analysis& analysis) {
   if (most > sm90::kLargestCount) throw Refusal("needs every dimension to be under 2^31 - 4096");
 }
 
-/// Each block that shares a tile loads whole swizzle patterns, of 8 rows.
-bool is_possible(const Shape& shape, sm90::Cluster cluster) {
-  auto matches = [&](sm90::Cluster known) { return known.m == cluster.m && known.n == cluster.n; };
-  return std::any_of(std::begin(kClusters), std::end(kClusters), matches) &&
-         shape.n % (8 * cluster.m) == 0;
+void check_cluster(sm90::Cluster cluster) {
+  for (sm90::Cluster known : kClusters) {
+    if (known.m == cluster.m && known.n == cluster.n) return;
+  }
+  throw Refusal("has no " + std::to_string(cluster.m) + " x " + std::to_string(cluster.n) +
+                " cluster");
 }
 
 sm90::TileGrid tile_grid(const Shape& shape, const Gemm& gemm, sm90::Cluster cluster) {
@@ -173,7 +174,7 @@ std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Dev
     for (sm90::Cluster cluster : kClusters) {
       bool fills = gemm.m > (cluster.m - 1) * shape_.m && gemm.n > (cluster.n - 1) * shape_.n;
       sm90::TileGrid grid = tile_grid(shape_, gemm, cluster);
-      if (!fills || !is_possible(shape_, cluster) || grid.tiles() > sm90::kLargestCount) continue;
+      if (!fills || grid.tiles() > sm90::kLargestCount) continue;
       int resident = resident_clusters(device, cluster);
       // Over several waves, the SMs that fours leave idle cost more than the multicast saves.
       if (cluster.size() == 4 && grid.tiles() > resident) continue;
@@ -198,10 +199,7 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   check_problem(shape_, analysis);
   Choice choice = Choice::read(arguments);
   sm90::Cluster cluster = choice.cluster;
-  if (!is_possible(shape_, cluster)) {
-    throw Refusal("has no " + std::to_string(cluster.m) + " x " + std::to_string(cluster.n) +
-                  " cluster");
-  }
+  check_cluster(cluster);
   Gemm gemm = choice.swap ? analysis.gemm.swapped() : analysis.gemm;
   if (choice.swap) std::swap(analysis.a_alignment, analysis.b_alignment);
   sm90::TileGrid grid = tile_grid(shape_, gemm, cluster);

@@ -44,6 +44,7 @@ struct TileLoad {
   CUtensorMap map;
   int chunks;
   int slice_rows;  // of each chunk, for each block
+  int last_slice;  // the row at which the last block's slice starts
   int bytes;       // from all of them together
 };
 

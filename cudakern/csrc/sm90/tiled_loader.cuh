@@ -3,10 +3,10 @@
 // Which mode is contiguous and the cluster's shape are run-time values: both change only the boxes'
 // coordinates. Blocks that share a tile each load a slice of every chunk's rows and multicast it.
 //
-// TMA fills what lies outside a tensor with zeros, which a ragged K relies on. But when many blocks
-// do so at once, a row of zeros costs more than a row of data. So the last tile along M or N has a
-// smaller box. The rest of its stage keeps old bits, and they reach only sums that are never
-// stored.
+// TMA fills what lies outside a tensor with zeros, which a ragged K relies on. But a box that
+// crosses the edge is slow, above all when many blocks load one. So the last tile along M or N has
+// smaller boxes, and its slices overlap rather than overhang. The rest of its stage keeps old bits,
+// which reach only sums that are never stored.
 #pragma once
 
 #include "cute/arch/copy_sm90_tma.hpp"
@@ -31,7 +31,7 @@ class TiledLoader {
           mask_(mask),
           // A block that only completes a cluster repeats the last tile.
           first_(min(tile, params.last_tile) * kExtent),
-          slice_(index * load_.slice_rows),
+          slice_(min(index * load_.slice_rows, load_.last_slice)),
           chunks_(load_.chunks),
           batch_{work.batch[0] * params.batch_steps[0], work.batch[1] * params.batch_steps[1]} {}
 

@@ -31,10 +31,11 @@ class TiledOperand {
     }
 
     auto describe = [&](TileLoad& load, int rows) {
-      // Each slice must start a swizzle pattern, which repeats every 8 rows.
-      int slice = sharers == 1 ? rows : round_up(ceil_div(rows, sharers), 8);
+      // The swizzle follows the shared-memory address, so a slice may start at any 128-byte row.
+      int chunk_rows = k_major ? rows : tile_k;
       load.chunks = ceil_div(k_major ? tile_k : rows, width);
-      load.slice_rows = k_major ? slice : tile_k / sharers;
+      load.slice_rows = ceil_div(chunk_rows, sharers);
+      load.last_slice = chunk_rows - load.slice_rows;
       load.bytes = load.chunks * width * load.slice_rows * sharers * kElementBytes;
     };
     fixed_.last_tile = (source.rows - 1) / tile_rows;
