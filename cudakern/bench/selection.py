@@ -41,9 +41,8 @@ def sweep(case: Case, inputs: timing.Inputs, margin: float) -> dict[Choice, floa
     query = query_of_call(case.ours, *inputs)
     best = query.ranking[0].estimate
     field = [choice for estimate, choice in query.ranking if estimate <= margin * best]
-    operator = OPERATORS[case.ours.__name__]
-    absent = operator.tensor_count + operator.absent_tensors - len(inputs)
-    addresses = [*(each.data_ptr() for each in inputs), *[0] * absent, 0]  # the output's is last
+    addresses = [each.data_ptr() for each in inputs]
+    addresses += [0] * (OPERATORS[case.ours.__name__].address_count - len(inputs))
     lap = race.stopwatch(query, addresses, field)
     launches = race.launches_per_lap(min(lap(field, 1)))
     rounds = [lap(field, launches), lap(field[::-1], launches)[::-1], lap(field, launches)]

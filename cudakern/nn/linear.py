@@ -19,7 +19,12 @@ class Linear(torch.nn.Linear):
         if input.layout == torch.jagged:  # the same offsets make it add up with the input
             values = linear(input.values(), self.weight, self.bias)
             return torch.nested.nested_tensor_from_jagged(
-                values, input.offsets(), input.lengths(), jagged_dim=input._ragged_idx
+                values,
+                input.offsets(),
+                input.lengths(),
+                jagged_dim=input._ragged_idx,
+                min_seqlen=input._maybe_min_seqlen,
+                max_seqlen=input._maybe_max_seqlen,
             )
         items = [linear(item, self.weight, self.bias) for item in input.unbind()]
         return torch.nested.as_nested_tensor(items)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
@@ -33,7 +34,7 @@ class Cudakern(_SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed, found = ctx.needs_input_grad, ()
+        needed, found = _wanted(ctx), ()
         if grads[0] is not None:
             found = ctx.operator.backward(grads[0], needed, *ctx.saved_tensors, *ctx.values)
         return (*found, *[None] * (len(needed) - len(found)))
@@ -48,6 +49,19 @@ class Cudakern(_SingleLevelFunction):
             ]
             result: Tensor = ctx.operator.jvp(tangents[: len(primals)], *primals, *ctx.options)
         return result
+
+
+def _wanted(ctx: Any) -> list[bool]:
+    """The inputs that require a gradient, less those that this backward pass does not ask for."""
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return [required and _will_run(next(nodes)) for required in ctx.needs_input_grad]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # as for a leaf that torch.autograd.grad asks for
+        return True
 
 
 record: Callable[..., Tensor] = Cudakern.apply  # type: ignore[attr-defined]

@@ -68,18 +68,18 @@ def query_for(
 def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = None) -> Tensor:
     """Run an op on its tensors' current stream. This is most of a call's host time."""
     active = settings.current()
-    key: tuple[object, ...] = (operator, active, torch._C._get_deterministic_algorithms())
-    addresses = []
-    for each in (*arguments, out):
+    signature: list[object] = [operator, active, torch._C._get_deterministic_algorithms()]
+    addresses = [0] * operator.address_count
+    for index, each in enumerate(arguments if out is None else (*arguments, out)):
         if each is not None and isinstance(each, Tensor):
-            address = each.data_ptr()
-            key += each.shape, each.stride(), each.dtype, each.get_device(), address % _ALIGNMENT
+            # Options follow the input tensors, so only `out` can come after those.
+            addresses[index if index < operator.tensor_count else -1] = address = each.data_ptr()
+            where = each.get_device()
+            signature += each.shape, each.stride(), each.dtype, where, address % _ALIGNMENT
         else:
-            address = 0
-            key += (each,)
-        addresses.append(address)
-    addresses[operator.tensor_count : -1] = [0] * operator.absent_tensors  # in place of options
+            signature.append(each)
 
+    key = tuple(signature)
     prepared = prepared_calls.get(key) or _prepare(operator, arguments, out, addresses, active, key)
     (dtype, shape, strides, _), device, ordinal, plan, workspace_bytes = prepared
     if out is None:

@@ -87,7 +87,11 @@ class _Matmul(Operator):
         self, grad: Tensor, needed: Sequence[bool], *saved: Any
     ) -> tuple[Tensor | None, ...]:
         a, b, a_shape, b_shape, dtype = saved
-        grad = grad.to(dtype)  # out_dtype may have widened it
+        if grad.dtype == torch.float32 and dtype == torch.float16:
+            # out_dtype widened it, and fp16 lacks the range to hold it. Autograd rounds the result.
+            a, b = (None if each is None else each.float() for each in (a, b))
+        else:
+            grad = grad.to(dtype)
         # Treat a vector as a matrix with one row or column.
         grad = grad.unsqueeze(-1) if len(b_shape) == 1 else grad
         grad = grad.unsqueeze(-2) if len(a_shape) == 1 else grad

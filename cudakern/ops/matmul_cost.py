@@ -71,28 +71,28 @@ class Prices(NamedTuple):
 
 
 FITTED = Prices(
-    launch=2.34,
-    cluster_launch=0.0001,
-    multiply_ns=0.00714,
-    throttle=1.29,
-    multicast_saving=0.0001,
-    operand_row_ns=0.257,
-    stage_ns=22.8,
-    solo_stage_ns=42.4,
-    loaded_row_ns=0.0001,
-    l2_row_ns=0.457,
-    latency_ns=626.0,
-    cluster_latency_ns=0.0001,
-    tile=0.296,
-    store_ns=0.0272,
-    direct_store_ns=0.0236,
-    hidden_store=0.503,
-    reduce=2.06,
-    partial_megabyte=0.412,
-    memory=1.1,
+    launch=2.24,
+    cluster_launch=0.0108,
+    multiply_ns=0.0155,
+    throttle=0.24,
+    multicast_saving=0.00546,
+    operand_row_ns=0.526,
+    stage_ns=0.0001,
+    solo_stage_ns=64.5,
+    loaded_row_ns=0.862,
+    l2_row_ns=0.982,
+    latency_ns=939.0,
+    cluster_latency_ns=7.56,
+    tile=0.333,
+    store_ns=0.0326,
+    direct_store_ns=0.0166,
+    hidden_store=0.505,
+    reduce=2.18,
+    partial_megabyte=0.475,
+    memory=1.19,
     memory_ramp=0.0001,
-    step_sharpness=1.62,
-    sharpness=2.81,
+    step_sharpness=6.43,
+    sharpness=3.45,
 )
 
 
@@ -142,7 +142,7 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
 def price(c: Counts, p: Prices) -> float:
     # A step takes as long as the slowest of: the tensor cores, which slow down as the card nears
     # its power limit; the SM's port; its share of L2; and the round trip that the stages must hide.
-    clock = 1 + c.busy * (p.throttle - p.multicast_saving * (1 - c.l2_rows / c.loaded_rows))
+    clock = 1 + c.busy * p.throttle * (c.l2_rows / c.loaded_rows) ** p.multicast_saving
     step_ns = _soft_max(
         p.step_sharpness,
         c.tile_area * p.multiply_ns * clock,

@@ -7,6 +7,7 @@ registered op, `torch.ops.cudakern.<name>`. Both routes share one autograd funct
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -84,13 +85,15 @@ class Operator(ABC):
         kinds = [str(each.type) for each in self._parameters]
         self._is_optional = [kind != "Tensor" for kind in kinds if "Tensor" in kind]
         self.tensor_count = len(self._is_optional)
+        self.address_count = self.tensor_count + self.absent_tensors + 1  # the output's is last
+        self._launch = functools.partial(launch, self)
         OPERATORS[self.name] = self
 
         def complete(kernel: Callable[..., Any]) -> Callable[..., Any]:
             return lambda *arguments: kernel(self._with_defaults(arguments))
 
-        for backend in ("CUDA", "CPU"):
-            _library.impl(self.name, complete(self._compute), backend)
+        for backend, compute in (("CUDA", self._launch), ("CPU", self._run_reference)):
+            _library.impl(self.name, complete(compute), backend)
             _library.impl(self.name, complete(self._autocast_kernel), f"Autocast{backend}")
         _library.impl(self.name, complete(self._autograd_kernel), "Autograd")
         torch.library.register_fake(self.registered, complete(self._fake), lib=_library)
@@ -102,11 +105,12 @@ class Operator(ABC):
             return self._dispatch(arguments)
         if torch._C._is_any_autocast_enabled():
             arguments = self.autocast(arguments)
+        compute = self._launch if arguments[0].is_cuda else self._run_reference
         # A dual tensor does not require a gradient.
         may_be_dual = forward_ad._current_level >= 0
         if may_be_dual or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
-            return record(*arguments, (self, self._compute, may_be_dual))
-        return self._compute(arguments)
+            return record(*arguments, (self, compute, may_be_dual))
+        return compute(arguments)
 
     def call_into(self, out: Tensor, *arguments: Any) -> Tensor:
         """The `out=` form. As in PyTorch, it has no derivative and ignores autocast."""
@@ -144,9 +148,7 @@ class Operator(ABC):
         result: Tensor = self.registered(*arguments)
         return result
 
-    def _compute(self, arguments: Sequence[Any]) -> Tensor:
-        if arguments[0].is_cuda:
-            return launch(self, arguments)
+    def _run_reference(self, arguments: Sequence[Any]) -> Tensor:
         self.output(*arguments)
         with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
             result = self.reference(*arguments)
@@ -183,7 +185,7 @@ class Operator(ABC):
             return record(*arguments, (self, redispatch, True))
 
     def _vmap_kernel(self, _: object, dims: Sequence[int | None], *arguments: Any) -> Any:
-        complete = self._with_defaults(arguments)
+        complete = self.autocast(self._with_defaults(arguments))  # vmap comes before autocast
         return self.vmap((*dims, *[None] * len(complete))[: self.tensor_count], *complete)
 
 

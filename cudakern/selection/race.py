@@ -30,7 +30,7 @@ class Effort(NamedTuple):
 
 
 EFFORTS = {
-    "auto": Effort(entrants=12, per_variant=3, margin=1.6, rounds=5, seconds=0.04, calls=22),
+    "auto": Effort(entrants=24, per_variant=5, margin=1.6, rounds=7, seconds=0.045, calls=22),
     "full": Effort(entrants=200, per_variant=40, margin=2.5, rounds=11, seconds=0.6, calls=300),
 }
 _LAP_MICROSECONDS = 200  # long enough to drown the events' own cost

@@ -34,7 +34,8 @@ def select(query: Query, settings: Settings, addresses: Sequence[int] | None = N
     """Choose for a problem. Without the inputs' `addresses`, nothing is measured."""
     mode, op = settings.tuning_mode(), query.family.op
     if forced := [each for each in settings.forced if built_variants()[each.variant].op == op]:
-        return _forced(query, forced)
+        with contextlib.suppress(ValueError) if settings.borrowed else contextlib.nullcontext():
+            return _forced(query, forced)
     if torch.are_deterministic_algorithms_enabled():
         # The user's cache depends on timings, so it differs from one machine and day to the next.
         return _first_fit(query, _shipped(query)) or _modelled(query)

@@ -19,6 +19,8 @@ class Settings(NamedTuple):
     mode: str | None = None
     """None for the default."""
     forced: tuple[Choice, ...] = ()
+    borrowed: bool = False
+    """From another thread's block, which may not have been meant for this call."""
 
     def tuning_mode(self) -> str:
         mode = self.mode or os.environ.get("CUDAKERN_TUNE", "").strip().lower() or "auto"
@@ -39,9 +41,10 @@ def current() -> Settings:
     if not _open_blocks:
         return _DEFAULT
     blocks = list(_open_blocks.values())
-    own = [block for block in blocks if block[0] == threading.get_ident()]
-    visible = own or (blocks if torch._C._current_graph_task_id() != -1 else [])
-    return visible[-1][1] if visible else _DEFAULT
+    if own := [settings for thread, settings in blocks if thread == threading.get_ident()]:
+        return own[-1]
+    in_backward = torch._C._current_graph_task_id() != -1
+    return blocks[-1][1]._replace(borrowed=True) if blocks and in_backward else _DEFAULT
 
 
 def force(*names: str) -> AbstractContextManager[None]:

@@ -56,6 +56,7 @@ def test_how_an_operand_is_read(a, order):
         (meta(2, 3, 5, 8), meta(2, 3, 8, 16), (6, 5, 16, 8)),
         (meta(2, 3, 5, 8), meta(2, 1, 8, 16), (2, 15, 16, 8)),
         (meta(5, 8), meta(7, 8, 16), (7, 5, 16, 8)),
+        (meta(5, 8).expand(40, 5, 8), meta(8, 16), (40, 5, 16, 8)),
     ],
 )
 def test_batches_that_share_b_become_rows(a, b, sizes):

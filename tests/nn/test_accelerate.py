@@ -98,6 +98,7 @@ def test_nested_inputs(device, layout):
     )
     expected, result = layer(x), ck.accelerate(layer)(x)
     assert_close((result + expected).unbind(), (2 * expected).unbind())
+    assert layout != torch.jagged or result._maybe_max_seqlen == 5
 
 
 def test_a_transformer_trains_as_accurately_as_before(device):

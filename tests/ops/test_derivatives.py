@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import func
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import cudakern as ck
 from cudakern.bench.accuracy import judge
@@ -24,6 +25,7 @@ CALLS = [
     (ck.linear, F.linear, [(2, 2, 3), (4, 3), (4,)]),
     (ck.linear, F.linear, [(2, 3), (4, 3)]),
 ]
+ONE_A_PRODUCT = {torch.ops.cudakern.matmul: lambda *_, **__: 1}
 every_call = pytest.mark.parametrize(("ours", "peer", "shapes"), CALLS)
 
 
@@ -112,10 +114,32 @@ def test_empty_inputs_give_zero_gradients(device):
     assert x.grad.shape == (0, 3) and not weight.grad.any() and not bias.grad.any()
 
 
-def test_gradients_of_a_wide_result_have_the_inputs_dtype(device):
-    a, b = (torch.randn(8, 8, device=device).bfloat16().requires_grad_() for _ in "ab")
-    ck.matmul(a, b, out_dtype=torch.float32).sum().backward()
-    assert_close(a.grad, torch.ones_like(a) @ b.T)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("value", "scale"), [(1, 2**-26), (2**-14, 2**16)])
+def test_a_wide_results_gradient_may_lie_outside_fp16(device, dtype, value, scale):
+    a = torch.ones(4, 8, dtype=dtype, device=device, requires_grad=True)
+    b = torch.full((8, 4096), value, dtype=dtype, device=device)
+    (ck.matmul(a, b, out_dtype=torch.float32).sum() * scale).backward()
+    assert torch.equal(a.grad, torch.full_like(a, 4096 * value * scale))
+
+
+def test_only_the_gradients_that_are_asked_for_are_computed(device):
+    inputs = [each.requires_grad_() for each in doubles([(5, 3), (4, 3), (4,)], device)]
+    for asked in ([0], [1], [2], [0, 2], [0, 1, 2]):
+        loss = ck.linear(*inputs).sum()
+        with FlopCounterMode(display=False, custom_mapping=ONE_A_PRODUCT) as counter:
+            found = torch.autograd.grad(loss, [inputs[i] for i in asked])
+        assert counter.get_total_flops() == len(asked)
+        assert_close(
+            found, torch.autograd.grad(F.linear(*inputs).sum(), [inputs[i] for i in asked])
+        )
+
+
+def test_vmap_under_autocast_takes_fp32_weights(device):
+    x, weight = torch.randn(3, 5, 8, device=device).bfloat16(), torch.randn(3, 8, 8, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(func.vmap(ck.linear)(x, weight), x @ weight.mT)
+        assert_close(func.vmap(ck.matmul, (0, None))(x, weight[0]), x @ weight[0])
 
 
 def test_the_output_may_be_changed_in_place_and_a_frozen_layer_saves_no_input(device):

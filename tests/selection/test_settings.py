@@ -79,3 +79,16 @@ def test_threads_keep_their_own_settings():
     with ThreadPoolExecutor(3) as pool:
         seen = list(pool.map(look, ["matmul_naive", "matmul_tile", None]))
     assert seen == ["matmul_naive", "matmul_tile", chosen().chosen]
+
+
+def test_a_backward_pass_borrows_a_force_but_does_not_fail_by_it():
+    seen = []
+
+    def backward():
+        x = torch.ones(1, requires_grad=True)
+        x.register_hook(lambda _: seen.extend([chosen().source, chosen(torch.float32).source]))
+        x.sum().backward()
+
+    with ck.force(WGMMA[0].name), ThreadPoolExecutor(1) as pool:
+        pool.submit(backward).result()
+    assert seen == ["forced", "model"]
