@@ -14,7 +14,9 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x192x64_coop_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x64x64_coop_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x256x64_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x224x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x192x64_pingpong_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x160x64_pingpong_s7_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x128x64_pingpong_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x64x128_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x128x128_solo_s4_kernel();
@@ -30,7 +32,9 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x192x64_coop_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x64x64_coop_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x256x64_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x224x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x192x64_pingpong_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x160x64_pingpong_s7_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x128x64_pingpong_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x64x128_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x128x128_solo_s4_kernel();
@@ -70,8 +74,12 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 64, 64}, "coop", 8, 214016, matmul::matmul_wgmma_sm90_bf16_128x64x64_coop_s8_kernel},
       {"matmul_wgmma_sm90_bf16_64x256x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
        {64, 256, 64}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_bf16_64x256x64_pingpong_s5_kernel},
+      {"matmul_wgmma_sm90_bf16_64x224x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
+       {64, 224, 64}, "pingpong", 5, 226304, matmul::matmul_wgmma_sm90_bf16_64x224x64_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_bf16_64x192x64_pingpong_s6", "matmul", "sm90", {"bfloat16"},
        {64, 192, 64}, "pingpong", 6, 230400, matmul::matmul_wgmma_sm90_bf16_64x192x64_pingpong_s6_kernel},
+      {"matmul_wgmma_sm90_bf16_64x160x64_pingpong_s7", "matmul", "sm90", {"bfloat16"},
+       {64, 160, 64}, "pingpong", 7, 226304, matmul::matmul_wgmma_sm90_bf16_64x160x64_pingpong_s7_kernel},
       {"matmul_wgmma_sm90_bf16_64x128x64_pingpong_s8", "matmul", "sm90", {"bfloat16"},
        {64, 128, 64}, "pingpong", 8, 230400, matmul::matmul_wgmma_sm90_bf16_64x128x64_pingpong_s8_kernel},
       {"matmul_wgmma_sm90_bf16_64x64x128_pingpong_s6", "matmul", "sm90", {"bfloat16"},
@@ -102,8 +110,12 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 64, 64}, "coop", 8, 214016, matmul::matmul_wgmma_sm90_f16_128x64x64_coop_s8_kernel},
       {"matmul_wgmma_sm90_f16_64x256x64_pingpong_s5", "matmul", "sm90", {"float16"},
        {64, 256, 64}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_f16_64x256x64_pingpong_s5_kernel},
+      {"matmul_wgmma_sm90_f16_64x224x64_pingpong_s5", "matmul", "sm90", {"float16"},
+       {64, 224, 64}, "pingpong", 5, 226304, matmul::matmul_wgmma_sm90_f16_64x224x64_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_f16_64x192x64_pingpong_s6", "matmul", "sm90", {"float16"},
        {64, 192, 64}, "pingpong", 6, 230400, matmul::matmul_wgmma_sm90_f16_64x192x64_pingpong_s6_kernel},
+      {"matmul_wgmma_sm90_f16_64x160x64_pingpong_s7", "matmul", "sm90", {"float16"},
+       {64, 160, 64}, "pingpong", 7, 226304, matmul::matmul_wgmma_sm90_f16_64x160x64_pingpong_s7_kernel},
       {"matmul_wgmma_sm90_f16_64x128x64_pingpong_s8", "matmul", "sm90", {"float16"},
        {64, 128, 64}, "pingpong", 8, 230400, matmul::matmul_wgmma_sm90_f16_64x128x64_pingpong_s8_kernel},
       {"matmul_wgmma_sm90_f16_64x64x128_pingpong_s6", "matmul", "sm90", {"float16"},

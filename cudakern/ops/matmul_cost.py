@@ -35,6 +35,8 @@ class Counts(NamedTuple):
     cluster_peers: float
     direct: float
     """1 if the epilogue stores from registers, and not by TMA."""
+    transposed: float
+    """1 if it stores the tile's columns, which are short."""
     split: float
     """1 if a reduction follows."""
     partial_megabytes: float
@@ -61,6 +63,7 @@ class Prices(NamedTuple):
     tile: float
     store_ns: float
     direct_store_ns: float
+    transposed_store_ns: float
     hidden_store: float
     reduce: float
     partial_megabyte: float
@@ -71,28 +74,29 @@ class Prices(NamedTuple):
 
 
 FITTED = Prices(
-    launch=2.24,
-    cluster_launch=0.0108,
-    multiply_ns=0.0155,
-    throttle=0.24,
-    multicast_saving=0.00546,
-    operand_row_ns=0.526,
+    launch=2.25,
+    cluster_launch=0.00415,
+    multiply_ns=0.0166,
+    throttle=0.214,
+    multicast_saving=0.136,
+    operand_row_ns=0.579,
     stage_ns=0.0001,
-    solo_stage_ns=64.5,
-    loaded_row_ns=0.862,
-    l2_row_ns=0.982,
-    latency_ns=939.0,
-    cluster_latency_ns=7.56,
-    tile=0.333,
-    store_ns=0.0326,
-    direct_store_ns=0.0166,
-    hidden_store=0.505,
-    reduce=2.18,
-    partial_megabyte=0.475,
+    solo_stage_ns=52.8,
+    loaded_row_ns=0.98,
+    l2_row_ns=1.01,
+    latency_ns=970.0,
+    cluster_latency_ns=7.49,
+    tile=0.346,
+    store_ns=0.0313,
+    direct_store_ns=0.00295,
+    transposed_store_ns=0.0249,
+    hidden_store=0.5,
+    reduce=2.1,
+    partial_megabyte=0.551,
     memory=1.19,
     memory_ramp=0.0001,
-    step_sharpness=6.43,
-    sharpness=3.45,
+    step_sharpness=9.55,
+    sharpness=3.3,
 )
 
 
@@ -116,7 +120,8 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
     waves = _ceil(items, resident)
     rows, columns = min(m, tile_m), min(n, tile_n)
     is_wide = traits["out_dtype"] == "float32"
-    by_tma = split == 1 and not is_wide and traits["out"] == ("rows", "columns")[arguments["swap"]]
+    by_tma = split == 1 and not is_wide and traits["out"] != "strided"
+    is_transposed = by_tma and traits["out"] != ("rows", "columns")[arguments["swap"]]
     moved = batch * 2 * ((m + n) * k + m * n * (1 + is_wide))
     return Counts(
         _ceil(k, tile_k * split) * tile_k / 64,
@@ -133,6 +138,7 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
         variant.schedule == "solo",
         cluster - 1,
         not by_tma,
+        is_transposed,
         split > 1,
         (split > 1) * split * batch * m * n * 4e-6,
         1e6 * moved / device.bytes_per_second,
@@ -152,7 +158,8 @@ def price(c: Counts, p: Prices) -> float:
         (p.latency_ns + c.cluster_peers * p.cluster_latency_ns) / ((c.stages - 1) * c.stage_steps),
     )
     main_loop = c.steps * step_ns / 1e3
-    epilogue = p.tile + c.stored_area * (p.store_ns + c.direct * p.direct_store_ns) / 1e3
+    store_ns = p.store_ns + c.direct * p.direct_store_ns + c.transposed * p.transposed_store_ns
+    epilogue = p.tile + c.stored_area * store_ns / 1e3
 
     # In ping-pong, all epilogues but the last run beside the other warpgroup's main loop.
     overlapped = _soft_max(p.sharpness, main_loop, epilogue / 2) + p.hidden_store * epilogue

@@ -19,6 +19,7 @@ CALLS = [
     (256, 256, 256, "nt", (), "bias", ""),
     (137, 264, 200, "nt", (), "bias", "cluster_m=2 cluster_n=2"),
     (200, 72, 77, "tn", (2,), "", "cluster_m=2 raster=1 swizzle=2"),
+    (137, 264, 200, "nn", (), "bias", "swap=1"),
     (5, 1001, 1032, "nt", (), "bias", "swap=1 cluster_m=4"),
     (35, 41, 1027, "nn", (), "bias", "split=3 cluster_n=2"),
     (72, 40, 1024, "tt", (2,), "wide", "split=4 swap=1"),

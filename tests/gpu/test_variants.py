@@ -108,12 +108,12 @@ def test_shared_tiles_with_any_number_of_rows(variant):
 
 @every_wgmma
 def test_a_transposed_output(variant):
-    a, b = operands(200, 136, 96, dtype=variant.dtypes[0])
+    a, b = operands(200, 136, 96, batch=(2,), dtype=variant.dtypes[0])
     for swap in (0, 1):
-        out = guarded(136, 200, dtype=a.dtype).fill_(torch.nan)
+        out = guarded(2, 136, 200, dtype=a.dtype).fill_(torch.nan)
         with ck.force(f"{variant.name} swap={swap}"):
-            ck.matmul(a, b, out=out.T)
-        assert_product(out.T, a, b)
+            ck.matmul(a, b, out=out.mT)
+        assert_product(out.mT, a, b)
         assert_guards_intact(out)
 
 

@@ -14,6 +14,7 @@ namespace {
 using Shape = WgmmaKernel::Shape;
 
 constexpr sm90::Cluster kClusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
+constexpr int kFewColumns = 32;      // a handful of stores from registers is quicker than TMA
 constexpr int kShortestSplit = 256;  // of K; less does not pay for the partial sums
 
 struct Choice {
@@ -134,11 +135,29 @@ Operand plan_operand(const Gemm& gemm, int64_t rows, Strides strides, int alignm
 }
 
 sm90::Store store_for(const Gemm& gemm, const Analysis& analysis) {
-  bool aligned = has_aligned_rows(gemm, analysis.out_alignment, analysis.out_dtype);
+  auto is_aligned = [&](const Gemm& view) {
+    return has_aligned_rows(view, analysis.out_alignment, analysis.out_dtype);
+  };
   if (analysis.out_dtype == DType::f32) {
-    return aligned ? sm90::Store::float_pairs : sm90::Store::float_scalar;
+    return is_aligned(gemm) ? sm90::Store::float_pairs : sm90::Store::float_scalar;
   }
-  return aligned ? sm90::Store::tma : sm90::Store::scalar;
+  if (is_aligned(gemm)) return sm90::Store::tma_rows;
+  bool by_columns = gemm.n > kFewColumns && is_aligned(gemm.swapped());
+  return by_columns ? sm90::Store::tma_columns : sm90::Store::scalar;
+}
+
+/// A box is one warp's chunk of a tile.
+TensorMapShape output_map(const Shape& shape, const Gemm& gemm, sm90::Store store) {
+  TensorMapShape map{dtype_bytes(shape.dtype),
+                     {gemm.n, gemm.m, gemm.batch[0], gemm.batch[1]},
+                     {gemm.out.row, gemm.out.batch[0], gemm.out.batch[1]},
+                     {sm90::chunk_width(shape.n), sm90::kWarpRows}};
+  if (store == sm90::Store::tma_columns) {
+    std::swap(map.extents[0], map.extents[1]);
+    std::swap(map.box[0], map.box[1]);
+    map.strides[0] = gemm.out.column;
+  }
+  return map;
 }
 
 /// All but the addresses.
@@ -165,11 +184,12 @@ std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Dev
   Analysis analysis = analyse(problem);
   check_problem(shape_, analysis);
   bool few_rows = shape_.n <= 64 && analysis.gemm.m <= 2 * shape_.n;
-  bool transposed_out = analysis.gemm.out.row == 1 && analysis.gemm.n > 1;
+  auto tiles = [&](const Gemm& gemm) { return tile_grid(shape_, gemm, {1, 1}).tiles(); };
+  bool fits_better_swapped = tiles(analysis.gemm.swapped()) < tiles(analysis.gemm);
 
   std::vector<Arguments> found;
   for (bool swap : {false, true}) {
-    if (swap && !few_rows && !transposed_out) continue;
+    if (swap && !few_rows && !fits_better_swapped) continue;
     Gemm gemm = swap ? analysis.gemm.swapped() : analysis.gemm;
     for (sm90::Cluster cluster : kClusters) {
       bool fills = gemm.m > (cluster.m - 1) * shape_.m && gemm.n > (cluster.n - 1) * shape_.n;
@@ -219,14 +239,11 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   Operand b = plan_operand(gemm, gemm.n, gemm.b, analysis.b_alignment, shape_, shape_.n, cluster.m,
                            workspace);
   int64_t partials = choice.split > 1 ? workspace.reserve(reduce.bytes()) : 0;
-  TensorMapShape out_map{dtype_bytes(analysis.out_dtype),
-                         {gemm.n, gemm.m, gemm.batch[0], gemm.batch[1]},
-                         {gemm.out.row, gemm.out.batch[0], gemm.out.batch[1]},
-                         {sm90::chunk_width(shape_.n), sm90::kWarpRows}};
   WgmmaParams fixed{{},
                     epilogue_for(gemm, analysis, reduce),
                     grid.order(choice.split, choice.swizzle, choice.raster == 1),
                     cluster};
+  TensorMapShape out_map = output_map(shape_, gemm, fixed.epilogue.store);
   unsigned clusters = std::min(fixed.scheduler.items, resident_clusters(device, cluster));
   LaunchShape launch{clusters * cluster.size(), shape_.threads, unsigned(cluster.size()), true};
 
@@ -236,9 +253,7 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
     params.loader.b = b.enqueue(choice.swap ? pointers.a : pointers.b, call);
     params.epilogue.out = choice.split > 1 ? call.workspace + partials : pointers.out;
     params.epilogue.bias = choice.split > 1 ? nullptr : pointers.bias;
-    if (params.epilogue.store == sm90::Store::tma) {
-      params.epilogue.map = out_map.encode(pointers.out);
-    }
+    if (params.epilogue.by_tma()) params.epilogue.map = out_map.encode(pointers.out);
     entry_.launch(launch, &params, call);
     if (choice.split > 1) reduce.enqueue(params.epilogue.out, pointers.bias, pointers.out, call);
   };

@@ -1,7 +1,7 @@
 // Planning for the Hopper variants: [pack A], [pack B], the persistent kernel, [reduce].
 //
 // Their run-time arguments:
-//   swap                  1 exchanges A and B, so that a few rows lie along a narrow tile's N
+//   swap                  1 exchanges A and B, which turns the tile on its side
 //   cluster_m, cluster_n  the cluster's shape, in blocks
 //   split                 the number of pieces of K that separate blocks sum
 //   raster                tiles are visited in bands of rows (0) or of columns (1)

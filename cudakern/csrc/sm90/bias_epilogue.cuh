@@ -1,11 +1,12 @@
 // Epilogue policy: adds a bias to the accumulator, rounds once, and stores it.
 //
-// Each warp works alone on its 16 rows, so no barrier spans the warpgroup. With aligned rows it
-// moves 16 x Width chunks through its own ring of buffers, and TMA clips them at the edges:
+// Each warp works alone on its 16 rows, so no barrier spans the warpgroup. It moves 16 x Width
+// chunks through its own ring of buffers, and TMA clips them at the edges:
 //
 //   registers --stmatrix--> | buffer 0 | buffer 1 | --TMA--> global memory
 //
-// Other outputs (fp32, partial sums, transposed or unaligned) go straight from the registers.
+// If the output's columns are contiguous, as with swapped operands, stmatrix transposes the chunk.
+// Other outputs (fp32, partial sums, unaligned) go straight from the registers.
 // A lane holds rows lane / 4 and lane / 4 + 8, and columns 2 * (lane % 4) + {0, 1} of every 8.
 #pragma once
 
@@ -39,7 +40,7 @@ class BiasEpilogue {
   };
 
   static CUTLASS_DEVICE void prefetch(const Params& params) {
-    if (params.store == Store::tma) cute::prefetch_tma_descriptor(&params.map);
+    if (params.by_tma()) cute::prefetch_tma_descriptor(&params.map);
   }
 
   /// `warp` counts the consumers' warps from 0.
@@ -66,8 +67,10 @@ class BiasEpilogue {
 
   CUTLASS_DEVICE void store(const Work& work, Accumulator& sums, const Fetched& fetched) {
     if (params_.bias) add_bias(sums, fetched);
-    if (params_.store == Store::tma) {
-      store_by_tma(work, sums);
+    if (params_.store == Store::tma_rows) {
+      store_by_tma<false>(work, sums);
+    } else if (params_.store == Store::tma_columns) {
+      store_by_tma<true>(work, sums);
     } else if (params_.store == Store::float_pairs) {
       store_directly<float, true>(work, sums);
     } else if (params_.store == Store::scalar) {
@@ -112,9 +115,15 @@ class BiasEpilogue {
     return reinterpret_cast<uint32_t&>(rounded);
   }
 
+  template <bool kTransposed>
   CUTLASS_DEVICE void store_by_tma(const Work& work, const Accumulator& sums) {
+    using StoreMatrices =
+        std::conditional_t<kTransposed, cute::SM90_U16x8_STSM_T, cute::SM90_U32x4_STSM_N>;
+    constexpr int kPitch = kTransposed ? kWarpRows : kWidth;
     // TMA's swizzle, on element offsets. It spreads stmatrix's 8 rows over all the banks.
-    constexpr cute::Swizzle<cute::log_2(unsigned(kWidth / 8)), 3, 3> swizzle;
+    constexpr cute::Swizzle<cute::log_2(unsigned(kPitch / 8)), 3, 3> swizzle;
+    // Each lane addresses a line of one of four 8 x 8 matrices, which go down and then across.
+    int down = lane_ / 8 % 2 * 8, across = lane_ / 16 * 8, line = lane_ % 8;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kPasses * (kN / kWidth); ++i) {
       int pass = i / (kN / kWidth), first_column = i % (kN / kWidth) * kWidth;
@@ -129,15 +138,17 @@ class BiasEpilogue {
           int first = (first_column + column) / 2 + 2 * j;
           return round_pair(sums(first, pass, 0), sums(first + 1, pass, 0));
         };
-        Element* to = buffer + swizzle(lane_ % 16 * kWidth + column + lane_ / 16 * 8);
-        cute::SM90_U32x4_STSM_N::copy(pair(0), pair(1), pair(2), pair(3),
-                                      *reinterpret_cast<cute::uint128_t*>(to));
+        Element* to = buffer + swizzle(kTransposed ? (column + across + line) * kPitch + down
+                                                   : (down + line) * kPitch + column + across);
+        StoreMatrices::copy(pair(0), pair(1), pair(2), pair(3),
+                            *reinterpret_cast<cute::uint128_t*>(to));
       }
       cute::tma_store_fence();  // TMA reads through the async proxy
       __syncwarp();
       if (lane_ == 0) {
-        cute::SM90_TMA_STORE_4D::copy(&params_.map, buffer, work.n * kN + first_column,
-                                      row(work, pass), work.batch[0], work.batch[1]);
+        int m = row(work, pass), n = work.n * kN + first_column;
+        cute::SM90_TMA_STORE_4D::copy(&params_.map, buffer, kTransposed ? m : n,
+                                      kTransposed ? n : m, work.batch[0], work.batch[1]);
         cute::tma_store_arrive();
       }
     }

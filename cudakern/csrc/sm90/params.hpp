@@ -60,14 +60,15 @@ struct LoaderParams {
 };
 
 enum class Store {
-  tma,          // 16-bit, aligned rows
+  tma_rows,     // 16-bit, aligned rows
+  tma_columns,  // 16-bit, aligned columns
   scalar,       // 16-bit, any strides
   float_pairs,  // fp32, rows of even pitch
   float_scalar  // fp32, any strides
 };
 
 struct EpilogueParams {
-  CUtensorMap map;  // for Store::tma
+  CUtensorMap map;  // if by_tma()
   Store store;
   void* out;
   int m, n;
@@ -75,6 +76,10 @@ struct EpilogueParams {
   const void* bias;  // may be null
   int64_t bias_stride;
   bool bias_by_row;
+
+  CUTLASS_HOST_DEVICE bool by_tma() const {
+    return store == Store::tma_rows || store == Store::tma_columns;
+  }
 };
 
 template <class Loader, class Scheduler, class Epilogue>
