@@ -32,9 +32,8 @@ class Counts(NamedTuple):
     stages: float
     pingpong: float
     solo: float
-    cluster_peers: float
     direct: float
-    """1 if the epilogue stores from registers, and not by TMA."""
+    """1 if the epilogue stores the output from registers, and not by TMA."""
     transposed: float
     """1 if it stores the tile's columns, which are short."""
     split: float
@@ -49,54 +48,44 @@ class Prices(NamedTuple):
     """Microseconds, or nanoseconds where the name says so."""
 
     launch: float
-    cluster_launch: float
     multiply_ns: float
     throttle: float
-    multicast_saving: float
     operand_row_ns: float
-    stage_ns: float
     solo_stage_ns: float
     loaded_row_ns: float
     l2_row_ns: float
     latency_ns: float
-    cluster_latency_ns: float
     tile: float
     store_ns: float
-    direct_store_ns: float
     transposed_store_ns: float
     hidden_store: float
     reduce: float
     partial_megabyte: float
     memory: float
-    memory_ramp: float
     step_sharpness: float
     sharpness: float
 
 
+_DIRECT_STORE_PENALTY = 2  # a guess: the sweep has no unaligned or fp32 outputs
+
 FITTED = Prices(
-    launch=2.25,
-    cluster_launch=0.00415,
-    multiply_ns=0.0166,
-    throttle=0.214,
-    multicast_saving=0.136,
-    operand_row_ns=0.579,
-    stage_ns=0.0001,
-    solo_stage_ns=52.8,
-    loaded_row_ns=0.98,
-    l2_row_ns=1.01,
-    latency_ns=970.0,
-    cluster_latency_ns=7.49,
-    tile=0.346,
-    store_ns=0.0313,
-    direct_store_ns=0.00295,
-    transposed_store_ns=0.0249,
-    hidden_store=0.5,
-    reduce=2.1,
-    partial_megabyte=0.551,
-    memory=1.19,
-    memory_ramp=0.0001,
-    step_sharpness=9.55,
-    sharpness=3.3,
+    launch=2.2,
+    multiply_ns=0.0141,
+    throttle=0.353,
+    operand_row_ns=0.419,
+    solo_stage_ns=74.6,
+    loaded_row_ns=0.712,
+    l2_row_ns=0.894,
+    latency_ns=848.0,
+    tile=0.331,
+    store_ns=0.0311,
+    transposed_store_ns=0.0186,
+    hidden_store=0.576,
+    reduce=2.03,
+    partial_megabyte=0.591,
+    memory=1.18,
+    step_sharpness=4.11,
+    sharpness=3.2,
 )
 
 
@@ -116,6 +105,7 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
         m, n = n, m
     cluster = cluster_m * cluster_n
     items = batch * _ceil(m, tile_m * cluster_m) * _ceil(n, tile_n * cluster_n) * split
+    # As resident_clusters() in csrc/matmul/wgmma.cpp.
     resident = max(1, (device.sm_count * 10 // 11 if cluster == 4 else device.sm_count) // cluster)
     waves = _ceil(items, resident)
     rows, columns = min(m, tile_m), min(n, tile_n)
@@ -136,8 +126,7 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
         variant.stages,
         variant.schedule == "pingpong",
         variant.schedule == "solo",
-        cluster - 1,
-        not by_tma,
+        split == 1 and not by_tma,
         is_transposed,
         split > 1,
         (split > 1) * split * batch * m * n * 4e-6,
@@ -148,26 +137,28 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
 def price(c: Counts, p: Prices) -> float:
     # A step takes as long as the slowest of: the tensor cores, which slow down as the card nears
     # its power limit; the SM's port; its share of L2; and the round trip that the stages must hide.
-    clock = 1 + c.busy * p.throttle * (c.l2_rows / c.loaded_rows) ** p.multicast_saving
+    clock = 1 + c.busy * p.throttle
     step_ns = _soft_max(
         p.step_sharpness,
         c.tile_area * p.multiply_ns * clock,
-        c.operand_rows * p.operand_row_ns + (p.stage_ns + c.solo * p.solo_stage_ns) / c.stage_steps,
+        c.operand_rows * p.operand_row_ns + c.solo * p.solo_stage_ns / c.stage_steps,
         c.loaded_rows * p.loaded_row_ns,
         c.l2_rows * c.busy * p.l2_row_ns,
-        (p.latency_ns + c.cluster_peers * p.cluster_latency_ns) / ((c.stages - 1) * c.stage_steps),
+        p.latency_ns / ((c.stages - 1) * c.stage_steps),
     )
     main_loop = c.steps * step_ns / 1e3
-    store_ns = p.store_ns + c.direct * p.direct_store_ns + c.transposed * p.transposed_store_ns
+    store_ns = (
+        p.store_ns * (1 + c.direct * _DIRECT_STORE_PENALTY) + c.transposed * p.transposed_store_ns
+    )
     epilogue = p.tile + c.stored_area * store_ns / 1e3
 
     # In ping-pong, all epilogues but the last run beside the other warpgroup's main loop.
     overlapped = _soft_max(p.sharpness, main_loop, epilogue / 2) + p.hidden_store * epilogue
     each = c.pingpong * overlapped + (1 - c.pingpong) * (main_loop + epilogue)
-    memory = c.memory_us * (p.memory + p.memory_ramp / c.busy)
+    memory = c.memory_us * p.memory
     body = _soft_max(p.sharpness, (c.waves - 1) * each + main_loop, memory) + epilogue
     reduction = c.split * p.reduce + c.partial_megabytes * p.partial_megabyte
-    return p.launch + c.cluster_peers * p.cluster_launch + body + reduction
+    return p.launch + body + reduction
 
 
 def _soft_max(sharpness: float, *times: float) -> float:
