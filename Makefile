@@ -34,7 +34,7 @@ build: .venv/ready
 results: CUDAKERN_VARIANTS = all
 results: build
 	$(BIN)/pip install --quiet transformers
-	PYTHON=$(BIN)/python tools/results.sh
+	PYTHON=$(BIN)/python tools/results.sh $(CARD)
 
 .venv/ready: requirements/build.txt requirements/dev.txt
 	$(PYTHON) -m venv .venv
