@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
@@ -58,4 +59,5 @@ def _list(variants: list[Variant]) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly in `--list | head`
     sys.exit(main())

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -124,6 +125,17 @@ def test_a_family_needs_its_record(root, capsys):
     (root / "templates/fft/variants.j2").touch()
     assert main([], root) == 2
     assert "needs codegen/families/fft.py" in capsys.readouterr().err
+
+
+def test_list_shows_the_variants_and_bears_a_closed_pipe(capsys):
+    assert main(["--list"]) == 0
+    assert capsys.readouterr().out.startswith("matmul_naive ")
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "codegen", "--list"]
+    result = subprocess.run(command, cwd=ROOT, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert not result.stderr
 
 
 def test_each_file_names_its_template():
