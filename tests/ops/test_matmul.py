@@ -146,14 +146,15 @@ def test_out_may_overlap_an_input(device):
         assert_product(ck.matmul(a, a, out=out), before, before)
 
 
-@pytest.mark.gpu  # on some CPUs, PyTorch's own bf16 product fails this
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("k", [70, 9000])
-def test_what_is_not_finite_stays_in_its_row_and_column(dtype, k):
-    a, b = operands(37, 45, k, batch=(3,), dtype=dtype)
+def test_what_is_not_finite_stays_in_its_row_and_column(device, dtype, k):
+    a, b = operands(37, 45, k, batch=(3,), dtype=dtype, device=device)
     a[0, 5, 3], a[1, 36, k - 1], b[2, 0, 44] = torch.nan, torch.inf, -torch.inf
-    expected = torch.ones(3, 37, 45, dtype=torch.bool, device="cuda")
+    expected = torch.ones(3, 37, 45, dtype=torch.bool, device=device)
     expected[0, 5] = expected[1, 36] = expected[2, :, 44] = False
+    if device == "cpu" and not torch.equal((a @ b).isfinite(), expected):
+        pytest.xfail("CPU tensors run torch.matmul, which itself fails this on this processor")
     result = ck.matmul(a, b)
     assert torch.equal(result.isfinite(), expected)
     assert result[1, 36].isinf().all()

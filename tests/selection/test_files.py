@@ -17,7 +17,7 @@ from cudakern.selection import cache, files, selector, shipped
 from cudakern.selection.choice import Choice
 from cudakern.selection.devices import DESCRIBED
 from cudakern.selection.settings import Settings
-from tests.oracle import WGMMA
+from tests.oracle import WGMMA, run_python
 
 TILE = Choice("matmul_tile")
 
@@ -94,6 +94,24 @@ def test_a_full_disk_keeps_the_old_file_and_the_new_choice_in_memory(query, monk
     selector.forget()
     assert cache.load(query.key).choice == TILE
     assert len([path for path in cache_dir.rglob("*") if path.is_file()]) == 1
+
+
+def test_a_process_killed_in_mid_write_leaves_the_old_entry(query):
+    cache.store(query.key, TILE, "auto")
+    path = cache.path_of(query.key)
+    run_python(f"""
+        import os, pathlib
+        from cudakern.selection import files
+
+        def die_halfway(path, text):
+            path.write_bytes(text[:20].encode())
+            os._exit(0)
+
+        pathlib.Path.write_text = die_halfway
+        files.write(pathlib.Path({str(path)!r}), {{"choice": "matmul_naive"}})
+    """)
+    assert len(list(path.parent.iterdir())) == 2
+    assert source_from_disk(query) == "cache" and cache.load(query.key).choice == TILE
 
 
 def test_a_folder_that_cannot_be_made(query, cache_dir):
