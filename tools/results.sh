@@ -1,8 +1,21 @@
 #!/bin/sh
-# Rewrites docs/results/CARD/ on this GPU. Further arguments go to the example.
+# Rewrites docs/results/CARD/ on this GPU:
+#
+#     tools/results.sh CARD [matmul] [trimul] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
+#
+# Without a family it runs them all. The examples need transformers, and trimul cuEquivariance.
 set -eu
 folder=docs/results/${1:?"name the card's folder, as in: make results CARD=h200"}
 shift
+families=
+while [ "${1:-}" = matmul ] || [ "${1:-}" = trimul ]; do
+    families="$families $1"
+    shift
+done
+case ${1:--} in
+-*) ;;
+*) echo "no family is named '$1'; there are matmul and trimul" >&2 && exit 2 ;;
+esac
 mkdir -p "$folder"
 python=${PYTHON:-python3}
 # An empty cache, so that the figures are those of a new install.
@@ -10,9 +23,30 @@ CUDAKERN_CACHE_DIR=$(mktemp -d)
 export CUDAKERN_CACHE_DIR
 trap 'rm -rf "$CUDAKERN_CACHE_DIR"' EXIT
 
-for suite in gemm gemm-backward gemm-models gemm-unseen selection host; do
-    "$python" -m cudakern bench "$suite" --json "$folder/$suite.json"
+# A step that fails spoils the exit status, and the others still run.
+status=0
+step() {
+    "$@" || { status=1 && echo "failed: $*" >&2; }
+}
+
+sanitize() { # tool, program
+    step compute-sanitizer --tool "$1" --error-exitcode 1 "$python" -m "tests.gpu.$2"
+}
+
+matmul() {
+    step "$python" -m cudakern bench 'gemm*' selection host --each "$folder"
+    sanitize memcheck launch_all > "$folder/memcheck.txt"
+    step "$python" examples/sentence_embeddings.py --json "$folder/sentence-embeddings.json" "$@"
+}
+
+trimul() {
+    step "$python" -m cudakern bench 'trimul*' --each "$folder"
+    sanitize memcheck launch_trimul > "$folder/trimul-memcheck.txt"
+    sanitize racecheck launch_trimul > "$folder/trimul-racecheck.txt"
+    step "$python" examples/esmfold2_pair_stack.py --json "$folder/esmfold2-pair-stack.json"
+}
+
+for family in ${families:-matmul trimul}; do
+    "$family" "$@"
 done
-compute-sanitizer --tool memcheck --error-exitcode 1 "$python" -m tests.gpu.launch_all \
-    > "$folder/memcheck.txt"
-"$python" examples/sentence_embeddings.py --json "$folder/sentence-embeddings.json" "$@"
+exit $status

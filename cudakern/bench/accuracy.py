@@ -1,12 +1,11 @@
 """The accuracy rule: at most twice PyTorch's own error, plus one rounding of the output."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cudakern.bench.case import Case
+from cudakern.bench.case import Case, Inputs, Samples
 
 
 class Accuracy(NamedTuple):
@@ -32,7 +31,15 @@ def judge(ours: Tensor, peers: Tensor, exact: Tensor) -> Accuracy:
     return Accuracy(our_l2 / (norm or 1), peer_l2 / (norm or 1), accurate)
 
 
+def columns(samples: Samples) -> dict[str, Any]:
+    """The rule is always against eager PyTorch. Another library's error is only reported."""
+    verdict = judge(samples.ours, samples.eager, samples.exact)
+    if samples.library is None:
+        return verdict._asdict()
+    library = judge(samples.library, samples.eager, samples.exact)
+    return verdict._asdict() | {"peer_error": library.error, "eager_error": verdict.peer_error}
+
+
 @torch.no_grad()
-def check_case(case: Case, inputs: Sequence[Tensor]) -> Accuracy:
-    exact = case.peer(*(each.double() for each in inputs))
-    return judge(case.ours(*inputs), case.peer(*inputs), exact)
+def check_case(case: Case, inputs: Inputs) -> dict[str, Any]:
+    return columns(case.samples(inputs))

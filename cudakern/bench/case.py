@@ -1,9 +1,33 @@
 """One row of a benchmark. The drivers know nothing else of an op family."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+Inputs = Sequence[Any]
+"""A call's tensors, with None for those that it leaves out."""
+
+
+class Stage(NamedTuple):
+    """The least work of one kernel."""
+
+    flops: int
+    moved_bytes: int
+    """Each input read once and the output written once."""
+
+
+class Samples(NamedTuple):
+    """The same part of a result, computed in each of these ways."""
+
+    ours: Tensor
+    eager: Tensor
+    exact: Tensor
+    library: Tensor | None = None
+    """By the peer, if that is another library than PyTorch."""
 
 
 @dataclass(frozen=True)
@@ -11,9 +35,36 @@ class Case:
     label: str
     ours: Callable[..., Tensor]
     peer: Callable[..., Tensor]
-    """PyTorch's way, on the same arguments. On float64 copies it is also the reference."""
-    make_inputs: Callable[[str], tuple[Tensor, ...]]
-    """Fresh random arguments on a device."""
-    flops: int
-    moved_bytes: int
-    """Each input read once and the output written once."""
+    """What we are timed against, on the same inputs."""
+    make_inputs: Callable[[str], Inputs]
+    """Fresh random inputs on a device."""
+    stages: tuple[Stage, ...]
+    has_floor: bool = True
+    """Whether a card's 16-bit ceiling bounds the stages' arithmetic."""
+    switches: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    """Sets autocast and the like for a device, for as long as the case runs."""
+    packages: tuple[str, ...] = ()
+    """The modules that it needs beside PyTorch."""
+    bind: Callable[..., partial[Tensor]] | None = None
+    """From inputs to the call of a public function, if `ours` is not that function itself."""
+    sample: Callable[..., Samples] | None = None
+    """From inputs to results. Without it, the peer is eager PyTorch, and in float64 is exact."""
+
+    @property
+    def flops(self) -> int:
+        return sum(stage.flops for stage in self.stages)
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(stage.moved_bytes for stage in self.stages)
+
+    def ask(self, question: Callable[..., Any], inputs: Inputs) -> Any:
+        """Put `explain`, or a function with its signature, to our call."""
+        call = self.bind(*inputs) if self.bind else partial(self.ours, *inputs)
+        return question(call.func, *call.args, **call.keywords)
+
+    def samples(self, inputs: Inputs) -> Samples:
+        if self.sample:
+            return self.sample(*inputs)
+        exact = self.peer(*(each.double() for each in inputs))
+        return Samples(self.ours(*inputs), self.peer(*inputs), exact)

@@ -5,7 +5,7 @@ import re
 import torch
 from torch import Tensor
 
-from cudakern.bench.case import Case
+from cudakern.bench.case import Case, Stage
 from cudakern.ops.matmul import linear, matmul
 
 SHAPE_GRAMMAR = "MxNxK[,nt|nn|tn|tt][,bf16|fp16|fp32|fp64][,bias][,grad]"
@@ -46,8 +46,8 @@ def case(text: str) -> Case:
         linear if is_linear else matmul,
         torch.nn.functional.linear if is_linear else torch.matmul,
         make_inputs,
-        flops=2 * m * n * k,
-        moved_bytes=(m * k + n * k + m * n) * dtype.itemsize,
+        (Stage(2 * m * n * k, (m * k + n * k + m * n) * dtype.itemsize),),
+        has_floor=dtype.itemsize == 2,
     )
 
 

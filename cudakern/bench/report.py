@@ -18,7 +18,11 @@ _FORMATS = {
     "peer_us": ".1f",
     "ratio": ".3f",
     "floor_us": ".1f",
+    "host_us": ".1f",
+    "memory": ".2f",
+    "peer_memory": ".2f",
     "error": ".1e",
+    "share_of_tolerance": ".2f",
     "accurate": "",
     "variant": "",
     "best_us": ".1f",
@@ -57,9 +61,10 @@ def table(rows: Sequence[Row]) -> str:
     return "\n".join(layout.format(*line).rstrip() for line in lines)
 
 
-def write_json(path: Path, about: str, rows: Sequence[Row], summary: Row) -> None:
+def write_json(path: Path, about: str, rows: Sequence[Row], summary: Row, versions: Row) -> None:
     """A row a line, so that a new run reads well as a diff."""
-    head = json.dumps({"suite": about, **provenance(), "summary": _rounded(summary)}, indent=1)
+    facts = {"suite": about, **provenance(), **versions, "summary": _rounded(summary)}
+    head = json.dumps(facts, indent=1)
     body = ",\n".join(f"  {json.dumps(_rounded(row))}" for row in rows)
     path.write_text(f'{head[:-2]},\n "rows": [\n{body}\n ]\n}}\n')
 

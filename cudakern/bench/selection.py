@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from cudakern.bench import timing
-from cudakern.bench.case import Case
+from cudakern.bench.case import Case, Inputs
 from cudakern.bench.speed import Row
 from cudakern.ops.explain import explain, query_of_call
 from cudakern.ops.operator import OPERATORS
@@ -36,7 +36,7 @@ def empty_cache() -> Iterator[None]:
             selector.forget()
 
 
-def sweep(case: Case, inputs: timing.Inputs, margin: float) -> dict[Choice, float]:
+def sweep(case: Case, inputs: Inputs, margin: float) -> dict[Choice, float]:
     """Microseconds for every candidate that the model puts within `margin` times its favourite."""
     query = query_of_call(case.ours, *inputs)
     best = query.ranking[0].estimate
@@ -88,7 +88,7 @@ def summary(rows: Sequence[Row]) -> Row:
     }
 
 
-def _chosen(case: Case, inputs: timing.Inputs) -> tuple[Choice, str]:
+def _chosen(case: Case, inputs: Inputs) -> tuple[Choice, str]:
     explanation = explain(case.ours, *inputs)
     return Choice.of(explanation.chosen, explanation.arguments), explanation.source
 

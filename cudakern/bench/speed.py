@@ -5,11 +5,9 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from cudakern.bench import timing
 from cudakern.bench.accuracy import check_case
-from cudakern.bench.case import Case
+from cudakern.bench.case import Case, Inputs
 from cudakern.ops.explain import explain
 from cudakern.selection import devices
 from cudakern.selection.choice import Choice
@@ -32,6 +30,10 @@ def loop_row(case: Case) -> Row:
     return _row(case, inputs, timing.loop_times([case.ours, case.peer, case.peer], inputs))
 
 
+def loop_and_host_row(case: Case) -> Row:
+    return loop_row(case) | {"host_us": timing.host_time(case.ours, case.make_inputs("cuda"))}
+
+
 def summary(rows: Sequence[Row]) -> Row:
     ratios = [row["ratio"] for row in rows]
     return {
@@ -41,28 +43,35 @@ def summary(rows: Sequence[Row]) -> Row:
     }
 
 
-def _row(case: Case, inputs: timing.Inputs, times: Sequence[float]) -> Row:
+def verdict(case: Case, inputs: Inputs) -> Row:
+    """How accurate our call is, and what it ran."""
+    return check_case(case, inputs) | choice(case, inputs)
+
+
+def choice(case: Case, inputs: Inputs) -> Row:
+    explanation = case.ask(explain, inputs)
+    own, *parts = (str(Choice.of(e.chosen, e.arguments)) for e in (explanation, *explanation.parts))
+    return {"source": explanation.source, "variant": own} | ({"parts": parts} if parts else {})
+
+
+def floor(case: Case, device: devices.Device) -> float | None:
+    """The roofline's microseconds, where the card's ceiling for this dtype is known."""
+    if device.capability not in _FLOPS_PER_SM or not case.has_floor:
+        return None
+    bandwidth = _BANDWIDTH_SHARE * device.bytes_per_second
+    ceiling = _FLOPS_PER_SM[device.capability] * device.sm_count
+    return 1e6 * sum(max(moved / bandwidth, flops / ceiling) for flops, moved in case.stages)
+
+
+def _row(case: Case, inputs: Inputs, times: Sequence[float]) -> Row:
     ours, *peer_twice = times
     peer = statistics.mean(peer_twice)
-    accuracy = check_case(case, inputs)
-    explanation = explain(case.ours, *inputs)
     return {
         "case": case.label,
         "us": ours,
         "peer_us": peer,
         "ratio": peer / ours,
         "noise": abs(math.log(peer_twice[0] / peer_twice[1])),
-        "floor_us": _floor(case, inputs[0]),
-        **accuracy._asdict(),
-        "source": explanation.source,
-        "variant": str(Choice.of(explanation.chosen, explanation.arguments)),
+        "floor_us": floor(case, devices.present(inputs[0].device.index)),
+        **verdict(case, inputs),
     }
-
-
-def _floor(case: Case, tensor: torch.Tensor) -> float | None:
-    """The roofline's microseconds, where the card's ceiling for this dtype is known."""
-    device = devices.present(tensor.device.index)
-    if device.capability not in _FLOPS_PER_SM or tensor.element_size() != 2:
-        return None
-    moving = case.moved_bytes / (_BANDWIDTH_SHARE * device.bytes_per_second)
-    return 1e6 * max(moving, case.flops / (_FLOPS_PER_SM[device.capability] * device.sm_count))

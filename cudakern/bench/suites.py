@@ -1,22 +1,14 @@
 """The suites that `bench` and `tune` take by name."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import fnmatch
+from collections.abc import Sequence
 
 from cudakern.bench import gemm, selection, speed
 from cudakern.bench.case import Case
-from cudakern.bench.speed import Row
-
-
-@dataclass(frozen=True)
-class Suite:
-    about: str
-    cases: Sequence[Case]
-    measure: Callable[[Case], Row] = speed.device_row
-    summarise: Callable[[Sequence[Row]], Row] = speed.summary
-    plotted: str = "ratio"
-    """The column that `--plot` draws."""
-
+from cudakern.bench.suite import Suite
+from cudakern.bench.trimul import cases as trimul_cases
+from cudakern.bench.trimul import shape as trimul_shape
+from cudakern.bench.trimul import suites as trimul
 
 SUITES = {
     "gemm": Suite("linear against cuBLAS, device time", gemm.FORWARD),
@@ -31,11 +23,12 @@ SUITES = {
         selection.summary,
         plotted="auto_over_best",
     ),
+    **trimul.SUITES,
 }
+GRAMMARS = (gemm.SHAPE_GRAMMAR, trimul_shape.GRAMMAR)
 
-
-DEMO = gemm.DEMO
-DEMO_ON_CPU = gemm.DEMO_ON_CPU
+DEMO = {"matmul": gemm.DEMO, "trimul": trimul.DEMO}
+DEMO_ON_CPU = [*gemm.DEMO_ON_CPU, *trimul.DEMO_ON_CPU]
 
 
 def suite_for(words: Sequence[str]) -> Suite:
@@ -44,10 +37,20 @@ def suite_for(words: Sequence[str]) -> Suite:
         return SUITES[words[0]]
     cases: list[Case] = []
     for word in words:
-        if word in SUITES:
-            cases += SUITES[word].cases
-        elif word[:1].isalpha():
-            raise ValueError(f"no suite is named {word!r}; there are {', '.join(SUITES)}")
+        if word.lower().startswith(trimul_shape.PREFIX):
+            cases.append(trimul_cases.case(word))
+        elif word[:1].isalpha() or "*" in word:
+            cases += [case for suite in suites_named([word]).values() for case in suite.cases]
         else:
             cases.append(gemm.case(word))
     return Suite(f"{' '.join(words)}, device time", cases)
+
+
+def suites_named(patterns: Sequence[str]) -> dict[str, Suite]:
+    """The suites with these names, in which * stands for any text."""
+    suites: dict[str, Suite] = {}
+    for pattern in patterns:
+        if not (names := fnmatch.filter(SUITES, pattern)):
+            raise ValueError(f"no suite is named {pattern!r}; there are {', '.join(SUITES)}")
+        suites |= {name: SUITES[name] for name in names}
+    return suites

@@ -3,49 +3,75 @@
 import argparse
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
-from cudakern.bench import report
+from cudakern.bench import packages, report
+from cudakern.bench.suite import Suite
+from cudakern.bench.suites import suites_named
 from cudakern.cli import workload
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_INACCURATE, _INCOMPLETE = 1, 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload.add_arguments(parser)
     parser.add_argument("--json", type=Path, metavar="F", help="write the rows and versions to F")
     parser.add_argument("--plot", type=Path, metavar="F", help="draw them in F: .png, .svg or .pdf")
+    parser.add_argument(
+        "--each",
+        type=Path,
+        metavar="FOLDER",
+        help="run each of the suites by its own method, and write FOLDER/SUITE.json",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
-    suite = workload.read(options)
-    _check_outputs(options)  # before the run, whose results a bad path would lose
+    if options.each is None:
+        runs = {options.json: workload.read(options)}
+    elif options.json or options.plot:
+        raise ValueError("--each writes a file for each suite, so it takes no --json or --plot")
+    else:
+        runs = {options.each / f"{n}.json": s for n, s in suites_named(options.cases).items()}
+    # All is checked before the run, whose results a bad path or a missing peer would lose.
+    _check_outputs([*runs, options.plot], options.plot)
     workload.require_gpu(options)
+    packages.versions(name for suite in runs.values() for name in suite.packages)
+    return max(_run_suite(suite, path, options.plot) for path, suite in runs.items())
 
+
+def _run_suite(suite: Suite, json_path: Path | None, plot_path: Path | None) -> int:
+    """A case that fails costs the suite its summary and files, but not its other rows."""
     torch.manual_seed(0)
     rows = []
     for case in tqdm(suite.cases, unit="case", leave=False, disable=None):
-        rows.append(suite.measure(case))
-        torch.cuda.empty_cache()  # a graph's private pool serves no later case
-    summary = suite.summarise(rows)
+        try:
+            rows.append(suite.row(case))
+        except Exception as error:  # a peer may raise anything
+            tqdm.write(f"error: {case.label}: {type(error).__name__}: {error}", file=sys.stderr)
     title = f"{torch.cuda.get_device_name()}: {suite.about}"
-    print(title, report.table(rows), sep="\n")
+    print(title, report.table(rows) if rows else "no case ran", sep="\n", flush=True)
+    if len(rows) < len(suite.cases):
+        return _INCOMPLETE
+
+    summary = suite.summarise(rows)
     print(", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in summary.items()))
-    if options.json:
-        report.write_json(options.json, suite.about, rows, summary)
-    if options.plot:
-        report.write_plot(options.plot, title, rows, suite.plotted)
-    return 0 if all(row.get("accurate", True) for row in rows) else 1
+    if json_path:
+        report.write_json(json_path, suite.about, rows, summary, packages.versions(suite.packages))
+    if plot_path:
+        report.write_plot(plot_path, title, rows, suite.plotted)
+    return 0 if all(row.get("accurate", True) for row in rows) else _INACCURATE
 
 
-def _check_outputs(options: argparse.Namespace) -> None:
-    for path in filter(None, (options.json, options.plot)):
+def _check_outputs(paths: list[Path | None], plot: Path | None) -> None:
+    for path in filter(None, paths):
         if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise ValueError(f"cannot write {path}; name a file in a writable folder")
-    if options.plot and options.plot.suffix.lower() not in _PLOT_SUFFIXES:
-        raise ValueError(f"--plot is {options.plot}; it must end in {', '.join(_PLOT_SUFFIXES)}")
-    if options.plot and not importlib.util.find_spec("matplotlib"):
+    if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise ValueError(f"--plot is {plot}; it must end in {', '.join(_PLOT_SUFFIXES)}")
+    if plot and not importlib.util.find_spec("matplotlib"):
         raise RuntimeError("--plot needs matplotlib. Run `pip install matplotlib`.")

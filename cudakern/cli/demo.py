@@ -7,8 +7,10 @@ import torch
 from cudakern import native
 from cudakern.bench import report, speed
 from cudakern.bench.accuracy import check_case
+from cudakern.bench.case import Case
+from cudakern.bench.suite import Suite
 from cudakern.bench.suites import DEMO, DEMO_ON_CPU
-from cudakern.ops.explain import explain
+from cudakern.ops.explain import Explanation, explain
 
 
 def run(_: argparse.Namespace) -> int:
@@ -21,7 +23,8 @@ def run(_: argparse.Namespace) -> int:
 
 def _on_gpu() -> list[speed.Row]:
     print(f"{torch.cuda.get_device_name()}. The ratio is PyTorch's time over ours.\n")
-    rows = [speed.device_row(case) for case in DEMO]
+    suite = Suite("demo", _built_cases())
+    rows = [suite.row(case) for case in suite.cases]
     print(report.table(rows))
     return rows
 
@@ -30,12 +33,11 @@ def _without_gpu() -> list[speed.Row]:
     print("No CUDA GPU was found, so no kernel runs and nothing is timed.")
     print("CPU tensors run the plain-PyTorch references, checked here against float64:\n")
     rows = [
-        {"case": case.label, **check_case(case, case.make_inputs("cpu"))._asdict()}
-        for case in DEMO_ON_CPU
+        {"case": case.label, **check_case(case, case.make_inputs("cpu"))} for case in DEMO_ON_CPU
     ]
     print(report.table(rows))
     try:
-        choices = [(case, explain(case.ours, *case.make_inputs("meta"))) for case in DEMO]
+        choices = [(case, _explained(case)) for case in _built_cases()]
     except RuntimeError as error:
         print(f"\nThis build cannot tell what an H100 would choose: {error}")
         return rows
@@ -44,3 +46,13 @@ def _without_gpu() -> list[speed.Row]:
         report.table([{"case": c.label, "variant": f"{e.chosen} ({e.source})"} for c, e in choices])
     )
     return rows
+
+
+def _built_cases() -> list[Case]:
+    return [case for op, cases in DEMO.items() if op in native.build().digests for case in cases]
+
+
+def _explained(case: Case) -> Explanation:
+    with case.switches("cpu"):
+        explanation: Explanation = case.ask(explain, case.make_inputs("meta"))
+    return explanation

@@ -10,10 +10,10 @@ from cudakern.bench.case import Case
 from cudakern.bench.selection import empty_cache
 from cudakern.cli import workload
 from cudakern.ops.explain import query_of_call
-from cudakern.selection import cache, shipped
+from cudakern.selection import cache, settings, shipped
 from cudakern.selection.choice import Choice
 from cudakern.selection.query import Key
-from cudakern.selection.settings import tuning
+from cudakern.selection.selector import select
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,11 +35,12 @@ def run(options: argparse.Namespace) -> int:
         )
 
     winners: dict[Key, Choice] = {}
-    with empty_cache() if options.ship else contextlib.nullcontext(), tuning("full"):
+    with empty_cache() if options.ship else contextlib.nullcontext(), settings.tuning("full"):
         for case in tqdm(cases, unit="case"):
-            key, choice = _tune(case)
-            winners[key] = choice
-            tqdm.write(f"{case.label}: {choice}")
+            found = _tune(case)
+            winners |= found
+            choices = "; ".join(map(str, found.values())) or "such calls are never measured"
+            tqdm.write(f"{case.label}: {choices}")
     if options.ship:
         print(*(f"wrote {path}" for path in shipped.rewrite(winners)), sep="\n")
     elif all(cache.path_of(key).is_file() for key in winners):
@@ -49,11 +50,18 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _tune(case: Case) -> tuple[Key, Choice]:
+def _tune(case: Case) -> dict[Key, Choice]:
+    """The winner for the call, and for each problem that it hands to another family."""
     inputs = case.make_inputs("cuda")
-    case.ours(*inputs)
-    key = query_of_call(case.ours, *inputs).key
-    entry = cache.load(key)
-    if entry is None or entry.mode != "full":
-        raise RuntimeError(f"too little GPU memory is free to measure {case.label}")
-    return key, entry.choice
+    with case.switches("cuda"):
+        case.ours(*inputs)
+        call = case.ask(query_of_call, inputs)
+    if not call.family.is_raced(call.traits):
+        return {}
+    winners = {}
+    for query in (call, *(part for part, _ in select(call, settings.current()).parts)):
+        entry = cache.load(query.key)
+        if entry is None or entry.mode != "full":
+            raise RuntimeError(f"too little GPU memory is free to measure {case.label}")
+        winners[query.key] = entry.choice
+    return winners

@@ -5,8 +5,8 @@ import argparse
 import torch
 
 from cudakern import native
-from cudakern.bench.gemm import SHAPE_GRAMMAR
-from cudakern.bench.suites import SUITES, Suite, suite_for
+from cudakern.bench.suite import Suite
+from cudakern.bench.suites import GRAMMARS, SUITES, suite_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,9 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=["gemm"],
         metavar="suite|shape",
-        help=f"suites, or shapes as {SHAPE_GRAMMAR} (default: gemm)",
+        help="suites, in whose names * stands for any text, or shapes (default: gemm)",
     )
-    parser.epilog = "suites:\n" + "\n".join(f"  {n:15}{s.about}" for n, s in SUITES.items())
+    width = max(map(len, SUITES))
+    suites = [f"  {name:{width}}  {suite.about}" for name, suite in SUITES.items()]
+    parser.epilog = "\n".join(["shapes:", *(f"  {each}" for each in GRAMMARS), "suites:", *suites])
 
 
 def read(options: argparse.Namespace) -> Suite:

@@ -1,0 +1,38 @@
+"""A call's peak memory, in sizes of its first input. The output counts, and the inputs do not."""
+
+from collections.abc import Sequence
+
+import torch
+
+from cudakern.bench import speed
+from cudakern.bench.case import Case, Inputs
+from cudakern.bench.speed import Row
+from cudakern.bench.timing import Contender
+
+
+def peak(contender: Contender, inputs: Inputs) -> float:
+    contender(*inputs)  # tuning and the peer's set-up are not counted
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    contender(*inputs)
+    return float((torch.cuda.max_memory_allocated() - before) / inputs[0].nbytes)
+
+
+def memory_row(case: Case) -> Row:
+    inputs = case.make_inputs("cuda")
+    return {"case": case.label, **_peaks(case, inputs), **speed.verdict(case, inputs)}
+
+
+def time_and_memory_row(case: Case) -> Row:
+    return speed.device_row(case) | _peaks(case, case.make_inputs("cuda"))
+
+
+def summary(rows: Sequence[Row]) -> Row:
+    return {
+        "largest_memory": max(row["memory"] for row in rows),
+        "largest_peer_memory": max(row["peer_memory"] for row in rows),
+    }
+
+
+def _peaks(case: Case, inputs: Inputs) -> Row:
+    return {"memory": peak(case.ours, inputs), "peer_memory": peak(case.peer, inputs)}

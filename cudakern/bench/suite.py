@@ -1,0 +1,31 @@
+"""A list of cases, with how each is measured and how the rows are summed up."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from cudakern.bench import speed
+from cudakern.bench.case import Case
+from cudakern.bench.speed import Row
+
+
+@dataclass(frozen=True)
+class Suite:
+    about: str
+    cases: Sequence[Case]
+    measure: Callable[[Case], Row] = speed.device_row
+    summarise: Callable[[Sequence[Row]], Row] = speed.summary
+    plotted: str = "ratio"
+    """The column that `--plot` draws."""
+
+    @property
+    def packages(self) -> list[str]:
+        return list(dict.fromkeys(name for case in self.cases for name in case.packages))
+
+    def row(self, case: Case) -> Row:
+        try:
+            with case.switches("cuda"):
+                return self.measure(case)
+        finally:
+            torch.cuda.empty_cache()  # a graph's private pool serves no later case

@@ -1,0 +1,1 @@
+"""The trimul family's benchmarks. The peers are cuEquivariance and eager PyTorch."""

@@ -1,0 +1,131 @@
+"""A TriMul call as text, and its inputs, switches and least work."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cudakern.bench.case import Inputs, Stage
+
+PREFIX = "trimul:"
+
+# The dtypes of x and of the weights. "mixed" and "autocast" run under bf16 autocast, and "tf32"
+# with PyTorch's TF32 switch on. "gpumode" is that leaderboard's call, gate and weights.
+_SETTINGS = {
+    "bf16": (torch.bfloat16, torch.bfloat16),
+    "fp16": (torch.float16, torch.float16),
+    "fp32": (torch.float32, torch.float32),
+    "tf32": (torch.float32, torch.float32),
+    "mixed": (torch.bfloat16, torch.float32),
+    "autocast": (torch.float32, torch.float32),
+    "gpumode": (torch.float32, torch.float32),
+}
+_FLAGS = ("incoming", "hidden", "bias", "nomask", "residual", "inplace", "cauchy", "cueq")
+_SIZE = "([1-9][0-9]{0,5})"
+
+GRAMMAR = f"{PREFIX}[Bx]N[,C[/H]][,{'|'.join(_SETTINGS)}]{''.join(f'[,{f}]' for f in _FLAGS)}"
+
+
+@dataclass(frozen=True)
+class Shape:
+    label: str
+    batch: int
+    n: int
+    c: int
+    h: int
+    setting: str
+    flags: frozenset[str]
+
+    @classmethod
+    def parse(cls, text: str) -> Shape:
+        """Read text such as "trimul:701,128/128,incoming,fp16".
+
+        The defaults are batch 1, C = 128, H = C, bf16, outgoing, masked, with biases on the norms
+        alone. "cauchy" is the distribution of x, and "cueq" makes cuEquivariance the peer.
+        """
+        label = text.lower().replace(" ", "")
+        match = re.fullmatch(
+            rf"{PREFIX}(?:{_SIZE}x)?{_SIZE}(?:,{_SIZE}(?:/{_SIZE})?)?((?:,\w+)*)", label
+        )
+        words = match[5].split(",")[1:] if match else []
+        settings, flags = [w for w in words if w in _SETTINGS], {w for w in words if w in _FLAGS}
+        if not match or len(settings[:1]) + len(flags) != len(words):
+            raise ValueError(f"{text!r} is not a shape; write {GRAMMAR}, with sizes from 1 up")
+        setting, c = (settings or ["bf16"])[0], int(match[3] or 128)
+        flags |= {"hidden"} if setting == "gpumode" else set()
+        if "cueq" in flags and flags & {"hidden", "residual", "inplace"}:
+            raise ValueError(f"{text!r}: cuEquivariance has no hidden gate, residual or inplace")
+        sizes = int(match[1] or 1), int(match[2]), c, int(match[4] or c)
+        return cls(label, *sizes, setting, frozenset(flags))
+
+    @property
+    def direction(self) -> str:
+        return "incoming" if "incoming" in self.flags else "outgoing"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of our call that differ from their defaults."""
+        options: dict[str, Any] = {"precision": "tf32"} if self.setting == "gpumode" else {}
+        options |= {"gate": "hidden"} if "hidden" in self.flags else {}
+        return options | dict.fromkeys(self.flags & {"residual", "inplace"}, True)
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """Project, contract and emit, with 16-bit a, b and t between them."""
+        pixels = self.batch * self.n**2
+        x, plane = pixels * self.c * _SETTINGS[self.setting][0].itemsize, pixels * self.h * 2
+        narrows = self.setting == "autocast" and not self.flags & {"residual", "inplace"}
+        return (
+            Stage(0, x + 2 * plane),
+            Stage(2 * pixels * self.n * self.h, 3 * plane),
+            Stage(0, plane + x + (x // 2 if narrows else x)),
+        )
+
+    @contextlib.contextmanager
+    def switches(self, device: str) -> Iterator[None]:
+        allowed = torch.backends.cuda.matmul.allow_tf32
+        torch.backends.cuda.matmul.allow_tf32 = self.setting in ("tf32", "gpumode")
+        is_cast = self.setting in ("mixed", "autocast")
+        try:
+            with torch.no_grad(), torch.autocast(device, torch.bfloat16, enabled=is_cast):
+                yield
+        finally:
+            torch.backends.cuda.matmul.allow_tf32 = allowed
+
+    def make_inputs(self, device: str) -> Inputs:
+        """x, the mask and the twelve parameters, in the order that `trimul` takes them."""
+        (dtype, weight_dtype), c, h = _SETTINGS[self.setting], self.c, self.h
+        is_leaderboard = self.setting == "gpumode"
+
+        def normal(*shape: int, mean: float = 0, std: float = 1) -> Tensor:
+            return torch.empty(shape, dtype=weight_dtype, device=device).normal_(mean, std)
+
+        def norm(width: int) -> tuple[Tensor, Tensor]:
+            if is_leaderboard:
+                return normal(width), normal(width)
+            return normal(width, mean=1, std=0.2), normal(width, std=0.2)
+
+        def linear(rows: int, columns: int, leaderboards_fan: int) -> tuple[Tensor, Tensor | None]:
+            std = (leaderboards_fan if is_leaderboard else columns) ** -0.5
+            bias = normal(rows, std=0.2) if "bias" in self.flags else None
+            return normal(rows, columns, std=std), bias
+
+        x = torch.empty(self.batch, self.n, self.n, c, dtype=dtype, device=device)
+        # In x's dtype, since cuEquivariance spends a pass on casting a bool mask.
+        mask = (torch.rand(x.shape[:-1], device=device) < 0.9).to(dtype)
+        return (
+            x.cauchy_(0, 2) if "cauchy" in self.flags else x.normal_(),
+            None if "nomask" in self.flags else mask,
+            *norm(c),
+            *linear(2 * h, c, h),
+            *linear(2 * h, c, h),
+            *norm(h),
+            *linear(c, h, c),
+            *linear(h if "hidden" in self.flags else c, c, h),
+        )

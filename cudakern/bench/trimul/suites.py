@@ -1,0 +1,126 @@
+"""TriMul's suites. In each, the ratio is the peer's time over ours."""
+
+from collections.abc import Sequence
+
+from cudakern.bench import memory, speed
+from cudakern.bench.case import Case
+from cudakern.bench.speed import Row
+from cudakern.bench.suite import Suite
+from cudakern.bench.trimul import cases, layer, leaderboard
+from cudakern.bench.trimul.shape import PREFIX, Shape
+
+
+def _texts(shapes: str, suffixes: str = "") -> list[str]:
+    return [PREFIX + shape + suffix for suffix in suffixes.split(" ") for shape in shapes.split()]
+
+
+def _cases(shapes: str, suffixes: str = "") -> list[Case]:
+    return [cases.case(text) for text in _texts(shapes, suffixes)]
+
+
+def _by_setting(rows: Sequence[Row]) -> Row:
+    ratios: dict[str, list[float]] = {}
+    for row in rows:
+        ratios.setdefault(Shape.parse(row["case"]).setting, []).append(row["ratio"])
+    return {f"lowest_{name}": min(each) for name, each in ratios.items()} | speed.summary(rows)
+
+
+def _with_host_time(rows: Sequence[Row]) -> Row:
+    return speed.summary(rows) | {"largest_host_us": max(row["host_us"] for row in rows)}
+
+
+def _with_slowdown(rows: Sequence[Row]) -> Row:
+    return {"largest_time_over_peer": 1 / min(row["ratio"] for row in rows)} | speed.summary(rows)
+
+
+def _with_memory(rows: Sequence[Row]) -> Row:
+    return memory.summary(rows) | _with_slowdown(rows)
+
+
+_LENGTHS = "128 256 384 512 701 1024 2048"
+_OTHER_WIDTHS = "384,32 384,96 384,100 384,192 384,512 384,384/256"
+_UNEQUAL_WIDTHS = "384,64/128 384,256/128 384,384/128 384,768/128"
+_LEADERBOARD = "2x256 768 2x256,384/128 512 1024 768,384/128 1024,384/128"
+_NEIGHBOURS = {255: 256, 257: 256, 383: 384, 513: 512, 701: 704, 1023: 1024, 1025: 1024}
+
+SUITES = {
+    "trimul": Suite(
+        "bf16 at widths 128 and 256 against cuEquivariance, device time",
+        _cases(f"{_LENGTHS} 3072 512,256", ",cueq"),
+    ),
+    "trimul-loop": Suite(
+        "bf16 at width 128 against cuEquivariance, loop time, and our host time",
+        _cases(_LENGTHS, ",cueq"),
+        speed.loop_and_host_row,
+        _with_host_time,
+    ),
+    "trimul-narrow": Suite(
+        "bf16 at width 64 against cuEquivariance, device time", _cases("512,64 4x384,64", ",cueq")
+    ),
+    "trimul-dtypes": Suite(
+        "fp16, fp32 weights, autocast and TF32 on and off against cuEquivariance, device time",
+        _cases("384 701 1024", ",fp16,cueq ,mixed,cueq ,autocast,cueq ,tf32,cueq ,fp32,cueq"),
+        summarise=_by_setting,
+    ),
+    "trimul-widths": Suite(
+        "other widths against eager PyTorch, device time",
+        _cases(_OTHER_WIDTHS, ",bf16 ,tf32 ,fp32") + _cases(_UNEQUAL_WIDTHS),
+        summarise=_by_setting,
+    ),
+    "trimul-incoming": Suite(
+        "incoming against our outgoing, device time",
+        [
+            cases.against_ours_without("incoming", text)
+            for text in _texts(f"{_LENGTHS} 3072 512,256 512,64 4x384,64")
+            + _texts("384 701 1024", ",fp16 ,mixed ,autocast ,tf32 ,fp32")
+        ],
+        summarise=_with_slowdown,
+    ),
+    "trimul-layer": Suite(
+        "transformers' ESMFold layer, accelerated, against our plain call, device time",
+        [
+            layer.case(text)
+            for text in _texts("128 384 701 1024 512,64 512,256 701,incoming", ",bias")
+            + _texts("701", ",fp16,bias ,autocast,bias ,tf32,bias")
+        ],
+        summarise=_with_slowdown,
+    ),
+    "trimul-odd": Suite(
+        "odd N against our call at the round N beside it, device time",
+        [cases.against_neighbour(*_texts(f"{odd} {even}")) for odd, even in _NEIGHBOURS.items()],
+        summarise=_with_slowdown,
+    ),
+    "trimul-gpumode": Suite(
+        "the GPU MODE leaderboard's shapes against eager PyTorch, loop time",
+        _cases(_LEADERBOARD, ",gpumode"),
+        speed.loop_row,
+        leaderboard.summary,
+    ),
+    "trimul-gpumode-tolerance": Suite(
+        "the GPU MODE leaderboard's tolerance, on every element",
+        _cases(f"32 2x64,256/128 128,768/128 512,768/128 {_LEADERBOARD}", ",gpumode")
+        + _cases("32 2x64,256/128 256 768,384/128 512,768/128", ",gpumode,cauchy"),
+        leaderboard.tolerance_row,
+        leaderboard.tolerance_summary,
+        plotted="share_of_tolerance",
+    ),
+    "trimul-memory": Suite(
+        "peak memory against cuEquivariance, output included, in sizes of x",
+        _cases("512 513 701 701,incoming 701,fp16 1024 2048 512,64 512,256", ",cueq"),
+        memory.memory_row,
+        memory.summary,
+        plotted="memory",
+    ),
+    "trimul-inplace": Suite(
+        "inplace=True against our plain call: device time, and memory beside x in sizes of x",
+        [
+            cases.against_ours_without("inplace", text)
+            for text in _texts("2048 2048,incoming", " ,residual")
+        ],
+        memory.time_and_memory_row,
+        _with_memory,
+    ),
+}
+
+DEMO = _cases("384 301,64,incoming,fp16,bias 384,tf32")
+DEMO_ON_CPU = _cases("24,32 2x17,32/16,incoming,fp16,hidden,bias")
