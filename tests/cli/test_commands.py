@@ -1,14 +1,20 @@
+import dataclasses
 import json
+import sys
 
 import pytest
 import torch
 
 import cudakern as ck
 from cudakern import native
-from cudakern.bench import gemm, report
-from cudakern.bench.accuracy import judge
+from cudakern.bench import gemm, packages, report, speed
+from cudakern.bench.accuracy import check_case, judge
+from cudakern.bench.suites import DEMO, SUITES, suite_for, suites_named
+from cudakern.bench.trimul import cases, eager, layer
+from cudakern.bench.trimul.shape import Shape
 from cudakern.cli import main
-from cudakern.selection import selector, shipped
+from cudakern.selection import devices, selector, shipped
+from tests import trimul_oracle
 from tests.oracle import needs_wgmma
 
 
@@ -37,6 +43,7 @@ def test_the_demo_without_a_gpu(no_gpu, capsys):
     printed = capsys.readouterr().out
     assert "No CUDA GPU" in printed and "An H100 would choose" in printed
     assert printed.count("matmul_wgmma_sm90") == len(gemm.DEMO)
+    assert printed.count(" trimul_") == len(DEMO["trimul"])
 
 
 @pytest.mark.parametrize(
@@ -49,6 +56,14 @@ def test_the_demo_without_a_gpu(no_gpu, capsys):
         ("tune 0x8x8", "sizes from 1 up"),
         ("tune 8x8x8,nn,tn", "is not a shape"),
         ("tune 8x8x8,int8", "is not a shape"),
+        ("tune trimul:701,128/128,incoming,fp16", "needs a CUDA GPU"),
+        ("tune trimul:0", "'trimul:0' is not a shape; write trimul:[Bx]N"),
+        ("tune trimul:64,fp16,tf32", "is not a shape"),
+        ("tune trimul:64,sideways", "is not a shape"),
+        ("bench trimul:64,hidden,cueq", "cuEquivariance has no hidden gate"),
+        ("bench conv* --each .", "no suite is named 'conv*'"),
+        ("bench trimul --each no/such", "cannot write no/such/trimul.json"),
+        ("bench trimul --each . --json rows.json", "takes no --json"),
         ("bench --json no/such/folder.json", "cannot write no/such/folder.json"),
         ("bench --plot chart.txt", "must end in .png"),
         ("variants fft", "op is 'fft'"),
@@ -69,6 +84,70 @@ def test_shapes_and_layouts(text, strides):
     inputs = case.make_inputs("cpu")
     assert [each.stride() for each in inputs] == strides
     assert (case.ours(*inputs).shape, case.flops, case.moved_bytes) == ((2, 3), 60, 62)
+
+
+def test_trimul_shapes():
+    (case,) = suite_for(["TriMul:3x5, 16/8,mixed,hidden,bias"]).cases
+    x, mask, *weights = case.make_inputs("cpu")
+    assert (x.shape, x.dtype, mask.shape) == ((3, 5, 5, 16), torch.bfloat16, (3, 5, 5))
+    assert {each.dtype for each in weights} == {torch.float32} and weights[-2].shape == (8, 16)
+
+
+def test_trimuls_floor_is_that_of_three_kernels():
+    size = 1024 * 1024 * 128 * 2  # of x, and of each of a, b and t
+    floor = speed.floor(cases.case("trimul:1024"), devices.described("H100"))
+    assert floor == pytest.approx(1e6 * (6 * size / 3.0e12 + 1024 * size / 790e12), rel=0.01)
+
+
+@pytest.mark.parametrize("flags", ["", ",incoming,bias", ",hidden,residual,nomask", ",gpumode"])
+def test_trimuls_eager_peer_and_its_sampled_rows_follow_the_formula(monkeypatch, flags):
+    monkeypatch.setattr(eager, "_BLOCK_ELEMENTS", 1000)
+    shape, rows = Shape.parse(f"trimul:2x11,16/8{flags}"), torch.tensor([0, 4, 10])
+    inputs = shape.make_inputs("cpu")
+    call = dict(zip(["x", "mask", *trimul_oracle.PARAMETERS], inputs, strict=True))
+    exact = trimul_oracle.exact(call | shape.options | {"direction": shape.direction})
+    wide = [None if each is None else each.double() for each in inputs]
+    torch.testing.assert_close(eager.update(shape, *wide), exact)
+    torch.testing.assert_close(eager.rows_of_update(shape, rows, inputs, True), exact[:, rows])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(cases.case(f"trimul:12,32,{words}") for words in ("mixed", "autocast", "gpumode,cauchy")),
+        cases.against_ours_without("inplace", "trimul:60,16,incoming,residual"),
+        cases.against_neighbour("trimul:15,32", "trimul:16,32"),
+    ],
+    ids=lambda case: case.label,
+)
+def test_trimuls_cases_on_the_cpu(case):
+    inputs = case.make_inputs("cpu")
+    with case.switches("cpu"):
+        assert check_case(case, inputs)["accurate"]
+        assert case.peer(*inputs).dtype == case.ours(*inputs).dtype
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_the_benchmarked_layer_makes_our_plain_call():
+    pytest.importorskip("transformers")
+    case = layer.case("trimul:12,32,incoming,bias")
+    inputs = case.make_inputs("cpu")
+    with case.switches("cpu"):
+        assert torch.equal(case.ours(*inputs), case.peer(*inputs))
+
+
+def test_a_pattern_names_suites():
+    assert list(suites_named(["trimul-gpu*", "host"])) == [
+        "trimul-gpumode",
+        "trimul-gpumode-tolerance",
+        "host",
+    ]
+
+
+def test_a_missing_peer_says_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuequivariance_torch", None)
+    with pytest.raises(RuntimeError, match="pip install cuequivariance-torch"):
+        packages.versions(SUITES["trimul"].packages)
 
 
 def test_the_accuracy_rule_can_fail():
@@ -92,7 +171,7 @@ def test_table_and_plot(tmp_path):
 @pytest.mark.gpu
 def test_the_demo(capsys):
     assert main(["demo"]) == 0
-    assert capsys.readouterr().out.count(" yes ") == len(gemm.DEMO)
+    assert capsys.readouterr().out.count(" yes ") == sum(map(len, DEMO.values()))
 
 
 @pytest.mark.gpu
@@ -114,3 +193,28 @@ def test_tune(tmp_path, monkeypatch, flags, source):
     assert main(["tune", "200x264x328,nn", *flags]) == 0
     selector.forget()
     assert ck.explain(ck.matmul, *gemm.case("200x264x328,nn").make_inputs("cuda")).source == source
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("flags", "source"), [([], "cache"), (["--ship"], "shipped")])
+def test_tune_stores_trimuls_contraction_too(tmp_path, monkeypatch, flags, source):
+    if flags and native.build().starter:
+        pytest.skip("--ship needs every variant")
+    monkeypatch.setattr(shipped, "FOLDER", tmp_path / "tables")
+    assert main(["tune", "trimul:75,64,fp16", "trimul:150,64,inplace", *flags]) == 0
+    selector.forget()
+    case = cases.case("trimul:75,64,fp16")
+    explanation = case.ask(ck.explain, case.make_inputs("cuda"))
+    assert {each.source for each in (explanation, *explanation.parts)} == {source}
+
+
+@pytest.mark.gpu
+def test_bench_runs_each_suite_by_its_own_method(tmp_path, monkeypatch):
+    columns = {"loop": "host_us", "inplace": "memory", "gpumode-tolerance": "share_of_tolerance"}
+    for name in columns:
+        small = dataclasses.replace(SUITES[f"trimul-{name}"], cases=[cases.case("trimul:75,tf32")])
+        monkeypatch.setitem(SUITES, f"small-{name}", small)
+    assert main(["bench", "small-*", "--each", str(tmp_path)]) == 0
+    for name, column in columns.items():
+        (row,) = json.loads((tmp_path / f"small-{name}.json").read_text())["rows"]
+        assert row[column] > 0 and row["accurate"]

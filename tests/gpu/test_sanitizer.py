@@ -3,18 +3,37 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from tests.gpu.trimul_table import VARIANTS
 from tests.oracle import ROOT
 
+pytestmark = pytest.mark.gpu
 
-@pytest.mark.gpu
-def test_memcheck_is_clean_on_every_variant():
+CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
+
+
+def sanitized(tool, program, *arguments):
+    """What the program printed, if the tool found nothing."""
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit, on PATH")
-    sanitizer = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1"]
-    program = [sys.executable, "-m", "tests.gpu.launch_all"]
-    result = subprocess.run(
-        sanitizer + program, cwd=ROOT, capture_output=True, text=True, check=False
-    )
-    assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-5000:]
-    assert "matmul_tile: " in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    command = [*sanitizer, sys.executable, "-m", f"tests.gpu.{program}", *arguments]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    is_clean = result.returncode == 0 and CLEAN[tool] in result.stdout
+    assert is_clean, result.stdout[:5000] + result.stdout[5000:][-2000:] + result.stderr[-5000:]
+    return result.stdout
+
+
+def test_memcheck_is_clean_on_every_matmul_variant():
+    assert "matmul_tile: " in sanitized("memcheck", "launch_all")
+
+
+@pytest.mark.parametrize("tool", CLEAN)
+@pytest.mark.parametrize("schedule", sorted({variant.schedule for variant in VARIANTS}))
+def test_every_trimul_variant_is_clean(tool, schedule):
+    variants = [variant for variant in VARIANTS if variant.schedule == schedule]
+    if variants[0].architecture == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    printed = sanitized(tool, "launch_trimul", *(variant.name for variant in variants))
+    assert all(f"{variant.name}: " in printed for variant in variants)

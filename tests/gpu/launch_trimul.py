@@ -1,0 +1,69 @@
+"""Launches trimul's variants down each of their paths: a program to run under compute-sanitizer.
+
+    python -m tests.gpu.launch_trimul [TEXT...]
+
+With TEXT, it runs the variants whose names hold any. Inputs are made and results are checked on
+the CPU, since the sanitizer makes PyTorch's kernels very slow. Each tensor is an allocation of its
+own, with no padding, so an overrun shows.
+"""
+
+import functools
+import json
+import os
+import sys
+
+os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+
+import torch
+
+import cudakern as ck
+from cudakern.bench.report import provenance
+from tests.gpu.trimul_table import VARIANTS, settings_of, widths_of, works_in_place
+from tests.trimul_oracle import assert_accurate, eager, exact, random_call, run, tensors_of
+
+# N, the batch, which widths, the rest of the call, and the arguments of a Hopper variant.
+CALLS = [
+    (16, (), "full", {"residual": True}, "transpose=0"),
+    (11, (2,), "ragged", {"direction": "incoming", "gate": "hidden"}, "transpose=1"),
+    (5, (3,), "ragged", {"mask": None, "p_in_bias": None, "norm_out_weight": None}, ""),
+    # Two blocks in place, the first with more tiles of pixels than an H100 has SMs.
+    (131, (), "narrow", {"inplace": True, "residual": True}, ""),
+]
+
+
+@functools.cache
+def problem(index, setting, widths):
+    """A call on the CPU, with PyTorch's result and the exact one."""
+    n, batch, _, keywords, _ = CALLS[index]
+    call = random_call("cpu", setting, n, *widths, batch, **keywords)
+    return call, eager(call), exact(call)
+
+
+def launch(variant, index):
+    *_, kind, _, arguments = CALLS[index]
+    settings = settings_of(variant)
+    widths = dict(zip(("full", "ragged"), widths_of(variant), strict=True)).get(kind, (16, 8))
+    call, pytorchs, truth = problem(index, settings[index % len(settings)], widths)
+    call = call | {name: each.cuda() for name, each in tensors_of(call).items()}
+    if call.get("inplace") and not works_in_place(variant, call):
+        call["inplace"] = False
+    name = f"{variant.name} {arguments}".strip() if variant.architecture == "sm90" else variant.name
+    with ck.tuning("off"), ck.force(name):
+        assert_accurate(run(call).cpu(), pytorchs, truth, f"{name} {CALLS[index]}")
+
+
+def main(texts):
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # the calls are small, and several of these programs may run at once
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    print(json.dumps(provenance()))
+    for variant in VARIANTS:
+        is_named = not texts or any(text in variant.name for text in texts)
+        if is_named and (is_hopper or variant.architecture == "portable"):
+            for index in range(len(CALLS)):
+                launch(variant, index)
+            print(f"{variant.name}: {len(CALLS)} calls right", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

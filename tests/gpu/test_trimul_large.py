@@ -1,0 +1,67 @@
+"""trimul's memory, and sizes that overflow 32-bit offsets and grid limits."""
+
+import contextlib
+
+import pytest
+import torch
+
+import cudakern as ck
+from cudakern.bench import memory
+from cudakern.bench.trimul import cases
+from tests.trimul_oracle import (
+    assert_accurate,
+    check,
+    random_call,
+    untuned,  # noqa: F401
+)
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _leaves_the_card_to_others():
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.mark.large
+def test_more_than_two_billion_elements(hopper):
+    """By sampled rows, the first and last among them. One test, to hold one such x at a time."""
+    for text in ("4100", "4100,incoming,bias", "4100,inplace", "4100,incoming,inplace,fp16"):
+        case = cases.case(f"trimul:{text}")
+        assert_accurate(*case.samples(case.make_inputs("cuda"))[:3], text)
+        torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize(("name", "c"), [(None, 16), (None, 12), ("trimul_plain", 16)])
+def test_more_batch_items_than_a_grid_dimension(name, c):
+    with ck.force(name) if name else contextlib.nullcontext():
+        check(random_call("cuda", n=2, c=c, batch=(66_000,)))
+
+
+@pytest.mark.parametrize("setting", ["bf16", "fp16", "tf32", "fp32"])
+def test_long_sums_are_as_accurate_as_pytorchs(setting):
+    case = cases.case(f"trimul:1201,64,{setting},bias")
+    with case.switches("cuda"):
+        assert_accurate(*case.samples(case.make_inputs("cuda"))[:3], setting)
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes_of_x"),
+    [
+        ("512", 3.1),
+        ("701,incoming,fp16", 3.1),
+        ("512,256", 3.1),
+        ("2048,inplace", 1.5),
+        ("2048,inplace,incoming", 1.5),
+    ],
+)
+def test_peak_memory(hopper, text, sizes_of_x):
+    case = cases.case(f"trimul:{text}")
+    assert memory.peak(case.ours, case.make_inputs("cuda")) <= sizes_of_x

@@ -1,0 +1,59 @@
+"""What each trimul variant is for, read from its row of the table."""
+
+import functools
+
+import cudakern as ck
+from cudakern import native
+from cudakern.ops.explain import query_of_call
+from cudakern.selection.choice import Choice
+from tests.trimul_oracle import SETTINGS, run
+
+VARIANTS = ck.variants("trimul")
+
+_SERVED = {
+    "_bf16_": ["bf16", "autocast-bf16", "mixed", "bfloat16"],
+    "_f16_": ["fp16", "tf32", "autocast-fp16"],
+    "_f16x2_": ["ieee"],
+    "_plain": list(SETTINGS),
+}
+
+
+def settings_of(variant):
+    (served,) = [names for word, names in _SERVED.items() if word in variant.name]
+    return [name for name in served if SETTINGS[name][0] in variant.dtypes]
+
+
+def takes_any_view(variant):
+    return variant.schedule not in ("fused", "stored")
+
+
+def widths_of(variant):
+    """(C, H) that fill its steps, and (C, H) that leave them ragged."""
+    if takes_any_view(variant):
+        return (192, 160) if variant.architecture == "sm90" else (32, 64), (100, 72)
+    _, c, h = variant.tile
+    return (c, h), (c - 24, h - 8)
+
+
+def query_of(call):
+    return run(call, functools.partial(query_of_call, ck.trimul))
+
+
+def accepted(variant, call, argument, values=range(1, 9)):
+    """Those values of a run-time argument with which it takes this call."""
+    query = query_of(call)
+
+    def fits(value):
+        try:
+            query.plan(Choice.of(variant.name, {argument: value}))
+        except native.core.Refusal:
+            return False
+        return True
+
+    return [value for value in values if fits(value)]
+
+
+def works_in_place(variant, call):
+    """Blocks that share a tile of pixels would overwrite the x that the others recompute from."""
+    plain = call | {"inplace": False}
+    return variant.schedule != "fused" or bool(accepted(variant, plain, "emit_parts", [1]))
