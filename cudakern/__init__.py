@@ -4,9 +4,23 @@ from cudakern import nn
 from cudakern.nn.convert import accelerate
 from cudakern.ops.explain import explain
 from cudakern.ops.matmul import linear, matmul
+from cudakern.ops.trimul import trimul
 from cudakern.selection.registry import variants
 from cudakern.selection.settings import force, tuning
 
 __version__ = "0.1.0"
 
-__all__ = ["accelerate", "explain", "force", "linear", "matmul", "nn", "tuning", "variants"]
+triangle_multiplicative_update = trimul  # cuEquivariance's name for it
+
+__all__ = [
+    "accelerate",
+    "explain",
+    "force",
+    "linear",
+    "matmul",
+    "nn",
+    "triangle_multiplicative_update",
+    "trimul",
+    "tuning",
+    "variants",
+]

@@ -10,7 +10,10 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_report_header():
-    build = native.build()
+    try:
+        build = native.build()
+    except RuntimeError as error:  # tests on CPU tensors run all the same
+        return str(error)
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     variants = "the starter set" if build.starter else "all variants"
     return f"cudakern: {variants} for {build.targets}, digests {build.digests}; {gpu}"

@@ -13,19 +13,28 @@ def alike_tensors(op: str, dtypes: Collection[torch.dtype], **tensors: Any) -> N
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         _dense_tensor(op, name, tensor)
-        if tensor.device != first.device:
-            raise ValueError(
-                f"{op}: {name} is on {tensor.device} and {first_name} on {first.device}; "
-                "they must be on one device"
-            )
-        if tensor.dtype not in dtypes:
-            accepted = ", ".join(str(dtype) for dtype in dtypes)
-            raise TypeError(f"{op}: {name} has dtype {tensor.dtype}; it must be one of {accepted}")
+        same_device(op, name, tensor, first_name, first)
+        typed_tensor(op, name, tensor, dtypes)
         if tensor.dtype != first.dtype:
             raise TypeError(
                 f"{op}: {name} has dtype {tensor.dtype} and {first_name} has {first.dtype}; "
                 "they must have one dtype"
             )
+
+
+def typed_tensor(op: str, name: str, tensor: Any, dtypes: Collection[torch.dtype]) -> None:
+    _dense_tensor(op, name, tensor)
+    if tensor.dtype not in dtypes:
+        accepted = ", ".join(str(dtype) for dtype in dtypes)
+        raise TypeError(f"{op}: {name} has dtype {tensor.dtype}; it must be one of {accepted}")
+
+
+def same_device(op: str, name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    if tensor.device != first.device:
+        raise ValueError(
+            f"{op}: {name} is on {tensor.device} and {first_name} on {first.device}; "
+            "they must be on one device"
+        )
 
 
 def out_tensor(
@@ -38,17 +47,29 @@ def out_tensor(
         raise ValueError(f"{op}: out is on {out.device}; it must be with the inputs, on {device}")
     if tuple(out.shape) != shape:
         raise ValueError(f"{op}: out has shape {tuple(out.shape)}; it must have shape {shape}")
-    if out.numel() and _may_overlap_itself(out):
+    writable(op, "out", out)
+
+
+def writable(op: str, name: str, tensor: Tensor) -> None:
+    if tensor.numel() and _may_overlap_itself(tensor):
         raise ValueError(
-            f"{op}: out has strides {out.stride()} at shape {shape}, so its elements may share "
-            "memory; pass a contiguous tensor, or a slice or transpose of one"
+            f"{op}: {name} has strides {tensor.stride()} at shape {tuple(tensor.shape)}, so its "
+            "elements may share memory; pass a contiguous tensor, or a slice or transpose of one"
         )
 
 
-def not_differentiated(op: str, tensors: Sequence[Tensor]) -> None:
+def not_differentiated(op: str, option: str, tensors: Sequence[Tensor]) -> None:
     wants_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-    if wants_grad or any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
-        raise ValueError(f"{op}: out= has no gradient; leave it out, or call under no_grad()")
+    may_be_dual = forward_ad._current_level >= 0
+    if wants_grad or (
+        may_be_dual and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors)
+    ):
+        raise ValueError(f"{op}: {option} has no gradient; leave it out, or call under no_grad()")
+
+
+def one_item(batch: Tensor) -> Tensor:
+    """A stand-in for a batch item, to check its shape. The batch may be empty."""
+    return batch.new_empty(()).expand(batch.shape[1:])
 
 
 def is_writable_apart(out: Tensor, arguments: Sequence[object]) -> bool:

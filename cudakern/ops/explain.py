@@ -7,13 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from cudakern.ops import checks
 from cudakern.ops.launch import query_for
 from cudakern.ops.operator import OPERATORS
 from cudakern.selection import devices, settings
 from cudakern.selection.choice import Choice
 from cudakern.selection.query import Query
-from cudakern.selection.selector import select
+from cudakern.selection.selector import Selection, select
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,8 @@ class Explanation:
     """Why each of the others does not."""
     key: str
     """Calls with the same key share a stored choice."""
+    parts: list["Explanation"]
+    """The choices for what the variant hands to another family, such as TriMul's contraction."""
 
     def __str__(self) -> str:
         return "\n".join(
@@ -40,6 +41,10 @@ class Explanation:
                 *(f"  {name}" for name in self.candidates),
                 *(["refused:"] if self.refused else []),
                 *(f"  {name} {reason}" for name, reason in self.refused.items()),
+                *(
+                    f"part ({part.source}): {Choice.of(part.chosen, part.arguments)}"
+                    for part in self.parts
+                ),
             ]
         )
 
@@ -53,7 +58,10 @@ def explain(
     tensors' own GPU, or an H100 for CPU and meta tensors.
     """
     query = query_of_call(function, *args, gpu=gpu, **kwargs)
-    selection = select(query, settings.current())
+    return _explanation(query, select(query, settings.current()))
+
+
+def _explanation(query: Query, selection: Selection) -> Explanation:
     return Explanation(
         selection.choice.variant,
         dict(selection.choice.arguments),
@@ -61,6 +69,7 @@ def explain(
         list(dict.fromkeys(choice.variant for _, choice in query.ranking)),
         query.refusals,
         f"{query.key.gpu}: {query.key.problem}",
+        [_explanation(*part) for part in selection.parts],
     )
 
 
@@ -74,15 +83,9 @@ def query_of_call(
         raise TypeError(f"explain: function is {function!r}; it must be one of {known}")
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
-    out = call.arguments.pop("out", None)
-    arguments = tuple(call.arguments.values())
-    if out is None and isinstance(arguments[0], Tensor):
-        arguments = operator.autocast(arguments)
-    shape, dtype = operator.output(*arguments)
+    arguments, out = operator.bind(dict(call.arguments))
+    operator.output(*arguments)
     where = arguments[0].device
-    if out is not None:
-        checks.out_tensor(operator.name, out, shape, dtype, where)
-        out = out if checks.is_writable_apart(out, arguments) or out.is_meta else None
     is_present = gpu is None and where.type == "cuda"
     device = devices.present(where.index) if is_present else devices.described(gpu or "H100")
     return query_for(operator, arguments, device, out)

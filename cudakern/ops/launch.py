@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from cudakern.ops.operator import Operator
 
 _ALIGNMENT = 16  # bytes; no kernel asks for more
+
+
+allows_tf32: Callable[[], bool] = torch._C._get_cublas_allow_tf32
+if hasattr(torch._C, "_get_fp32_precision_getter"):  # the older switch raises once this one is set
+
+    def allows_tf32() -> bool:
+        return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 class View(NamedTuple):
@@ -68,7 +75,7 @@ def query_for(
 def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = None) -> Tensor:
     """Run an op on its tensors' current stream. This is most of a call's host time."""
     active = settings.current()
-    signature: list[object] = [operator, active, torch._C._get_deterministic_algorithms()]
+    signature = [operator, active, torch._C._get_deterministic_algorithms(), operator.switches()]
     addresses = [0] * operator.address_count
     for index, each in enumerate(arguments if out is None else (*arguments, out)):
         if each is not None and isinstance(each, Tensor):
@@ -113,7 +120,7 @@ def _prepare(
     for tensor, address in zip(arguments[: operator.tensor_count], addresses, strict=False):
         if tensor is not None and tensor.numel() and not address:
             raise ValueError(f"{operator.name}: an input's memory has been freed")
-    _, _, plan, final = select(query, active, addresses)
+    _, _, plan, final, _ = select(query, active, addresses)
     prepared = _Prepared(output, device, device.index, plan, plan.workspace_bytes)
     if final:
         prepared_calls.put(key, prepared)

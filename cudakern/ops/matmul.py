@@ -116,7 +116,7 @@ class _Matmul(Operator):
         self, dims: Sequence[int | None], a: Tensor, b: Tensor, out_dtype: torch.dtype | None
     ) -> tuple[Tensor, int]:
         a, b = _batch_first(a, dims[0]), _batch_first(b, dims[1])
-        shape, _ = self.output(_one_item(a), _one_item(b), out_dtype)
+        shape, _ = self.output(checks.one_item(a), checks.one_item(b), out_dtype)
         a = a.unsqueeze(-2) if a.dim() == 2 else a
         b = b.unsqueeze(-1) if b.dim() == 2 else b
         rank = max(a.dim(), b.dim())
@@ -191,7 +191,9 @@ class _Linear(Operator):
         x, weight = _batch_first(x, dims[0]), _batch_first(weight, dims[1])
         bias = None if bias is None else _batch_first(bias, dims[2])
         shape, _ = self.output(
-            _one_item(x), _one_item(weight), None if bias is None else _one_item(bias)
+            checks.one_item(x),
+            checks.one_item(weight),
+            None if bias is None else checks.one_item(bias),
         )
         result = matmul(x.reshape(x.shape[0], math.prod(shape[:-1]), x.shape[-1]), weight.mT)
         result = result if bias is None else result + bias.unsqueeze(1)
@@ -234,8 +236,3 @@ def _summed_product(left: Tensor, right: Tensor, batch: tuple[int, ...]) -> Tens
 
 def _batch_first(tensor: Tensor, dim: int | None) -> Tensor:
     return tensor.unsqueeze(0) if dim is None else tensor.movedim(dim, 0)
-
-
-def _one_item(batch: Tensor) -> Tensor:
-    """A stand-in for a batch item, to check its shape. The batch may be empty."""
-    return batch.new_empty(()).expand(batch.shape[1:])

@@ -78,6 +78,9 @@ class Operator(ABC):
     def vmap(self, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
         """The result for inputs that are batched along `dims`, and its batch dimension."""
 
+    switches: Callable[[], object] = type(None)
+    """Reads those of PyTorch's global settings on which `problem` depends."""
+
     def __init__(self) -> None:
         _library.define(self.name + self.schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.registered = getattr(torch.ops.cudakern, self.name).default
@@ -116,7 +119,7 @@ class Operator(ABC):
         """The `out=` form. As in PyTorch, it has no derivative and ignores autocast."""
         checks.out_tensor(self.name, out, *self.output(*arguments), arguments[0].device)
         tensors = [each for each in (*arguments, out) if isinstance(each, Tensor)]
-        checks.not_differentiated(self.name, tensors)
+        checks.not_differentiated(self.name, "out=", tensors)
         if out.is_cuda and _is_plain(tensors) and checks.is_writable_apart(out, arguments):
             torch.autograd.graph.increment_version(out)
             return launch(self, arguments, out)
@@ -124,6 +127,27 @@ class Operator(ABC):
             return out
         with torch.autocast(out.device.type, enabled=False):
             return out.copy_(self.call(*arguments))
+
+    def call_in_place(self, *arguments: Any) -> Tensor:
+        """Write the result over the first argument. The op must be one whose kernels allow that."""
+        self.output(*arguments)
+        x: Tensor = arguments[0]
+        tensors = [each for each in arguments if isinstance(each, Tensor)]
+        checks.writable(self.name, self._parameters[0].name, x)
+        checks.not_differentiated(self.name, "inplace=True", tensors)
+        if x.is_cuda and _is_plain(tensors) and checks.is_writable_apart(x, tensors[1:]):
+            torch.autograd.graph.increment_version(x)
+            return launch(self, self.autocast(arguments), x)
+        return x.copy_(self.call(*arguments))
+
+    def bind(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], Tensor | None]:
+        """For the public function's arguments: those of the launch, and the tensor it writes."""
+        out = named.pop("out", None)
+        arguments = tuple(named.values())
+        if out is None:
+            return self.autocast(arguments) if isinstance(arguments[0], Tensor) else arguments, None
+        checks.out_tensor(self.name, out, *self.output(*arguments), arguments[0].device)
+        return arguments, out if checks.is_writable_apart(out, arguments) or out.is_meta else None
 
     def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """Cast as autocast does for PyTorch's matrix products."""

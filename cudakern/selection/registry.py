@@ -39,6 +39,8 @@ class Family:
     """The traits that are sizes, and share a choice with their neighbours."""
     estimate: Callable[[Variant, Mapping[str, int], Traits, Device], float]
     """The cost model: microseconds for a variant with these run-time arguments."""
+    is_raced: Callable[[Traits], bool] = lambda _: True
+    """Whether a problem's candidates may be measured."""
 
 
 FAMILIES: dict[str, Family] = {}

@@ -28,6 +28,8 @@ class Selection(NamedTuple):
     plan: native.core.Plan
     final: bool = True
     """False if a later call should try to measure."""
+    parts: tuple[tuple[Query, Selection], ...] = ()
+    """The problems that the variant hands to other families, and what was chosen for them."""
 
 
 def select(query: Query, settings: Settings, addresses: Sequence[int] | None = None) -> Selection:

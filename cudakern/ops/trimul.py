@@ -1,0 +1,241 @@
+"""`trimul`: AlphaFold's triangle multiplicative update."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cudakern import native
+from cudakern.ops import checks, recompute, trimul_checks
+from cudakern.ops.launch import View, allows_tf32
+from cudakern.ops.matmul import linear, matmul
+from cudakern.ops.operator import Operator
+from cudakern.ops.trimul_cost import estimate
+from cudakern.reference import trimul as reference
+from cudakern.reference.trimul import Weights
+from cudakern.selection.registry import Family, register_family
+
+FAMILY = register_family(
+    Family(
+        "trimul",
+        ("trimul",),
+        bucketed=("batch", "n"),
+        estimate=estimate,
+        # A race needs an output of its own, which is the memory that these calls lack.
+        is_raced=lambda traits: not traits["frugal"],
+    )
+)
+
+_NARROW = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_NAMES = {dtype: name for name, dtype in _NARROW.items()}
+_TENSORS = 2 + len(Weights._fields)
+
+
+def trimul(
+    x: Tensor,
+    direction: str = "outgoing",
+    mask: Tensor | None = None,
+    norm_in_weight: Tensor | None = None,
+    norm_in_bias: Tensor | None = None,
+    p_in_weight: Tensor | None = None,
+    p_in_bias: Tensor | None = None,
+    g_in_weight: Tensor | None = None,
+    g_in_bias: Tensor | None = None,
+    norm_out_weight: Tensor | None = None,
+    norm_out_bias: Tensor | None = None,
+    p_out_weight: Tensor | None = None,
+    p_out_bias: Tensor | None = None,
+    g_out_weight: Tensor | None = None,
+    g_out_bias: Tensor | None = None,
+    eps: float = 1e-5,
+    precision: object = None,
+    *,
+    gate: str = "output",
+    residual: bool = False,
+    inplace: bool = False,
+) -> Tensor:
+    """The triangle multiplicative update of `x` [..., N, N, C], with a hidden width of H.
+
+        z    = LayerNorm_in(x)
+        a, b = split(mask * sigmoid(g_in(z)) * p_in(z))         # p_in, g_in: [2H, C]
+        t    = sum_k a[i,k] * b[j,k], or for "incoming" sum_k a[k,i] * b[k,j]
+        y    = sigmoid(g_out(z)) * p_out(LayerNorm_out(t))      # gate="output"; g_out: [C, C]
+        y    = p_out(sigmoid(g_out(z)) * LayerNorm_out(t))      # gate="hidden"; g_out: [H, C]
+
+    `precision` is for an fp32 `x`: "ieee", "tf32", "bfloat16", or None to follow PyTorch's TF32
+    switch. `residual` gives `x + y`. `inplace` writes the result over `x`, in the least memory,
+    and has no gradient.
+    """
+    weights = (
+        *(norm_in_weight, norm_in_bias, p_in_weight, p_in_bias, g_in_weight, g_in_bias),
+        *(norm_out_weight, norm_out_bias, p_out_weight, p_out_bias, g_out_weight, g_out_bias),
+        *(None, None, None, None),
+    )
+    return update(x, mask, weights, direction, eps, precision, gate, residual, inplace)
+
+
+def update(
+    x: Tensor,
+    mask: Tensor | None,
+    weights: Sequence[Tensor | None],
+    direction: str,
+    eps: float,
+    precision: object = None,
+    gate: str = "output",
+    residual: bool = False,
+    inplace: bool = False,
+) -> Tensor:
+    """`trimul` for layers, with `weights` as in `Weights`, so those of a and b may lie apart."""
+    arguments = (
+        x,
+        mask,
+        *weights,
+        *_options(x, direction, eps, precision, gate, residual, inplace),
+    )
+    return _trimul.call_in_place(*arguments) if inplace else _trimul.call(*arguments)
+
+
+def _options(
+    x: Any, direction: str, eps: float, precision: object, gate: str, residual: bool, inplace: bool
+) -> tuple[object, ...]:
+    trimul_checks.options(direction, eps, gate, residual=residual, inplace=inplace)
+    if precision is not None:
+        precision = trimul_checks.precision_named(precision)
+        precision = precision if getattr(x, "dtype", None) == torch.float32 else None
+    return direction, float(eps), precision, gate, residual, inplace
+
+
+class _Call(NamedTuple):
+    """The registered op's arguments, with the tensors or their `View`s."""
+
+    x: Any
+    mask: Any
+    weights: Weights
+    direction: str
+    eps: float
+    precision: str | None
+    """As in `trimul`; or "bfloat16" or "float16" for the update's dtype, whatever that of `x`."""
+    gate: str
+    residual: bool
+    frugal: bool
+    """Work by blocks, in an order that lets the result overwrite `x`, and give it x's dtype."""
+
+    @classmethod
+    def of(cls, arguments: Sequence[Any]) -> _Call:
+        x, mask, *weights = arguments[:_TENSORS]
+        return cls(x, mask, Weights(*weights), *arguments[_TENSORS:])
+
+    @property
+    def update_dtype(self) -> torch.dtype:
+        return _NARROW.get(self.precision or "") or self.x.dtype
+
+    @property
+    def result_dtype(self) -> Any:
+        if self.frugal:
+            return self.x.dtype
+        promoted = torch.promote_types(self.x.dtype, self.update_dtype)
+        return promoted if self.residual else self.update_dtype
+
+    def compute(self, dtype: torch.dtype, **products: Any) -> Tensor:
+        y = reference.trimul(*self[:5], self.gate, dtype=dtype, **products)
+        return (self.x + y if self.residual else y).to(self.result_dtype)
+
+
+class _Trimul(Operator):
+    name = "trimul"
+    schema = (
+        f"(Tensor x, Tensor? mask, {', '.join(f'Tensor? {name}' for name in Weights._fields)}, "
+        "str direction, float eps, str? precision, str gate, bool residual, bool frugal) -> Tensor"
+    )
+    family = FAMILY
+    switches = staticmethod(allows_tf32)
+
+    def bind(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], Tensor | None]:
+        tensors = [named.get(name) for name in ("x", "mask", *Weights._fields)]
+        names = ("x", "direction", "eps", "precision", "gate", "residual", "inplace")
+        arguments = (*tensors, *_options(*(named[name] for name in names)))
+        checks.typed_tensor("trimul", "x", named["x"], trimul_checks.DTYPES)
+        return self.autocast(arguments), named["x"] if named["inplace"] else None
+
+    def output(self, *arguments: Any) -> tuple[tuple[int, ...], torch.dtype]:
+        call = _Call.of(arguments)
+        trimul_checks.options(call.direction, call.eps, call.gate)
+        if call.precision not in (None, "ieee", "tf32", *_NARROW):
+            raise ValueError(
+                f"trimul: precision is {call.precision!r}; the registered op takes None, "
+                '"ieee", "tf32", "bfloat16" or "float16"'
+            )
+        trimul_checks.tensors(call.x, call.mask, call.weights, call.gate)
+        return tuple(call.x.shape), call.result_dtype
+
+    def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """No tensor is cast: the kernels read any float type, and round as they go."""
+        x = arguments[0]
+        backend = "cuda" if x.is_cuda else x.device.type
+        if backend == "meta" or x.dtype == torch.float64 or not torch.is_autocast_enabled(backend):
+            return tuple(arguments)
+        precision = _NAMES.get(torch.get_autocast_dtype(backend), arguments[-4])
+        return (*arguments[:-4], precision, *arguments[-3:])
+
+    def reference(self, *arguments: Any) -> Tensor:
+        call = _Call.of(arguments)
+        return call.compute(torch.promote_types(call.x.dtype, torch.float32))
+
+    def problem(self, out: View, *arguments: Any) -> native.core.Problem:
+        call = _Call.of(arguments)
+        is_tf32 = allows_tf32() if call.precision is None else call.precision == "tf32"
+        options = {
+            "incoming": call.direction == "incoming",
+            "eps": call.eps,
+            "bf16": call.update_dtype == torch.bfloat16,
+            "f16": call.update_dtype == torch.float16,
+            "tf32": call.update_dtype == torch.float32 and is_tf32,
+            "hidden_gate": call.gate == "hidden",
+            "residual": call.residual,
+            "frugal": call.frugal,
+        }
+        inputs = [None if view is None else view.for_core() for view in arguments[:_TENSORS]]
+        return native.core.Problem([*inputs, out.for_core(written=True)], options)
+
+    def save(
+        self, needed: Sequence[bool], *arguments: Any
+    ) -> tuple[Sequence[Tensor | None], Sequence[object]]:
+        return arguments[:_TENSORS], arguments[_TENSORS:]
+
+    def backward(
+        self, grad: Tensor, needed: Sequence[bool], *saved: Any
+    ) -> tuple[Tensor | None, ...]:
+        return recompute.backward(_composed, grad, needed[:_TENSORS], saved)
+
+    def jvp(self, tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
+        return recompute.jvp(_composed, tangents, arguments)
+
+    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
+        batched = {i: arguments[i].movedim(dim, 0) for i, dim in enumerate(dims) if dim is not None}
+        size = len(next(iter(batched.values())))
+
+        def item(take: Callable[[Tensor], Tensor]) -> list[Any]:
+            return [take(batched[i]) if i in batched else each for i, each in enumerate(arguments)]
+
+        shape, dtype = self.output(*item(checks.one_item))
+        if max(batched) > 1:  # each item has weights of its own
+            results = [self.call(*item(itemgetter(index))) for index in range(size)]
+            empty = arguments[0].new_empty((0, *shape), dtype=dtype)
+            return torch.stack(results) if results else empty, 0
+        x, mask, *rest = item(lambda batch: batch)
+        if 1 in batched:
+            mask = mask[(slice(None), *[None] * (len(shape) - mask.dim()))]
+        return self.call(x.expand(size, *shape), mask, *rest), 0
+
+
+_trimul = _Trimul()
+
+
+def _composed(*arguments: Any) -> Tensor:
+    """The op from differentiable pieces, with the products on the matmul family's kernels."""
+    call = _Call.of(arguments)
+    return call.compute(call.update_dtype, linear=linear, matmul=matmul)

@@ -1,0 +1,117 @@
+"""What `trimul` accepts: its options' spellings, and its tensors' shapes."""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cudakern.ops import checks
+from cudakern.reference.trimul import Weights
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_MASK_DTYPES = (*DTYPES, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+_PRECISIONS = {
+    "none": None,
+    "default": None,
+    "ieee": "ieee",
+    "tf32x3": "ieee",
+    "tf32": "tf32",
+    "bfloat16": "bfloat16",
+    "bf16": "bfloat16",
+}
+_NUMBERED = ("none", "default", "tf32", "tf32x3", "ieee", "mxfp8", "bfloat16")
+"""cuEquivariance's enum, from -1 up. Its callers may pass a member's value too."""
+
+
+def precision_named(precision: object) -> str | None:
+    """One of None, "ieee", "tf32" and "bfloat16"."""
+    if isinstance(precision, enum.Enum):
+        name = precision.name.lower()
+    elif isinstance(precision, str):
+        name = precision.lower()
+    elif type(precision) is int:
+        name = _NUMBERED[precision + 1] if -1 <= precision < len(_NUMBERED) - 1 else ""
+    else:
+        raise TypeError(f"trimul: precision is {precision!r}; it must be a string or None")
+    if name not in _PRECISIONS:
+        refusal = "MXFP8 is not supported, and " if name == "mxfp8" else ""
+        raise ValueError(
+            f"trimul: precision is {precision!r}; {refusal}it must be None, "
+            '"ieee", "tf32x3", "tf32" or "bfloat16"'
+        )
+    return _PRECISIONS[name]
+
+
+def options(direction: object, eps: Any, gate: object, **flags: object) -> None:
+    if direction not in ("outgoing", "incoming"):
+        raise ValueError(f'trimul: direction is {direction!r}; it must be "outgoing" or "incoming"')
+    if gate not in ("output", "hidden"):
+        raise ValueError(f'trimul: gate is {gate!r}; it must be "output" or "hidden"')
+    if not isinstance(eps, (float, int)) or isinstance(eps, bool):
+        raise TypeError(f"trimul: eps is {eps!r}; it must be a float")
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"trimul: eps is {eps!r}; it must be finite, and 0 or more")
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"trimul: {name} is {flag!r}; it must be True or False")
+
+
+def tensors(x: Tensor, mask: Tensor | None, weights: Weights, gate: str) -> None:
+    checks.typed_tensor("trimul", "x", x, DTYPES)
+    if x.dim() < 3 or x.shape[-3] != x.shape[-2] or x.shape[-1] == 0:
+        raise ValueError(
+            f"trimul: x has shape {tuple(x.shape)}; it must be [..., N, N, C], with C from 1 up"
+        )
+    for name, tensor in (("mask", mask), *zip(Weights._fields, weights, strict=True)):
+        if tensor is not None:
+            checks.typed_tensor("trimul", name, tensor, _MASK_DTYPES if name == "mask" else DTYPES)
+            checks.same_device("trimul", name, tensor, "x", x)
+    if mask is not None and not _broadcasts(mask.shape, x.shape[:-1]):
+        raise ValueError(
+            f"trimul: mask has shape {tuple(mask.shape)}; it must broadcast to "
+            f"{tuple(x.shape[:-1])}, the shape of x without its channels"
+        )
+    _weight_shapes(weights, x.shape[-1], gate)
+
+
+def _weight_shapes(weights: Weights, c: int, gate: str) -> None:
+    is_apart = any(each is not None for each in weights[-4:])
+    for name in ("p_in", "g_in", "p_out", "g_out", *(("p_b", "g_b") if is_apart else ())):
+        if getattr(weights, f"{name}_weight") is None:
+            raise ValueError(f"trimul: {name}_weight is None; every projection needs its weight")
+
+    assert weights.p_in_weight is not None
+    found, halves = tuple(weights.p_in_weight.shape), 1 if is_apart else 2
+    if len(found) != 2 or found[0] == 0 or found[0] % halves or found[1] != c:
+        raise ValueError(
+            f"trimul: p_in_weight has shape {found}; it must be [{'H' if is_apart else '2H'}, {c}] "
+            f"for an x of {c} channels, with H from 1 up"
+        )
+    h = found[0] // halves
+    shapes = {
+        "norm_in": (c,),
+        "p_in": found,
+        "g_in": found,
+        "norm_out": (h,),
+        "p_out": (c, h),
+        "g_out": (c if gate == "output" else h, c),
+        "p_b": found,
+        "g_b": found,
+    }
+    for name, tensor in zip(Weights._fields, weights, strict=True):
+        layer, _, kind = name.rpartition("_")
+        shape = shapes[layer] if kind == "weight" else shapes[layer][:1]
+        if tensor is not None and tuple(tensor.shape) != shape:
+            raise ValueError(
+                f"trimul: {name} has shape {tuple(tensor.shape)}; with C = {c}, H = {h} and "
+                f'gate="{gate}" it must be {shape}'
+            )
+
+
+def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size == full or size == 1 for size, full in pairs)

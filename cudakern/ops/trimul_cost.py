@@ -1,0 +1,50 @@
+"""The trimul family's cost model: the bytes and the arithmetic of its three stages.
+
+It is not fitted. Few variants accept any one call, and it need only put them in order and leave
+the hopeless ones out of a race.
+"""
+
+from collections.abc import Mapping
+
+from cudakern.selection.devices import Device
+from cudakern.selection.registry import Traits, Variant
+
+_LAUNCHES_US = 8
+_FLOPS_PER_SM = 5e12
+_PLAIN_FLOPS_PER_SM = 3e10
+_L2_BYTES_PER_SM = 4e10
+_STEP_ROWS = 64  # of the weights, for each wgmma
+
+
+def estimate(
+    variant: Variant, arguments: Mapping[str, int], traits: Traits, device: Device
+) -> float:
+    batch, n, c, h = (int(traits[name]) for name in ("batch", "n", "c", "h"))
+    pixels = batch * n * n
+    gates = h if traits["gate"] == "hidden" else c
+    if variant.architecture == "portable":
+        flops = 2 * pixels * ((4 * h + gates) * c + (c + n) * h)
+        return 4 * _LAUNCHES_US + 1e6 * flops / (_PLAIN_FLOPS_PER_SM * device.sm_count)
+
+    # The least time for a pixel's bytes through memory, its bytes through L2, and its products.
+    def stage(moved: float, reread: float, products: float) -> float:
+        on_chip = max(reread / _L2_BYTES_PER_SM, 2 * products / _FLOPS_PER_SM) / device.sm_count
+        # The lesser limit counts a little, which favours the variant with the least padding.
+        return max(moved / device.bytes_per_second, on_chip) + 0.1 * on_chip
+
+    x_bytes = c * (4 if traits["dtype"] == "float32" else 2)
+    is_fused, is_streamed = variant.schedule == "fused", variant.schedule == "streamed"
+    _, padded_c, padded_h = (0, c, h) if is_streamed else variant.tile
+    stored = 0 if is_fused else gates
+    x_reads = (4 * h + stored) / _STEP_ROWS if is_streamed else arguments["project_parts"]
+    t_reads = c / _STEP_ROWS if is_streamed else arguments["emit_parts"]
+    emit_bytes = 2 * h + (x_bytes if is_fused else 2 * gates)
+    seconds = (
+        stage(x_bytes + 4 * h + 2 * stored, x_bytes * x_reads, padded_c * (4 * h + stored))
+        + stage(6 * h, 0, n * h)
+        + stage(
+            emit_bytes + x_bytes, emit_bytes * t_reads, padded_h * c + padded_c * (gates - stored)
+        )
+    )
+    is_across = arguments["transpose"] != (traits["x"] == "columns")
+    return _LAUNCHES_US + 1e6 * pixels * seconds * (1.02 if is_across else 1)
