@@ -1,5 +1,6 @@
-"""Layers that run on cudakern's kernels, with the parameters of their PyTorch twins."""
+"""Layers that run on cudakern's kernels."""
 
 from cudakern.nn.linear import Linear
+from cudakern.nn.trimul import TriangleMultiplication
 
-__all__ = ["Linear"]
+__all__ = ["Linear", "TriangleMultiplication"]

@@ -5,28 +5,36 @@ from typing import TypeVar
 
 import torch
 
-from cudakern.nn import linear
+from cudakern.nn import folding, linear
 
 _log = logging.getLogger("cudakern")
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 # Each converts a module in place and returns True, or says why not, or returns False if the module
 # is not of its kind.
-_ADOPTERS = (linear.adopt,)
+_ADOPTERS = {"linear": linear.adopt, "trimul": folding.adopt}
 
 
-def accelerate(model: _Model) -> _Model:
+def accelerate(model: _Model, *, only: str | None = None) -> _Model:
     """Convert the supported layers of `model` in place, and return it.
 
-    Parameters, `state_dict` keys, hooks and tied weights stay as they are. The logger "cudakern"
-    tells, at level INFO, which layers were left alone and why.
+    `only` limits that to the layers of one op: "linear" or "trimul". Parameters, `state_dict` keys,
+    hooks and tied weights stay as they are. The logger "cudakern" tells, at level INFO, which
+    layers were left alone and why.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"accelerate: model is a {type(model).__name__}; it must be a nn.Module")
+    adopters = [adopt for op, adopt in _ADOPTERS.items() if only in (None, op)]
+    if not adopters:
+        accepted = ", ".join(f'"{op}"' for op in _ADOPTERS)
+        raise ValueError(f"accelerate: only is {only!r}; it must be {accepted} or None")
     converted = 0
+    fused: set[int] = set()  # sublayers whose work their parent's kernels do
     for name, module in model.named_modules():
-        outcome = next((result for adopt in _ADOPTERS if (result := adopt(module))), False)
-        if isinstance(outcome, str):
+        outcome = next((result for adopt in adopters if (result := adopt(module))), False)
+        if isinstance(module, folding.Accelerated):
+            fused.update(map(id, module.children()))
+        if isinstance(outcome, str) and id(module) not in fused:
             _log.info("accelerate left %s alone: %s", name or "the model", outcome)
         converted += outcome is True
     _log.info("accelerate converted %d layers", converted)

@@ -1,0 +1,72 @@
+"""The class that a model's layer takes on: its own, behind another `forward`."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+from cudakern.nn.folding import layouts
+
+_log = logging.getLogger("cudakern")
+
+observers: list[Callable[[torch.nn.Module, str], None]] = []
+"""Each is told when an accelerated layer goes back to the model's forward, and why."""
+
+
+class Accelerated(torch.nn.Module):
+    """A subclass is a convention: a `forward` with the signature and meaning of one model's."""
+
+    LAYOUTS: ClassVar[tuple[layouts.Layout, ...]]
+
+    # Set by `accelerated_class`.
+    _original: ClassVar[type[torch.nn.Module]]
+    _layout: ClassVar[layouts.Layout]
+    _named_direction: ClassVar[str]
+
+    def _parts(self) -> layouts.Parts | None:
+        """None if the layer has since been changed, so that only the model's forward is right."""
+        parts = layouts.read(self, self._layout)
+        if not isinstance(parts, str):
+            return parts
+        if not torch.compiler.is_compiling() and vars(self).get("_reported") != parts:
+            self._reported = parts
+            _log.info("an accelerated %s runs its own forward: %s", type(self).__name__, parts)
+            for observer in observers:
+                observer(self, parts)
+        return None
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, (super().extra_repr(), "accelerated by cudakern")))
+
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
+        # Pickle finds classes by name, and one made at run time has no name of its own.
+        recipe = self._original, type(self).__bases__[0], self._layout
+        return blank, recipe, getattr(self, "__getstate__", self.__dict__.copy)()
+
+
+_classes: dict[object, type[Accelerated]] = {}
+
+
+def accelerated_class(
+    original: type[torch.nn.Module], convention: type[Accelerated], layout: layouts.Layout
+) -> type[Accelerated]:
+    if known := _classes.get((original, convention, layout)):
+        return known
+    is_incoming = any("Incoming" in base.__name__ for base in original.__mro__)
+    members = {
+        "__module__": __name__,
+        "_original": original,
+        "_layout": layout,
+        "_named_direction": "incoming" if is_incoming else "outgoing",
+    }
+    # The name stays, since device maps and sharding policies pick layers by it.
+    made = type(original.__name__, (convention, original), members)
+    return _classes.setdefault((original, convention, layout), made)
+
+
+def blank(
+    original: type[torch.nn.Module], convention: type[Accelerated], layout: layouts.Layout
+) -> Accelerated:
+    """An instance with no state yet. Saved models name this function and the conventions."""
+    return object.__new__(accelerated_class(original, convention, layout))

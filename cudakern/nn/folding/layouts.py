@@ -1,0 +1,77 @@
+"""Where each model keeps the op's weights, and how a call reads them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cudakern.ops.trimul_checks import DTYPES
+
+Layout = tuple[str, ...]
+"""The names of a layer's sublayers, in the order of `Weights`."""
+
+_SHARED = ("layer_norm_out", "linear_z", "linear_g")
+APART = ("layer_norm_in", "linear_a_p", "linear_a_g", *_SHARED, "linear_b_p", "linear_b_g")
+FUSED = ("layer_norm_in", "linear_ab_p", "linear_ab_g", *_SHARED)
+BOLTZ = ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out")
+BUNDLED = ("norm_start", "proj_bundle", "norm_mix", "proj_emit", "proj_gate")
+"""`proj_bundle` holds p_in over g_in."""
+
+# The models' own classes, which differ from PyTorch's in their initialisers and casts alone.
+PLAIN_CLASSES = frozenset(
+    {
+        *("Linear", "EsmFoldLinear", "OpenfoldLinear"),
+        *("LayerNorm", "EsmFold2LayerNorm", "OpenFoldLayerNorm", "FusedLayerNorm"),
+    }
+)
+_PLAIN_TENSORS = (torch.nn.Parameter, Tensor)
+
+
+class Parts(NamedTuple):
+    weights: list[Tensor | None]
+    eps: float
+
+
+def read(layer: torch.nn.Module, layout: Layout) -> Parts | str:
+    """The layer's present weights, or why the op on them would not be the layer.
+
+    Adapters and hooks may come at any time, so each call asks again. It reads the modules' own
+    dictionaries, as `Module.__getattr__` would take longer than the kernels on a short protein.
+    """
+    sublayers: dict[str, Any] = layer._modules
+    weights: list[Any] = []
+    for name in layout:
+        sublayer = sublayers.get(name)
+        if sublayer is None or type(sublayer).__name__ not in PLAIN_CLASSES:
+            return f"its {name} is a {type(sublayer).__name__}"
+        if (
+            sublayer._forward_hooks
+            or sublayer._forward_pre_hooks
+            or sublayer._backward_hooks
+            or sublayer._backward_pre_hooks
+        ):
+            return f"its {name} has hooks"
+        if "forward" in sublayer.__dict__:
+            return f"its {name} has a replaced forward"
+        parameters = sublayer._parameters
+        if len(parameters) != 2 or "weight" not in parameters or sublayer._modules:
+            return f"its {name} is not just a weight and a bias"
+        weight = parameters["weight"]
+        if weight is not None:
+            if type(weight) not in _PLAIN_TENSORS and not torch.compiler.is_compiling():
+                return f"the weight of its {name} is a {type(weight).__name__}"
+            if weight.dtype not in DTYPES:
+                return f"the weight of its {name} is {weight.dtype}"
+        weights += weight, parameters.get("bias")
+
+    is_bundled = len(layout) == len(BUNDLED)
+    eps, eps_out = sublayers[layout[0]].eps, sublayers[layout[2 if is_bundled else 3]].eps
+    if eps != eps_out:
+        return "its two norms differ in eps"
+    if is_bundled:
+        p_in, g_in = weights[2].chunk(2)
+        p_bias, g_bias = (None, None) if weights[3] is None else weights[3].chunk(2)
+        weights[2:4] = p_in, p_bias, g_in, g_bias
+    if len(layout) != len(APART):
+        weights += None, None, None, None
+    return Parts(weights, eps)

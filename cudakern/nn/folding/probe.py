@@ -1,0 +1,55 @@
+"""Runs a layer's own forward beside the op, since its names cannot tell what it computes."""
+
+from typing import Any
+
+import torch
+
+from cudakern.nn.folding.accelerated import Accelerated
+
+_RESIDUES = 5
+_TOLERANCE = 0.03  # the program may have let fp32 products run in bf16
+
+
+def disagreement(layer: torch.nn.Module, accelerated: type[Accelerated]) -> str | None:
+    """Try small CPU copies with random weights. The layer's own may be zeros, or not loaded yet."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.no_grad(),
+    ):
+        torch.default_generator.manual_seed(0)
+        try:
+            sublayers = {name: _redrawn(child) for name, child in layer.named_children()}
+            first: Any = sublayers[accelerated._layout[1]]
+            x = torch.randn(1, _RESIDUES, _RESIDUES, first.weight.shape[1], dtype=torch.float32)
+            mask = (torch.rand(x.shape[:-1]) < 0.7).float()
+            ours = _copy(layer, accelerated, _modules=sublayers).forward(x, mask)
+            for training in (False, True):
+                theirs = _copy(layer, type(layer), _modules=sublayers, training=training)
+                expected = theirs.forward(x.clone(), mask)
+                if not (ours - expected).norm() <= _TOLERANCE * ours.norm():
+                    return "it computes something else than cudakern.trimul"
+        except Exception as error:  # any failure of foreign code means the same
+            return f"a trial on the CPU raised {type(error).__name__}: {error}"
+    return None
+
+
+def _redrawn(sublayer: Any) -> torch.nn.Module:
+    parameters: dict[str, torch.Tensor | None] = {}
+    for name, old in sublayer._parameters.items():
+        if old is None:
+            parameters[name] = None
+        else:
+            scale = old.shape[1] ** -0.5 if old.dim() == 2 else 1
+            parameters[name] = torch.randn(old.shape, dtype=torch.float32) * scale
+    kind = type(sublayer)
+    if kind.__name__ == "FusedLayerNorm":  # Protenix's, which runs on GPUs alone
+        kind = torch.nn.LayerNorm
+    return _copy(sublayer, kind, _parameters=parameters)
+
+
+def _copy(module: torch.nn.Module, kind: type[torch.nn.Module], **changes: Any) -> torch.nn.Module:
+    twin = object.__new__(kind)
+    vars(twin).update(vars(module), _compiled_call_impl=None, **changes)
+    return twin

@@ -1,0 +1,91 @@
+import torch
+from torch import Tensor
+
+from cudakern.ops import trimul_checks
+from cudakern.ops.trimul import update
+from cudakern.reference.trimul import Weights
+
+_NAMES = Weights._fields[:12]
+_NOT_APART = (None,) * 4
+
+
+class TriangleMultiplication(torch.nn.Module):
+    """The triangle multiplicative update, computed by `cudakern.trimul`.
+
+    The parameters have the names of that function's arguments, from `norm_in_weight` to
+    `g_out_bias`. `bias` gives the four projections biases; the norms always have them.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        hidden_width: int | None = None,
+        direction: str = "outgoing",
+        *,
+        gate: str = "output",
+        bias: bool = False,
+        eps: float = 1e-5,
+        precision: object = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        hidden_width = width if hidden_width is None else hidden_width
+        for name, size in (("width", width), ("hidden_width", hidden_width)):
+            if not isinstance(size, int) or isinstance(size, bool):
+                raise TypeError(f"TriangleMultiplication: {name} is {size!r}; it must be an int")
+            if size < 1:
+                raise ValueError(f"TriangleMultiplication: {name} is {size}; it must be 1 or more")
+        trimul_checks.options(direction, eps, gate, bias=bias)
+        self.width, self.hidden_width, self.bias = width, hidden_width, bias
+        self.direction, self.gate, self.eps = direction, gate, eps
+        self.precision = None if precision is None else trimul_checks.precision_named(precision)
+
+        def parameter(*shape: int) -> torch.nn.Parameter:
+            return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        shapes = {
+            "norm_in": (width,),
+            "p_in": (2 * hidden_width, width),
+            "g_in": (2 * hidden_width, width),
+            "norm_out": (hidden_width,),
+            "p_out": (width, hidden_width),
+            "g_out": (width if gate == "output" else hidden_width, width),
+        }
+        for name, shape in shapes.items():
+            has_bias = bias or name.startswith("norm")
+            self.register_parameter(f"{name}_weight", parameter(*shape))
+            self.register_parameter(f"{name}_bias", parameter(shape[0]) if has_bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Initialise as `torch.nn.LayerNorm` and `torch.nn.Linear` do."""
+        for name in ("norm_in", "norm_out"):
+            torch.nn.init.ones_(getattr(self, f"{name}_weight"))
+            torch.nn.init.zeros_(getattr(self, f"{name}_bias"))
+        for name in ("p_in", "g_in", "p_out", "g_out"):
+            weight, bias = getattr(self, f"{name}_weight"), getattr(self, f"{name}_bias")
+            bound = weight.shape[1] ** -0.5
+            torch.nn.init.uniform_(weight, -bound, bound)
+            if bias is not None:
+                torch.nn.init.uniform_(bias, -bound, bound)
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        residual: bool = False,
+        inplace: bool = False,
+    ) -> Tensor:
+        """The update of `x` [..., N, N, width]. The options are those of `cudakern.trimul`."""
+        stored = self._parameters  # getattr is slow, but alone finds pruned and parametrised ones
+        weights = [stored[name] if name in stored else getattr(self, name) for name in _NAMES]
+        options = self.direction, self.eps, self.precision, self.gate, residual, inplace
+        return update(x, mask, (*weights, *_NOT_APART), *options)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.width}, {self.hidden_width}, {self.direction!r}, gate={self.gate!r}, "
+            f"bias={self.bias}, eps={self.eps}, precision={self.precision!r}"
+        )
