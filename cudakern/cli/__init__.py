@@ -4,9 +4,16 @@ import argparse
 import os
 import sys
 
-from cudakern.cli import bench, demo, info, tune, variants
+from cudakern.cli import bench, demo, info, run, tune, variants
 
-_COMMANDS = {"info": info, "variants": variants, "demo": demo, "bench": bench, "tune": tune}
+_COMMANDS = {
+    "info": info,
+    "variants": variants,
+    "demo": demo,
+    "bench": bench,
+    "tune": tune,
+    "run": run,
+}
 
 
 def main(argv: list[str] | None = None) -> int:

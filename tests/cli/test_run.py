@@ -1,0 +1,193 @@
+"""`run` changes the process for good, so each program gets a new one."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from cudakern.cli import main
+from tests.oracle import ROOT
+
+MODEL = """
+    import torch
+    from tests.nn.folding import stand_ins
+
+    class TriangleMultiplicationIncoming(stand_ins.BoltzIncoming):
+        pass
+
+    class WiderTriMul(TriangleMultiplicationIncoming):
+        def __init__(self, c):
+            super().__init__(2 * c)
+            self.norm_out.eps = 0.5
+
+    def build():
+        return torch.nn.ModuleList([TriangleMultiplicationIncoming(8), torch.nn.Linear(8, 8)])
+
+    def is_swapped(layer):
+        return "cudakern" in repr(layer)
+"""
+LAYER = "model.TriangleMultiplicationIncoming"
+INTROSPECTION = """
+    import sys
+    import model
+
+    if __name__ == "__main__":
+        layer, linear = model.build()
+        print(sys.argv, sys.path[0], __file__, __spec__ and __spec__.name, type(linear))
+        print(vars(sys.modules["__main__"]) is globals(), sys.stdin.read())
+        print("swapped:", model.is_swapped(layer), file=sys.stderr)
+        sys.exit(7)
+"""
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Saves a program as bin/program.py, beside the model, and runs Python with these arguments."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    (folder / "model.py").write_text(textwrap.dedent(MODEL))
+    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {"PYTHONPATH": os.pathsep.join(paths), "PATH": f"{folder}:{os.environ['PATH']}"}
+
+    def run(program, *arguments):
+        for name in ("program.py", "fold-it"):
+            (folder / name).write_text(f"#!{sys.executable}\n{textwrap.dedent(program)}")
+            (folder / name).chmod(0o755)
+        return subprocess.run(
+            [sys.executable, *arguments],
+            cwd=folder if "program" in arguments else tmp_path,
+            env=os.environ | environment,
+            input="from stdin",
+            capture_output=True,
+            text=True,
+            timeout=300,
+            check=False,
+        )
+
+    return run
+
+
+@pytest.fixture
+def run(python):
+    return lambda program: python(program, "-m", "cudakern", "run", "bin/program.py")
+
+
+@pytest.mark.parametrize("target", ["bin/program.py", "-m program", "fold-it"])
+def test_the_program_cannot_tell_except_by_its_layers(python, target, tmp_path):
+    arguments = ["predict", "-m", "--help", "--", "two words"]
+    plain = [str(tmp_path / "bin/fold-it")] if target == "fold-it" else target.split()
+    expected = python(INTROSPECTION, *plain, *arguments)
+    result = python(INTROSPECTION, "-m", "cudakern", "run", *target.split(), *arguments)
+    assert (result.returncode, result.stdout) == (7, expected.stdout), result.stderr
+    assert "swapped: False" in expected.stderr and "swapped: True" in result.stderr
+    assert f"cudakern: swapped 1 x {LAYER}\n" in result.stderr
+
+
+def test_layers_are_swapped_however_they_are_made(python, run):
+    saving = "import torch, model; torch.save(model.build(), 'saved.pt')"
+    assert python(saving, "bin/program.py").returncode == 0
+    result = run("""
+        import copy, threading, torch, model
+
+        loaded = torch.load("saved.pt", weights_only=False)[0]
+        layers = [loaded, copy.deepcopy(loaded)]
+        thread = threading.Thread(target=lambda: layers.append(model.build()[0]))
+        thread.start()
+        thread.join()
+        with torch.device("meta"):
+            layers.append(model.TriangleMultiplicationIncoming(8))
+        layers[-1].load_state_dict(loaded.state_dict(), assign=True)
+        assert all(map(model.is_swapped, layers)) and not model.is_swapped(model.WiderTriMul(8))
+
+        x, mask = torch.randn(1, 5, 5, 8), torch.ones(1, 5, 5)
+        torch.testing.assert_close(layers[-1](x, mask), loaded.compute(x, mask, False))
+        loaded.p_out.register_forward_hook(lambda *_: None)
+        loaded(x, mask)
+    """)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.splitlines()[-3:] == [
+        f"cudakern: swapped 4 x {LAYER}",
+        "cudakern: left 1 x model.WiderTriMul: its two norms differ in eps",
+        f"cudakern: left 1 x {LAYER}: since the swap, its p_out has hooks",
+    ]
+
+
+def test_child_processes(run):
+    result = run("""
+        import multiprocessing, model
+
+        def child(how, given):
+            print(how, model.is_swapped(given), model.is_swapped(model.build()), flush=True)
+
+        if __name__ == "__main__":
+            import torch
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+            for how in ("fork", "spawn"):
+                context = multiprocessing.get_context(how)
+                given = model.build()
+                process = context.Process(target=child, args=(how, given))
+                process.start()
+                process.join()
+    """)
+    assert result.stdout == "fork True True\nspawn True False\n", result.stderr
+
+
+def test_an_exception_ends_it_as_it_would_end_python(python, run):
+    program = "raise ValueError('no such protein')"
+    expected, result = python(program, "bin/program.py"), run(program)
+    assert result.returncode == expected.returncode == 1
+    nothing = "cudakern: this process made no TriMul layer, so nothing was swapped\n"
+    assert result.stderr == expected.stderr + nothing
+
+
+def test_a_model_from_transformers(run, device):
+    result = run(f"""
+        import torch
+        from transformers.models.esmfold2 import modeling_esmfold2 as esm
+
+        stack = esm.EsmFold2PairUpdateStack(esm.EsmFold2Config(), 2).to({device!r})
+        with torch.no_grad(), torch.profiler.profile() as profiler:
+            stack(torch.randn(1, 9, 9, 256, device={device!r}))
+        assert "aten::einsum" not in [event.name for event in profiler.events()]
+    """)
+    assert result.returncode == 0, result.stderr
+    assert "cudakern: swapped 4 x transformers.models.esmfold2" in result.stderr
+
+
+def test_a_lightning_checkpoint(run, tmp_path):
+    lightning = pytest.importorskip("pytorch_lightning")
+    saved = {"pytorch-lightning_version": lightning.__version__, "hyper_parameters": {"depth": 3}}
+    torch.save(saved | {"state_dict": {}}, tmp_path / "model.ckpt")
+    result = run("""
+        import pytorch_lightning, torch, model
+
+        class Folder(pytorch_lightning.LightningModule):
+            def __init__(self, depth):
+                super().__init__()
+                self.save_hyperparameters()
+                self.blocks = torch.nn.ModuleList(model.build() for _ in range(depth))
+
+        assert Folder.load_from_checkpoint("model.ckpt", strict=False).hparams.depth == 3
+    """)
+    assert result.returncode == 0 and f"swapped 3 x {LAYER}" in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "run needs a script"),
+        (["-m"], "run needs a script"),
+        (["absent.py"], "absent.py is neither a file nor a command"),
+        (["-m", "absent.main"], "has no module named absent.main"),
+        (["shell"], "shell is not a Python program"),
+        ([sys.executable, "script.py"], "is not a Python program"),
+    ],
+)
+def test_refusals(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shell").write_text("#!/bin/sh\necho\n")
+    assert main(["run", *arguments]) == 2
+    assert message in capsys.readouterr().err
