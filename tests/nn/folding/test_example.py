@@ -1,0 +1,14 @@
+import json
+
+from tests.oracle import run_python
+
+
+def test_the_esmfold2_example(tmp_path):
+    arguments = ["--residues", "21", "--layers", "1", "--json", str(tmp_path / "figures.json")]
+    printed = run_python(f"""
+        import runpy, sys
+        sys.argv[1:] = {arguments}
+        runpy.run_path("examples/esmfold2_pair_stack.py", run_name="__main__")
+    """)
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    assert "ms after" in printed and figures["accurate"] and 0 < figures["difference"] < 0.02
