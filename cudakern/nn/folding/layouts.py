@@ -44,17 +44,18 @@ def read(layer: torch.nn.Module, layout: Layout) -> Parts | str:
         sublayer = sublayers.get(name)
         if sublayer is None or type(sublayer).__name__ not in PLAIN_CLASSES:
             return f"its {name} is a {type(sublayer).__name__}"
+        state = sublayer.__dict__  # even a plain attribute is slow on a module
         if (
-            sublayer._forward_hooks
-            or sublayer._forward_pre_hooks
-            or sublayer._backward_hooks
-            or sublayer._backward_pre_hooks
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
         ):
             return f"its {name} has hooks"
-        if "forward" in sublayer.__dict__:
+        if "forward" in state:
             return f"its {name} has a replaced forward"
-        parameters = sublayer._parameters
-        if len(parameters) != 2 or "weight" not in parameters or sublayer._modules:
+        parameters = state["_parameters"]
+        if len(parameters) != 2 or "weight" not in parameters or state["_modules"]:
             return f"its {name} is not just a weight and a bias"
         weight = parameters["weight"]
         if weight is not None:
