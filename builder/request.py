@@ -40,7 +40,7 @@ def wants_extension(environment: Mapping[str, str] = os.environ) -> bool:
 
 
 def read_request(
-    known_ops: Collection[str], environment: Mapping[str, str] = os.environ
+    known_ops: Mapping[str, Collection[str]], environment: Mapping[str, str] = os.environ
 ) -> Request:
     ops = _words(environment.get("CUDAKERN_OPS", "")) or ["all"]
     for op in ops:
@@ -49,9 +49,10 @@ def read_request(
     variants = environment.get("CUDAKERN_VARIANTS", "").strip().lower() or "all"
     if variants not in ("all", "starter"):
         raise BuildError(f"CUDAKERN_VARIANTS is {variants!r}; it takes all or starter")
+    named = known_ops if "all" in ops else ops
     return Request(
         _architectures(environment.get("CUDAKERN_ARCHS", "")),
-        tuple(sorted(known_ops if "all" in ops else set(ops))),
+        tuple(sorted({each for op in named for each in (op, *known_ops[op])})),
         variants == "starter",
     )
 

@@ -48,8 +48,9 @@ def manifest() -> list[dict[str, Any]]:
     return list(json.loads((GENERATED / "manifest.json").read_text())["files"])
 
 
-def known_ops() -> list[str]:
-    return sorted({entry["op"] for entry in manifest()})
+def known_ops() -> dict[str, list[str]]:
+    """Each family, with the others that must be built along with it."""
+    return dict(json.loads((GENERATED / "manifest.json").read_text())["needs"])
 
 
 def portable_flags(request: Request) -> tuple[str, ...]:

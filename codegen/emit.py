@@ -25,6 +25,7 @@ def emit(templates: Path, variants: list[Variant]) -> dict[str, str]:
     files["registry.cpp"] = source("registry.cpp.j2", variants)
     manifest = {
         "banner": _banner("templates/*/variants.j2"),
+        "needs": {each.op: list(each.needs) for each in variants},
         "files": [_manifest_entry(path, group) for path, group in groups.items()],
     }
     files["manifest.json"] = json.dumps(manifest, indent=2) + "\n"

@@ -26,6 +26,8 @@ class Variant(ABC):
     """The file in the family's folder that instantiates this kind of variant."""
     tuned: ClassVar[bool] = True
     """Built for speed, so a register spill is a fault."""
+    needs: ClassVar[tuple[str, ...]] = ()
+    """The families to which it hands parts of its work, and which are built along with it."""
 
     tile: tuple[int, ...]
     schedule: str

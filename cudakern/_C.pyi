@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 class Refusal(ValueError): ...
 
@@ -50,14 +50,22 @@ class Offer:
 
 class Plan:
     workspace_bytes: int
+    output_bytes: int
     def __init__(
-        self, variant: str, problem: Problem, device: Device, arguments: Mapping[str, int]
+        self,
+        variant: str,
+        problem: Problem,
+        device: Device,
+        arguments: Mapping[str, int],
+        delegate: Callable[[str, Problem], Plan] | None = None,
     ) -> None: ...
     def run(self, tensors: Sequence[int], workspace: int, stream: int, /) -> None: ...
 
 class Stopwatch:
     scratch_bytes: int
-    def __init__(self, problem: Problem, device: Device, workspace_bytes: int) -> None: ...
+    def __init__(
+        self, problem: Problem, device: Device, plans: Sequence[Plan], makes_up_inputs: bool
+    ) -> None: ...
     def load(self, tensors: Sequence[int], scratch: int, stream: int, /) -> None: ...
     def time(self, plans: Sequence[Plan], launches: int, /) -> list[float]: ...
 

@@ -43,7 +43,7 @@ def sweep(case: Case, inputs: Inputs, margin: float) -> dict[Choice, float]:
     field = [choice for estimate, choice in query.ranking if estimate <= margin * best]
     addresses = [each.data_ptr() for each in inputs]
     addresses += [0] * (OPERATORS[case.ours.__name__].address_count - len(inputs))
-    lap = race.stopwatch(query, addresses, field)
+    lap = race.stopwatch(query, addresses, {choice: query.plan(choice) for choice in field})
     launches = race.launches_per_lap(min(lap(field, 1)))
     rounds = [lap(field, launches), lap(field[::-1], launches)[::-1], lap(field, launches)]
     return {choice: statistics.median(times) for choice, *times in zip(field, *rounds, strict=True)}

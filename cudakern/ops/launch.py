@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -59,6 +60,8 @@ class _Prepared(NamedTuple):
     plan: native.core.Plan | None
     """None if the output is empty."""
     workspace_bytes: int = 0
+    roomy_size: int = 0
+    """The elements to allocate for the output, if the plan needs more than it holds."""
 
 
 def query_for(
@@ -88,9 +91,13 @@ def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = No
 
     key = tuple(signature)
     prepared = prepared_calls.get(key) or _prepare(operator, arguments, out, addresses, active, key)
-    (dtype, shape, strides, _), device, ordinal, plan, workspace_bytes = prepared
+    (dtype, shape, strides, _), device, ordinal, plan, workspace_bytes, roomy_size = prepared
     if out is None:
-        out = torch.empty_strided(shape, strides, dtype=dtype, device=device)  # quicker than empty
+        if roomy_size:
+            out = torch.empty_strided((roomy_size,), (1,), dtype=dtype, device=device)
+            out.resize_(shape)
+        else:
+            out = torch.empty_strided(shape, strides, dtype=dtype, device=device)  # beats empty
         addresses[-1] = out.data_ptr()
     if plan is None:
         return out
@@ -121,7 +128,9 @@ def _prepare(
         if tensor is not None and tensor.numel() and not address:
             raise ValueError(f"{operator.name}: an input's memory has been freed")
     _, _, plan, final, _ = select(query, active, addresses)
-    prepared = _Prepared(output, device, device.index, plan, plan.workspace_bytes)
+    size = -(-plan.output_bytes // output.dtype.itemsize)
+    roomy_size = size if size > math.prod(output.shape) else 0
+    prepared = _Prepared(output, device, device.index, plan, plan.workspace_bytes, roomy_size)
     if final:
         prepared_calls.put(key, prepared)
     return prepared

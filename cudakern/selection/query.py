@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cudakern import native
 from cudakern.selection.choice import Choice
 from cudakern.selection.devices import Device
 from cudakern.selection.registry import Family, built_variants
+
+Delegate = Callable[[str, "native.core.Problem"], "native.core.Plan"]
 
 
 class Key(NamedTuple):
@@ -61,10 +64,15 @@ class Query:
     def refusals(self) -> dict[str, str]:
         return {name: offer.refusal for name, offer in self._offers.items() if offer.refusal}
 
-    def plan(self, choice: Choice) -> native.core.Plan:
-        """Raises `Refusal` if the choice does not fit this exact problem."""
+    def plan(self, choice: Choice, delegate: Delegate | None = None) -> native.core.Plan:
+        """Raises `Refusal` if the choice does not fit this exact problem.
+
+        `delegate` plans the parts that the variant hands to other families, if it has any.
+        """
         arguments = dict(choice.arguments)
-        return native.core.Plan(choice.variant, self.problem, self.device.handle, arguments)
+        return native.core.Plan(
+            choice.variant, self.problem, self.device.handle, arguments, delegate
+        )
 
     @functools.cached_property
     def _offers(self) -> dict[str, native.core.Offer]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from cudakern import native
 from cudakern.selection.choice import Choice
 from cudakern.selection.query import Candidate, Query
 
+Planner = Callable[[Choice], "native.core.Plan"]
 Lap = Callable[[list[Choice], int], list[float]]
 """Times each choice over a number of launches, and gives microseconds a launch."""
 
@@ -50,20 +51,23 @@ def entrants(ranking: Sequence[Candidate], effort: Effort) -> list[Choice]:
     return field[: min(effort.entrants, affordable)]
 
 
-def race(query: Query, addresses: Sequence[int], effort: Effort) -> Choice:
+def race(query: Query, addresses: Sequence[int], effort: Effort, plan: Planner) -> Choice:
     """The fastest entrant on these inputs. May raise `torch.OutOfMemoryError`."""
     field = entrants(query.ranking, effort)
     if len(field) == 1:
         return field[0]
-    return knockout(field, stopwatch(query, addresses, field), effort)
+    return knockout(field, stopwatch(query, addresses, {c: plan(c) for c in field}), effort)
 
 
-def stopwatch(query: Query, addresses: Sequence[int], field: Sequence[Choice]) -> Lap:
-    """Set up scratch memory in which any of `field` can be timed."""
-    plans = {choice: query.plan(choice) for choice in field}
-    ordinal = query.device.ordinal
-    workspace_bytes = max(plan.workspace_bytes for plan in plans.values())
-    watch = native.core.Stopwatch(query.problem, query.device.handle, workspace_bytes)
+def stopwatch(
+    query: Query, addresses: Sequence[int], plans: Mapping[Choice, native.core.Plan]
+) -> Lap:
+    """Set up scratch memory in which any of `plans` can be timed.
+
+    With no `addresses`, the inputs are made up.
+    """
+    ordinal, handle = query.device.ordinal, query.device.handle
+    watch = native.core.Stopwatch(query.problem, handle, list(plans.values()), not addresses)
     scratch = torch.empty(watch.scratch_bytes, dtype=torch.uint8, device=f"cuda:{ordinal}")
     watch.load(addresses, scratch.data_ptr(), torch.cuda.current_stream(ordinal).cuda_stream)
 

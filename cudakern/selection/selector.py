@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +14,13 @@ from cudakern import native
 from cudakern.selection import cache, race, shipped
 from cudakern.selection.choice import Choice
 from cudakern.selection.query import Query
-from cudakern.selection.registry import built_variants
+from cudakern.selection.registry import FAMILIES, built_variants
 from cudakern.selection.settings import Settings
 
 prepared_calls: cache.Bounded[Any] = cache.Bounded()
 """What the ops keep for each exact call, to skip selection. A new measurement voids it."""
 
-_racing = threading.Lock()  # two races at once would time each other
+_racing = threading.RLock()  # two races at once would time each other; planning one may start more
 
 
 class Selection(NamedTuple):
@@ -32,24 +33,50 @@ class Selection(NamedTuple):
     """The problems that the variant hands to other families, and what was chosen for them."""
 
 
+Planner = Callable[[Choice, str], Selection]
+"""Plans a choice from some source. Raises `Refusal` if it does not fit."""
+
+
 def select(query: Query, settings: Settings, addresses: Sequence[int] | None = None) -> Selection:
-    """Choose for a problem. Without the inputs' `addresses`, nothing is measured."""
+    """Choose for a problem. Without the inputs' `addresses`, nothing is measured.
+
+    If they are empty, as for a part of a larger plan, the inputs are made up.
+    """
     mode, op = settings.tuning_mode(), query.family.op
+    plan = functools.partial(planned, query, settings, addresses is not None)
     if forced := [each for each in settings.forced if built_variants()[each.variant].op == op]:
         with contextlib.suppress(ValueError) if settings.borrowed else contextlib.nullcontext():
-            return _forced(query, forced)
+            return _forced(query, forced, plan)
     if torch.are_deterministic_algorithms_enabled():
         # The user's cache depends on timings, so it differs from one machine and day to the next.
-        return _first_fit(query, _shipped(query)) or _modelled(query)
+        return _first_fit(query, _shipped(query), plan) or _modelled(query, plan)
 
-    due = _is_due(query, mode)
+    due = query.family.is_raced(query.traits) and _is_due(query, mode)
     if due and addresses is not None and not _is_capturing(query.device.ordinal):
         with _racing, contextlib.suppress(torch.OutOfMemoryError):
             if _is_due(query, mode):  # another thread may have measured it meanwhile
-                cache.store(query.key, race.race(query, addresses, race.EFFORTS[mode]), mode)
+                effort = race.EFFORTS[mode]
+                winner = race.race(query, addresses, effort, lambda each: plan(each, "").plan)
+                cache.store(query.key, winner, mode)
                 prepared_calls.clear()
         due = False  # even if memory was short: each retry would flush PyTorch's allocator
-    return (_first_fit(query, _stored(query)) or _modelled(query))._replace(final=not due)
+    selection = _first_fit(query, _stored(query), plan) or _modelled(query, plan)
+    return selection._replace(final=selection.final and not due)
+
+
+def planned(
+    query: Query, settings: Settings, measures: bool, choice: Choice, source: str
+) -> Selection:
+    """Plan a choice. Each part that it hands to another family is selected as a call would be."""
+    parts = []
+
+    def delegate(op: str, problem: native.core.Problem) -> native.core.Plan:
+        part = Query(FAMILIES[op], problem, query.device)
+        parts.append((part, select(part, settings, () if measures else None)))
+        return parts[-1][1].plan
+
+    plan = query.plan(choice, delegate)
+    return Selection(choice, source, plan, all(each.final for _, each in parts), tuple(parts))
 
 
 def forget() -> None:
@@ -78,28 +105,30 @@ def _shipped(query: Query) -> Iterator[tuple[Choice, str]]:
         yield choice, "shipped"
 
 
-def _first_fit(query: Query, choices: Iterator[tuple[Choice, str]]) -> Selection | None:
+def _first_fit(
+    query: Query, choices: Iterator[tuple[Choice, str]], plan: Planner
+) -> Selection | None:
     for choice, source in choices:
         variant = built_variants().get(choice.variant)
         if variant and variant.op == query.family.op:
             with contextlib.suppress(native.core.Refusal):
-                return Selection(choice, source, query.plan(choice))
+                return plan(choice, source)
     return None
 
 
-def _modelled(query: Query) -> Selection:
-    if selection := _first_fit(query, ((choice, "model") for _, choice in query.ranking)):
+def _modelled(query: Query, plan: Planner) -> Selection:
+    if selection := _first_fit(query, ((choice, "model") for _, choice in query.ranking), plan):
         return selection
     raise ValueError(_refused("no variant", query.refusals, query))
 
 
-def _forced(query: Query, forced: Sequence[Choice]) -> Selection:
+def _forced(query: Query, forced: Sequence[Choice], plan: Planner) -> Selection:
     reasons = {}
     open_names = {choice.variant for choice in forced if not choice.arguments}
     ranked = [each for _, each in query.ranking if each.variant in open_names] if open_names else []
     for choice in (*(choice for choice in forced if choice.arguments), *ranked):
         try:
-            return Selection(choice, "forced", query.plan(choice))
+            return plan(choice, "forced")
         except native.core.Refusal as refusal:
             reasons[choice.variant] = str(refusal)
     reasons |= {name: reason for name, reason in query.refusals.items() if name in open_names}

@@ -6,14 +6,14 @@ import pytest
 
 from builder import BuildError, request
 from builder.request import read_request, wants_extension
-from builder.units import family_digest, kernel_units
+from builder.units import family_digest, kernel_units, known_ops
 from tests.oracle import ROOT
 
-OPS = ["conv", "matmul"]
+OPS = {"conv": [], "matmul": [], "trimul": ["matmul"]}
 
 
 def units_for(**settings):
-    return {unit.source.name: unit for unit in kernel_units(read_request(["matmul"], settings))}
+    return {unit.source.name: unit for unit in kernel_units(read_request({"matmul": []}, settings))}
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,11 @@ def test_ops_narrow_the_build():
     assert read_request(OPS, {"CUDAKERN_OPS": "conv"}).ops == ("conv",)
     units = kernel_units(read_request(OPS, {"CUDAKERN_OPS": "conv", "CUDAKERN_ARCHS": "9.0"}))
     assert units and all(unit.op is None for unit in units)
+
+
+def test_a_family_brings_those_that_it_hands_work_to():
+    assert read_request(known_ops(), {"CUDAKERN_OPS": "trimul"}).ops == ("matmul", "trimul")
+    assert read_request(known_ops(), {"CUDAKERN_OPS": "matmul"}).ops == ("matmul",)
 
 
 def test_each_file_gets_its_own_architectures():

@@ -25,8 +25,8 @@ def contents(root):
     return {path: data for path, (data, _) in snapshot(root).items()}
 
 
-def add_line(root, line):
-    with (root / "templates/matmul/variants.j2").open("a") as listing:
+def add_line(root, line, family="matmul"):
+    with (root / f"templates/{family}/variants.j2").open("a") as listing:
         listing.write(line + "\n")
 
 
@@ -116,6 +116,26 @@ def test_an_impossible_variant_is_refused_with_its_line_and_reason(root, fields,
 )
 def test_other_mistakes_in_the_list(root, line, reason, capsys):
     add_line(root, line)
+    assert main([], root) == 2
+    assert reason in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "tile", "schedule", "warpgroups", "reason"),
+    [
+        ("int8", (64, 64, 64), "fused", (2, 2), "bf16, f16, f16x2"),
+        ("f16", (64, 64, 64), "relay", (2, 2), "fused, stored, streamed"),
+        ("f16", (64, 96, 64), "fused", (2, 2), "multiples of 64"),
+        ("f16", (64, 64, 64), "fused", (9, 2), "1 to 8 warpgroups"),
+        ("f16", (64, 2048, 64), "streamed", (2, 2), "no room for one step"),
+        ("f16", (64, 64, 320), "stored", (2, 2), "at most 256 channels"),
+        ("f16", (64, 512, 64), "stored", (4, 2), "registers a thread"),
+    ],
+)
+def test_an_impossible_trimul_variant_is_refused(
+    root, arithmetic, tile, schedule, warpgroups, reason, capsys
+):
+    add_line(root, f"{{{{ wgmma({arithmetic=}, {tile=}, {schedule=}, {warpgroups=}) }}}}", "trimul")
     assert main([], root) == 2
     assert reason in capsys.readouterr().err
 

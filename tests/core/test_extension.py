@@ -11,7 +11,7 @@ import torch
 import cudakern as ck
 from codegen.catalog import read_variants
 from cudakern import native
-from tests.oracle import ROOT, WGMMA, meta, needs_wgmma, run_python
+from tests.oracle import ROOT, meta, needs_wgmma, run_python
 
 
 def test_the_table_is_the_templates_list():
@@ -37,7 +37,9 @@ def test_variants_by_op():
 @needs_wgmma
 def test_no_tuned_kernel_spills_or_serialises_its_wgmmas():
     reports = native.build().tuned_kernels
-    assert len(reports) == len({(each.tile, each.schedule, each.stages) for each in WGMMA})
+    built = {variant.name for variant in ck.variants()}
+    listed = read_variants(ROOT / "templates")
+    assert set(reports) == {f"{v.file_stem}.cu" for v in listed if v.tuned and v.name in built}
     for name, report in reports.items():
         assert report["registers"] > 0, name
         assert report["spill_bytes"] == report["stack_bytes"] == report["slowdowns"] == 0, name

@@ -6,6 +6,8 @@ import cudakern as ck
 from cudakern import native
 from cudakern.ops.explain import query_of_call
 from cudakern.selection.choice import Choice
+from cudakern.selection.selector import planned
+from cudakern.selection.settings import Settings
 from tests.trimul_oracle import SETTINGS, run
 
 VARIANTS = ck.variants("trimul")
@@ -45,7 +47,7 @@ def accepted(variant, call, argument, values=range(1, 9)):
 
     def fits(value):
         try:
-            query.plan(Choice.of(variant.name, {argument: value}))
+            planned(query, Settings(), False, Choice.of(variant.name, {argument: value}), "forced")
         except native.core.Refusal:
             return False
         return True

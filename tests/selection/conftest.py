@@ -23,7 +23,7 @@ def races(monkeypatch):
     """Stands in for the GPU: `matmul_naive` wins every race. Lists the efforts that were spent."""
     efforts = []
 
-    def pretend(query, addresses, effort):
+    def pretend(query, addresses, effort, plan):
         efforts.append(effort)
         return Choice("matmul_naive")
 

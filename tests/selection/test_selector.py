@@ -122,3 +122,27 @@ def test_explain_follows_autocast_and_checks_its_arguments():
         ck.explain(ck.linear, x, x[0])
     with pytest.raises(ValueError, match="the described GPUs are"):
         ck.explain(ck.linear, x, x, gpu="TPU")
+
+
+def test_a_part_is_raced_under_its_own_key_and_a_call_in_place_is_not(monkeypatch):
+    raced = []
+
+    def first_entrant(query, addresses, effort, plan):
+        raced.append((query.family.op, addresses))
+        plan(query.ranking[0].choice)
+        return query.ranking[0].choice
+
+    monkeypatch.setattr(selector.race, "race", first_entrant)
+    monkeypatch.setattr(selector, "_is_capturing", lambda _: False)
+    weights = {"p_in_weight": meta(48, 40), "g_in_weight": meta(48, 40)}
+    weights |= {"p_out_weight": meta(40, 24), "g_out_weight": meta(40, 40)}
+
+    def select(n, **options):
+        query = query_of_call(ck.trimul, meta(n, n, 40), **weights, **options)
+        return selector.select(query, Settings("auto"), addresses=[16])
+
+    selection = select(90)
+    assert raced == [("trimul", [16]), ("matmul", ())]
+    assert [each.source for each in (selection, selection.parts[0][1])] == ["measured"] * 2
+    assert selection.final and select(90).final and len(raced) == 2
+    assert select(50, inplace=True).source == "model" and raced[2:] == [("matmul", ())]

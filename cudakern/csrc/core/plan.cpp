@@ -1,5 +1,6 @@
 #include "core/plan.hpp"
 
+#include "core/composite.hpp"
 #include "core/driver.hpp"
 
 namespace cudakern {
@@ -51,11 +52,17 @@ std::map<std::string, Offer> survey(const std::string& op, const Problem& proble
 }
 
 Plan::Plan(const std::string& name, const Problem& problem, const Device& device,
-           const Arguments& arguments)
+           const Arguments& arguments, const Delegate& delegate)
     : variant_(name), ordinal_(device.ordinal) {
   const Variant& variant = variant_named(name);
   check_device(variant, device);
-  launches_ = variant.kernel().plan(problem, device, arguments);
+  if (auto* composite = dynamic_cast<const Composite*>(&variant.kernel()); composite && delegate) {
+    Composition composition = composite->compose(problem, device, arguments, delegate);
+    launches_ = std::move(composition.launches);
+    output_bytes_ = composition.output_bytes;
+  } else {
+    launches_ = variant.kernel().plan(problem, device, arguments);
+  }
   for (const auto& tensor : problem.tensors) {
     alignments_.push_back(tensor && tensor->span_bytes() ? tensor->alignment : 0);
   }
@@ -73,9 +80,13 @@ void Plan::run(const std::vector<void*>& tensors, void* workspace, cudaStream_t 
                                   " has no memory, or is less aligned than planned");
     }
   }
+  DeviceScope scope(ordinal_);
+  enqueue({tensors.data(), static_cast<char*>(workspace), stream, ordinal_});
+}
+
+void Plan::enqueue(const Call& call) const {
   try {
-    DeviceScope scope(ordinal_);
-    launches_.enqueue({tensors.data(), static_cast<char*>(workspace), stream, ordinal_});
+    launches_.enqueue(call);
   } catch (const CudaError& error) {
     throw CudaError(variant_ + ": " + error.what());
   }

@@ -7,7 +7,7 @@ namespace cudakern {
 namespace {
 
 constexpr int64_t kMostCopies = 1024;
-constexpr int64_t kHostNanosecondsPerLaunch = 12000;  // generous: a plan may hold several kernels
+constexpr int64_t kHostNanosecondsPerLaunch = 20000;  // generous: a plan may hold several kernels
 
 /// Keeps the stream busy while the host enqueues what follows, so host time is not measured.
 /// A graph would do the same, but capturing one breaks other threads' synchronising calls.
@@ -18,6 +18,21 @@ __global__ void hold_stream(int64_t nanoseconds) {
     return time;
   };
   for (int64_t start = now(); now() - start < nanoseconds;) __nanosleep(500);
+}
+
+struct Words {
+  uint32_t* first;
+  int64_t count;
+};
+
+/// Zeros would draw less power, and run faster than real data. These are modest in any float type.
+__global__ void fill_at_random(Words words) {
+  int64_t step = int64_t{gridDim.x} * blockDim.x;
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < words.count; i += step) {
+    uint32_t bits = uint32_t(i) * 0x9e3779b1u;
+    bits = (bits ^ bits >> 15) * 0x85ebca6bu;
+    words.first[i] = ((bits ^ bits >> 13) & 0x83ff83ffu) | 0x3c003c00u;
+  }
 }
 
 using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
@@ -39,34 +54,45 @@ struct RelaxedCapture {
 
 }  // namespace
 
-Stopwatch::Stopwatch(const Problem& problem, const Device& device, int64_t workspace_bytes)
-    : ordinal_(device.ordinal), workspace_bytes_(workspace_bytes) {
+Stopwatch::Stopwatch(const Problem& problem, const Device& device,
+                     const std::vector<const Plan*>& plans, bool makes_up_inputs)
+    : ordinal_(device.ordinal), makes_up_inputs_(makes_up_inputs) {
+  for (const Plan* plan : plans) {
+    workspace_bytes_ = std::max(workspace_bytes_, plan->workspace_bytes());
+    output_bytes_ = std::max(output_bytes_, plan->output_bytes());
+  }
   WorkspaceLayout scratch, copy;
   for (const auto& tensor : problem.tensors) {
     Place& place = places_.emplace_back();
     if (!tensor) continue;
     // A copy is as badly aligned as its original, since that costs time.
     int skew = tensor->alignment < 16 ? tensor->alignment : 0;
-    place.bytes = tensor->span_bytes();
+    place.bytes = std::max(tensor->span_bytes(), tensor->written ? output_bytes_ : 0);
     place.written = tensor->written;
     place.offset = (place.written ? scratch : copy).reserve(place.bytes + skew) + skew;
   }
-  workspace_offset_ = scratch.reserve(workspace_bytes);
+  workspace_offset_ = scratch.reserve(workspace_bytes_);
   copies_offset_ = scratch.bytes();
   copy_bytes_ = copy.bytes();
   copies_ = std::min(ceil_div(2 * device.l2_bytes, std::max<int64_t>(copy_bytes_, 1)), kMostCopies);
-  if (copies_ == 1) copies_ = 0;
+  if (copies_ == 1 && !makes_up_inputs) copies_ = 0;
 }
 
 void Stopwatch::load(const std::vector<void*>& tensors, void* scratch, cudaStream_t stream) {
-  if (tensors.size() != places_.size()) throw std::invalid_argument("wrong number of tensors");
-  originals_ = tensors;
+  originals_ = makes_up_inputs_ ? std::vector<void*>(places_.size()) : tensors;
+  if (originals_.size() != places_.size()) throw std::invalid_argument("wrong number of tensors");
   scratch_ = static_cast<char*>(scratch);
   stream_ = stream;
   if (copies_ == 0) return;
 
   DeviceScope scope(ordinal_);
   char* first = scratch_ + copies_offset_;
+  if (makes_up_inputs_) {
+    static const Entry entry(fill_at_random);
+    Words words{reinterpret_cast<uint32_t*>(first), copies_ * copy_bytes_ / 4};
+    return entry.launch({blocks_for(words.count, 4096), 256}, &words,
+                        {nullptr, nullptr, stream, ordinal_});
+  }
   auto copy = [&](void* to, const void* from, int64_t bytes) {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream), "copying inputs");
   };
@@ -102,8 +128,8 @@ std::vector<double> Stopwatch::time(const std::vector<const Plan*>& plans, int l
 
   std::vector<std::pair<Event, Event>> laps;
   for (const Plan* plan : plans) {
-    if (plan->workspace_bytes() > workspace_bytes_) {
-      throw std::invalid_argument("a plan needs more workspace than was reserved");
+    if (plan->workspace_bytes() > workspace_bytes_ || plan->output_bytes() > output_bytes_) {
+      throw std::invalid_argument("a plan needs more memory than was reserved");
     }
     int64_t nanoseconds = (launches + 1) * kHostNanosecondsPerLaunch;
     hold.launch({1, 1}, &nanoseconds, {nullptr, nullptr, stream_, ordinal_});

@@ -10,13 +10,16 @@ namespace cudakern {
 ///   | outputs | workspace | inputs, copy 0 | inputs, copy 1 | ...
 ///
 /// Launches rotate over the copies. Inputs that outgrow L2 by themselves are not copied.
+/// A part of a larger plan has no inputs yet, so they are made up.
 class Stopwatch {
  public:
-  Stopwatch(const Problem& problem, const Device& device, int64_t workspace_bytes);
+  /// Makes room for any of `plans`.
+  Stopwatch(const Problem& problem, const Device& device, const std::vector<const Plan*>& plans,
+            bool makes_up_inputs);
 
   int64_t scratch_bytes() const { return copies_offset_ + copies_ * copy_bytes_; }
 
-  /// Copies the inputs into `scratch`. Addresses of outputs are ignored.
+  /// Copies the inputs into `scratch`. Addresses of outputs and made-up inputs are ignored.
   void load(const std::vector<void*>& tensors, void* scratch, cudaStream_t stream);
 
   /// Runs each plan `launches` times, waits, and returns each plan's microseconds a launch.
@@ -32,8 +35,10 @@ class Stopwatch {
   std::vector<void*> next_tensors();
 
   int ordinal_;
+  bool makes_up_inputs_;
   std::vector<Place> places_;
-  int64_t workspace_offset_, workspace_bytes_, copies_offset_, copy_bytes_, copies_;
+  int64_t workspace_bytes_ = 0, output_bytes_ = 0;
+  int64_t workspace_offset_, copies_offset_, copy_bytes_, copies_;
   int64_t turn_ = 0;
   std::vector<void*> originals_;
   char* scratch_ = nullptr;

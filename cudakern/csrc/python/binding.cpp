@@ -1,5 +1,6 @@
 // cudakern._C: the core, as it is, for Python. Addresses and streams cross as integers.
 // This is the only file that includes Python's headers, and it knows no op family.
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -95,9 +96,10 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("refusal", &Offer::refusal);
 
   py::class_<Plan>(module, "Plan")
-      .def(py::init<std::string, Problem, Device, Arguments>(), "variant"_a, "problem"_a,
-           "device"_a, "arguments"_a)
+      .def(py::init<std::string, Problem, Device, Arguments, Delegate>(), "variant"_a, "problem"_a,
+           "device"_a, "arguments"_a, "delegate"_a = nullptr)
       .def_property_readonly("workspace_bytes", &Plan::workspace_bytes)
+      .def_property_readonly("output_bytes", &Plan::output_bytes)
       .def(
           "run",
           [](const Plan& plan, const Addresses& tensors, uintptr_t workspace, uintptr_t stream) {
@@ -106,7 +108,8 @@ PYBIND11_MODULE(_C, module) {
           WithoutGil());
 
   py::class_<Stopwatch>(module, "Stopwatch")
-      .def(py::init<Problem, Device, int64_t>(), "problem"_a, "device"_a, "workspace_bytes"_a)
+      .def(py::init<Problem, Device, std::vector<const Plan*>, bool>(), "problem"_a, "device"_a,
+           "plans"_a, "makes_up_inputs"_a)
       .def_property_readonly("scratch_bytes", &Stopwatch::scratch_bytes)
       .def(
           "load",

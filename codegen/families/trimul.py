@@ -1,0 +1,160 @@
+"""The trimul family's variants, and the rules that make one valid."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from codegen.variant import SHARED_BYTES_LIMIT, Variant
+
+# For each arithmetic: its operands' type, their terms, and the types of x that may ask for it.
+ARITHMETICS = {
+    "bf16": ("bf16", 1, ("bf16", "f32")),
+    "f16": ("f16", 1, ("f16", "f32")),
+    "f16x2": ("f16", 2, ("f32",)),
+}
+SCHEDULES = ("fused", "stored", "streamed")
+
+# As in csrc/trimul/panel.hpp.
+SLAB_BYTES = 8192
+CONSTANT_BYTES = 512
+BUFFER_BYTES = 4096
+BARRIER_BYTES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wgmma(Variant):
+    """The Hopper stages, project and emit. The tile is (pixels, the widest C, the widest H).
+
+    "fused" and "stored" hold a tile's rows in registers. Emit recomputes the last gate in the one,
+    and reads it back in the other. "streamed" stores it too, and reads the rows for each step.
+    """
+
+    op = "trimul"
+    architecture = "sm90"
+    template = "wgmma.cu.j2"
+    needs = ("matmul",)
+
+    arithmetic: str
+    warpgroups: tuple[int, int]
+    """In a block of project, and of emit."""
+
+    @property
+    def name(self) -> str:
+        return f"trimul_wgmma_sm90_{self.arithmetic}_{self._shape}"
+
+    @property
+    def file_stem(self) -> str:
+        return f"trimul_wgmma_sm90_{self._shape}" if self.terms == 1 else self.name
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return ARITHMETICS[self.arithmetic][2] if self.arithmetic in ARITHMETICS else ()
+
+    @property
+    def element(self) -> str:
+        return ARITHMETICS[self.arithmetic][0]
+
+    @property
+    def terms(self) -> int:
+        return ARITHMETICS[self.arithmetic][1]
+
+    @property
+    def project_panel_bytes(self) -> int:
+        """Room for all of the stage's weights, or all the room that there is."""
+        _, c, h = self.tile
+        steps = h // 16 + (0 if self.schedule == "fused" else max(c, h) // 64)
+        return _fit(steps * self._step_bytes(c), self._project_other_bytes)
+
+    @property
+    def emit_panel_bytes(self) -> int:
+        _, c, h = self.tile
+        gate = max(c, h) // 64 * self._step_bytes(c) if self.schedule == "fused" else 0
+        return _fit(c // 64 * self._step_bytes(h) + gate, self._emit_other_bytes)
+
+    @property
+    def shared_bytes(self) -> int:
+        project = self.project_panel_bytes + self._project_other_bytes
+        emit = self.emit_panel_bytes + self._emit_other_bytes
+        return -(-max(project, emit) // 1024) * 1024
+
+    def faults(self) -> Iterator[str]:
+        if self.arithmetic not in ARITHMETICS:
+            yield f"the arithmetic must be one of {', '.join(ARITHMETICS)}"
+        if self.schedule not in SCHEDULES:
+            yield f"the schedule must be one of {', '.join(SCHEDULES)}"
+        if len(self.tile) != 3 or self.tile[0] != 64 or self.tile[1] % 64 or self.tile[2] % 64:
+            yield "the tile must be (64, C, H), with C and H in multiples of 64"
+        if len(self.warpgroups) != 2 or not all(1 <= each <= 8 for each in self.warpgroups):
+            yield "each of the two stages takes 1 to 8 warpgroups"
+        _, c, h = self.tile
+        gate = self._step_bytes(c) if self.schedule == "fused" else 0
+        if (
+            self.project_panel_bytes < self._step_bytes(c)
+            or self.emit_panel_bytes < self._step_bytes(h) + gate
+        ):
+            yield "shared memory has no room for one step of the weights"
+        if self.schedule == "streamed":
+            return
+        if self.terms > 1:
+            yield "two terms must be streamed"
+        if h > 256:
+            yield "a TMA box of t spans at most 256 channels"
+        held = (c // 4 + 32, h // 4 + 32 + (c // 4 + 32 if gate else 0))
+        for needed, warpgroups in zip(held, self.warpgroups, strict=True):
+            if needed >= (limit := min(512 // warpgroups // 8 * 8, 255)):
+                yield f"rows and sums need {needed} registers a thread, of {limit}"
+
+    @property
+    def _shape(self) -> str:
+        warpgroups = "x".join(map(str, self.warpgroups))
+        return f"{'x'.join(map(str, self.tile))}_{self.schedule}_w{warpgroups}"
+
+    def _step_bytes(self, width: int) -> int:
+        return width // 64 * self.terms * SLAB_BYTES + CONSTANT_BYTES
+
+    @property
+    def _project_other_bytes(self) -> int:
+        return self.warpgroups[0] * 2 * BUFFER_BYTES + BARRIER_BYTES
+
+    @property
+    def _emit_other_bytes(self) -> int:
+        pixels, _, h = self.tile
+        tile = 0 if self.schedule == "streamed" else pixels * h * 2
+        return self.warpgroups[1] * (tile + BARRIER_BYTES) + 3 * 4 * h + BARRIER_BYTES
+
+
+def _fit(wanted: int, taken: int) -> int:
+    return min(wanted, (SHARED_BYTES_LIMIT["sm90"] - taken) // CONSTANT_BYTES * CONSTANT_BYTES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plain(Variant):
+    """The catch-all on CUDA cores. Its tile is (pixels, output channels, channels of K)."""
+
+    op = "trimul"
+    architecture = "portable"
+    template = "plain.cu.j2"
+    tuned = False
+    needs = ("matmul",)
+
+    tile: tuple[int, ...] = (16, 128, 128)
+    schedule: str = "plain"
+
+    @property
+    def name(self) -> str:
+        return "trimul_plain"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return ("bf16", "f16", "f32", "f64")
+
+    @property
+    def shared_bytes(self) -> int:
+        """For fp64, the widest case."""
+        return self.tile[0] * (self.tile[2] + 2) * 8
+
+    def faults(self) -> Iterator[str]:
+        if (self.tile, self.schedule) != (Plain.tile, Plain.schedule):
+            yield "csrc/trimul/plain.cu fixes its tile and schedule"
+
+
+KINDS = {"wgmma": Wgmma, "plain": Plain}

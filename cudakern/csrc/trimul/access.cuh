@@ -1,0 +1,67 @@
+// Finding a pixel, and reading or writing an element whose type only the run time knows.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "trimul/tensors.hpp"
+
+namespace cudakern::trimul {
+
+/// Fetching and decoding are apart, so that many loads can be in flight before the first is needed.
+__device__ __forceinline__ uint64_t fetch_bits(const Typed& tensor, const char* at) {
+  uint64_t bits = 0;
+  if (tensor.element_bytes == 1) bits = *reinterpret_cast<const uint8_t*>(at);
+  if (tensor.element_bytes == 2) bits = *reinterpret_cast<const uint16_t*>(at);
+  if (tensor.element_bytes == 4) bits = *reinterpret_cast<const uint32_t*>(at);
+  if (tensor.element_bytes == 8) bits = *reinterpret_cast<const uint64_t*>(at);
+  return bits;
+}
+
+template <class Real = float>
+__device__ __forceinline__ Real decode(const Typed& tensor, uint64_t bits) {
+  if (tensor.dtype == DType::f32) return __uint_as_float(bits);
+  if (tensor.dtype == DType::bf16) return __uint_as_float(bits << 16);
+  if (tensor.dtype == DType::f16) return __half2float(__ushort_as_half(bits));
+  if (tensor.dtype == DType::f64) return __longlong_as_double(bits);
+  int unused = tensor.dtype == DType::u8 ? 0 : 64 - 8 * tensor.element_bytes;
+  return int64_t(bits << unused) >> unused;
+}
+
+/// An absent tensor reads as `absent` everywhere.
+template <class Real>
+__device__ __forceinline__ Real read(const Typed& tensor, int64_t offset, Real absent = 0) {
+  return tensor.data ? decode<Real>(tensor, fetch_bits(tensor, tensor.data + offset)) : absent;
+}
+
+/// The first of kWarpPixels neighbours in a row.
+struct Place {
+  int item, pixel;  // `pixel` counts from the start of the item's plane
+  int row, column;
+
+  __device__ Place(const Grid& grid, int tile, int warp) {
+    grid.item_tiles(item, pixel, tile);
+    pixel = pixel * kTilePixels + warp * kWarpPixels;
+    grid.pitch(row, column, pixel);
+  }
+
+  __device__ bool is_inside(const Grid& grid, int neighbour) const {
+    return row < grid.rows && column + neighbour < grid.columns;
+  }
+
+  /// Padding reads the nearest pixel, so loads need no guard. Its mask is zero, and if that pixel
+  /// is not finite, the padding spoils only sums which the pixel spoils anyway.
+  __device__ int64_t offset(const Grid& grid, const Pixels& pixels, int neighbour) const {
+    return item * pixels.item + min(row, grid.rows - 1) * pixels.row +
+           min(column + neighbour, grid.columns - 1) * pixels.column;
+  }
+};
+
+template <int kLanes, class Real>
+__device__ __forceinline__ Real sum_over_lanes(Real value) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(~0u, value, step);
+  return value;
+}
+
+}  // namespace cudakern::trimul

@@ -1,0 +1,86 @@
+// A warpgroup's tile of 64 pixels by 64 channels in registers, and the arithmetic on it.
+//
+// A thread has two pixels, lane / 4 and 8 further on, and of each, 2 positions in every 8. Pair i
+// of its values belongs to pixel i % 2, at position 8 * (i / 2) + 2 * (lane % 4). That holds for a
+// wgmma's sums and for its A operand alike.
+#pragma once
+
+#include "core/element.cuh"
+#include "cute/tensor.hpp"
+#include "cutlass/numeric_conversion.h"
+#include "trimul/access.cuh"
+#include "trimul/panel.hpp"
+
+namespace cudakern::trimul {
+
+constexpr int kWarpgroupThreads = 128;
+constexpr int kPairs = 16;
+
+using Fragment = cute::array<float, 2 * kPairs>;
+
+/// The products' operands: bf16, fp16, or fp32 as the sum of two fp16 terms.
+template <class Element_, int kTerms_>
+struct Arithmetic {
+  using Element = Element_;
+  static constexpr int kTerms = kTerms_;
+  static constexpr bool kIsScaled = std::is_same_v<Element, f16>;
+  static_assert(kTerms == 1 || (kTerms == 2 && kIsScaled), "two bf16 terms fall short of fp32");
+
+  /// Takes its argument as pack.cu has scaled it. tanh is one instruction, but near -1 it keeps too
+  /// few bits of a nearly shut gate for fp16.
+  static CUTLASS_DEVICE float sigmoid(float scaled) {
+    float result;
+    if constexpr (kIsScaled) {
+      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(scaled));
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + result));
+      return result;
+    } else {
+      asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(scaled));
+      return 0.5f * result + 0.5f;
+    }
+  }
+};
+
+template <class Element>
+CUTLASS_DEVICE uint32_t round_pair(float low, float high) {
+  auto rounded = cutlass::NumericArrayConverter<Element, float, 2>::convert({low, high});
+  return reinterpret_cast<uint32_t&>(rounded);
+}
+
+template <class Element>
+CUTLASS_DEVICE float2 widen_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, bf16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  } else {
+    return __half22float2(reinterpret_cast<half2&>(pair));
+  }
+}
+
+/// Rounds `values` into `pairs`, and leaves in `values` what the rounding lost.
+template <class Element, size_t kCount>
+CUTLASS_DEVICE void take_term(cute::array<float, 2 * kCount>& values,
+                              cute::array<uint32_t, kCount>& pairs) {
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    pairs[i] = round_pair<Element>(values[2 * i], values[2 * i + 1]);
+    float2 taken = widen_pair<Element>(pairs[i]);
+    values[2 * i] -= taken.x, values[2 * i + 1] -= taken.y;
+  }
+}
+
+CUTLASS_DEVICE int quad_lane() { return threadIdx.x % 4; }
+
+/// Which of its warp's 16 pixels is this thread's first or second.
+CUTLASS_DEVICE int neighbour(int second) { return threadIdx.x % 32 / 4 + 8 * second; }
+
+/// The position of a thread's pair, within its step or slab.
+CUTLASS_DEVICE int position_of(int pair) { return pair / 2 * 8 + 2 * quad_lane(); }
+
+/// This lane's line for ldmatrix and stmatrix, which transpose 16 channels at a time, in a tile of
+/// planes: (channel, 64 pixels), swizzled as TMA has it.
+CUTLASS_DEVICE int transposing_offset() {
+  int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
+  return (lane / 16 * 8 + lane % 8) * 128 + ((2 * warp + lane / 8 % 2) ^ lane % 8) * 16;
+}
+
+}  // namespace cudakern::trimul

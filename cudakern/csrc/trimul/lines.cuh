@@ -1,0 +1,183 @@
+// Moves a thread's share of its two pixels between global memory and registers.
+//
+// The unit is a group: 32 channels of one pixel, of which a thread has 8, in the order of
+// channel_at(). Channels past the width read as zero and are not written.
+#pragma once
+
+#include "trimul/fragment.cuh"
+
+namespace cudakern::trimul {
+
+using Group = cute::array<float, 8>;
+
+/// A thread's two pixels in one tensor.
+struct Lines {
+  const Pixels& pixels;
+  char* starts[2];
+
+  CUTLASS_DEVICE Lines(const Pixels& of, const Grid& grid, const Place& place)
+      : pixels(of),
+        starts{of.data + place.offset(grid, of, neighbour(0)),
+               of.data + place.offset(grid, of, neighbour(1))} {}
+};
+
+/// 16 bytes at a time.
+template <class Stored>
+struct Vectors {
+  static constexpr int kRun = 16 / sizeof(Stored);
+  using Bits = cute::array<uint4, 8 / kRun>;
+
+  static CUTLASS_DEVICE Bits fetch(const Lines& lines, int second, int group) {
+    Bits bits{};
+    for_each_vector(lines, second, group, [&](int i, uint4* at) { bits[i] = *at; });
+    return bits;
+  }
+
+  static CUTLASS_DEVICE Group widen(const Bits& bits) {
+    Group values;
+    auto* words = reinterpret_cast<const uint32_t*>(&bits);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 8; i += 2) {
+      if constexpr (kRun == 4) {
+        values[i] = __uint_as_float(words[i]), values[i + 1] = __uint_as_float(words[i + 1]);
+      } else {
+        float2 pair = widen_pair<Stored>(words[i / 2]);
+        values[i] = pair.x, values[i + 1] = pair.y;
+      }
+    }
+    return values;
+  }
+
+  /// One vector, from kRun values.
+  static CUTLASS_DEVICE uint4 narrow(const float* values) {
+    auto word = [&](int i) {
+      if constexpr (kRun == 4) {
+        return __float_as_uint(values[i]);
+      } else {
+        return round_pair<Stored>(values[2 * i], values[2 * i + 1]);
+      }
+    };
+    return {word(0), word(1), word(2), word(3)};
+  }
+
+  static CUTLASS_DEVICE void store(const Lines& lines, int second, int group, const Group& values) {
+    for_each_vector(lines, second, group,
+                    [&](int i, uint4* at) { *at = narrow(&values[i * kRun]); });
+  }
+
+ private:
+  template <class Body>
+  static CUTLASS_DEVICE void for_each_vector(const Lines& lines, int second, int group, Body body) {
+    auto* first = reinterpret_cast<uint4*>(lines.starts[second]) + quad_lane();
+    asm("" : "+l"(first));  // or the compiler keeps each vector's offset in registers of its own
+    __builtin_assume(__isGlobal(first));
+    int room = lines.pixels.width - quad_lane() * kRun;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 8 / kRun; ++i) {
+      int channel = 32 * group + 16 * i;
+      if (channel < room) body(i, first + channel / kRun);
+    }
+  }
+};
+
+/// One element at a time, at any stride.
+template <class Stored>
+struct Scalars {
+  using Bits = cute::array<Stored, 8>;
+
+  static CUTLASS_DEVICE Bits fetch(const Lines& lines, int second, int group) {
+    Bits bits{};
+    for_each_element(lines, second, group, [&](int i, Stored* at) { bits[i] = *at; });
+    return bits;
+  }
+
+  static CUTLASS_DEVICE Group widen(const Bits& bits) {
+    Group values;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 8; ++i) values[i] = float(bits[i]);
+    return values;
+  }
+
+  static CUTLASS_DEVICE void store(const Lines& lines, int second, int group, const Group& values) {
+    for_each_element(lines, second, group, [&](int i, Stored* at) { *at = Stored(values[i]); });
+  }
+
+ private:
+  template <class Body>
+  static CUTLASS_DEVICE void for_each_element(const Lines& lines, int second, int group,
+                                              Body body) {
+    const Pixels& pixels = lines.pixels;
+    CUTLASS_PRAGMA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      int channel = 32 * group + quad_lane() * pixels.run + half * (pixels.run == 8 ? 4 : 16);
+      char* at = lines.starts[second] + channel * pixels.channel;
+      __builtin_assume(__isGlobal(at));
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 4; ++i, at += pixels.channel) {
+        if (channel + i < pixels.width) body(4 * half + i, reinterpret_cast<Stored*>(at));
+      }
+    }
+  }
+};
+
+/// Calls `body` with the way to move `pixels`. Without kAny they are vectors of Element or float.
+template <class Element, bool kAny, class Body>
+CUTLASS_DEVICE void with_access(const Pixels& pixels, Body body) {
+  if constexpr (kAny) {
+    if (!pixels.vectors) {
+      if (pixels.dtype == DType::f32) return body(Scalars<float>{});
+      return pixels.dtype == DType::f16 ? body(Scalars<f16>{}) : body(Scalars<bf16>{});
+    }
+  }
+  pixels.dtype == DType::f32 ? body(Vectors<float>{}) : body(Vectors<Element>{});
+}
+
+/// Where a fragment keeps value i of a group.
+CUTLASS_DEVICE constexpr int fragment_index(int second, int group, int i) {
+  return 16 * group + i / 2 * 4 + 2 * second + i % 2;
+}
+
+/// The 64 channels of a step or slab.
+template <class Access>
+CUTLASS_DEVICE Fragment load_fragment(Access, const Lines& lines, int step) {
+  typename Access::Bits bits[4];
+  CUTLASS_PRAGMA_UNROLL
+  for (int j = 0; j < 4; ++j) bits[j] = Access::fetch(lines, j / 2, 2 * step + j % 2);
+  Fragment fragment;
+  CUTLASS_PRAGMA_UNROLL
+  for (int j = 0; j < 4; ++j) {
+    Group values = Access::widen(bits[j]);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 8; ++i) fragment[fragment_index(j / 2, j % 2, i)] = values[i];
+  }
+  return fragment;
+}
+
+template <class Access>
+CUTLASS_DEVICE void store_fragment(Access, const Lines& lines, int step, const Fragment& fragment,
+                                   const bool (&is_inside)[2]) {
+  CUTLASS_PRAGMA_UNROLL
+  for (int j = 0; j < 4; ++j) {
+    Group values;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 8; ++i) values[i] = fragment[fragment_index(j / 2, j % 2, i)];
+    if (is_inside[j / 2]) Access::store(lines, j / 2, 2 * step + j % 2, values);
+  }
+}
+
+CUTLASS_DEVICE void prefetch_bytes(const char* first, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+}
+
+/// Starts a warp's pixels on their way into L2. One lane calls it.
+CUTLASS_DEVICE void prefetch_pixels(const Pixels& pixels, const Grid& grid, const Place& place) {
+  if (!pixels.vectors || !place.is_inside(grid, 0)) return;
+  const char* first = pixels.data + place.offset(grid, pixels, 0);
+  int count = min(kWarpPixels, grid.columns - place.column);
+  int bytes = pixels.width * pixels.element_bytes;
+  if (pixels.column == bytes) return prefetch_bytes(first, count * bytes);
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int i = 0; i < count; ++i) prefetch_bytes(first + i * pixels.column, bytes);
+}
+
+}  // namespace cudakern::trimul

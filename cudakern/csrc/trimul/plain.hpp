@@ -1,0 +1,10 @@
+// trimul_plain: the catch-all, on CUDA cores, for any GPU, width, stride and precision.
+#pragma once
+
+#include "core/kernel.hpp"
+
+namespace cudakern::trimul {
+
+const Kernel& plain_kernel();
+
+}  // namespace cudakern::trimul

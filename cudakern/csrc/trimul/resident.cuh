@@ -1,0 +1,147 @@
+// The skeleton of project and emit: a block keeps some steps of a panel in shared memory for its
+// whole life, and each of its warpgroups works through tiles of pixels on its own.
+//
+// There is no producer and no pipeline. The warpgroups drift apart, so that one loads while another
+// multiplies and a third applies its gates. Weights that outgrow shared memory are divided among
+// neighbouring blocks, which then read the same pixels at about the same time, all but one from L2.
+#pragma once
+
+#include "cute/arch/cluster_sm90.hpp"
+#include "cute/arch/copy_sm90_tma.hpp"
+#include "cutlass/arch/barrier.h"
+#include "trimul/fragment.cuh"
+#include "trimul/params.hpp"
+
+namespace cudakern::trimul {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+/// Steps first .. first + count - 1 of a panel.
+struct Share {
+  int first, count;
+};
+
+/// A warpgroup's tiles. Neighbouring tiles go to different blocks, so a small grid fills the GPU.
+template <int kWarpgroups>
+struct Walk {
+  const Sharing& sharing;
+  int warpgroup, warp;  // `warp` counts within the warpgroup
+  int part, tile;
+
+  CUTLASS_DEVICE explicit Walk(const Sharing& of) : sharing(of) {
+    int index = cutlass::canonical_warp_idx_sync(), worker;
+    warpgroup = index / 4, warp = index % 4;
+    of.parts(worker, part, blockIdx.x);
+    tile = warpgroup * of.workers + worker;
+  }
+
+  CUTLASS_DEVICE Share share(int first, int steps) const {
+    int start = sharing.parts.div(part * steps);
+    return {first + start, sharing.parts.div((part + 1) * steps) - start};
+  }
+
+  CUTLASS_DEVICE int next() const { return tile + kWarpgroups * sharing.workers; }
+  CUTLASS_DEVICE bool has(int which) const { return which < sharing.grid.tiles; }
+  CUTLASS_DEVICE Place place(int which) const { return {sharing.grid, which, warp}; }
+
+  /// One thread of the warpgroup issues its TMA instructions.
+  CUTLASS_DEVICE bool is_leader() const { return warp == 0 && threadIdx.x % 32 == 0; }
+  CUTLASS_DEVICE void sync() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(kWarpgroupThreads) : "memory");
+  }
+};
+
+/// A share of a panel in shared memory. Steps are counted from the share's first.
+template <class Math>
+class Resident {
+  using Element = typename Math::Element;
+  static constexpr auto kMajor = cute::GMMA::Major::K;
+  using Shape = cute::Shape<cute::_64, cute::Int<kStepColumns>, cute::Int<kSlabChannels>>;
+  using Mma = decltype(cute::make_tiled_mma(
+      cute::GMMA::rs_op_selector<Element, Element, float, Shape, kMajor, kMajor>()));
+  // (Column, Channel, Slab), for as many slabs as shared memory could hold.
+  using Layout = decltype(cute::tile_to_shape(
+      cute::GMMA::Layout_K_SW128_Atom<Element>{},
+      cute::Shape<cute::Int<kStepColumns>, cute::Int<kSlabChannels>, cute::_32>{}));
+
+ public:
+  const Share share;
+
+  /// Takes room for matrices upwards from `low`, and for constants downwards from `high`.
+  CUTLASS_DEVICE Resident(const Panel& panel, Share of, char*& low, char*& high)
+      : share(of), panel_(panel), matrices_(low) {
+    low += of.count * panel.step_bytes;
+    constants_ = high -= of.count * kConstantBytes;
+  }
+
+  /// One thread calls this. It is one arrival at `loaded`.
+  CUTLASS_DEVICE void load(Barrier& loaded) const {
+    loaded.arrive_and_expect_tx(share.count * (panel_.step_bytes + kConstantBytes));
+    auto copy = [&](const Address& from, char* to, int bytes) {
+      cute::SM90_BULK_COPY_G2S::copy(from.data + int64_t{share.first} * bytes,
+                                     reinterpret_cast<uint64_t*>(&loaded), to, share.count * bytes);
+    };
+    copy(panel_.matrices, matrices_, panel_.step_bytes);
+    copy(panel_.constants, constants_, kConstantBytes);
+  }
+
+  /// The number of a step's first slab.
+  CUTLASS_DEVICE int slab_of(int step) const { return step * (panel_.step_bytes / kSlabBytes); }
+
+  /// The sum of kCount slabs' products. `operands(i)` gives product i's pairs and its slab.
+  template <int kCount, class Operands>
+  CUTLASS_DEVICE Fragment multiply(Operands operands) const {
+    using namespace cute;
+    Mma mma;
+    auto slice = mma.get_slice(0);
+    auto slabs = make_tensor(make_smem_ptr(reinterpret_cast<Element*>(matrices_)), Layout{});
+    auto b = slice.make_fragment_B(slice.partition_B(slabs));  // (Mma, 1, 4, Slab)
+    Fragment sums{};
+    auto c = make_tensor(make_rmem_ptr(sums.data()), Int<2 * kPairs>{});
+    mma.accumulate_ = GMMA::ScaleOut::Zero;
+    // Whatever computes the operands must come before the first wgmma, or ptxas serialises them.
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kCount * kPairs; ++i) {
+      warpgroup_fence_operand(get<0>(operands(i / kPairs))[i % kPairs]);
+    }
+    warpgroup_fence_operand(c);
+    warpgroup_arrive();
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 4 * kCount; ++i) {
+      auto operand = operands(i / 4);
+      auto a = make_tensor(make_rmem_ptr<Element>(get<0>(operand) + i % 4 * 4), _8{});
+      mma.call(a, b(_, 0, i % 4, get<1>(operand)), c);
+      mma.accumulate_ = GMMA::ScaleOut::One;
+    }
+    warpgroup_commit_batch();
+    warpgroup_wait<0>();
+    warpgroup_fence_operand(c);
+    return sums;
+  }
+
+  /// Applies each column's scale and bias.
+  CUTLASS_DEVICE Fragment finish(Fragment sums, int step) const {
+    auto* constants = reinterpret_cast<const float4*>(constants_ + step * kConstantBytes);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      float4 column = constants[position_of(i) / 2];
+      sums[2 * i] = sums[2 * i] * (Math::kIsScaled ? column.z : 1) + column.x;
+      sums[2 * i + 1] = sums[2 * i + 1] * (Math::kIsScaled ? column.w : 1) + column.y;
+    }
+    return sums;
+  }
+
+ private:
+  const Panel& panel_;
+  char *matrices_, *constants_;
+};
+
+template <class Shared>
+CUTLASS_DEVICE Shared& shared_memory() {
+  extern __shared__ __align__(1024) char bytes[];
+  // As in sm90/persistent.cuh, the shuffle keeps the address in a register.
+  uint32_t address = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(bytes), 0);
+  return *static_cast<Shared*>(__cvta_shared_to_generic(address));
+}
+
+}  // namespace cudakern::trimul

@@ -1,0 +1,12 @@
+// The host's half of the fp32-class contraction in split.cuh.
+#pragma once
+
+#include "core/driver.hpp"
+#include "trimul/pipeline.hpp"
+
+namespace cudakern::trimul {
+
+Step split_contraction(const Contraction& contraction, int64_t h, const Device& device,
+                       const Entry& entry);
+
+}  // namespace cudakern::trimul

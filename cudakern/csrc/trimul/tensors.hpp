@@ -1,0 +1,69 @@
+// How the trimul family's kernels see their tensors. Plain data, shared by host and device.
+#pragma once
+
+#include "core/kernel.hpp"
+#include "cutlass/fast_math.h"
+
+namespace cudakern::trimul {
+
+/// A place in one of a call's tensors or in its workspace, fixed when the call is planned.
+struct Address {
+  static constexpr int kAbsent = -1, kWorkspace = -2;
+  int slot = kAbsent;
+  int64_t offset = 0;
+  char* data = nullptr;  // set by bind(); null if absent
+
+  static Address in_workspace(int64_t offset) { return {kWorkspace, offset}; }
+  Address after(int64_t bytes) const { return {slot, offset + bytes}; }
+
+  char* at(const Call& call) const {
+    if (slot == kAbsent) return nullptr;
+    return (slot == kWorkspace ? call.workspace : static_cast<char*>(call.tensors[slot])) + offset;
+  }
+  void bind(const Call& call) { data = at(call); }
+};
+
+template <class... Bound>
+void bind_all(const Call& call, Bound&... each) {
+  (each.bind(call), ...);
+}
+
+/// A tensor whose type only the run time knows.
+struct Typed : Address {
+  DType dtype;
+  int element_bytes;
+};
+
+/// A matrix, or a vector along `row`. Strides are in bytes.
+struct Matrix : Typed {
+  int64_t row, column;
+};
+
+/// The parameters of a projection or a LayerNorm.
+struct Layer {
+  Matrix weight, bias;
+
+  void bind(const Call& call) { bind_all(call, weight, bias); }
+};
+
+/// A pair tensor, (item, row, column, channel). Strides are in bytes.
+struct Pixels : Typed {
+  int64_t item, row, column, channel;
+  int width;
+  int run;       // neighbouring channels that one thread takes: see channel_at()
+  bool vectors;  // each run is 16 aligned bytes
+};
+
+/// Pixels are numbered along rows of a padded pitch, and taken in tiles of this many.
+constexpr int kTilePixels = 64;
+/// The pitch is a multiple of this, so that a warp's pixels lie in one row.
+constexpr int kWarpPixels = 16;
+
+/// The rectangle of pixels that one launch covers.
+struct Grid {
+  int rows, columns;
+  int tiles;  // of all items
+  cutlass::FastDivmod pitch, item_tiles;
+};
+
+}  // namespace cudakern::trimul

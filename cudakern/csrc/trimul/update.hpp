@@ -1,0 +1,56 @@
+// The trimul family's view of a problem.
+//
+// Its tensors are x, the mask, a weight and a bias for each of norm_in, p_in, g_in, norm_out,
+// p_out, g_out, p_b and g_b, and then out. Without p_b and g_b, p_in and g_in hold a's rows and
+// then b's. Its options are eps and these flags:
+//   incoming, hidden_gate, residual
+//   bf16, f16, tf32   the precision that is asked for; with none, that of x
+//   frugal            use little memory, and let out be x itself
+#pragma once
+
+#include "trimul/tensors.hpp"
+
+namespace cudakern::trimul {
+
+constexpr int kX = 0, kMask = 1, kOut = 18, kTensors = 19;
+
+/// The least that a product's operands must keep. fp16 has TF32's mantissa.
+enum class Precision { bf16, f16, f32, f64 };
+
+std::string precision_name(Precision precision);
+
+/// A batch mode, with the strides of x, the mask and out in bytes.
+struct Mode {
+  int64_t extent, x, mask, out;
+};
+
+/// One of the contraction's operands: mask * sigmoid(gate) * value.
+struct Branch {
+  Layer value, gate;
+};
+
+struct Update {
+  int64_t items, n, c, h;
+  Pixels x, mask, out;
+  std::vector<Mode> outer;  // batch modes that do not merge into `items`, looped over by the host
+  Layer norm_in, norm_out, p_out, g_out;
+  Branch a, b;
+  Precision precision;
+  double eps;
+  bool incoming, hidden_gate, residual, frugal;
+  int64_t spare_bytes;  // of out, if it is dense and apart from x; else 0
+
+  int64_t gate_width() const { return hidden_gate ? h : c; }
+  /// Whether neighbours in a column of x lie closer together than those in a row.
+  bool lies_by_columns() const { return x.row < x.column; }
+
+  /// The same update on the transposed x and out: the direction turns, and a and b change places.
+  Update transposed() const;
+};
+
+/// Throws std::invalid_argument if the tensors do not make an update.
+Update analyse(const Problem& problem);
+
+Traits traits(const Problem& problem);
+
+}  // namespace cudakern::trimul

@@ -1,0 +1,275 @@
+#include "trimul/wgmma.hpp"
+
+#include <cmath>
+
+#include "core/tensor_map.hpp"
+#include "trimul/params.hpp"
+#include "trimul/split.hpp"
+
+namespace cudakern::trimul {
+namespace {
+
+using Shape = WgmmaPipeline::Shape;
+using Role = Packing::Role;
+
+constexpr int kWarpgroupThreads = 128;
+constexpr float kLargestSum = 60000;  // fp16 ends at 65,504, and roundings need a little room
+constexpr float kSplitLimit = 32768;  // t is fp32 then, so only a and b must fit
+
+/// A variant's panels for one update, and the parts that they must be divided into.
+struct Sizes {
+  int operand_steps, gate_steps, project_steps, emit_steps;
+  int x_step_bytes, t_step_bytes;
+  int fewest_project_parts, fewest_emit_parts, most_emit_parts;
+
+  /// Throws Refusal if the variant does not take the update.
+  Sizes(const Shape& shape, const Update& u) {
+    check(shape, u);
+    auto step_bytes = [&](int64_t width, int held) {
+      return ceil_div(shape.is_streamed ? width : held, kSlabChannels) * shape.terms * kSlabBytes;
+    };
+    x_step_bytes = step_bytes(u.c, shape.c), t_step_bytes = step_bytes(u.h, shape.h);
+    operand_steps = ceil_div(u.h, kStepChannels);
+    gate_steps = ceil_div(u.gate_width(), kStepColumns);
+    project_steps = 2 * operand_steps + (shape.recomputes_gate ? 0 : gate_steps);
+    emit_steps = ceil_div(u.c, kStepColumns);
+    fewest_project_parts = project_parts_for(shape, project_steps);
+
+    // Each part of emit needs its own share of an output gate, or all of a hidden one.
+    int gate_bytes = shape.recomputes_gate ? x_step_bytes + kConstantBytes : 0;
+    int room = shape.emit.panel_bytes - (u.hidden_gate ? gate_steps * gate_bytes : 0);
+    int fit = room / (t_step_bytes + kConstantBytes + (u.hidden_gate ? 0 : gate_bytes));
+    if (fit < 1) throw Refusal("has no room for a hidden gate at these widths");
+    fewest_emit_parts = ceil_div(emit_steps, fit);
+    // In place, one part would overwrite channels of x from which another recomputes its gates.
+    most_emit_parts = u.frugal && shape.recomputes_gate ? 1 : emit_steps;
+    if (fewest_emit_parts > most_emit_parts) throw Refusal("cannot work in place at these widths");
+  }
+
+  int project_parts_for(const Shape& shape, int steps) const {
+    return ceil_div(steps, shape.project.panel_bytes / (x_step_bytes + kConstantBytes));
+  }
+
+ private:
+  static void check(const Shape& shape, const Update& u) {
+    Precision own = shape.terms == 2             ? Precision::f32
+                    : shape.dtype == DType::bf16 ? Precision::bf16
+                                                 : Precision::f16;
+    if (u.precision != own) {
+      throw Refusal("computes to " + precision_name(own) + ", not " + precision_name(u.precision));
+    }
+    if (u.c > shape.c || u.h > shape.h) {
+      throw Refusal("takes C up to " + std::to_string(shape.c) + " and H up to " +
+                    std::to_string(shape.h));
+    }
+    if (u.out.dtype == DType::f64) throw Refusal("does not write float64");
+    if (shape.is_streamed) return;
+    for (const Pixels& pixels : {u.x, u.out}) {
+      if (pixels.dtype != shape.dtype && pixels.dtype != DType::f32) {
+        throw Refusal("takes " + dtype_name(shape.dtype) + " or float32, not " +
+                      dtype_name(pixels.dtype));
+      }
+      if (!pixels.vectors) throw Refusal("needs contiguous channels, in aligned runs of 16 bytes");
+    }
+    if (u.h % 2) throw Refusal("needs an even H");
+    if (u.residual && u.x.dtype != u.out.dtype) throw Refusal("needs a residual of out's dtype");
+  }
+};
+
+int take_parts(Arguments& arguments, const std::string& name, int fewest, int most) {
+  int parts = take(arguments, name, most);
+  if (parts && parts < fewest) throw Refusal("needs " + name + " from " + std::to_string(fewest));
+  return std::max(parts, fewest);
+}
+
+class WgmmaStages : public Stages {
+ public:
+  WgmmaStages(const Shape& shape, const Update& update, const Device& device, Arguments& arguments,
+              WorkspaceLayout& workspace)
+      : shape_(shape), u_(update), device_(device), sizes_(shape, update) {
+    const Sizes& s = sizes_;
+    project_parts_ =
+        take_parts(arguments, "project_parts", s.fewest_project_parts, s.project_steps);
+    emit_parts_ = take_parts(arguments, "emit_parts", s.fewest_emit_parts, s.most_emit_parts);
+    project_lead_ = take(arguments, "project_lead", 64);
+    emit_lead_ = take(arguments, "emit_lead", 64);
+    auto reserve = [&](int64_t bytes) { return Address::in_workspace(workspace.reserve(bytes)); };
+    auto panel = [&](int steps, int step_bytes) {
+      return Panel{reserve(int64_t{steps} * step_bytes), reserve(steps * kConstantBytes), steps,
+                   step_bytes};
+    };
+    x_panel_ = panel(2 * s.operand_steps + s.gate_steps, s.x_step_bytes);
+    t_panel_ = panel(s.emit_steps, s.t_step_bytes);
+    for (Address& each : unscales_) each = reserve(u_.h * sizeof(float));
+    if (shape.dtype == DType::f16 && u_.mask.slot == kMask && u_.mask.dtype != DType::boolean) {
+      mask_peaks_ = reserve(kMaskPeaks * sizeof(float));
+    }
+    // The streamed kernels have vectors only for their own 16-bit type.
+    for (Pixels* pixels : {&u_.x, &u_.out}) {
+      pixels->vectors &= pixels->dtype == shape.dtype || pixels->dtype == DType::f32;
+    }
+  }
+
+  Storage storage() const override {
+    DType wide = shape_.terms == 2 ? DType::f32 : shape_.dtype;
+    int gates = shape_.recomputes_gate ? 0 : sizes_.gate_steps * kStepColumns;
+    return {shape_.dtype, shape_.terms, wide, gates * dtype_bytes(wide)};
+  }
+
+  Step prepare() const override {
+    int c = u_.c, h = u_.h, steps = sizes_.operand_steps;
+    Pack pack{{}, shape_.dtype, shape_.terms};
+    pack.operand_limit = shape_.terms == 2 ? kSplitLimit : std::sqrt(kLargestSum / u_.n);
+    pack.mask_peaks = mask_peaks_, pack.mask = u_.mask;
+    pack.items = u_.items, pack.n = u_.n;
+    for (int i : {0, 1}) {
+      const Branch& branch = i == 0 ? whole_of(u_) : block_of(u_);
+      Panel panel = x_steps(i * steps, steps);
+      pack.packings[2 * i] = {Role::value, branch.value,  u_.norm_in,  h,
+                              c,           kNaturalRun,   u_.x.run,    panel,
+                              0,           kStepChannels, unscales_[i]};
+      pack.packings[2 * i + 1] = {
+          Role::gate, branch.gate,   u_.norm_in,   h, c, kNaturalRun, u_.x.run,
+          panel,      kStepChannels, kStepChannels};
+    }
+    int gate_run = u_.hidden_gate ? t_run() : u_.out.run;
+    pack.packings[4] = {Role::gate, u_.g_out,     u_.norm_in, int(u_.gate_width()), c, gate_run,
+                        u_.x.run,   gate_panel(), 0,          kStepColumns};
+    Role role = u_.hidden_gate ? Role::output_after_gate : Role::output;
+    pack.packings[5] = {role,       u_.p_out, u_.norm_out, c, h,
+                        u_.out.run, t_run(),  t_panel_,    0, kStepColumns};
+    return [pack](const Call& call) { pack.enqueue(call); };
+  }
+
+  Step project(const Window& window, Planes whole, Planes block, Address gates) const override {
+    bool has_whole = whole.term_bytes > 0, has_block = block.term_bytes > 0;
+    ProjectParams fixed{};
+    fixed.x = window.crop(u_.x), fixed.mask = window.crop(u_.mask);
+    fixed.mask_peaks = mask_peaks_;
+    fixed.eps = u_.eps;
+    fixed.panel = x_panel_;
+    fixed.operand_steps = sizes_.operand_steps;
+    fixed.first_step = has_whole ? 0 : sizes_.operand_steps;
+    fixed.steps = (has_block ? sizes_.project_steps : sizes_.operand_steps) - fixed.first_step;
+    fixed.gates = gates, fixed.gate_steps = sizes_.gate_steps;
+    // A launch of only some steps keeps the same number of them for each part.
+    int parts = ceil_div(fixed.steps, ceil_div(sizes_.project_steps, project_parts_));
+    fixed.sharing = sharing(window, parts, project_lead_);
+    Planes planes[] = {has_whole ? whole : block, has_block ? block : whole};
+    TensorMapShape map = plane_map(window, kStepChannels);
+    map.extents[3] = shape_.terms;
+
+    return [=, stage = shape_.project](const Call& call) {
+      ProjectParams params = fixed;
+      bind_all(call, params.x, params.mask, params.mask_peaks, params.panel, params.gates);
+      for (int i : {0, 1}) {
+        TensorMapShape of = map;
+        of.strides[2] = planes[i].term_bytes / map.element_bytes;
+        params.planes[i] = of.encode(planes[i].first.at(call));
+      }
+      launch(stage, params, call);
+    };
+  }
+
+  Step contract(const Contraction& contraction) const override {
+    return shape_.split ? split_contraction(contraction, u_.h, device_, *shape_.split) : Step{};
+  }
+
+  Step emit(const Window& window, Address t, Address gates) const override {
+    EmitParams fixed{};
+    fixed.sharing = sharing(window, emit_parts_, emit_lead_);
+    fixed.t = window.planes(t, storage().t, u_.h);
+    fixed.t.run = t_run();
+    fixed.x = window.crop(u_.x), fixed.out = window.crop(u_.out);
+    if (u_.residual) {
+      fixed.residual = fixed.x;
+      fixed.residual.vectors &= fixed.x.run == fixed.out.run;
+      fixed.residual.run = fixed.out.run;
+    }
+    fixed.eps = u_.eps;
+    fixed.panel = t_panel_, fixed.gate_panel = gate_panel();
+    fixed.gates = gates, fixed.gate_steps = sizes_.gate_steps;
+    fixed.hidden_gate = u_.hidden_gate;
+    fixed.norm = u_.norm_out;
+    std::copy_n(unscales_, 2, fixed.unscales);
+    fixed.mask_peaks = mask_peaks_;
+    TensorMapShape map = plane_map(window, shape_.h);
+
+    return [=, stage = shape_.emit, is_streamed = shape_.is_streamed](const Call& call) {
+      EmitParams p = fixed;
+      bind_all(call, p.t, p.x, p.residual, p.out, p.panel, p.gate_panel, p.gates, p.norm,
+               p.unscales[0], p.unscales[1], p.mask_peaks);
+      if (!is_streamed) p.t_map = map.encode(p.t.data);
+      launch(stage, p, call);
+    };
+  }
+
+ private:
+  /// ldmatrix gives t's channels in their own order.
+  int t_run() const { return shape_.is_streamed ? 4 : kNaturalRun; }
+
+  Panel x_steps(int first, int count) const {
+    return {x_panel_.matrices.after(int64_t{first} * x_panel_.step_bytes),
+            x_panel_.constants.after(first * kConstantBytes), count, x_panel_.step_bytes};
+  }
+
+  Panel gate_panel() const { return x_steps(2 * sizes_.operand_steps, sizes_.gate_steps); }
+
+  TensorMapShape plane_map(const Window& window, int box_channels) const {
+    return {dtype_bytes(shape_.dtype),
+            {window.plane(), u_.h, window.items, 1},
+            {window.plane(), window.plane() * u_.h},
+            {kTilePixels, box_channels}};
+  }
+
+  /// No block is without a tile, so each outlives the loading of its weights.
+  Sharing sharing(const Window& window, int parts, int lead) const {
+    int workers = std::clamp<int64_t>(device_.sm_count / parts, 1, window.tiles());
+    return {window.grid(), cutlass::FastDivmod(parts), workers, lead};
+  }
+
+  template <class Params>
+  static void launch(const WgmmaPipeline::Stage& stage, const Params& params, const Call& call) {
+    unsigned blocks = params.sharing.workers * params.sharing.parts.divisor;
+    stage.entry->launch({blocks, unsigned(stage.warpgroups * kWarpgroupThreads), 1, true}, &params,
+                        call);
+  }
+
+  Shape shape_;
+  Update u_;
+  Device device_;
+  Sizes sizes_;
+  int project_parts_, emit_parts_, project_lead_, emit_lead_;
+  Panel x_panel_, t_panel_;
+  Address unscales_[2], mask_peaks_;
+};
+
+}  // namespace
+
+std::vector<Arguments> WgmmaPipeline::offers(const Update& update, const Device& device) const {
+  Sizes sizes(shape_, update);
+  // More parts are worth a try while the tiles leave warpgroups idle.
+  auto to_try = [&](const Stage& stage, int fewest, int most) {
+    std::vector<int> found{fewest};
+    int64_t tiles = whole_window(update).tiles(), seats = device.sm_count * stage.warpgroups;
+    while (2 * found.back() <= most && tiles * found.back() < seats) {
+      found.push_back(2 * found.back());
+    }
+    return found;
+  };
+  std::vector<Arguments> found;
+  for (int project : to_try(shape_.project, sizes.fewest_project_parts, sizes.project_steps)) {
+    for (int emit : to_try(shape_.emit, sizes.fewest_emit_parts, sizes.most_emit_parts)) {
+      found.push_back({{"project_parts", project}, {"emit_parts", emit}});
+    }
+  }
+  return found;
+}
+
+std::unique_ptr<Stages> WgmmaPipeline::stages(const Update& update, const Device& device,
+                                              Arguments& arguments,
+                                              WorkspaceLayout& workspace) const {
+  return std::make_unique<WgmmaStages>(shape_, update, device, arguments, workspace);
+}
+
+}  // namespace cudakern::trimul

@@ -1,0 +1,41 @@
+// Planning for the Hopper variants: pack the weights, project, contract, emit.
+//
+// Their run-time arguments, beside the pipeline's:
+//   project_parts, emit_parts   the blocks that divide a stage's weights; 0 is the fewest that fit.
+//                               More parts read the pixels more often, but start a small call
+//                               sooner.
+#pragma once
+
+#include "core/driver.hpp"
+#include "trimul/pipeline.hpp"
+
+namespace cudakern::trimul {
+
+class WgmmaPipeline : public Pipeline {
+ public:
+  struct Stage {
+    const Entry* entry;
+    int warpgroups;
+    int panel_bytes;
+  };
+
+  struct Shape {
+    DType dtype;
+    int terms;
+    int c, h;  // the most that it takes
+    bool is_streamed, recomputes_gate;
+    Stage project, emit;
+    const Entry* split;  // the contraction, if there are two terms
+  };
+
+  explicit WgmmaPipeline(const Shape& shape) : shape_(shape) {}
+
+ private:
+  std::vector<Arguments> offers(const Update& update, const Device& device) const override;
+  std::unique_ptr<Stages> stages(const Update& update, const Device& device, Arguments& arguments,
+                                 WorkspaceLayout& workspace) const override;
+
+  Shape shape_;
+};
+
+}  // namespace cudakern::trimul

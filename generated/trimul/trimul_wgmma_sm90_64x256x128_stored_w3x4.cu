@@ -1,0 +1,30 @@
+// Generated from templates/trimul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
+#include "trimul/wgmma.cuh"
+
+namespace cudakern::trimul {
+
+struct trimul_wgmma_sm90_bf16_64x256x128_stored_w3x4 {
+  using Math = Arithmetic<bf16, /*terms=*/1>;
+  using First = Project<Math, /*held C=*/256, /*warpgroups=*/3, /*panel bytes=*/207360>;
+  using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/4,
+                    /*panel bytes=*/67584>;
+};
+
+const Kernel& trimul_wgmma_sm90_bf16_64x256x128_stored_w3x4_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x256x128_stored_w3x4, /*C=*/256,
+                      /*shared bytes=*/232448>();
+}
+
+struct trimul_wgmma_sm90_f16_64x256x128_stored_w3x4 {
+  using Math = Arithmetic<f16, /*terms=*/1>;
+  using First = Project<Math, /*held C=*/256, /*warpgroups=*/3, /*panel bytes=*/207360>;
+  using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/4,
+                    /*panel bytes=*/67584>;
+};
+
+const Kernel& trimul_wgmma_sm90_f16_64x256x128_stored_w3x4_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_f16_64x256x128_stored_w3x4, /*C=*/256,
+                      /*shared bytes=*/232448>();
+}
+
+}  // namespace cudakern::trimul
