@@ -66,9 +66,7 @@ class Wgmma(Variant):
 
     @property
     def emit_panel_bytes(self) -> int:
-        _, c, h = self.tile
-        gate = max(c, h) // 64 * self._step_bytes(c) if self.schedule == "fused" else 0
-        return _fit(c // 64 * self._step_bytes(h) + gate, self._emit_other_bytes)
+        return _fit(self._emit_weight_bytes, self._emit_other_bytes)
 
     @property
     def shared_bytes(self) -> int:
@@ -86,19 +84,19 @@ class Wgmma(Variant):
         if len(self.warpgroups) != 2 or not all(1 <= each <= 8 for each in self.warpgroups):
             yield "each of the two stages takes 1 to 8 warpgroups"
         _, c, h = self.tile
-        gate = self._step_bytes(c) if self.schedule == "fused" else 0
-        if (
-            self.project_panel_bytes < self._step_bytes(c)
-            or self.emit_panel_bytes < self._step_bytes(h) + gate
-        ):
+        is_fused = self.schedule == "fused"
+        least = self._step_bytes(c), self._step_bytes(h)
+        if self.project_panel_bytes < least[0] or self.emit_panel_bytes < least[1]:
             yield "shared memory has no room for one step of the weights"
+        if is_fused and self.emit_panel_bytes < self._emit_weight_bytes:
+            yield "a fused emit must hold all of its weights in shared memory"
         if self.schedule == "streamed":
             return
         if self.terms > 1:
             yield "two terms must be streamed"
         if h > 256:
             yield "a TMA box of t spans at most 256 channels"
-        held = (c // 4 + 32, h // 4 + 32 + (c // 4 + 32 if gate else 0))
+        held = (c // 4 + 32, h // 4 + 32 + (max(c, h) // 4 if is_fused else 0))
         for needed, warpgroups in zip(held, self.warpgroups, strict=True):
             if needed >= (limit := min(512 // warpgroups // 8 * 8, 255)):
                 yield f"rows and sums need {needed} registers a thread, of {limit}"
@@ -112,8 +110,14 @@ class Wgmma(Variant):
         return width // 64 * self.terms * SLAB_BYTES + CONSTANT_BYTES
 
     @property
+    def _emit_weight_bytes(self) -> int:
+        _, c, h = self.tile
+        gate = max(c, h) // 64 * self._step_bytes(c) if self.schedule == "fused" else 0
+        return c // 64 * self._step_bytes(h) + gate
+
+    @property
     def _project_other_bytes(self) -> int:
-        return self.warpgroups[0] * 2 * BUFFER_BYTES + BARRIER_BYTES
+        return self.warpgroups[0] * 2 * BUFFER_BYTES + 32 * BARRIER_BYTES
 
     @property
     def _emit_other_bytes(self) -> int:

@@ -5,7 +5,8 @@ namespace cudakern::trimul {
 
 struct trimul_wgmma_sm90_bf16_64x1024x1024_streamed_w3x3 {
   using Math = Arithmetic<bf16, /*terms=*/1>;
-  using First = Project<Math, /*held C=*/0, /*warpgroups=*/3, /*panel bytes=*/207360>;
+  using First = Project<Math, /*held C=*/0, /*stores gates=*/true,
+                        /*warpgroups=*/3, /*panel bytes=*/207360>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/1024, /*streamed=*/true, /*warpgroups=*/3,
                     /*panel bytes=*/219648>;
 };
@@ -17,7 +18,8 @@ const Kernel& trimul_wgmma_sm90_bf16_64x1024x1024_streamed_w3x3_kernel() {
 
 struct trimul_wgmma_sm90_f16_64x1024x1024_streamed_w3x3 {
   using Math = Arithmetic<f16, /*terms=*/1>;
-  using First = Project<Math, /*held C=*/0, /*warpgroups=*/3, /*panel bytes=*/207360>;
+  using First = Project<Math, /*held C=*/0, /*stores gates=*/true,
+                        /*warpgroups=*/3, /*panel bytes=*/207360>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/1024, /*streamed=*/true, /*warpgroups=*/3,
                     /*panel bytes=*/219648>;
 };

@@ -5,7 +5,8 @@ namespace cudakern::trimul {
 
 struct trimul_wgmma_sm90_bf16_64x768x128_stored_w2x4 {
   using Math = Arithmetic<bf16, /*terms=*/1>;
-  using First = Project<Math, /*held C=*/768, /*warpgroups=*/2, /*panel bytes=*/215552>;
+  using First = Project<Math, /*held C=*/768, /*stores gates=*/true,
+                        /*warpgroups=*/2, /*panel bytes=*/215552>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/4,
                     /*panel bytes=*/164864>;
 };
@@ -17,7 +18,8 @@ const Kernel& trimul_wgmma_sm90_bf16_64x768x128_stored_w2x4_kernel() {
 
 struct trimul_wgmma_sm90_f16_64x768x128_stored_w2x4 {
   using Math = Arithmetic<f16, /*terms=*/1>;
-  using First = Project<Math, /*held C=*/768, /*warpgroups=*/2, /*panel bytes=*/215552>;
+  using First = Project<Math, /*held C=*/768, /*stores gates=*/true,
+                        /*warpgroups=*/2, /*panel bytes=*/215552>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/4,
                     /*panel bytes=*/164864>;
 };

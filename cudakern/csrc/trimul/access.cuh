@@ -8,30 +8,41 @@
 
 namespace cudakern::trimul {
 
-/// Fetching and decoding are apart, so that many loads can be in flight before the first is needed.
-__device__ __forceinline__ uint64_t fetch_bits(const Typed& tensor, const char* at) {
-  uint64_t bits = 0;
-  if (tensor.element_bytes == 1) bits = *reinterpret_cast<const uint8_t*>(at);
-  if (tensor.element_bytes == 2) bits = *reinterpret_cast<const uint16_t*>(at);
-  if (tensor.element_bytes == 4) bits = *reinterpret_cast<const uint32_t*>(at);
-  if (tensor.element_bytes == 8) bits = *reinterpret_cast<const uint64_t*>(at);
-  return bits;
-}
+/// An element on its way from memory; zero if the tensor is absent. Each size has registers of its
+/// own, since a load into a register that another load may fill would wait for that one.
+class Fetched {
+ public:
+  Fetched() = default;
 
-template <class Real = float>
-__device__ __forceinline__ Real decode(const Typed& tensor, uint64_t bits) {
-  if (tensor.dtype == DType::f32) return __uint_as_float(bits);
-  if (tensor.dtype == DType::bf16) return __uint_as_float(bits << 16);
-  if (tensor.dtype == DType::f16) return __half2float(__ushort_as_half(bits));
-  if (tensor.dtype == DType::f64) return __longlong_as_double(bits);
-  int unused = tensor.dtype == DType::u8 ? 0 : 64 - 8 * tensor.element_bytes;
-  return int64_t(bits << unused) >> unused;
-}
+  __device__ Fetched(const Typed& tensor, int64_t offset) {
+    const char* at = tensor.data + offset;
+    __builtin_assume(__isGlobal(at));
+    int bytes = tensor.data ? tensor.element_bytes : 0;
+    if (bytes == 1) one_ = *reinterpret_cast<const uint8_t*>(at);
+    if (bytes == 2) two_ = *reinterpret_cast<const uint16_t*>(at);
+    if (bytes == 4) four_ = *reinterpret_cast<const uint32_t*>(at);
+    if (bytes == 8) eight_ = *reinterpret_cast<const uint64_t*>(at);
+  }
+
+  template <class Real = float>
+  __device__ Real value(const Typed& tensor) const {
+    if (tensor.dtype == DType::f32) return __uint_as_float(four_);
+    if (tensor.dtype == DType::bf16) return __uint_as_float(two_ << 16);
+    if (tensor.dtype == DType::f16) return __half2float(__ushort_as_half(two_));
+    if (tensor.dtype == DType::f64) return __longlong_as_double(eight_);
+    int unused = tensor.dtype == DType::u8 ? 0 : 64 - 8 * tensor.element_bytes;
+    return int64_t((one_ | two_ | four_ | eight_) << unused) >> unused;
+  }
+
+ private:
+  uint32_t one_ = 0, two_ = 0, four_ = 0;
+  uint64_t eight_ = 0;
+};
 
 /// An absent tensor reads as `absent` everywhere.
 template <class Real>
 __device__ __forceinline__ Real read(const Typed& tensor, int64_t offset, Real absent = 0) {
-  return tensor.data ? decode<Real>(tensor, fetch_bits(tensor, tensor.data + offset)) : absent;
+  return tensor.data ? Fetched(tensor, offset).value<Real>(tensor) : absent;
 }
 
 /// The first of kWarpPixels neighbours in a row.

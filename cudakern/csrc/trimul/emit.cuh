@@ -45,21 +45,18 @@ struct Emit {
     char* tile = shared.tiles_then_panel + walk.warpgroup * kTileBytes;
     char *low = shared.tiles_then_panel + kWarpgroups * kTileBytes, *high = low + kPanelBytes;
     Resident<Math> weights(p.panel, walk.share(0, p.panel.steps), low, high);
-    Share gate_share = p.hidden_gate ? Share{0, p.gate_steps} : weights.share;
-    Resident<Math> gate_weights(p.gate_panel, gate_share, low, high);
+    Resident<Math> gate_weights(p.gate_panel, {0, p.gate_steps}, low, high);
     Barrier& full = shared.full[walk.warpgroup];
 
     auto prefetch = [&](int which) {
-      if (!p.sharing.lead || !walk.has(which) || !cute::elect_one_sync()) return;
-      if (kWidth > 0 || p.residual.data) prefetch_pixels(p.x, grid, walk.place(which));
-      if (kWidth == 0 && walk.warp == 0) StoredGates<Math>::prefetch(p, which, gate_share);
+      if (kWidth > 0 && walk.has(which))
+        prefetch_pixels(p.x, grid, walk.place(which), p.sharing.lead % 4);
     };
     auto request = [&](int which) {
       if (kIsStreamed || !walk.has(which) || !walk.is_leader()) return;
       Place place = walk.place(which);
       full.arrive_and_expect_tx(kTileBytes);
-      cute::SM90_TMA_LOAD_4D::copy(&p.t_map, reinterpret_cast<uint64_t*>(&full),
-                                   uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), tile,
+      cute::SM90_TMA_LOAD_4D::copy(&p.t_map, reinterpret_cast<uint64_t*>(&full), p.t.policy, tile,
                                    place.pixel, 0, place.item, 0);
     };
 
@@ -70,8 +67,8 @@ struct Emit {
       for (Barrier& each : shared.full) each.init(1);
       cutlass::arch::fence_barrier_init();
       cutlass::arch::fence_view_async_shared();
-      weights.load(shared.loaded);
-      if (kWidth > 0) gate_weights.load(shared.loaded);
+      if (kWidth > 0) gate_weights.load(0, p.gate_steps, shared.loaded);
+      weights.load(0, weights.share.count, shared.loaded);
       if (!kIsStreamed) cute::prefetch_tma_descriptor(&p.t_map);
     }
     prefetch(walk.tile);
@@ -85,58 +82,52 @@ struct Emit {
       Place place = walk.place(walk.tile);
       auto gates = [&] {
         if constexpr (kWidth > 0) {
-          return RecomputedGates<Math, kWidth>(Lines(p.x, grid, place), p.eps, gate_weights);
+          HeldRows<Math, kWidth> rows(Lines(p.x, grid, place), p.eps);
+          if (p.sharing.lead / 4 == 0) prefetch(walk.next());
+          shared.loaded.wait(0);
+          return RecomputedGates<Math, kWidth, cute::max(kWidth, kHidden) / kStepColumns>(
+              rows, gate_weights);
         } else {
+          shared.loaded.wait(0);
           return StoredGates<Math>(p, walk.tile);
         }
       }();
-      auto rows = [&] {
-        if constexpr (kIsStreamed) {
-          return StreamedRows<Math, Unscale>(Lines(p.t, grid, place), p.eps, {shared.tables});
-        } else {
-          full.wait(phase);
-          return HeldRows<Math, kHidden>(tile, p.t.width, p.eps, Unscale{shared.tables});
-        }
-      }();
-      if (!kIsStreamed) walk.sync();  // every warp has read the tile
-      request(walk.next());
-      if (p.sharing.lead == 1) prefetch(walk.next());
-      shared.loaded.wait(0);
 
-      auto gate_hidden = [&](int slab, Fragment& values) {
-        if (!p.hidden_gate) return;
-        auto fetched = gates.fetch(slab);
-        apply_norm(shared.tables, slab, values);
-        gates.apply(fetched, values);
-      };
-      if constexpr (!kIsStreamed) {
-        CUTLASS_PRAGMA_UNROLL
-        for (int slab = 0; slab < rows.kSlabs; ++slab) {
-          if (p.hidden_gate && slab < p.gate_steps) rows.rework(slab, gate_hidden);
+      if constexpr (kIsStreamed) {
+        StreamedRows<Math, Unscale> rows(Lines(p.t, grid, place), p.eps, {shared.tables});
+        CUTLASS_PRAGMA_NO_UNROLL
+        for (int i = 0; i < weights.share.count; ++i) {
+          Fragment values = rows.project(weights, i, [&](int slab, Fragment& normal) {
+            if (!p.hidden_gate) return;
+            Gates<Math> open = gates[slab];
+            for_each_pair(normal, [&](int pair, float2 value) {
+              return gate_hidden(shared.tables, slab * kPairs + pair, value, open[pair]);
+            });
+          });
+          if (!p.hidden_gate) gate_output(gates[weights.share.first + i], values);
+          write(p, place, weights.share.first + i, values);
         }
-      }
-      auto project = [&](int i) {
-        if constexpr (kIsStreamed) {
-          return rows.project(weights, i, gate_hidden);
+      } else {
+        HeldRows<Math, kHidden> rows = hold(p, shared.tables, gates, tile, full, phase);
+        walk.sync();  // every warp has read the tile
+        request(walk.next());
+        if (p.sharing.lead / 4 == 1) prefetch(walk.next());
+        auto emit = [&](int i, int step) {
+          Gates<Math> open;  // a stored gate arrives while the tensor cores work
+          if (kWidth > 0 || !p.hidden_gate) open = gates[step];
+          Fragment values = rows.project(weights, i);
+          if (!p.hidden_gate) gate_output(open, values);
+          write(p, place, step, values);
+        };
+        if constexpr (kWidth > 0) {
+          CUTLASS_PRAGMA_UNROLL
+          for (int i = 0; i < kWidth / kStepColumns; ++i) {
+            if (i < weights.share.count) emit(i, i);
+          }
         } else {
-          return rows.project(weights, i);
+          CUTLASS_PRAGMA_NO_UNROLL
+          for (int i = 0; i < weights.share.count; ++i) emit(i, weights.share.first + i);
         }
-      };
-
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int i = 0; i < weights.share.count; ++i) {
-        int step = weights.share.first + i;
-        if (p.sharing.lead == 2 && i == weights.share.count - 1) prefetch(walk.next());
-        Fragment values;
-        if (kIsStreamed || p.hidden_gate) {
-          values = project(i);
-          if (kIsStreamed && !p.hidden_gate) gates.apply(gates.fetch(step), values);
-        } else {
-          auto fetched = gates.fetch(step);  // a stored gate arrives while the tensor cores work
-          values = project(i);
-          gates.apply(fetched, values);
-        }
-        write(p, place, step, values);
       }
     }
   }
@@ -155,11 +146,10 @@ struct Emit {
     }
 
     CUTLASS_DEVICE void operator()(int slab, Fragment& values) const {
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kPairs; ++i) {
-        float2 factor = (*this)(slab * kSlabChannels + position_of(i));
-        values[2 * i] *= factor.x, values[2 * i + 1] *= factor.y;
-      }
+      for_each_pair(values, [&](int pair, float2 value) {
+        float2 factor = (*this)(position_of(slab * kPairs + pair));
+        return float2{value.x * factor.x, value.y * factor.y};
+      });
     }
   };
 
@@ -184,15 +174,38 @@ struct Emit {
     }
   }
 
-  /// What is left of norm_out's weight and bias after folded_gain().
-  static CUTLASS_DEVICE void apply_norm(const Tables& tables, int slab, Fragment& values) {
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kPairs; ++i) {
-      int position = slab * kSlabChannels + position_of(i);
-      float2 gain = pair_at(tables.gain, position), shift = pair_at(tables.shift, position);
-      values[2 * i] = values[2 * i] * gain.x + shift.x;
-      values[2 * i + 1] = values[2 * i + 1] * gain.y + shift.y;
+  /// Waits for a tile of t and normalises it, with the gate if that is a hidden one.
+  template <class TileGates>
+  static CUTLASS_DEVICE HeldRows<Math, kHidden> hold(const Params& p, const Tables& tables,
+                                                     const TileGates& gates, const char* tile,
+                                                     Barrier& full, int phase) {
+    if (!p.hidden_gate) {
+      full.wait(phase);
+      return {tile, p.t.width, p.eps, Unscale{tables}};
     }
+    Gates<Math> open[kHidden / kStepColumns];
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kHidden / kStepColumns; ++i) {
+      open[i] = gates[kWidth > 0 ? i : min(i, p.gate_steps - 1)];
+    }
+    full.wait(phase);
+    return {tile, p.t.width, p.eps, Unscale{tables}, [&](int pair, float2 value) {
+              return gate_hidden(tables, pair, value, open[pair / kPairs][pair % kPairs]);
+            }};
+  }
+
+  /// Also applies what is left of norm_out's weight and bias after folded_gain().
+  static CUTLASS_DEVICE float2 gate_hidden(const Tables& tables, int pair, float2 value,
+                                           float2 gate) {
+    float2 gain = pair_at(tables.gain, position_of(pair));
+    float2 shift = pair_at(tables.shift, position_of(pair));
+    return {(value.x * gain.x + shift.x) * gate.x, (value.y * gain.y + shift.y) * gate.y};
+  }
+
+  static CUTLASS_DEVICE void gate_output(const Gates<Math>& gates, Fragment& values) {
+    for_each_pair(values, [&](int pair, float2 value) {
+      return float2{value.x * gates[pair].x, value.y * gates[pair].y};
+    });
   }
 
   static CUTLASS_DEVICE void write(const Params& p, const Place& place, int step,

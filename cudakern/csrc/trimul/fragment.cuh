@@ -18,6 +18,17 @@ constexpr int kPairs = 16;
 
 using Fragment = cute::array<float, 2 * kPairs>;
 
+// Unlike the library's, these spend nothing on subnormal arguments.
+CUTLASS_DEVICE float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+CUTLASS_DEVICE float reciprocal_root(float value) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 /// The products' operands: bf16, fp16, or fp32 as the sum of two fp16 terms.
 template <class Element_, int kTerms_>
 struct Arithmetic {
@@ -26,17 +37,26 @@ struct Arithmetic {
   static constexpr bool kIsScaled = std::is_same_v<Element, f16>;
   static_assert(kTerms == 1 || (kTerms == 2 && kIsScaled), "two bf16 terms fall short of fp32");
 
+  /// A factor, in the form in which sigmoid() applies it at no cost.
+  struct Factor {
+    float prepared;
+
+    CUTLASS_DEVICE explicit Factor(float factor) : prepared(0.5f * factor) {
+      // The reciprocal of 3e38 is flushed to zero.
+      if (kIsScaled) prepared = fabsf(factor) < 2e-38f ? 3e38f : reciprocal(factor);
+    }
+  };
+
   /// Takes its argument as pack.cu has scaled it. tanh is one instruction, but near -1 it keeps too
   /// few bits of a nearly shut gate for fp16.
-  static CUTLASS_DEVICE float sigmoid(float scaled) {
-    float result;
+  static CUTLASS_DEVICE float sigmoid(float scaled, Factor factor) {
+    float result, by = factor.prepared;
     if constexpr (kIsScaled) {
       asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(scaled));
-      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + result));
-      return result;
+      return reciprocal(result * by + by);
     } else {
       asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(scaled));
-      return 0.5f * result + 0.5f;
+      return result * by + by;
     }
   }
 };
@@ -65,6 +85,16 @@ CUTLASS_DEVICE void take_term(cute::array<float, 2 * kCount>& values,
     pairs[i] = round_pair<Element>(values[2 * i], values[2 * i + 1]);
     float2 taken = widen_pair<Element>(pairs[i]);
     values[2 * i] -= taken.x, values[2 * i + 1] -= taken.y;
+  }
+}
+
+/// Replaces each pair of values by `change(pair, values)`.
+template <class Change>
+CUTLASS_DEVICE void for_each_pair(Fragment& values, Change change) {
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < kPairs; ++i) {
+    float2 changed = change(i, float2{values[2 * i], values[2 * i + 1]});
+    values[2 * i] = changed.x, values[2 * i + 1] = changed.y;
   }
 }
 

@@ -8,55 +8,55 @@
 
 namespace cudakern::trimul {
 
+/// A step's gates, as precise as the arithmetic needs them.
 template <class Math>
-CUTLASS_DEVICE Fragment sigmoid(Fragment values) {
-  CUTLASS_PRAGMA_UNROLL
-  for (int i = 0; i < 2 * kPairs; ++i) values[i] = Math::sigmoid(values[i]);
-  return values;
-}
-
-/// Both stages walk the same tiles, so each thread simply keeps its own fragments.
-template <class Math>
-class StoredGates {
+struct Gates {
   using Access = Vectors<std::conditional_t<Math::kTerms == 2, float, typename Math::Element>>;
   static constexpr int kVectors = 2 * kPairs / Access::kRun;
+
+  uint4 vectors[kVectors];
+
+  static CUTLASS_DEVICE Gates of(Fragment sums) {
+    typename Math::Factor factor(Math::kIsScaled ? kGateScale : 1);
+    CUTLASS_PRAGMA_UNROLL
+    for (float& sum : sums) sum = Math::sigmoid(sum, factor);
+    Gates gates;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kVectors; ++i) gates.vectors[i] = Access::narrow(&sums[i * Access::kRun]);
+    return gates;
+  }
+
+  CUTLASS_DEVICE float2 operator[](int pair) const {
+    Group group = Access::widen(reinterpret_cast<const typename Access::Bits*>(vectors)[pair / 4]);
+    return {group[pair % 4 * 2], group[pair % 4 * 2 + 1]};
+  }
+};
+
+/// Both stages walk the same tiles, so each thread simply keeps its own vectors.
+template <class Math>
+class StoredGates {
+  static constexpr int kVectors = Gates<Math>::kVectors;
   static constexpr int kStepVectors = kVectors * kWarpgroupThreads;
 
  public:
-  using Fetched = cute::array<typename Access::Bits, 4>;
-
   template <class Params>
-  CUTLASS_DEVICE StoredGates(const Params& params, int tile)
-      : first_(of_tile(params, tile) + threadIdx.x % kWarpgroupThreads) {}
+  CUTLASS_DEVICE StoredGates(const Params& params, int64_t tile)
+      : first_(reinterpret_cast<uint4*>(params.gates.data) +
+               tile * params.gate_steps * kStepVectors + threadIdx.x % kWarpgroupThreads) {}
 
-  static CUTLASS_DEVICE void prefetch(const EmitParams& params, int tile, Share share) {
-    prefetch_bytes(reinterpret_cast<char*>(of_tile(params, tile) + share.first * kStepVectors),
-                   share.count * kStepVectors * sizeof(uint4));
+  CUTLASS_DEVICE void store(int step, const Gates<Math>& gates) const {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kVectors; ++i) *at(step, i) = gates.vectors[i];
   }
 
-  CUTLASS_DEVICE void store(int step, const Fragment& values) const {
+  CUTLASS_DEVICE Gates<Math> operator[](int step) const {
+    Gates<Math> gates;
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kVectors; ++i) *at(step, i) = Access::narrow(&values[i * Access::kRun]);
-  }
-
-  CUTLASS_DEVICE Fetched fetch(int step) const {
-    Fetched fetched;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kVectors; ++i) fetched[i / Math::kTerms][i % Math::kTerms] = *at(step, i);
-    return fetched;
-  }
-
-  static CUTLASS_DEVICE void apply(const Fetched& fetched, Fragment& values) {
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 2 * kPairs; ++i) values[i] *= Access::widen(fetched[i / 8])[i % 8];
+    for (int i = 0; i < kVectors; ++i) gates.vectors[i] = *at(step, i);
+    return gates;
   }
 
  private:
-  template <class Params>
-  static CUTLASS_DEVICE uint4* of_tile(const Params& params, int64_t tile) {
-    return reinterpret_cast<uint4*>(params.gates.data) + tile * params.gate_steps * kStepVectors;
-  }
-
   CUTLASS_DEVICE uint4* at(int step, int vector) const {
     __builtin_assume(__isGlobal(first_));
     return first_ + step * kStepVectors + vector * kWarpgroupThreads;
@@ -65,24 +65,22 @@ class StoredGates {
   uint4* first_;
 };
 
-template <class Math, int kWidth>
+/// All of a tile's gates at once, so that x has left the registers before t enters them.
+template <class Math, int kWidth, int kSteps>
 class RecomputedGates {
  public:
-  CUTLASS_DEVICE RecomputedGates(const Lines& x, float eps, const Resident<Math>& weights)
-      : rows_(x, eps), weights_(weights) {}
-
-  CUTLASS_DEVICE Fragment fetch(int step) {
-    return sigmoid<Math>(rows_.project(weights_, step - weights_.share.first));
-  }
-
-  static CUTLASS_DEVICE void apply(const Fragment& fetched, Fragment& values) {
+  CUTLASS_DEVICE RecomputedGates(HeldRows<Math, kWidth>& rows, const Resident<Math>& weights) {
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 2 * kPairs; ++i) values[i] *= fetched[i];
+    for (int i = 0; i < kSteps; ++i) {
+      if (i == 0 || i < weights.share.count) steps_[i] = Gates<Math>::of(rows.project(weights, i));
+    }
   }
+
+  /// The step's number must be known at compile time.
+  CUTLASS_DEVICE const Gates<Math>& operator[](int step) const { return steps_[step]; }
 
  private:
-  HeldRows<Math, kWidth> rows_;
-  const Resident<Math>& weights_;
+  Gates<Math> steps_[kSteps] = {};
 };
 
 }  // namespace cudakern::trimul

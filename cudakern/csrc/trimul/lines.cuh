@@ -4,6 +4,7 @@
 // channel_at(). Channels past the width read as zero and are not written.
 #pragma once
 
+#include "cute/arch/cluster_sm90.hpp"
 #include "trimul/fragment.cuh"
 
 namespace cudakern::trimul {
@@ -29,7 +30,11 @@ struct Vectors {
 
   static CUTLASS_DEVICE Bits fetch(const Lines& lines, int second, int group) {
     Bits bits{};
-    for_each_vector(lines, second, group, [&](int i, uint4* at) { bits[i] = *at; });
+    for_each_vector(lines, second, group, [&](int i, uint4* at) {
+      asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                   : "=r"(bits[i].x), "=r"(bits[i].y), "=r"(bits[i].z), "=r"(bits[i].w)
+                   : "l"(at), "l"(lines.pixels.policy));
+    });
     return bits;
   }
 
@@ -61,8 +66,11 @@ struct Vectors {
   }
 
   static CUTLASS_DEVICE void store(const Lines& lines, int second, int group, const Group& values) {
-    for_each_vector(lines, second, group,
-                    [&](int i, uint4* at) { *at = narrow(&values[i * kRun]); });
+    for_each_vector(lines, second, group, [&](int i, uint4* at) {
+      uint4 bits = narrow(&values[i * kRun]);
+      asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(at),
+                   "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(lines.pixels.policy));
+    });
   }
 
  private:
@@ -70,7 +78,6 @@ struct Vectors {
   static CUTLASS_DEVICE void for_each_vector(const Lines& lines, int second, int group, Body body) {
     auto* first = reinterpret_cast<uint4*>(lines.starts[second]) + quad_lane();
     asm("" : "+l"(first));  // or the compiler keeps each vector's offset in registers of its own
-    __builtin_assume(__isGlobal(first));
     int room = lines.pixels.width - quad_lane() * kRun;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 8 / kRun; ++i) {
@@ -169,12 +176,25 @@ CUTLASS_DEVICE void prefetch_bytes(const char* first, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
 }
 
-/// Starts a warp's pixels on their way into L2. One lane calls it.
-CUTLASS_DEVICE void prefetch_pixels(const Pixels& pixels, const Grid& grid, const Place& place) {
-  if (!pixels.vectors || !place.is_inside(grid, 0)) return;
+CUTLASS_DEVICE void prefetch_line(const char* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+/// Starts a warp's pixels on their way into L2.
+CUTLASS_DEVICE void prefetch_pixels(const Pixels& pixels, const Grid& grid, const Place& place,
+                                    int mode) {
+  if (!mode || !pixels.vectors) return;
+  int bytes = pixels.width * pixels.element_bytes;
+  if (mode > 1) {
+    int step = 512 >> mode;
+    const char* first = pixels.data + place.offset(grid, pixels, threadIdx.x % 32 / 2);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = threadIdx.x % 2 * step; i < bytes; i += 2 * step) prefetch_line(first + i);
+    return;
+  }
+  if (!place.is_inside(grid, 0) || !cute::elect_one_sync()) return;
   const char* first = pixels.data + place.offset(grid, pixels, 0);
   int count = min(kWarpPixels, grid.columns - place.column);
-  int bytes = pixels.width * pixels.element_bytes;
   if (pixels.column == bytes) return prefetch_bytes(first, count * bytes);
   CUTLASS_PRAGMA_NO_UNROLL
   for (int i = 0; i < count; ++i) prefetch_bytes(first + i * pixels.column, bytes);

@@ -14,16 +14,16 @@ __device__ __forceinline__ void find_mask_peak(const Pack& pack, int index) {
   int lane = threadIdx.x % 32;
   float peak = 0;
   for (int64_t line = index; line < pack.items * pack.n; line += kMaskPeaks) {
-    const char* row = mask.data + line / pack.n * mask.item + line % pack.n * mask.row;
+    int64_t row = line / pack.n * mask.item + line % pack.n * mask.row;
     for (int first = lane; first < pack.n; first += 32 * kEach) {
-      uint64_t bits[kEach];
+      Fetched fetched[kEach];
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        bits[i] = fetch_bits(mask, row + min(first + 32 * i, pack.n - 1) * mask.column);
+        fetched[i] = {mask, row + min(first + 32 * i, pack.n - 1) * mask.column};
       }
 #pragma unroll
-      for (uint64_t each : bits) {
-        float size = fabsf(decode(mask, each));
+      for (const Fetched& each : fetched) {
+        float size = fabsf(each.value(mask));
         if (isfinite(size)) peak = fmaxf(peak, size);
       }
     }

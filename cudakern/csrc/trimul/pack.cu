@@ -21,21 +21,22 @@ struct Folded {
 
   __device__ Folded(const Packing& p, int row, int first) {
     const Matrix &w = p.layer.weight, &gain = p.norm.weight, &bias = p.norm.bias;
-    uint64_t bits[kEach][3] = {};
+    Fetched fetched[kEach][3];
     bool is_inside[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       int k = channel_at(first + i, p.depth_run);
       is_inside[i] = row < p.rows && k < p.depth;
-      if (!is_inside[i]) continue;
-      bits[i][0] = fetch_bits(w, w.data + row * w.row + k * w.column);
-      if (gain.data) bits[i][1] = fetch_bits(gain, gain.data + k * gain.row);
-      if (bias.data) bits[i][2] = fetch_bits(bias, bias.data + k * bias.row);
+      k = min(k, p.depth - 1);
+      fetched[i][0] = {w, min(row, p.rows - 1) * w.row + k * w.column};
+      fetched[i][1] = {gain, k * gain.row};
+      fetched[i][2] = {bias, k * bias.row};
     }
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      float weight = decode(w, bits[i][0]), beta = decode(bias, bits[i][2]);
-      float gamma = gain.data ? decode(gain, bits[i][1]) : 1;
+      float weight = fetched[i][0].value(w), beta = fetched[i][2].value(bias);
+      float gamma = gain.data ? fetched[i][1].value(gain) : 1;
+      if (!is_inside[i]) weight = gamma = beta = 0;
       bool is_gated = p.role == Role::output_after_gate;
       weights[i] = weight * (is_gated ? folded_gain(gamma, beta) : gamma);
       if (!is_gated) shift += double(weight) * beta;
@@ -56,7 +57,7 @@ __device__ void pack_row(const Pack& pack, const Packing& p, int index) {
   if (step >= p.panel.steps) return;
 
   const Matrix& b = p.layer.bias;
-  uint64_t bias_bits = b.data && row < p.rows ? fetch_bits(b, b.data + row * b.row) : 0;
+  Fetched own_bias(b, min(row, p.rows - 1) * b.row);
   bool is_scaled = pack.dtype == DType::f16;
   double squares = 0, shift = 0;
   for (int first = lane * kEach; is_scaled && first < positions; first += 32 * kEach) {
@@ -86,12 +87,15 @@ __device__ void pack_row(const Pack& pack, const Packing& p, int index) {
     }
   }
 
-  double bias = sum_over_lanes<32>(shift) + decode(b, bias_bits);
+  double bias = sum_over_lanes<32>(shift) + (row < p.rows ? own_bias.value(b) : 0);
   if (lane != 0) return;
   if (is_scaled && p.role == Role::value) {
     factor = fitting_power(norm * sqrt(double(p.depth)) + fabs(bias), pack.operand_limit);
     if (row < p.rows) reinterpret_cast<float*>(p.unscales.data)[row] = 1 / factor;
   }
+  // In fp16 the last gate is kGateScale too large, which the output's constants undo.
+  if (is_scaled && p.role == Role::output_after_gate) bias *= kGateScale;
+  if (is_scaled && p.role >= Role::output) factor /= kGateScale;
   float* constants = reinterpret_cast<float*>(p.panel.constants.data + step * kConstantBytes);
   constants[column / 2 * 4 + column % 2] = bias * factor;
   constants[column / 2 * 4 + column % 2 + 2] = is_scaled ? factor / stretch : 1;

@@ -22,6 +22,9 @@ constexpr int kSlabChannels = 64;
 constexpr int kSlabBytes = kStepColumns * kSlabChannels * 2;
 constexpr int kConstantBytes = kStepColumns * 2 * sizeof(float);
 
+/// In fp16, the last gate is kept this much too large, so that a nearly shut one keeps its bits.
+constexpr float kGateScale = 1024;
+
 /// The channel that stands at a position of a wgmma's K, or of its columns.
 ///
 /// Of every 32 positions, lane q of a quad holds 2q + {0, 1} + {0, 8, 16, 24}. The weights are

@@ -10,6 +10,7 @@ namespace cudakern::trimul {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kRun = 16;  // terms that are summed apart, since one long sum rounds more
 constexpr int kWarpsPerTile = kTilePixels / kWarpPixels;
 
 struct Params {
@@ -76,15 +77,18 @@ class Rows {
         }
       }
       __syncthreads();
-      Sums parts = {};
-      for (int k = 0; is_wanted && k < min(kThreads, width - first); ++k) {
-        const Matrix& w = layer.weight;
-        Real weight = read<Real>(w, channel * w.row + (first + k) * w.column);
+      int count = is_wanted ? min(kThreads, width - first) : 0;
+      for (int run = 0; run < count; run += kRun) {
+        Sums parts = {};
+        for (int k = run; k < min(run + kRun, count); ++k) {
+          const Matrix& w = layer.weight;
+          Real weight = read<Real>(w, channel * w.row + (first + k) * w.column);
 #pragma unroll
-        for (int i = 0; i < kWarpPixels; ++i) parts[i] += weight * shared_.values[k][i];
+          for (int i = 0; i < kWarpPixels; ++i) parts[i] += weight * shared_.values[k][i];
+        }
+#pragma unroll
+        for (int i = 0; i < kWarpPixels; ++i) sums[i] += parts[i];
       }
-#pragma unroll
-      for (int i = 0; i < kWarpPixels; ++i) sums[i] += parts[i];
     }
   }
 

@@ -16,66 +16,89 @@
 namespace cudakern::trimul {
 
 /// kWidth is the most channels of x that it holds, or 0 to stream them.
-template <class Math_, int kWidth_, int kWarpgroups_, int kPanelBytes_>
+template <class Math_, int kWidth_, bool kStoresGates, int kWarpgroups_, int kPanelBytes_>
 struct Project {
   using Math = Math_;
   using Params = ProjectParams;
+  using Factor = typename Math::Factor;
   static constexpr int kWidth = kWidth_, kWarpgroups = kWarpgroups_, kPanelBytes = kPanelBytes_;
+  /// Whether the registers hold a step's results beside the next one's sums.
+  static constexpr bool kOverlaps = kWidth > 0 &&
+                                    kWidth / 4 + 96 <= 512 / cute::max(kWarpgroups, 2);
 
   struct Shared {
     alignas(1024) char buffers[kWarpgroups][2][kStepChannels * kTilePixels * 2];
     char panel[kPanelBytes];
-    Barrier loaded;
+    Barrier loaded[32];
   };
+  static_assert(kPanelBytes <= 32 * kSlabBytes, "each step has a barrier");
 
   static CUTLASS_DEVICE void run(const Params& p, Shared& shared) {
     Walk<kWarpgroups> walk(p.sharing);
     const Grid& grid = p.sharing.grid;
     char *low = shared.panel, *high = low + kPanelBytes;
     Resident<Math> weights(p.panel, walk.share(p.first_step, p.steps), low, high);
-    auto prefetch = [&](int tile) {
-      if (walk.has(tile) && cute::elect_one_sync()) prefetch_pixels(p.x, grid, walk.place(tile));
+    int steps = weights.share.count;
+    auto prefetch = [&](int tile, int mode) {
+      if (!walk.has(tile)) return;
+      Place place = walk.place(tile);
+      prefetch_pixels(p.x, grid, place, mode);
+      if (p.mask.data) prefetch_line(p.mask.data + mask_offset(p, place));
     };
 
-    if (threadIdx.x == 0) {
-      shared.loaded.init(1);
+    if (threadIdx.x < 32) {
+      shared.loaded[threadIdx.x].init(1);
       cutlass::arch::fence_barrier_init();
-      for (const CUtensorMap& map : p.planes) cute::prefetch_tma_descriptor(&map);
+      if (threadIdx.x < 2) cute::prefetch_tma_descriptor(&p.planes[threadIdx.x]);
     }
-    if (walk.part == 0) prefetch(walk.tile);  // L2 is coherent, so this need not wait
+    if (walk.part == 0)
+      prefetch(walk.tile, p.sharing.lead % 4 ? p.sharing.lead % 4
+                                             : 1);  // L2 is coherent, so this need not wait
     __syncthreads();
     wait_for_previous_kernel();
     admit_next_kernel();
-    if (threadIdx.x == 0) weights.load(shared.loaded);
+    if (threadIdx.x == 0) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int i = 0; i < steps; ++i) weights.load(i, 1, shared.loaded[i]);
+    }
 
-    int prefetch_step = p.sharing.lead ? max(weights.share.count - p.sharing.lead, 0) : -1;
+    int prefetch_step = min(p.sharing.lead / 4, steps - 1);
     float mask_scale = Math::kIsScaled ? __fdividef(1, mask_bound(p.mask_peaks)) : 1;
-    int buffer = 0;
+    int buffer = 0, loaded = 0;
+    int line = __shfl_sync(~0u, transposing_offset(), threadIdx.x);  // or each step computes it
+    auto await = [&](int i) {
+      if (i == loaded) shared.loaded[loaded++].wait(0);
+    };
     for (; walk.has(walk.tile); walk.tile = walk.next()) {
       Place place = walk.place(walk.tile);
-      Mask mask(p.mask, grid, place);
+      Fetched fetched(p.mask, mask_offset(p, place));
       Rows<Math, kWidth> rows(Lines(p.x, grid, place), p.eps);
-      float2 masks = mask.values(p.mask, grid, place, mask_scale);
-      shared.loaded.wait(0);
+      Fragment sums{};
+      await(0);
+      if constexpr (kOverlaps) rows.start(weights, 0, sums);
 
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int i = 0; i < weights.share.count; ++i) {
-        if (i == prefetch_step) prefetch(walk.next());
-        Fragment sums = rows.project(weights, i);
+      float mask = p.mask.data ? fetched.value(p.mask) * mask_scale : 1;
+      if (!place.is_inside(grid, threadIdx.x % kWarpPixels)) mask = 0;
+      Factor masks[] = {Factor(__shfl_sync(~0u, mask, neighbour(0))),
+                        Factor(__shfl_sync(~0u, mask, neighbour(1)))};
+
+      auto use = [&](int i, const Fragment& values) {
+        if (i == prefetch_step) prefetch(walk.next(), p.sharing.lead % 4);
         int step = weights.share.first + i;
-        if (step >= 2 * p.operand_steps) {
-          StoredGates<Math>(p, walk.tile).store(step - 2 * p.operand_steps, sigmoid<Math>(sums));
-          continue;
+        if (kStoresGates && step >= 2 * p.operand_steps) {
+          StoredGates<Math>(p, walk.tile)
+              .store(step - 2 * p.operand_steps, Gates<Math>::of(values));
+          return;
         }
         cute::array<float, kPairs> products;
         CUTLASS_PRAGMA_UNROLL
         for (int j = 0; j < kPairs; ++j) {
-          products[j] = sums[j] * (j / 2 % 2 ? masks.y : masks.x) * Math::sigmoid(sums[kPairs + j]);
+          products[j] = values[j] * Math::sigmoid(values[kPairs + j], masks[j / 2 % 2]);
         }
         CUTLASS_PRAGMA_UNROLL
         for (int term = 0; term < Math::kTerms; ++term, buffer ^= 1) {
           char* staged = shared.buffers[walk.warpgroup][buffer];
-          stage(walk, products, staged);
+          stage(walk, products, staged + line);
           if (!walk.is_leader()) continue;
           int is_block = step >= p.operand_steps;
           cute::SM90_TMA_STORE_4D::copy(&p.planes[is_block], staged, place.pixel,
@@ -83,47 +106,45 @@ struct Project {
                                         place.item, term);
           cute::tma_store_arrive();
         }
+      };
+
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int i = 0; i < steps - kOverlaps; ++i) {
+        await(i + kOverlaps);
+        if constexpr (kOverlaps) {
+          Fragment values = rows.finish(weights, i, sums);
+          CUTLASS_PRAGMA_UNROLL
+          for (float& value : values) cute::warpgroup_fence_operand(value);
+          rows.start(weights, i + 1, sums);
+          use(i, values);
+        } else {
+          use(i, rows.project(weights, i));
+        }
       }
+      if constexpr (kOverlaps) use(steps - 1, rows.finish(weights, steps - 1, sums));
     }
-    if (walk.is_leader()) cute::tma_store_wait<0>();  // shared memory must outlive the stores
+    cute::tma_store_wait<0>();  // shared memory must outlive the stores
   }
 
  private:
-  /// Fetched before x and decoded after it, so that both loads are in flight together.
-  class Mask {
-   public:
-    CUTLASS_DEVICE Mask(const Pixels& mask, const Grid& grid, const Place& place) {
-      if (!mask.data) return;
-      Lines lines(mask, grid, place);
-      bits_[0] = fetch_bits(mask, lines.starts[0]), bits_[1] = fetch_bits(mask, lines.starts[1]);
-    }
+  /// Each lane reads the mask of one of its warp's pixels.
+  static CUTLASS_DEVICE int64_t mask_offset(const Params& p, const Place& place) {
+    return place.offset(p.sharing.grid, p.mask, threadIdx.x % kWarpPixels);
+  }
 
-    CUTLASS_DEVICE float2 values(const Pixels& mask, const Grid& grid, const Place& place,
-                                 float scale) const {
-      auto value = [&](int second) {
-        float given = mask.data ? decode(mask, bits_[second]) * scale : 1;
-        return place.is_inside(grid, neighbour(second)) ? given : 0;
-      };
-      return {value(0), value(1)};
-    }
-
-   private:
-    uint64_t bits_[2] = {};
-  };
-
-  /// Puts the next term of `products` into `buffer`, ready for TMA.
+  /// Puts the next term of `products` into a buffer, ready for TMA.
   static CUTLASS_DEVICE void stage(const Walk<kWarpgroups>& walk,
-                                   cute::array<float, kPairs>& products, char* buffer) {
+                                   cute::array<float, kPairs>& products, char* line) {
     cute::array<uint32_t, kPairs / 2> pairs;
     take_term<typename Math::Element>(products, pairs);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kPairs / 2; i += 4) {
-      auto* line = reinterpret_cast<cute::uint128_t*>(buffer + transposing_offset() + i * 512);
-      cute::SM90_U16x8_STSM_T::copy(pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3], *line);
+      auto* to = reinterpret_cast<cute::uint128_t*>(line + i * 512);
+      cute::SM90_U16x8_STSM_T::copy(pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3], *to);
     }
     cute::tma_store_fence();  // TMA reads through the async proxy
     // One barrier says both that this buffer is full and that the other one is free.
-    if (walk.is_leader()) cute::tma_store_wait<0>();
+    cute::tma_store_wait<0>();
     walk.sync();
   }
 };

@@ -45,7 +45,7 @@ struct Walk {
   CUTLASS_DEVICE Place place(int which) const { return {sharing.grid, which, warp}; }
 
   /// One thread of the warpgroup issues its TMA instructions.
-  CUTLASS_DEVICE bool is_leader() const { return warp == 0 && threadIdx.x % 32 == 0; }
+  CUTLASS_DEVICE bool is_leader() const { return warp == 0 && cute::elect_one_sync(); }
   CUTLASS_DEVICE void sync() const {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(kWarpgroupThreads) : "memory");
   }
@@ -74,12 +74,13 @@ class Resident {
     constants_ = high -= of.count * kConstantBytes;
   }
 
-  /// One thread calls this. It is one arrival at `loaded`.
-  CUTLASS_DEVICE void load(Barrier& loaded) const {
-    loaded.arrive_and_expect_tx(share.count * (panel_.step_bytes + kConstantBytes));
+  /// Loads `count` steps. One thread calls this, and it is one arrival at `loaded`.
+  CUTLASS_DEVICE void load(int step, int count, Barrier& loaded) const {
+    loaded.arrive_and_expect_tx(count * (panel_.step_bytes + kConstantBytes));
     auto copy = [&](const Address& from, char* to, int bytes) {
-      cute::SM90_BULK_COPY_G2S::copy(from.data + int64_t{share.first} * bytes,
-                                     reinterpret_cast<uint64_t*>(&loaded), to, share.count * bytes);
+      cute::SM90_BULK_COPY_G2S::copy(from.data + int64_t{share.first + step} * bytes,
+                                     reinterpret_cast<uint64_t*>(&loaded), to + step * bytes,
+                                     count * bytes);
     };
     copy(panel_.matrices, matrices_, panel_.step_bytes);
     copy(panel_.constants, constants_, kConstantBytes);
@@ -88,15 +89,14 @@ class Resident {
   /// The number of a step's first slab.
   CUTLASS_DEVICE int slab_of(int step) const { return step * (panel_.step_bytes / kSlabBytes); }
 
-  /// The sum of kCount slabs' products. `operands(i)` gives product i's pairs and its slab.
+  /// Starts the sum of kCount slabs' products. `operands(i)` gives product i's pairs and its slab.
   template <int kCount, class Operands>
-  CUTLASS_DEVICE Fragment multiply(Operands operands) const {
+  CUTLASS_DEVICE void start(Fragment& sums, Operands operands) const {
     using namespace cute;
     Mma mma;
     auto slice = mma.get_slice(0);
     auto slabs = make_tensor(make_smem_ptr(reinterpret_cast<Element*>(matrices_)), Layout{});
     auto b = slice.make_fragment_B(slice.partition_B(slabs));  // (Mma, 1, 4, Slab)
-    Fragment sums{};
     auto c = make_tensor(make_rmem_ptr(sums.data()), Int<2 * kPairs>{});
     mma.accumulate_ = GMMA::ScaleOut::Zero;
     // Whatever computes the operands must come before the first wgmma, or ptxas serialises them.
@@ -114,19 +114,23 @@ class Resident {
       mma.accumulate_ = GMMA::ScaleOut::One;
     }
     warpgroup_commit_batch();
-    warpgroup_wait<0>();
-    warpgroup_fence_operand(c);
-    return sums;
   }
 
-  /// Applies each column's scale and bias.
-  CUTLASS_DEVICE Fragment finish(Fragment sums, int step) const {
+  static CUTLASS_DEVICE void wait(Fragment& sums) {
+    cute::warpgroup_wait<0>();
+    CUTLASS_PRAGMA_UNROLL
+    for (float& sum : sums) cute::warpgroup_fence_operand(sum);
+  }
+
+  /// Applies each column's bias, and its scale in fp16 or each pixel's `scales` in bf16.
+  CUTLASS_DEVICE Fragment finish(Fragment sums, int step, float2 scales = {1, 1}) const {
     auto* constants = reinterpret_cast<const float4*>(constants_ + step * kConstantBytes);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kPairs; ++i) {
       float4 column = constants[position_of(i) / 2];
-      sums[2 * i] = sums[2 * i] * (Math::kIsScaled ? column.z : 1) + column.x;
-      sums[2 * i + 1] = sums[2 * i + 1] * (Math::kIsScaled ? column.w : 1) + column.y;
+      float pixel = i % 2 ? scales.y : scales.x;
+      sums[2 * i] = sums[2 * i] * (Math::kIsScaled ? column.z : pixel) + column.x;
+      sums[2 * i + 1] = sums[2 * i + 1] * (Math::kIsScaled ? column.w : pixel) + column.y;
     }
     return sums;
   }

@@ -35,15 +35,10 @@ struct Sizes {
     emit_steps = ceil_div(u.c, kStepColumns);
     fewest_project_parts = project_parts_for(shape, project_steps);
 
-    // Each part of emit needs its own share of an output gate, or all of a hidden one.
-    int gate_bytes = shape.recomputes_gate ? x_step_bytes + kConstantBytes : 0;
-    int room = shape.emit.panel_bytes - (u.hidden_gate ? gate_steps * gate_bytes : 0);
-    int fit = room / (t_step_bytes + kConstantBytes + (u.hidden_gate ? 0 : gate_bytes));
-    if (fit < 1) throw Refusal("has no room for a hidden gate at these widths");
-    fewest_emit_parts = ceil_div(emit_steps, fit);
-    // In place, one part would overwrite channels of x from which another recomputes its gates.
-    most_emit_parts = u.frugal && shape.recomputes_gate ? 1 : emit_steps;
-    if (fewest_emit_parts > most_emit_parts) throw Refusal("cannot work in place at these widths");
+    // A stage that recomputes the gate holds all of its weights.
+    most_emit_parts = shape.recomputes_gate ? 1 : emit_steps;
+    fewest_emit_parts =
+        ceil_div(emit_steps, shape.emit.panel_bytes / (t_step_bytes + kConstantBytes));
   }
 
   int project_parts_for(const Shape& shape, int steps) const {
@@ -93,6 +88,7 @@ class WgmmaStages : public Stages {
     emit_parts_ = take_parts(arguments, "emit_parts", s.fewest_emit_parts, s.most_emit_parts);
     project_lead_ = take(arguments, "project_lead", 64);
     emit_lead_ = take(arguments, "emit_lead", 64);
+    hints_ = take(arguments, "hints", 64);
     auto reserve = [&](int64_t bytes) { return Address::in_workspace(workspace.reserve(bytes)); };
     auto panel = [&](int steps, int step_bytes) {
       return Panel{reserve(int64_t{steps} * step_bytes), reserve(steps * kConstantBytes), steps,
@@ -148,6 +144,7 @@ class WgmmaStages : public Stages {
     fixed.mask_peaks = mask_peaks_;
     fixed.eps = u_.eps;
     fixed.panel = x_panel_;
+    if (hints_ & 1) fixed.x.policy = 0x12F0000000000000;
     fixed.operand_steps = sizes_.operand_steps;
     fixed.first_step = has_whole ? 0 : sizes_.operand_steps;
     fixed.steps = (has_block ? sizes_.project_steps : sizes_.operand_steps) - fixed.first_step;
@@ -191,6 +188,9 @@ class WgmmaStages : public Stages {
     fixed.gates = gates, fixed.gate_steps = sizes_.gate_steps;
     fixed.hidden_gate = u_.hidden_gate;
     fixed.norm = u_.norm_out;
+    if (hints_ & 2) fixed.x.policy = 0x12F0000000000000;
+    if (hints_ & 4) fixed.t.policy = 0x12F0000000000000;
+    if (hints_ & 8) fixed.out.policy = 0x12F0000000000000;
     std::copy_n(unscales_, 2, fixed.unscales);
     fixed.mask_peaks = mask_peaks_;
     TensorMapShape map = plane_map(window, shape_.h);
@@ -239,7 +239,7 @@ class WgmmaStages : public Stages {
   Update u_;
   Device device_;
   Sizes sizes_;
-  int project_parts_, emit_parts_, project_lead_, emit_lead_;
+  int project_parts_, emit_parts_, project_lead_, emit_lead_, hints_;
   Panel x_panel_, t_panel_;
   Address unscales_[2], mask_peaks_;
 };

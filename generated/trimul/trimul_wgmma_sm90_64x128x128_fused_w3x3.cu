@@ -1,0 +1,32 @@
+// Generated from templates/trimul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
+#include "trimul/wgmma.cuh"
+
+namespace cudakern::trimul {
+
+struct trimul_wgmma_sm90_bf16_64x128x128_fused_w3x3 {
+  using Math = Arithmetic<bf16, /*terms=*/1>;
+  using First = Project<Math, /*held C=*/128, /*stores gates=*/false,
+                        /*warpgroups=*/3, /*panel bytes=*/135168>;
+  using Last = Emit<Math, /*held C=*/128, /*H=*/128, /*streamed=*/false, /*warpgroups=*/3,
+                    /*panel bytes=*/67584>;
+};
+
+const Kernel& trimul_wgmma_sm90_bf16_64x128x128_fused_w3x3_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x128x128_fused_w3x3, /*C=*/128,
+                      /*shared bytes=*/160768>();
+}
+
+struct trimul_wgmma_sm90_f16_64x128x128_fused_w3x3 {
+  using Math = Arithmetic<f16, /*terms=*/1>;
+  using First = Project<Math, /*held C=*/128, /*stores gates=*/false,
+                        /*warpgroups=*/3, /*panel bytes=*/135168>;
+  using Last = Emit<Math, /*held C=*/128, /*H=*/128, /*streamed=*/false, /*warpgroups=*/3,
+                    /*panel bytes=*/67584>;
+};
+
+const Kernel& trimul_wgmma_sm90_f16_64x128x128_fused_w3x3_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_f16_64x128x128_fused_w3x3, /*C=*/128,
+                      /*shared bytes=*/160768>();
+}
+
+}  // namespace cudakern::trimul
