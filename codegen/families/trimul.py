@@ -15,7 +15,7 @@ SCHEDULES = ("fused", "stored", "streamed")
 
 # As in csrc/trimul/panel.hpp.
 SLAB_BYTES = 8192
-CONSTANT_BYTES = 512
+CONSTANT_BYTES = 1280
 BUFFER_BYTES = 4096
 BARRIER_BYTES = 8
 
@@ -127,7 +127,7 @@ class Wgmma(Variant):
 
 
 def _fit(wanted: int, taken: int) -> int:
-    return min(wanted, (SHARED_BYTES_LIMIT["sm90"] - taken) // CONSTANT_BYTES * CONSTANT_BYTES)
+    return min(wanted, (SHARED_BYTES_LIMIT["sm90"] - taken) // 256 * 256)
 
 
 @dataclass(frozen=True, kw_only=True)

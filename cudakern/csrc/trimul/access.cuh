@@ -26,9 +26,10 @@ class Fetched {
 
   template <class Real = float>
   __device__ Real value(const Typed& tensor) const {
-    if (tensor.dtype == DType::f32) return __uint_as_float(four_);
-    if (tensor.dtype == DType::bf16) return __uint_as_float(two_ << 16);
-    if (tensor.dtype == DType::f16) return __half2float(__ushort_as_half(two_));
+    float single = __uint_as_float(four_ | two_ << 16), half = __half2float(__ushort_as_half(two_));
+    if (tensor.dtype == DType::f16 || tensor.dtype == DType::bf16 || tensor.dtype == DType::f32) {
+      return tensor.dtype == DType::f16 ? half : single;
+    }
     if (tensor.dtype == DType::f64) return __longlong_as_double(eight_);
     int unused = tensor.dtype == DType::u8 ? 0 : 64 - 8 * tensor.element_bytes;
     return int64_t((one_ | two_ | four_ | eight_) << unused) >> unused;
@@ -62,9 +63,12 @@ struct Place {
 
   /// Padding reads the nearest pixel, so loads need no guard. Its mask is zero, and if that pixel
   /// is not finite, the padding spoils only sums which the pixel spoils anyway.
+  /// Rows and columns must be less than `Stride`'s range apart.
+  template <class Stride = int64_t>
   __device__ int64_t offset(const Grid& grid, const Pixels& pixels, int neighbour) const {
-    return item * pixels.item + min(row, grid.rows - 1) * pixels.row +
-           min(column + neighbour, grid.columns - 1) * pixels.column;
+    auto along = [](unsigned index, Stride stride) { return uint64_t{index} * stride; };
+    return unsigned(item) * pixels.item + along(min(row, grid.rows - 1), pixels.row) +
+           along(min(column + neighbour, grid.columns - 1), pixels.column);
   }
 };
 

@@ -28,9 +28,13 @@ struct Emit {
   static constexpr int kTileBytes = kIsStreamed ? 0 : kHidden * kTilePixels * 2;
   static_assert(kIsStreamed ? kWidth == 0 : kHidden <= 256, "a TMA box has at most 256 rows");
 
+  template <int kChannels>
+  using Held = HeldRows<Math, kChannels, spare_registers(kWarpgroups)>;
+
   /// By position, as a thread's pairs have them.
   struct Tables {
-    alignas(8) float unscale[kHidden], gain[kHidden], shift[kHidden];
+    alignas(16) float unscale[kHidden];
+    float2 norm[kHidden];  // gain and shift
   };
 
   struct Shared {
@@ -40,7 +44,7 @@ struct Emit {
   };
 
   static CUTLASS_DEVICE void run(const Params& p, Shared& shared) {
-    Walk<kWarpgroups> walk(p.sharing);
+    Walk walk(p.sharing, kWarpgroups);
     const Grid& grid = p.sharing.grid;
     char* tile = shared.tiles_then_panel + walk.warpgroup * kTileBytes;
     char *low = shared.tiles_then_panel + kWarpgroups * kTileBytes, *high = low + kPanelBytes;
@@ -50,7 +54,7 @@ struct Emit {
 
     auto prefetch = [&](int which) {
       if (kWidth > 0 && walk.has(which))
-        prefetch_pixels(p.x, grid, walk.place(which), p.sharing.lead % 4);
+        prefetch_pixels<kWidth>(p.x, grid, walk.place(which));
     };
     auto request = [&](int which) {
       if (kIsStreamed || !walk.has(which) || !walk.is_leader()) return;
@@ -72,7 +76,7 @@ struct Emit {
       if (!kIsStreamed) cute::prefetch_tma_descriptor(&p.t_map);
     }
     prefetch(walk.tile);
-    fill_tables(p, shared.tables);
+    if (__builtin_expect(Math::kIsScaled || p.hidden_gate, Math::kIsScaled)) fill_tables(p, shared.tables);
     __syncthreads();
     wait_for_previous_kernel();
     admit_next_kernel();
@@ -82,10 +86,10 @@ struct Emit {
       Place place = walk.place(walk.tile);
       auto gates = [&] {
         if constexpr (kWidth > 0) {
-          HeldRows<Math, kWidth> rows(Lines(p.x, grid, place), p.eps);
-          if (p.sharing.lead / 4 == 0) prefetch(walk.next());
+          Held<kWidth> rows(Lines(p.x, grid, place), p.eps);
+          if (p.sharing.lead == 1) prefetch(walk.next());
           shared.loaded.wait(0);
-          return RecomputedGates<Math, kWidth, cute::max(kWidth, kHidden) / kStepColumns>(
+          return RecomputedGates<Math, cute::max(kWidth, kHidden) / kStepColumns>(
               rows, gate_weights);
         } else {
           shared.loaded.wait(0);
@@ -104,20 +108,23 @@ struct Emit {
               return gate_hidden(shared.tables, slab * kPairs + pair, value, open[pair]);
             });
           });
+          if (Math::kIsScaled) weights.scale(i, values);
           if (!p.hidden_gate) gate_output(gates[weights.share.first + i], values);
-          write(p, place, weights.share.first + i, values);
+          write(p, place, Lines(p.out, grid, place), weights.share.first + i, values);
         }
       } else {
-        HeldRows<Math, kHidden> rows = hold(p, shared.tables, gates, tile, full, phase);
+        Held<kHidden> rows = hold(p, shared.tables, gates, tile, full, phase);
         walk.sync();  // every warp has read the tile
         request(walk.next());
-        if (p.sharing.lead / 4 == 1) prefetch(walk.next());
+        if (p.sharing.lead == 2) prefetch(walk.next());
+        Lines out(p.out, grid, place);
         auto emit = [&](int i, int step) {
           Gates<Math> open;  // a stored gate arrives while the tensor cores work
           if (kWidth > 0 || !p.hidden_gate) open = gates[step];
           Fragment values = rows.project(weights, i);
+          if (Math::kIsScaled) weights.scale(i, values);
           if (!p.hidden_gate) gate_output(open, values);
-          write(p, place, step, values);
+          write(p, place, out, step, values);
         };
         if constexpr (kWidth > 0) {
           CUTLASS_PRAGMA_UNROLL
@@ -133,16 +140,13 @@ struct Emit {
   }
 
  private:
-  static CUTLASS_DEVICE float2 pair_at(const float* table, int position) {
-    return *reinterpret_cast<const float2*>(table + position);
-  }
-
   /// Undoes the scales of a, b and the mask.
   struct Unscale {
     const Tables& tables;
 
     CUTLASS_DEVICE float2 operator()(int position) const {
-      return Math::kIsScaled ? pair_at(tables.unscale, position) : float2{1, 1};
+      if (!Math::kIsScaled) return {1, 1};
+      return *reinterpret_cast<const float2*>(tables.unscale + position);
     }
 
     CUTLASS_DEVICE void operator()(int slab, Fragment& values) const {
@@ -169,17 +173,17 @@ struct Emit {
         shift = read(p.norm.bias, channel * p.norm.bias.row, 0.f);
       }
       tables.unscale[position] = unscale;
-      tables.gain[position] = gain / folded_gain(gain, shift);
-      tables.shift[position] = shift / folded_gain(gain, shift);
+      float folded = folded_gain(gain, shift);
+      tables.norm[position] = {__fdividef(gain, folded), __fdividef(shift, folded)};
     }
   }
 
   /// Waits for a tile of t and normalises it, with the gate if that is a hidden one.
   template <class TileGates>
-  static CUTLASS_DEVICE HeldRows<Math, kHidden> hold(const Params& p, const Tables& tables,
+  static CUTLASS_DEVICE Held<kHidden> hold(const Params& p, const Tables& tables,
                                                      const TileGates& gates, const char* tile,
                                                      Barrier& full, int phase) {
-    if (!p.hidden_gate) {
+    if (__builtin_expect(!p.hidden_gate, true)) {
       full.wait(phase);
       return {tile, p.t.width, p.eps, Unscale{tables}};
     }
@@ -197,9 +201,8 @@ struct Emit {
   /// Also applies what is left of norm_out's weight and bias after folded_gain().
   static CUTLASS_DEVICE float2 gate_hidden(const Tables& tables, int pair, float2 value,
                                            float2 gate) {
-    float2 gain = pair_at(tables.gain, position_of(pair));
-    float2 shift = pair_at(tables.shift, position_of(pair));
-    return {(value.x * gain.x + shift.x) * gate.x, (value.y * gain.y + shift.y) * gate.y};
+    float4 norm = *reinterpret_cast<const float4*>(tables.norm + position_of(pair));
+    return {(value.x * norm.x + norm.y) * gate.x, (value.y * norm.z + norm.w) * gate.y};
   }
 
   static CUTLASS_DEVICE void gate_output(const Gates<Math>& gates, Fragment& values) {
@@ -208,11 +211,11 @@ struct Emit {
     });
   }
 
-  static CUTLASS_DEVICE void write(const Params& p, const Place& place, int step,
+  static CUTLASS_DEVICE void write(const Params& p, const Place& place, const Lines& out, int step,
                                    Fragment& values) {
     using Element = typename Math::Element;
     const Grid& grid = p.sharing.grid;
-    if (p.residual.data) {
+    if (__builtin_expect(p.residual.data != nullptr, false)) {
       with_access<Element, kIsStreamed>(p.residual, [&](auto access) {
         Fragment residual = load_fragment(access, Lines(p.residual, grid, place), step);
         CUTLASS_PRAGMA_UNROLL
@@ -221,7 +224,7 @@ struct Emit {
     }
     bool is_inside[] = {place.is_inside(grid, neighbour(0)), place.is_inside(grid, neighbour(1))};
     with_access<Element, kIsStreamed>(p.out, [&](auto access) {
-      store_fragment(access, Lines(p.out, grid, place), step, values, is_inside);
+      store_fragment(access, out, step, values, is_inside);
     });
   }
 };

@@ -16,6 +16,9 @@ namespace cudakern::trimul {
 constexpr int kWarpgroupThreads = 128;
 constexpr int kPairs = 16;
 
+/// A thread's registers, less those that addresses and counts take.
+constexpr int spare_registers(int warpgroups) { return cute::min(512 / warpgroups / 8 * 8, 256) - 24; }
+
 using Fragment = cute::array<float, 2 * kPairs>;
 
 // Unlike the library's, these spend nothing on subnormal arguments.

@@ -66,10 +66,11 @@ class StoredGates {
 };
 
 /// All of a tile's gates at once, so that x has left the registers before t enters them.
-template <class Math, int kWidth, int kSteps>
+template <class Math, int kSteps>
 class RecomputedGates {
  public:
-  CUTLASS_DEVICE RecomputedGates(HeldRows<Math, kWidth>& rows, const Resident<Math>& weights) {
+  template <class Rows>
+  CUTLASS_DEVICE RecomputedGates(Rows& rows, const Resident<Math>& weights) {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kSteps; ++i) {
       if (i == 0 || i < weights.share.count) steps_[i] = Gates<Math>::of(rows.project(weights, i));

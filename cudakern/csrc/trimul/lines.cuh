@@ -4,7 +4,6 @@
 // channel_at(). Channels past the width read as zero and are not written.
 #pragma once
 
-#include "cute/arch/cluster_sm90.hpp"
 #include "trimul/fragment.cuh"
 
 namespace cudakern::trimul {
@@ -18,11 +17,11 @@ struct Lines {
 
   CUTLASS_DEVICE Lines(const Pixels& of, const Grid& grid, const Place& place)
       : pixels(of),
-        starts{of.data + place.offset(grid, of, neighbour(0)),
-               of.data + place.offset(grid, of, neighbour(1))} {}
+        starts{of.data + place.offset<uint32_t>(grid, of, neighbour(0)),
+               of.data + place.offset<uint32_t>(grid, of, neighbour(1))} {}
 };
 
-/// 16 bytes at a time.
+/// 16 bytes at a time. The guards are predicates, where the compiler would make some of them branches.
 template <class Stored>
 struct Vectors {
   static constexpr int kRun = 16 / sizeof(Stored);
@@ -30,10 +29,12 @@ struct Vectors {
 
   static CUTLASS_DEVICE Bits fetch(const Lines& lines, int second, int group) {
     Bits bits{};
-    for_each_vector(lines, second, group, [&](int i, uint4* at) {
-      asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-                   : "=r"(bits[i].x), "=r"(bits[i].y), "=r"(bits[i].z), "=r"(bits[i].w)
-                   : "l"(at), "l"(lines.pixels.policy));
+    for_each_vector(lines, second, group, [&](int i, uint4* at, bool is_inside) {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
+          "  @p ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5; }"
+          : "+r"(bits[i].x), "+r"(bits[i].y), "+r"(bits[i].z), "+r"(bits[i].w)
+          : "l"(at), "l"(lines.pixels.policy), "r"(int{is_inside}));
     });
     return bits;
   }
@@ -65,11 +66,14 @@ struct Vectors {
     return {word(0), word(1), word(2), word(3)};
   }
 
-  static CUTLASS_DEVICE void store(const Lines& lines, int second, int group, const Group& values) {
-    for_each_vector(lines, second, group, [&](int i, uint4* at) {
+  static CUTLASS_DEVICE void store(const Lines& lines, int second, int group, const Group& values, bool is_wanted) {
+    for_each_vector(lines, second, group, [&](int i, uint4* at, bool is_inside) {
       uint4 bits = narrow(&values[i * kRun]);
-      asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(at),
-                   "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(lines.pixels.policy));
+      asm volatile(
+          "{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
+          "  @p st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5; }" ::"l"(at),
+          "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(lines.pixels.policy),
+          "r"(int{is_inside && is_wanted}));
     });
   }
 
@@ -82,7 +86,7 @@ struct Vectors {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 8 / kRun; ++i) {
       int channel = 32 * group + 16 * i;
-      if (channel < room) body(i, first + channel / kRun);
+      body(i, first + 32 / kRun * group + 4 * i, channel < room);
     }
   }
 };
@@ -105,7 +109,8 @@ struct Scalars {
     return values;
   }
 
-  static CUTLASS_DEVICE void store(const Lines& lines, int second, int group, const Group& values) {
+  static CUTLASS_DEVICE void store(const Lines& lines, int second, int group, const Group& values, bool is_wanted) {
+    if (!is_wanted) return;
     for_each_element(lines, second, group, [&](int i, Stored* at) { *at = Stored(values[i]); });
   }
 
@@ -136,7 +141,7 @@ CUTLASS_DEVICE void with_access(const Pixels& pixels, Body body) {
       return pixels.dtype == DType::f16 ? body(Scalars<f16>{}) : body(Scalars<bf16>{});
     }
   }
-  pixels.dtype == DType::f32 ? body(Vectors<float>{}) : body(Vectors<Element>{});
+  __builtin_expect(pixels.dtype == DType::f32, false) ? body(Vectors<float>{}) : body(Vectors<Element>{});
 }
 
 /// Where a fragment keeps value i of a group.
@@ -168,36 +173,24 @@ CUTLASS_DEVICE void store_fragment(Access, const Lines& lines, int step, const F
     Group values;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 8; ++i) values[i] = fragment[fragment_index(j / 2, j % 2, i)];
-    if (is_inside[j / 2]) Access::store(lines, j / 2, 2 * step + j % 2, values);
+    Access::store(lines, j / 2, 2 * step + j % 2, values, is_inside[j / 2]);
   }
-}
-
-CUTLASS_DEVICE void prefetch_bytes(const char* first, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
 }
 
 CUTLASS_DEVICE void prefetch_line(const char* at) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
-/// Starts a warp's pixels on their way into L2.
-CUTLASS_DEVICE void prefetch_pixels(const Pixels& pixels, const Grid& grid, const Place& place,
-                                    int mode) {
-  if (!mode || !pixels.vectors) return;
-  int bytes = pixels.width * pixels.element_bytes;
-  if (mode > 1) {
-    int step = 512 >> mode;
-    const char* first = pixels.data + place.offset(grid, pixels, threadIdx.x % 32 / 2);
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = threadIdx.x % 2 * step; i < bytes; i += 2 * step) prefetch_line(first + i);
-    return;
+/// Starts a warp's pixels, of up to kWidth channels, on their way into L2.
+template <int kWidth>
+CUTLASS_DEVICE void prefetch_pixels(const Pixels& pixels, const Grid& grid, const Place& place) {
+  constexpr int kLine = 128;
+  int first = threadIdx.x % 2 * kLine, room = pixels.width * pixels.element_bytes - first;
+  const char* at = pixels.data + place.offset<uint32_t>(grid, pixels, threadIdx.x % 32 / 2) + first;
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < kWidth * int{sizeof(float)}; i += 2 * kLine) {
+    if (i < room) prefetch_line(at + i);
   }
-  if (!place.is_inside(grid, 0) || !cute::elect_one_sync()) return;
-  const char* first = pixels.data + place.offset(grid, pixels, 0);
-  int count = min(kWarpPixels, grid.columns - place.column);
-  if (pixels.column == bytes) return prefetch_bytes(first, count * bytes);
-  CUTLASS_PRAGMA_NO_UNROLL
-  for (int i = 0; i < count; ++i) prefetch_bytes(first + i * pixels.column, bytes);
 }
 
 }  // namespace cudakern::trimul

@@ -1,15 +1,16 @@
 // Weights as the Hopper stages read them, and the launch that puts them so on each call.
 //
 // A panel is a run of steps. A step is the B operand of a 64-column wgmma: a slab for each 64
-// channels of K, already swizzled, and for each column a scale and a bias to apply to its sum.
-// The LayerNorm before a projection is folded in, so the stages only centre and scale their rows.
+// channels of K, already swizzled. The LayerNorm before a projection is folded in, so the stages
+// only centre and scale their rows. The bias is one more product, with a row of ones.
 //
 //   matrices    (step, slab, term, 64 columns, 64 channels)
-//   constants   (step, pair of columns, {bias, bias, scale, scale})
+//   constants   for each step: (64 columns, 8 terms of half the bias), then a scale for each column
 //
-// In fp16, powers of two keep everything in range. Each row of weights is scaled to a fixed norm. A
-// normalised row has a norm of at most sqrt(C), which bounds each channel of a and b; they are
-// scaled to a limit at which no sum of N products can overflow, and emit scales t back.
+// In fp16, powers of two keep everything in range. A normalised row has a norm of at most sqrt(C),
+// which bounds each channel of a and b; they are scaled to a limit at which no sum of N products
+// can overflow, and emit scales t back. The rows of p_out, and those of a gate in two terms, are
+// stretched, and their scales undo that.
 #pragma once
 
 #include "trimul/tensors.hpp"
@@ -20,7 +21,8 @@ constexpr int kStepColumns = 64;
 constexpr int kStepChannels = 32;  // of a or b: their values' columns, then their gates'
 constexpr int kSlabChannels = 64;
 constexpr int kSlabBytes = kStepColumns * kSlabChannels * 2;
-constexpr int kConstantBytes = kStepColumns * 2 * sizeof(float);
+constexpr int kBiasBytes = kStepColumns * 16;
+constexpr int kConstantBytes = kBiasBytes + kStepColumns * sizeof(float);
 
 /// In fp16, the last gate is kept this much too large, so that a nearly shut one keeps its bits.
 constexpr float kGateScale = 1024;
@@ -30,9 +32,15 @@ constexpr float kGateScale = 1024;
 /// Of every 32 positions, lane q of a quad holds 2q + {0, 1} + {0, 8, 16, 24}. The weights are
 /// permuted so that these are runs of 2, 4 or 8 neighbouring channels. A thread then moves its
 /// fragments to and from global memory in 16-byte accesses, with no shared memory between.
-CUTLASS_HOST_DEVICE constexpr int channel_at(int position, int run) {
+CUTLASS_HOST_DEVICE constexpr int channel_at(unsigned position, unsigned run) {
   int lane = position / 2 % 4, held = position % 32 / 8 * 2 + position % 2;
-  return position / 32 * 32 + held / run * 4 * run + lane * run + held % run;
+  return position / 32 * 32 + (held & -run) * 4 + lane * run + (held & (run - 1));
+}
+
+/// The inverse of channel_at().
+CUTLASS_HOST_DEVICE constexpr int position_at(unsigned channel, unsigned run) {
+  int lane = channel >> (run / 4 + 1) & 3, held = (channel % 32 / 4 & -run) + (channel & (run - 1));
+  return channel / 32 * 32 + held / 2 * 8 + lane * 2 + held % 2;
 }
 
 constexpr int kNaturalRun = 2;  // leaves every channel at its own position

@@ -22,13 +22,12 @@ struct Share {
 };
 
 /// A warpgroup's tiles. Neighbouring tiles go to different blocks, so a small grid fills the GPU.
-template <int kWarpgroups>
 struct Walk {
   const Sharing& sharing;
   int warpgroup, warp;  // `warp` counts within the warpgroup
-  int part, tile;
+  int part, tile, stride;
 
-  CUTLASS_DEVICE explicit Walk(const Sharing& of) : sharing(of) {
+  CUTLASS_DEVICE Walk(const Sharing& of, int warpgroups) : sharing(of), stride(warpgroups * of.workers) {
     int index = cutlass::canonical_warp_idx_sync(), worker;
     warpgroup = index / 4, warp = index % 4;
     of.parts(worker, part, blockIdx.x);
@@ -40,7 +39,7 @@ struct Walk {
     return {first + start, sharing.parts.div((part + 1) * steps) - start};
   }
 
-  CUTLASS_DEVICE int next() const { return tile + kWarpgroups * sharing.workers; }
+  CUTLASS_DEVICE int next() const { return tile + stride; }
   CUTLASS_DEVICE bool has(int which) const { return which < sharing.grid.tiles; }
   CUTLASS_DEVICE Place place(int which) const { return {sharing.grid, which, warp}; }
 
@@ -89,28 +88,37 @@ class Resident {
   /// The number of a step's first slab.
   CUTLASS_DEVICE int slab_of(int step) const { return step * (panel_.step_bytes / kSlabBytes); }
 
-  /// Starts the sum of kCount slabs' products. `operands(i)` gives product i's pairs and its slab.
-  template <int kCount, class Operands>
-  CUTLASS_DEVICE void start(Fragment& sums, Operands operands) const {
+  /// Starts the sum of kCount slabs' products, and with kIsBiased of the step's bias.
+  /// `operands(i)` gives product i's pairs, and its slab within the panel.
+  template <int kCount, bool kIsBiased, class Operands>
+  CUTLASS_DEVICE void start(int step, Fragment& sums, Operands operands) const {
     using namespace cute;
     Mma mma;
     auto slice = mma.get_slice(0);
     auto slabs = make_tensor(make_smem_ptr(reinterpret_cast<Element*>(matrices_)), Layout{});
     auto b = slice.make_fragment_B(slice.partition_B(slabs));  // (Mma, 1, 4, Slab)
     auto c = make_tensor(make_rmem_ptr(sums.data()), Int<2 * kPairs>{});
-    mma.accumulate_ = GMMA::ScaleOut::Zero;
+    auto pairs_at = [](uint32_t* first) { return make_tensor(make_rmem_ptr<Element>(first), _8{}); };
+    uint32_t one = round_pair<Element>(1, 1), ones[] = {one, one, one, one};
+
     // Whatever computes the operands must come before the first wgmma, or ptxas serialises them.
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kCount * kPairs; ++i) {
       warpgroup_fence_operand(get<0>(operands(i / kPairs))[i % kPairs]);
     }
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; kIsBiased && i < 4; ++i) warpgroup_fence_operand(ones[i]);
     warpgroup_fence_operand(c);
     warpgroup_arrive();
+    mma.accumulate_ = GMMA::ScaleOut::Zero;
+    if constexpr (kIsBiased) {
+      mma.call(pairs_at(ones), make_tensor(bias_of(step), cute::Layout<_1, _0>{}), c);
+      mma.accumulate_ = GMMA::ScaleOut::One;
+    }
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 4 * kCount; ++i) {
       auto operand = operands(i / 4);
-      auto a = make_tensor(make_rmem_ptr<Element>(get<0>(operand) + i % 4 * 4), _8{});
-      mma.call(a, b(_, 0, i % 4, get<1>(operand)), c);
+      mma.call(pairs_at(get<0>(operand) + i % 4 * 4), b(_, 0, i % 4, get<1>(operand)), c);
       mma.accumulate_ = GMMA::ScaleOut::One;
     }
     warpgroup_commit_batch();
@@ -122,20 +130,24 @@ class Resident {
     for (float& sum : sums) cute::warpgroup_fence_operand(sum);
   }
 
-  /// Applies each column's bias, and its scale in fp16 or each pixel's `scales` in bf16.
-  CUTLASS_DEVICE Fragment finish(Fragment sums, int step, float2 scales = {1, 1}) const {
-    auto* constants = reinterpret_cast<const float4*>(constants_ + step * kConstantBytes);
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kPairs; ++i) {
-      float4 column = constants[position_of(i) / 2];
-      float pixel = i % 2 ? scales.y : scales.x;
-      sums[2 * i] = sums[2 * i] * (Math::kIsScaled ? column.z : pixel) + column.x;
-      sums[2 * i + 1] = sums[2 * i + 1] * (Math::kIsScaled ? column.w : pixel) + column.y;
-    }
-    return sums;
+  /// Undoes the stretch of each column's weights.
+  CUTLASS_DEVICE void scale(int step, Fragment& sums) const {
+    auto* scales = reinterpret_cast<const float2*>(constants_ + step * kConstantBytes + kBiasBytes);
+    for_each_pair(sums, [&](int pair, float2 sum) {
+      float2 scale = scales[position_of(pair) / 2];
+      return float2{sum.x * scale.x, sum.y * scale.y};
+    });
   }
 
  private:
+  /// Unswizzled, and with no stride between the two halves of K, which is why the bias is halved.
+  CUTLASS_DEVICE cute::GMMA::DescriptorIterator bias_of(int step) const {
+    cute::GmmaDescriptor descriptor;
+    descriptor.bitfield.stride_byte_offset_ = 8;  // from 8 columns to the next, in 16 bytes
+    descriptor.reg32_[0] = (cute::cast_smem_ptr_to_uint(constants_) >> 4 & 0x3fff) + step * (kConstantBytes >> 4);
+    return {descriptor};
+  }
+
   const Panel& panel_;
   char *matrices_, *constants_;
 };

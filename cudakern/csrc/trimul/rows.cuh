@@ -9,10 +9,18 @@
 
 namespace cudakern::trimul {
 
-template <class Math, int kWidth>
+struct Nothing {
+  template <class... Any>
+  CUTLASS_DEVICE void operator()(Any&&...) const {}
+};
+
+/// kRegisters is what a thread can spare for the rows while it normalises them.
+template <class Math, int kWidth, int kRegisters>
 class HeldRows {
   using Element = typename Math::Element;
   static constexpr int kGroups = kWidth / 32;
+  static constexpr int kMostKept = kWidth / 2 <= kRegisters ? kGroups : 2;
+  using Groups = cute::array<Group, 2>;  // of a thread's two pixels
   static_assert(Math::kTerms == 1, "two terms are streamed");
   static_assert(kWidth % kSlabChannels == 0, "slabs are whole");
 
@@ -26,26 +34,20 @@ class HeldRows {
   CUTLASS_DEVICE HeldRows(const Lines& lines, float eps) {
     with_access<Element, false>(lines.pixels, [&](auto access) {
       using Access = decltype(access);
-      constexpr bool kIsPacked = !Math::kIsScaled && Access::kRun == 8;
-      constexpr bool kHasRoom = kIsPacked || kWidth <= (Access::kRun == 8 ? 384 : 128);
-      typename Access::Bits bits[2][kGroups];
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; kHasRoom && i < 2 * kGroups; ++i) {
-        bits[i / kGroups][i % kGroups] = Access::fetch(lines, i / kGroups, i % kGroups);
-      }
-      auto read = [&](int second, int group) {
-        bool is_here = kHasRoom && !kIsPacked;
-        return Access::widen(is_here ? bits[second][group] : Access::fetch(lines, second, group));
+      auto read = [&](int group) {
+        return Groups{Access::widen(Access::fetch(lines, 0, group)),
+                      Access::widen(Access::fetch(lines, 1, group))};
       };
-      if constexpr (kIsPacked) {
-        auto word = [&](int pair) { return (&bits[pair % 2][pair / 8][0].x)[pair / 2 % 4]; };
-        normalise_packed<8, 2>(lines.pixels.width, eps, word, read);
-      } else {
+      if constexpr (!Math::kIsScaled && Access::kRun == 8) {
         CUTLASS_PRAGMA_UNROLL
-        for (int second = 0; second < 2; ++second) {
-          normalise<Access::kRun, kWidth <= 384 ? kGroups : 4>(second, lines.pixels.width, eps,
-                                                               read);
+        for (int i = 0; i < 2 * kGroups; ++i) {
+          uint4 bits = Access::fetch(lines, i / kGroups, i % kGroups)[0];
+          uint32_t* to = pairs_ + i % kGroups * 8 + i / kGroups;
+          to[0] = bits.x, to[2] = bits.y, to[4] = bits.z, to[6] = bits.w;
         }
+        normalise_packed<8>(lines.pixels.width, eps, read);
+      } else {
+        normalise<Access::kRun, kMostKept>(lines.pixels.width, eps, read);
       }
     });
   }
@@ -55,143 +57,138 @@ class HeldRows {
   template <class Unscale, class After = AsItIs>
   CUTLASS_DEVICE HeldRows(const char* tile, int width, float eps, Unscale unscale,
                           After after = {}) {
-    uint32_t bits[kWidth / 4];
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kWidth / 4; i += 4) {
-      auto* line = reinterpret_cast<const cute::uint128_t*>(tile + transposing_offset() + i * 512);
-      cute::SM75_U16x8_LDSM_T::copy(*line, bits[i], bits[i + 1], bits[i + 2], bits[i + 3]);
-    }
-    auto read = [&](int second, int group) {
-      Group values;
+    auto load = [line = tile + transposing_offset()](int group, uint32_t* pairs) {
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        int pair = 8 * group + 2 * i + second;
-        float2 value = widen_pair<Element>(bits[pair]), factor = unscale(position_of(pair));
-        values[2 * i] = value.x * factor.x, values[2 * i + 1] = value.y * factor.y;
+      for (int i = 0; i < 8; i += 4) {
+        auto* from = reinterpret_cast<const cute::uint128_t*>(line + (8 * group + i) * 512);
+        cute::SM75_U16x8_LDSM_T::copy(*from, pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]);
+      }
+    };
+    auto read = [&](int group) {
+      uint32_t pairs[8];
+      load(group, pairs);
+      Groups values;
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        float2 value = widen_pair<Element>(pairs[i]), factor = unscale(32 * group + position_of(i));
+        values[i % 2][i / 2 * 2] = value.x * factor.x;
+        values[i % 2][i / 2 * 2 + 1] = value.y * factor.y;
       }
       return values;
     };
     if constexpr (!Math::kIsScaled && std::is_same_v<After, AsItIs>) {
-      normalise_packed<kNaturalRun, kGroups>(
-          width, eps, [&](int pair) { return bits[pair]; }, read);
-    } else {
       CUTLASS_PRAGMA_UNROLL
-      for (int second = 0; second < 2; ++second) {
-        normalise<kNaturalRun, kGroups>(second, width, eps, read, after);
-      }
+      for (int group = 0; group < kGroups; ++group) load(group, pairs_ + 8 * group);
+      normalise_packed<kNaturalRun>(width, eps, read);
+    } else {
+      normalise<kNaturalRun, kMostKept>(width, eps, read, after);
     }
   }
 
-  /// The tensor cores work on a step between start() and finish().
-  CUTLASS_DEVICE void start(const Resident<Math>& weights, int step, Fragment& sums) {
-    weights.template start<kSlabs>(
-        sums, [&](int i) { return cute::make_tuple(pairs_ + i * kPairs, step * kSlabs + i); });
-  }
-
-  CUTLASS_DEVICE Fragment finish(const Resident<Math>& weights, int step, Fragment& sums) const {
-    weights.wait(sums);
-    return weights.finish(sums, step, {scales_[0], scales_[1]});
-  }
-
-  CUTLASS_DEVICE Fragment project(const Resident<Math>& weights, int step) {
+  /// Calls `meanwhile` while the tensor cores finish.
+  template <class Meanwhile = Nothing>
+  CUTLASS_DEVICE Fragment project(const Resident<Math>& weights, int step, Meanwhile meanwhile = {}) {
     Fragment sums{};
-    start(weights, step, sums);
-    return finish(weights, step, sums);
+    weights.template start<kSlabs, true>(step, sums, [&](int i) {
+      return cute::make_tuple(pairs_ + i * kPairs, step * kSlabs + i);
+    });
+    meanwhile();
+    weights.wait(sums);
+    return sums;
   }
 
  private:
-  /// One pixel, in fp32. `read(second, group)` gives zeros past the width, a multiple of kRun.
-  /// Unless all of its groups are kept in registers, it is read twice.
+  /// In fp32. `read(group)` gives zeros past the width, which is a multiple of kRun. Unless all the
+  /// groups are kept in registers, each is read twice. A pixel that `is_done` stays as it is.
   ///
   /// Deviations are from the first channel. It is within sqrt(C) standard deviations of the mean,
   /// so the variance loses at most 10 of its 24 bits.
   template <int kRun, int kKept, class Read, class After = AsItIs>
-  CUTLASS_DEVICE void normalise(int second, int width, float eps, Read read, After after = {},
-                                bool is_wanted = true) {
-    Group kept[kKept];
-    float pivot, sums[2] = {}, squares[2] = {};
-    auto deviate = [&](int first, bool sets_pivot) {
+  CUTLASS_DEVICE void normalise(int width, float eps, Read read, After after = {},
+                                cute::array<bool, 2> is_done = {}) {
+    Groups kept[kKept];
+    float pivots[2], sums[4] = {}, squares[4] = {}, scales[2], shifts[2];
+    auto for_each_kept = [&](auto body) {
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kKept; ++i) kept[i] = read(second, first + i);
-      if (sets_pivot) pivot = __shfl_sync(~0u, kept[0][0], 0, 4);
-      int room = width - 32 * first - quad_lane() * kRun;
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 8 * kKept; ++i)
-        kept[i / 8][i % 8] -= i / kRun * 4 * kRun < room ? pivot : 0;
+      for (int i = 0; i < 16 * kKept; ++i) {
+        body(kept[i / 16][i / 8 % 2][i % 8], i / 8 % 2, i / 16 * 8 + i % 8);
+      }
     };
+    auto deviate = [&](int first, bool sets_pivots) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kKept; ++i) kept[i] = read(first + i);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; sets_pivots && i < 2; ++i) pivots[i] = __shfl_sync(~0u, kept[0][i][0], 0, 4);
+      int room = width - 32 * first - quad_lane() * kRun;
+      for_each_kept([&](float& value, int second, int i) {
+        value -= i / kRun * 4 * kRun < room ? pivots[second] : 0;
+      });
+    };
+
     CUTLASS_PRAGMA_NO_UNROLL
     for (int first = 0; first < kGroups; first += kKept) {
       deviate(first, first == 0);
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 8 * kKept; ++i) {
-        float value = kept[i / 8][i % 8];
-        sums[i % 2] += value, squares[i % 2] += value * value;
-      }
+      for_each_kept([&](float value, int second, int i) {
+        sums[second + i % 2 * 2] += value, squares[second + i % 2 * 2] += value * value;
+      });
     }
-    float share = reciprocal(width), mean = sum_over_lanes<4>(sums[0] + sums[1]) * share;
-    float variance = sum_over_lanes<4>(squares[0] + squares[1]) * share - mean * mean;
-    float scale = reciprocal_root(variance + eps), shift = -mean * scale;
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 4 * kGroups; ++i) {
-      if (kKept < kGroups && i % (4 * kKept) == 0) deviate(i / 4, false);
-      const float* pair = &kept[i / 4 % kKept][i % 4 * 2];
-      float2 value = after(2 * i + second, {pair[0] * scale + shift, pair[1] * scale + shift});
-      if (is_wanted) pairs_[2 * i + second] = round_pair<Element>(value.x, value.y);
+    for (int i = 0; i < 2; ++i) {
+      float share = reciprocal(width), mean = sum_over_lanes<4>(sums[i] + sums[i + 2]) * share;
+      float variance = sum_over_lanes<4>(squares[i] + squares[i + 2]) * share - mean * mean;
+      scales[i] = reciprocal_root(variance + eps), shifts[i] = -mean * scales[i];
+    }
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 8 * kGroups; ++i) {
+      if (kKept < kGroups && i % (8 * kKept) == 0) deviate(i / 8, false);
+      const float* pair = &kept[i / 8 % kKept][i % 2][i % 8 / 2 * 2];
+      float scale = scales[i % 2], shift = shifts[i % 2];
+      float2 value = after(i, {pair[0] * scale + shift, pair[1] * scale + shift});
+      if (!is_done[i % 2]) pairs_[i] = round_pair<Element>(value.x, value.y);
     }
   }
 
-  /// Both pixels, two bf16 values an instruction, at under half the cost. Sums leave bf16 after
-  /// eight terms, and what rounding takes from the scale is made up after the product. That is
-  /// accurate only while the mean is small, so any other pixel goes through normalise().
-  template <int kRun, int kKept, class Word, class Read>
-  CUTLASS_DEVICE void normalise_packed(int width, float eps, Word word, Read read) {
-    auto packed = [](uint32_t bits) { return reinterpret_cast<nv_bfloat162&>(bits); };
+  /// In place, two bf16 values an instruction, at half the cost. Sums leave bf16 after eight terms,
+  /// and the scale is the sum of two. That is accurate only while the mean is small, so any other
+  /// pixel goes through normalise().
+  template <int kRun, class Read>
+  CUTLASS_DEVICE void normalise_packed(int width, float eps, Read read) {
+    auto* packed = reinterpret_cast<nv_bfloat162*>(pairs_);
     auto total = [](nv_bfloat162 of) { return __low2float(of) + __high2float(of); };
-    bool is_off_centre[2];
+    cute::array<bool, 2> is_done;
     CUTLASS_PRAGMA_UNROLL
     for (int second = 0; second < 2; ++second) {
       float sum = 0, squares = 0;
       CUTLASS_PRAGMA_UNROLL
       for (int first = second; first < kWidth / 4; first += kPairs) {
-        nv_bfloat162 some = packed(word(first)), some_squares = __hmul2(some, some);
+        nv_bfloat162 some = packed[first], some_squares = __hmul2(some, some);
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 2; i < kPairs; i += 2) {
-          nv_bfloat162 next = packed(word(first + i));
-          some = __hadd2(some, next), some_squares = __hfma2(next, next, some_squares);
+        for (int i = first + 2; i < first + kPairs; i += 2) {
+          some = __hadd2(some, packed[i]), some_squares = __hfma2(packed[i], packed[i], some_squares);
         }
         sum += total(some), squares += total(some_squares);
       }
       float share = reciprocal(width), mean = sum_over_lanes<4>(sum) * share;
       float variance = sum_over_lanes<4>(squares) * share - mean * mean;
-      is_off_centre[second] = !(4 * mean * mean <= variance);
-      float exact = reciprocal_root(variance + eps);
-      nv_bfloat162 scale = __float2bfloat162_rn(exact);
-      nv_bfloat162 shift = __float2bfloat162_rn(-mean * __low2float(scale));
-      scales_[second] = is_off_centre[second] ? 1 : exact * reciprocal(__low2float(scale));
+      is_done[second] = 4 * mean * mean <= variance;
+      float scale = reciprocal_root(variance + eps);
+      nv_bfloat162 high = __float2bfloat162_rn(scale), shift = __float2bfloat162_rn(-mean * scale);
+      nv_bfloat162 low = __float2bfloat162_rn(scale - __low2float(high));
       CUTLASS_PRAGMA_UNROLL
       for (int i = second; i < kWidth / 4; i += 2) {
-        nv_bfloat162 value = __hfma2(packed(word(i)), scale, shift);
-        pairs_[i] = reinterpret_cast<uint32_t&>(value);
+        packed[i] = __hfma2(packed[i], high, __hfma2(packed[i], low, shift));
       }
     }
-    CUTLASS_PRAGMA_UNROLL
-    for (int second = 0; second < 2; ++second) {
-      if (!__any_sync(~0u, is_off_centre[second])) continue;
-      normalise<kRun, kKept>(second, width, eps, read, {}, is_off_centre[second]);
+    if (__builtin_expect(!__all_sync(~0u, is_done[0] && is_done[1]), false)) {
+      normalise<kRun, 1>(width, eps, read, {}, is_done);
     }
   }
 
   uint32_t pairs_[kWidth / 4];
-  float scales_[2] = {1, 1};
-};
-
-/// Leaves a slab as it is.
-struct Unchanged {
-  CUTLASS_DEVICE void operator()(int, Fragment&) const {}
 };
 
 /// `Before` reworks each slab as it is read.
-template <class Math, class Before = Unchanged>
+template <class Math, class Before = Nothing>
 class StreamedRows {
   using Element = typename Math::Element;
 
@@ -225,9 +222,11 @@ class StreamedRows {
   }
 
   /// `after` reworks each slab once it is normalised.
-  template <class After = Unchanged>
+  template <class After = Nothing>
   CUTLASS_DEVICE Fragment project(const Resident<Math>& weights, int step, After after = {}) const {
     Fragment totals{};
+    weights.template start<0, true>(step, totals, [](int) { return cute::tuple<uint32_t*, int>{}; });
+    weights.wait(totals);
     CUTLASS_PRAGMA_NO_UNROLL
     for (int slab = 0; slab < slabs(); ++slab) {
       Fragment values = deviations(slab);
@@ -245,14 +244,14 @@ class StreamedRows {
       constexpr int kProducts = 2 * Math::kTerms - 1;
       int first = weights.slab_of(step) + slab * Math::kTerms;
       Fragment sums{};
-      weights.template start<kProducts>(sums, [&](int i) {
+      weights.template start<kProducts, false>(step, sums, [&](int i) {
         return cute::make_tuple(terms[kProducts > 1 && i == 0].data(), first + (i == 1));
       });
       weights.wait(sums);
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 2 * kPairs; ++i) totals[i] += sums[i];
     }
-    return weights.finish(totals, step);
+    return totals;
   }
 
  private:
@@ -282,9 +281,5 @@ class StreamedRows {
   Before before_;
   float means_[2] = {}, scales_[2], shifts_[2];
 };
-
-/// A width of 0 streams.
-template <class Math, int kWidth>
-using Rows = std::conditional_t<kWidth == 0, StreamedRows<Math>, HeldRows<Math, kWidth>>;
 
 }  // namespace cudakern::trimul

@@ -58,6 +58,11 @@ struct Sizes {
                     std::to_string(shape.h));
     }
     if (u.out.dtype == DType::f64) throw Refusal("does not write float64");
+    for (const Pixels& pixels : {u.x, u.mask, u.out}) {
+      if (u.n > 1 && std::max(pixels.row, pixels.column) >> 32) {
+        throw Refusal("needs rows and columns less than 4 GiB apart");
+      }
+    }
     if (shape.is_streamed) return;
     for (const Pixels& pixels : {u.x, u.out}) {
       if (pixels.dtype != shape.dtype && pixels.dtype != DType::f32) {
@@ -96,7 +101,9 @@ class WgmmaStages : public Stages {
     };
     x_panel_ = panel(2 * s.operand_steps + s.gate_steps, s.x_step_bytes);
     t_panel_ = panel(s.emit_steps, s.t_step_bytes);
-    for (Address& each : unscales_) each = reserve(u_.h * sizeof(float));
+    for (Address& each : unscales_) {
+      if (shape.dtype == DType::f16) each = reserve(u_.h * sizeof(float));
+    }
     if (shape.dtype == DType::f16 && u_.mask.slot == kMask && u_.mask.dtype != DType::boolean) {
       mask_peaks_ = reserve(kMaskPeaks * sizeof(float));
     }

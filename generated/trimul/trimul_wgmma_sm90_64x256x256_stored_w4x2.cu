@@ -1,0 +1,19 @@
+// Generated from templates/trimul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
+#include "trimul/wgmma.cuh"
+
+namespace cudakern::trimul {
+
+struct trimul_wgmma_sm90_bf16_64x256x256_stored_w4x2 {
+  using Math = Arithmetic<bf16, /*terms=*/1>;
+  using First = Project<Math, /*held C=*/256, /*stores gates=*/true,
+                        /*warpgroups=*/4, /*panel bytes=*/199424>;
+  using Last = Emit<Math, /*held C=*/0, /*H=*/256, /*streamed=*/false, /*warpgroups=*/2,
+                    /*panel bytes=*/136192>;
+};
+
+const Kernel& trimul_wgmma_sm90_bf16_64x256x256_stored_w4x2_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x256x256_stored_w4x2, /*C=*/256,
+                      /*shared bytes=*/232448>();
+}
+
+}  // namespace cudakern::trimul

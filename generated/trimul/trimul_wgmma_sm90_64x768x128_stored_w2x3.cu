@@ -1,0 +1,19 @@
+// Generated from templates/trimul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
+#include "trimul/wgmma.cuh"
+
+namespace cudakern::trimul {
+
+struct trimul_wgmma_sm90_bf16_64x768x128_stored_w2x3 {
+  using Math = Arithmetic<bf16, /*terms=*/1>;
+  using First = Project<Math, /*held C=*/768, /*stores gates=*/true,
+                        /*warpgroups=*/2, /*panel bytes=*/215808>;
+  using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/3,
+                    /*panel bytes=*/181504>;
+};
+
+const Kernel& trimul_wgmma_sm90_bf16_64x768x128_stored_w2x3_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x768x128_stored_w2x3, /*C=*/768,
+                      /*shared bytes=*/232448>();
+}
+
+}  // namespace cudakern::trimul
