@@ -13,6 +13,8 @@ ARITHMETICS = {
 }
 SCHEDULES = ("fused", "stored", "streamed")
 
+MOST_HELD = 384  # a wider pixel spills, even with 255 registers a thread
+
 # As in csrc/trimul/panel.hpp.
 SLAB_BYTES = 8192
 CONSTANT_BYTES = 1280
@@ -25,7 +27,8 @@ class Wgmma(Variant):
     """The Hopper stages, project and emit. The tile is (pixels, the widest C, the widest H).
 
     "fused" and "stored" hold a tile's rows in registers. Emit recomputes the last gate in the one,
-    and reads it back in the other. "streamed" stores it too, and reads the rows for each step.
+    and reads it back in the other. "streamed" stores it too, and reads the rows for each step, as
+    "stored" does with the widest x.
     """
 
     op = "trimul"
@@ -56,6 +59,12 @@ class Wgmma(Variant):
     @property
     def terms(self) -> int:
         return ARITHMETICS[self.arithmetic][1]
+
+    @property
+    def held_c(self) -> int:
+        """The channels of x that project keeps in registers; 0 if it streams them."""
+        c = self.tile[1]
+        return c if self.schedule != "streamed" and c <= MOST_HELD else 0
 
     @property
     def project_panel_bytes(self) -> int:
@@ -96,7 +105,7 @@ class Wgmma(Variant):
             yield "two terms must be streamed"
         if h > 256:
             yield "a TMA box of t spans at most 256 channels"
-        held = (c // 4 + 32, h // 4 + 32 + (max(c, h) // 4 if is_fused else 0))
+        held = (self.held_c // 4 + 32, h // 4 + 32 + (max(c, h) // 4 if is_fused else 0))
         for needed, warpgroups in zip(held, self.warpgroups, strict=True):
             if needed >= (limit := min(512 // warpgroups // 8 * 8, 255)):
                 yield f"rows and sums need {needed} registers a thread, of {limit}"

@@ -36,7 +36,7 @@ def estimate(
     is_fused, is_streamed = variant.schedule == "fused", variant.schedule == "streamed"
     _, padded_c, padded_h = (0, c, h) if is_streamed else variant.tile
     stored = 0 if is_fused else gates
-    x_reads = (4 * h + stored) / _STEP_ROWS if is_streamed else arguments["project_parts"]
+    x_reads = arguments["project_parts"] + (4 * h + stored) / _STEP_ROWS * (is_streamed or c > 384)
     t_reads = c / _STEP_ROWS if is_streamed else arguments["emit_parts"]
     emit_bytes = 2 * h + (x_bytes if is_fused else 2 * gates)
     seconds = (

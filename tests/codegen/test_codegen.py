@@ -129,7 +129,7 @@ def test_other_mistakes_in_the_list(root, line, reason, capsys):
         ("f16", (64, 64, 64), "fused", (9, 2), "1 to 8 warpgroups"),
         ("f16", (64, 2048, 64), "streamed", (2, 2), "no room for one step"),
         ("f16", (64, 64, 320), "stored", (2, 2), "at most 256 channels"),
-        ("f16", (64, 512, 64), "stored", (4, 2), "registers a thread"),
+        ("f16", (64, 384, 64), "stored", (4, 2), "registers a thread"),
     ],
 )
 def test_an_impossible_trimul_variant_is_refused(

@@ -18,12 +18,12 @@ import torch
 
 import cudakern as ck
 from cudakern.bench.report import provenance
-from tests.gpu.trimul_table import VARIANTS, settings_of, widths_of, works_in_place
+from tests.gpu.trimul_table import VARIANTS, settings_of, widths_of
 from tests.trimul_oracle import assert_accurate, eager, exact, random_call, run, tensors_of
 
 # N, the batch, which widths, the rest of the call, and the arguments of a Hopper variant.
 CALLS = [
-    (16, (), "full", {"residual": True}, "transpose=0"),
+    (16, (), "full", {"residual": True}, "transpose=0 cached=1"),
     (11, (2,), "ragged", {"direction": "incoming", "gate": "hidden"}, "transpose=1"),
     (5, (3,), "ragged", {"mask": None, "p_in_bias": None, "norm_out_weight": None}, ""),
     # Two blocks in place, the first with more tiles of pixels than an H100 has SMs.
@@ -45,8 +45,6 @@ def launch(variant, index):
     widths = dict(zip(("full", "ragged"), widths_of(variant), strict=True)).get(kind, (16, 8))
     call, pytorchs, truth = problem(index, settings[index % len(settings)], widths)
     call = call | {name: each.cuda() for name, each in tensors_of(call).items()}
-    if call.get("inplace") and not works_in_place(variant, call):
-        call["inplace"] = False
     name = f"{variant.name} {arguments}".strip() if variant.architecture == "sm90" else variant.name
     with ck.tuning("off"), ck.force(name):
         assert_accurate(run(call).cpu(), pytorchs, truth, f"{name} {CALLS[index]}")

@@ -33,7 +33,8 @@ def sources(call):
 def test_a_new_key_and_its_contraction_are_measured_once(setting):
     call = random_call("cuda", setting, n=75, residual=True)
     first = check(call)
-    assert explained(call).parts and sources(call) == {"measured"}
+    assert len(explained(call).parts) == (setting != "ieee"), "two terms have their own contraction"
+    assert sources(call) == {"measured"}
     selector.forget()
     assert torch.equal(run(call), first)
     assert sources(call) == {"cache"}

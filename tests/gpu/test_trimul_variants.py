@@ -13,7 +13,6 @@ from tests.gpu.trimul_table import (
     settings_of,
     takes_any_view,
     widths_of,
-    works_in_place,
 )
 from tests.oracle import assert_guards_intact, guarded
 from tests.trimul_oracle import (
@@ -93,10 +92,18 @@ def test_each_number_of_parts(variant, argument):
     for gate, is_ragged in zip(GATES, (False, True), strict=True):
         call = call_for(variant, 100, is_ragged, gate=gate, residual=True)
         counts = accepted(variant, call, argument)
-        assert counts or variant.schedule == "streamed", "no number of parts is accepted"
+        assert counts, "no number of parts is accepted"
         for count in (0, *counts):
             check_forced(f"{variant.name} {argument}={count}", call)
         assert not accepted(variant, call, argument, [1000])
+
+
+@every_hopper
+@pytest.mark.parametrize("cached", [0, 1])
+def test_many_rounds_of_tiles_with_and_without_l2s_help(variant, cached):
+    """Parts take turns at a step from one round to the next, and N = 400 outgrows L2."""
+    call = call_for(variant, 400, batch=(), residual=True, gate=GATES[cached])
+    check_forced(f"{variant.name} cached={cached}", call)
 
 
 @every_variant
@@ -115,12 +122,8 @@ def test_in_place_over_several_blocks(variant, direction):
         options = {"direction": direction, "gate": GATES[turn], "residual": not turn}
         call = call_for(variant, 141, bool(turn), setting, inplace=True, **options)
         x = call["x"] = guarded(*call["x"].shape, dtype=call["x"].dtype)
-        if works_in_place(variant, call):
-            check_forced(variant.name, call)
-            assert_guards_intact(x)
-        else:
-            with ck.force(variant.name), pytest.raises(ValueError, match=variant.name):
-                run(call)
+        check_forced(variant.name, call)
+        assert_guards_intact(x)
 
 
 @every_variant

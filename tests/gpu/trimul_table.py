@@ -41,7 +41,7 @@ def query_of(call):
     return run(call, functools.partial(query_of_call, ck.trimul))
 
 
-def accepted(variant, call, argument, values=range(1, 9)):
+def accepted(variant, call, argument, values=range(1, 13)):
     """Those values of a run-time argument with which it takes this call."""
     query = query_of(call)
 
@@ -53,9 +53,3 @@ def accepted(variant, call, argument, values=range(1, 9)):
         return True
 
     return [value for value in values if fits(value)]
-
-
-def works_in_place(variant, call):
-    """Blocks that share a tile of pixels would overwrite the x that the others recompute from."""
-    plain = call | {"inplace": False}
-    return variant.schedule != "fused" or bool(accepted(variant, plain, "emit_parts", [1]))

@@ -42,8 +42,13 @@ def test_a_mean_of_1000(call_of, setting):
 
 @pytest.mark.parametrize("setting", ARITHMETICS)
 def test_a_contraction_with_a_mean_far_from_zero(call_of, setting):
+    """Here it shows that "tf32" keeps t in fp16, so it is held to PyTorch's result in fp16."""
     call = call_of(setting, mask=None)
-    check(call | {"p_in_bias": call["p_in_bias"] + 10, "g_in_bias": call["g_in_bias"] + 4})
+    call |= {"p_in_bias": call["p_in_bias"] + 10, "g_in_bias": call["g_in_bias"] + 4}
+    if setting == "tf32":
+        assert_accurate(run(call), eager(call | {"autocast": torch.float16}).float(), exact(call))
+    else:
+        check(call)
 
 
 @pytest.mark.parametrize("setting", ARITHMETICS)

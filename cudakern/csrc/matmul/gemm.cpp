@@ -137,6 +137,8 @@ Analysis analyse(const Problem& problem) {
     analysis.b_alignment = alignment_after_step(analysis.b_alignment, mode.b, b.dtype);
     analysis.out_alignment = alignment_after_step(analysis.out_alignment, mode.out, out.dtype);
   }
+  auto last_use = problem.options.find("last_use");
+  analysis.is_last_use = last_use != problem.options.end() && last_use->second;
   return analysis;
 }
 
@@ -188,16 +190,18 @@ Traits traits(const Problem& problem) {
     return has_aligned_rows(view, analysis.out_alignment, analysis.out_dtype);
   };
   std::string out = writable(gemm) ? "rows" : writable(gemm.swapped()) ? "columns" : "strided";
-  return {{"dtype", dtype_name(analysis.dtype)},
-          {"out_dtype", dtype_name(analysis.out_dtype)},
-          {"a", order(gemm.m, gemm.a, analysis.a_alignment)},
-          {"b", order(gemm.n, gemm.b, analysis.b_alignment)},
-          {"out", out},
-          {"bias", int64_t{analysis.has_bias}},
-          {"batch", gemm.batch[0] * gemm.batch[1]},
-          {"m", gemm.m},
-          {"n", gemm.n},
-          {"k", gemm.k}};
+  Traits found{{"dtype", dtype_name(analysis.dtype)},
+               {"out_dtype", dtype_name(analysis.out_dtype)},
+               {"a", order(gemm.m, gemm.a, analysis.a_alignment)},
+               {"b", order(gemm.n, gemm.b, analysis.b_alignment)},
+               {"out", out},
+               {"bias", int64_t{analysis.has_bias}},
+               {"batch", gemm.batch[0] * gemm.batch[1]},
+               {"m", gemm.m},
+               {"n", gemm.n},
+               {"k", gemm.k}};
+  if (analysis.is_last_use) found["last_use"] = int64_t{1};  // plain calls' keys are stored without
+  return found;
 }
 
 }  // namespace cudakern::matmul

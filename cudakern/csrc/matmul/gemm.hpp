@@ -2,6 +2,7 @@
 //
 // Its tensors are (a, b, bias, out), shaped by torch.matmul's rules; the bias, of shape [N], is
 // optional. analyse() reduces any ranks and strides to a batched GEMM with two batch modes.
+// The option last_use says that nothing will read a and b again, so they may leave L2 first.
 #pragma once
 
 #include "core/kernel.hpp"
@@ -43,6 +44,7 @@ struct Analysis {
   bool has_bias;
   int a_alignment, b_alignment, out_alignment;  // in bytes, over all the outer modes
   std::vector<Mode> outer;                      // batch modes beyond two, looped over by the host
+  bool is_last_use = false;
 };
 
 /// Throws std::invalid_argument if the tensors do not make a matrix product.

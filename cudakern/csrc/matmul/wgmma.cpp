@@ -251,6 +251,7 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
     WgmmaParams params = fixed;
     params.loader.a = a.enqueue(choice.swap ? pointers.b : pointers.a, call);
     params.loader.b = b.enqueue(choice.swap ? pointers.a : pointers.b, call);
+    if (analysis.is_last_use) params.loader.a.policy = params.loader.b.policy = sm90::kEvictFirst;
     params.epilogue.out = choice.split > 1 ? call.workspace + partials : pointers.out;
     params.epilogue.bias = choice.split > 1 ? nullptr : pointers.bias;
     if (params.epilogue.by_tma()) params.epilogue.map = out_map.encode(pointers.out);

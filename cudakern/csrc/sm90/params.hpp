@@ -21,6 +21,9 @@ CUTLASS_HOST_DEVICE constexpr int chunk_width(int extent) {
   return extent % 64 == 0 ? 64 : extent % 32 == 0 ? 32 : 16;
 }
 
+/// L2's policies for the lines that an access touches. What nothing needs again should go first.
+constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
+
 /// Rows of the accumulator that one warp holds for each 64-row wgmma.
 constexpr int kWarpRows = 16;
 
@@ -53,6 +56,7 @@ struct OperandParams {
   int last_tile;
   bool k_major;
   int batch_steps[2];  // 0 where the operand is broadcast, else 1
+  uint64_t policy = kEvictNormal;
 };
 
 struct LoaderParams {

@@ -27,6 +27,7 @@ class TiledLoader {
     CUTLASS_DEVICE Operand(const OperandParams& params, const Work& work, int tile, int index,
                            uint16_t mask)
         : load_(tile < params.last_tile ? params.whole : params.last),
+          policy_(params.policy),
           k_major_(params.k_major),
           mask_(mask),
           // A block that only completes a cluster repeats the last tile.
@@ -49,12 +50,11 @@ class TiledLoader {
     template <int kColumns, int kRows>
     CUTLASS_DEVICE void load_chunks(int column, int row, Element* stage, uint64_t* full) const {
       constexpr int kWidth = chunk_width(kColumns);
-      constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
       auto for_each_chunk = [&](auto tma, auto... mask) {
         CUTLASS_PRAGMA_UNROLL
         for (int chunk = 0; chunk < kColumns / kWidth; ++chunk) {
           if (chunk > 0 && chunk >= chunks_) break;
-          tma.copy(&load_.map, full, mask..., kHint, stage + (chunk * kRows + slice_) * kWidth,
+          tma.copy(&load_.map, full, mask..., policy_, stage + (chunk * kRows + slice_) * kWidth,
                    column + chunk * kWidth, row + slice_, batch_[0], batch_[1]);
         }
       };
@@ -66,6 +66,7 @@ class TiledLoader {
     }
 
     const TileLoad& load_;
+    const uint64_t& policy_;
     bool k_major_;
     uint16_t mask_;
     int first_, slice_, chunks_, batch_[2];

@@ -44,17 +44,23 @@ struct Emit {
   };
 
   static CUTLASS_DEVICE void run(const Params& p, Shared& shared) {
+    if (threadIdx.x == 0) {
+      shared.loaded.init(kWidth > 0 ? 2 : 1);
+      for (Barrier& each : shared.full) each.init(1);
+      cutlass::arch::fence_barrier_init();
+    }
+    sync_and_fetch(p);
     Walk walk(p.sharing, kWarpgroups);
     const Grid& grid = p.sharing.grid;
     char* tile = shared.tiles_then_panel + walk.warpgroup * kTileBytes;
     char *low = shared.tiles_then_panel + kWarpgroups * kTileBytes, *high = low + kPanelBytes;
-    Resident<Math> weights(p.panel, walk.share(0, p.panel.steps), low, high);
+    Resident<Math> weights(p.panel, walk.share(p.panel.steps), low, high);
     Resident<Math> gate_weights(p.gate_panel, {0, p.gate_steps}, low, high);
     Barrier& full = shared.full[walk.warpgroup];
 
     auto prefetch = [&](int which) {
-      if (kWidth > 0 && walk.has(which))
-        prefetch_pixels<kWidth>(p.x, grid, walk.place(which));
+      bool reads_x = kWidth > 0 || p.residual.data;
+      if (reads_x && walk.has(which)) prefetch_pixels(p.x, grid, walk.place(which));
     };
     auto request = [&](int which) {
       if (kIsStreamed || !walk.has(which) || !walk.is_leader()) return;
@@ -67,27 +73,27 @@ struct Emit {
     // The contraction admits this kernel only after it has waited for project, so all but t is
     // ready already.
     if (threadIdx.x == 0) {
-      shared.loaded.init(kWidth > 0 ? 2 : 1);
-      for (Barrier& each : shared.full) each.init(1);
-      cutlass::arch::fence_barrier_init();
-      cutlass::arch::fence_view_async_shared();
       if (kWidth > 0) gate_weights.load(0, p.gate_steps, shared.loaded);
       weights.load(0, weights.share.count, shared.loaded);
       if (!kIsStreamed) cute::prefetch_tma_descriptor(&p.t_map);
     }
     prefetch(walk.tile);
-    if (__builtin_expect(Math::kIsScaled || p.hidden_gate, Math::kIsScaled)) fill_tables(p, shared.tables);
-    __syncthreads();
+    if (Math::kIsScaled || __builtin_expect(p.hidden_gate, false)) {
+      fill_tables(p, shared.tables);
+      __syncthreads();
+    }
     wait_for_previous_kernel();
     admit_next_kernel();
     request(walk.tile);
 
+    // L2 may drop a tile of fp32 again if it is asked for a whole tile ahead.
+    bool asks_early = kWidth > 0 && p.x.element_bytes == 2;
     for (int phase = 0; walk.has(walk.tile); walk.tile = walk.next(), phase ^= 1) {
       Place place = walk.place(walk.tile);
       auto gates = [&] {
         if constexpr (kWidth > 0) {
           Held<kWidth> rows(Lines(p.x, grid, place), p.eps);
-          if (p.sharing.lead == 1) prefetch(walk.next());
+          if (asks_early) prefetch(walk.next());
           shared.loaded.wait(0);
           return RecomputedGates<Math, cute::max(kWidth, kHidden) / kStepColumns>(
               rows, gate_weights);
@@ -116,7 +122,8 @@ struct Emit {
         Held<kHidden> rows = hold(p, shared.tables, gates, tile, full, phase);
         walk.sync();  // every warp has read the tile
         request(walk.next());
-        if (p.sharing.lead == 2) prefetch(walk.next());
+        if (p.discards_t) discard(p.t, place);
+        if (!asks_early) prefetch(walk.next());
         Lines out(p.out, grid, place);
         auto emit = [&](int i, int step) {
           Gates<Math> open;  // a stored gate arrives while the tensor cores work
@@ -196,6 +203,15 @@ struct Emit {
     return {tile, p.t.width, p.eps, Unscale{tables}, [&](int pair, float2 value) {
               return gate_hidden(tables, pair, value, open[pair / kPairs][pair % kPairs]);
             }};
+  }
+
+  /// Spares L2 from writing back a tile that has been read for the last time.
+  static CUTLASS_DEVICE void discard(const Pixels& t, const Place& place) {
+    char* first = t.data + place.item * t.item + (place.pixel & -kTilePixels) * t.column;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = threadIdx.x % kWarpgroupThreads; i < t.width; i += kWarpgroupThreads) {
+      asm volatile("discard.global.L2 [%0], 128;" ::"l"(first + i * t.channel) : "memory");
+    }
   }
 
   /// Also applies what is left of norm_out's weight and bias after folded_gain().

@@ -21,20 +21,34 @@ struct Lines {
                of.data + place.offset<uint32_t>(grid, of, neighbour(1))} {}
 };
 
-/// 16 bytes at a time. The guards are predicates, where the compiler would make some of them branches.
+// These guards are predicates, where the compiler would make some of them branches.
+CUTLASS_DEVICE uint4 load_vector(const void* at, uint64_t policy, bool is_wanted) {
+  uint4 bits{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
+      "  @p ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5; }"
+      : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+      : "l"(at), "l"(policy), "r"(int{is_wanted}));
+  return bits;
+}
+
+CUTLASS_DEVICE void store_vector(void* at, uint4 bits, uint64_t policy, bool is_wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
+      "  @p st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5; }" ::"l"(at),
+      "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(policy), "r"(int{is_wanted}));
+}
+
+/// 16 bytes at a time.
 template <class Stored>
 struct Vectors {
   static constexpr int kRun = 16 / sizeof(Stored);
   using Bits = cute::array<uint4, 8 / kRun>;
 
   static CUTLASS_DEVICE Bits fetch(const Lines& lines, int second, int group) {
-    Bits bits{};
+    Bits bits;
     for_each_vector(lines, second, group, [&](int i, uint4* at, bool is_inside) {
-      asm volatile(
-          "{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
-          "  @p ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5; }"
-          : "+r"(bits[i].x), "+r"(bits[i].y), "+r"(bits[i].z), "+r"(bits[i].w)
-          : "l"(at), "l"(lines.pixels.policy), "r"(int{is_inside}));
+      bits[i] = load_vector(at, lines.pixels.policy, is_inside);
     });
     return bits;
   }
@@ -68,12 +82,7 @@ struct Vectors {
 
   static CUTLASS_DEVICE void store(const Lines& lines, int second, int group, const Group& values, bool is_wanted) {
     for_each_vector(lines, second, group, [&](int i, uint4* at, bool is_inside) {
-      uint4 bits = narrow(&values[i * kRun]);
-      asm volatile(
-          "{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
-          "  @p st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5; }" ::"l"(at),
-          "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(lines.pixels.policy),
-          "r"(int{is_inside && is_wanted}));
+      store_vector(at, narrow(&values[i * kRun]), lines.pixels.policy, is_inside && is_wanted);
     });
   }
 
@@ -181,15 +190,14 @@ CUTLASS_DEVICE void prefetch_line(const char* at) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
-/// Starts a warp's pixels, of up to kWidth channels, on their way into L2.
-template <int kWidth>
+/// Starts a warp's pixels on their way into L2.
 CUTLASS_DEVICE void prefetch_pixels(const Pixels& pixels, const Grid& grid, const Place& place) {
   constexpr int kLine = 128;
-  int first = threadIdx.x % 2 * kLine, room = pixels.width * pixels.element_bytes - first;
-  const char* at = pixels.data + place.offset<uint32_t>(grid, pixels, threadIdx.x % 32 / 2) + first;
-  CUTLASS_PRAGMA_UNROLL
-  for (int i = 0; i < kWidth * int{sizeof(float)}; i += 2 * kLine) {
-    if (i < room) prefetch_line(at + i);
+  const char* at = pixels.data + place.offset<uint32_t>(grid, pixels, threadIdx.x % 32 / 2);
+  int bytes = pixels.vectors ? pixels.width * pixels.element_bytes : 0;
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int i = 0; i < bytes; i += 2 * kLine) {
+    if (int byte = i + threadIdx.x % 2 * kLine; byte < bytes) prefetch_line(at + byte);
   }
 }
 

@@ -13,20 +13,30 @@ struct Sharing {
   Grid grid;
   cutlass::FastDivmod parts;
   int workers;  // blocks for each part
-  int lead;
+  /// 1, or `parts` if neighbouring parts take turns at a step that lies between them. That keeps
+  /// them abreast, so that all but one find x in L2.
+  int turns;
+};
+
+/// Where a and b go: (term, item, channel, pixel).
+struct PlaneParams {
+  Address whole, block;
+  int64_t plane_bytes, term_bytes[2];
+  int channels, steps;  // of each
+  int cached_channels;  // the others leave L2 first
 };
 
 struct ProjectParams {
-  CUtensorMap planes[2];  // of the whole and the block: (pixel, channel, item, term)
   Sharing sharing;
   Pixels x, mask;
   Address mask_peaks;
   float eps;
-  Panel panel;  // steps of the whole, of the block, and of the gate
-  int first_step, steps;
-  int operand_steps;
+  Panel panel;     // some of the steps of the whole, of the block, and of the gate
+  int first_step;  // among all of those
+  PlaneParams planes;
   Address gates;  // (tile, step, vector, thread)
   int gate_steps;
+  bool admits_early;
 };
 
 struct EmitParams {
@@ -37,7 +47,7 @@ struct EmitParams {
   Panel panel, gate_panel;
   Address gates;
   int gate_steps;
-  bool hidden_gate;
+  bool hidden_gate, discards_t;
   Layer norm;                       // read only with a hidden gate
   Address unscales[2], mask_peaks;  // read only in fp16
 };

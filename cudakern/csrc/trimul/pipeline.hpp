@@ -42,6 +42,7 @@ struct Storage {
   int terms;  // an operand is the sum of this many sets of planes
   DType t;
   int64_t gate_bytes;  // for each pixel; 0 if emit recomputes the gate
+  bool is_cached = false;  // L2 can keep much of it, if what has been used leaves first
 };
 
 /// A set of planes: (item, channel, pixel).

@@ -34,9 +34,16 @@ struct Walk {
     tile = warpgroup * of.workers + worker;
   }
 
-  CUTLASS_DEVICE Share share(int first, int steps) const {
-    int start = sharing.parts.div(part * steps);
-    return {first + start, sharing.parts.div((part + 1) * steps) - start};
+  /// This block's steps in one turn.
+  CUTLASS_DEVICE Share share(int steps, int turn) const {
+    int first = sharing.parts.div(part * steps + turn);
+    return {first, sharing.parts.div((part + 1) * steps + turn) - first};
+  }
+
+  /// Its steps in all turns.
+  CUTLASS_DEVICE Share share(int steps) const {
+    Share earliest = share(steps, 0), latest = share(steps, sharing.turns - 1);
+    return {earliest.first, latest.first + latest.count - earliest.first};
   }
 
   CUTLASS_DEVICE int next() const { return tile + stride; }
@@ -151,6 +158,14 @@ class Resident {
   const Panel& panel_;
   char *matrices_, *constants_;
 };
+
+/// __syncthreads(). Each warp first reads another line of the parameters, which the block would
+/// otherwise miss one after the other.
+template <class Params>
+CUTLASS_DEVICE void sync_and_fetch(const Params& params) {
+  int word = min(threadIdx.x / 32 * 16, unsigned{sizeof(Params) / 4 - 1});
+  __syncthreads_or(reinterpret_cast<const int*>(&params)[word]);
+}
 
 template <class Shared>
 CUTLASS_DEVICE Shared& shared_memory() {

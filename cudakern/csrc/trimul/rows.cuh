@@ -138,14 +138,17 @@ class HeldRows {
       float variance = sum_over_lanes<4>(squares[i] + squares[i + 2]) * share - mean * mean;
       scales[i] = reciprocal_root(variance + eps), shifts[i] = -mean * scales[i];
     }
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 8 * kGroups; ++i) {
-      if (kKept < kGroups && i % (8 * kKept) == 0) deviate(i / 8, false);
-      const float* pair = &kept[i / 8 % kKept][i % 2][i % 8 / 2 * 2];
-      float scale = scales[i % 2], shift = shifts[i % 2];
-      float2 value = after(i, {pair[0] * scale + shift, pair[1] * scale + shift});
-      if (!is_done[i % 2]) pairs_[i] = round_pair<Element>(value.x, value.y);
-    }
+    cute::for_each(cute::make_int_sequence<kGroups / kKept>{}, [&](auto chunk) {
+      constexpr int first = chunk * kKept;
+      if (kKept < kGroups) deviate(first, false);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 8 * kKept; ++i) {
+        const float* pair = &kept[i / 8][i % 2][i % 8 / 2 * 2];
+        float scale = scales[i % 2], shift = shifts[i % 2];
+        float2 value = after(8 * first + i, {pair[0] * scale + shift, pair[1] * scale + shift});
+        if (!is_done[i % 2]) pairs_[8 * first + i] = round_pair<Element>(value.x, value.y);
+      }
+    });
   }
 
   /// In place, two bf16 values an instruction, at half the cost. Sums leave bf16 after eight terms,
@@ -174,10 +177,10 @@ class HeldRows {
       float scale = reciprocal_root(variance + eps);
       nv_bfloat162 high = __float2bfloat162_rn(scale), shift = __float2bfloat162_rn(-mean * scale);
       nv_bfloat162 low = __float2bfloat162_rn(scale - __low2float(high));
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = second; i < kWidth / 4; i += 2) {
-        packed[i] = __hfma2(packed[i], high, __hfma2(packed[i], low, shift));
-      }
+      cute::for_each(cute::make_int_sequence<kWidth / 8>{}, [&](auto i) {
+        nv_bfloat162& pair = packed[2 * i + second];
+        pair = __hfma2(pair, high, __hfma2(pair, low, shift));
+      });
     }
     if (__builtin_expect(!__all_sync(~0u, is_done[0] && is_done[1]), false)) {
       normalise<kRun, 1>(width, eps, read, {}, is_done);
@@ -195,12 +198,13 @@ class StreamedRows {
  public:
   CUTLASS_DEVICE StreamedRows(const Lines& lines, float eps, Before before = {})
       : lines_(lines), before_(before) {
-    // The second pass also sums the deviations, which is what the first mean lost to rounding.
+    // Deviations are from the first slab's mean, which leaves the variance nearly all of its bits.
     CUTLASS_PRAGMA_NO_UNROLL
     for (int pass = 0; pass < 2; ++pass) {
+      int width = pass == 0 ? min(lines.pixels.width, kSlabChannels) : lines.pixels.width;
       float sums[4] = {}, squares[4] = {};
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int slab = 0; slab < slabs(); ++slab) {
+      for (int slab = 0; slab * kSlabChannels < width; ++slab) {
         Fragment values = deviations(slab);
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < 2 * kPairs; ++i) {
@@ -210,8 +214,7 @@ class StreamedRows {
       CUTLASS_PRAGMA_UNROLL
       for (int second = 0; second < 2; ++second) {
         auto mean_of = [&](float (&of)[4]) {
-          return __fdividef(sum_over_lanes<4>(of[2 * second] + of[2 * second + 1]),
-                            lines.pixels.width);
+          return __fdividef(sum_over_lanes<4>(of[2 * second] + of[2 * second + 1]), width);
         };
         float mean = mean_of(sums), variance = fmaxf(mean_of(squares) - mean * mean, 0) + eps;
         if (pass == 0) means_[second] = mean;

@@ -3,6 +3,7 @@
 
 #include "core/kernel.hpp"
 #include "cutlass/fast_math.h"
+#include "sm90/params.hpp"
 
 namespace cudakern::trimul {
 
@@ -52,7 +53,7 @@ struct Pixels : Typed {
   int width;
   int run;       // neighbouring channels that one thread takes: see channel_at()
   bool vectors;  // each run is 16 aligned bytes
-  uint64_t policy = 0x1000000000000000;
+  uint64_t policy = sm90::kEvictNormal;
 };
 
 /// Pixels are numbered along rows of a padded pitch, and taken in tiles of this many.

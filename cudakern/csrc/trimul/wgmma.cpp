@@ -13,6 +13,7 @@ using Shape = WgmmaPipeline::Shape;
 using Role = Packing::Role;
 
 constexpr int kWarpgroupThreads = 128;
+constexpr double kUsableL2 = 0.65;
 constexpr float kLargestSum = 60000;  // fp16 ends at 65,504, and roundings need a little room
 constexpr float kSplitLimit = 32768;  // t is fp32 then, so only a and b must fit
 
@@ -20,29 +21,28 @@ constexpr float kSplitLimit = 32768;  // t is fp32 then, so only a and b must fi
 struct Sizes {
   int operand_steps, gate_steps, project_steps, emit_steps;
   int x_step_bytes, t_step_bytes;
+  int project_room;  // the steps that a block can hold
   int fewest_project_parts, fewest_emit_parts, most_emit_parts;
 
   /// Throws Refusal if the variant does not take the update.
   Sizes(const Shape& shape, const Update& u) {
     check(shape, u);
-    auto step_bytes = [&](int64_t width, int held) {
-      return ceil_div(shape.is_streamed ? width : held, kSlabChannels) * shape.terms * kSlabBytes;
+    auto step_bytes = [&](int64_t width) {
+      return ceil_div(width, kSlabChannels) * shape.terms * kSlabBytes;
     };
-    x_step_bytes = step_bytes(u.c, shape.c), t_step_bytes = step_bytes(u.h, shape.h);
+    x_step_bytes = step_bytes(shape.streams_x ? u.c : shape.c);
+    t_step_bytes = step_bytes(shape.streams_t ? u.h : shape.h);
     operand_steps = ceil_div(u.h, kStepChannels);
     gate_steps = ceil_div(u.gate_width(), kStepColumns);
     project_steps = 2 * operand_steps + (shape.recomputes_gate ? 0 : gate_steps);
     emit_steps = ceil_div(u.c, kStepColumns);
-    fewest_project_parts = project_parts_for(shape, project_steps);
+    project_room = shape.project.panel_bytes / (x_step_bytes + kConstantBytes);
+    fewest_project_parts = ceil_div(project_steps, project_room);
 
     // A stage that recomputes the gate holds all of its weights.
     most_emit_parts = shape.recomputes_gate ? 1 : emit_steps;
     fewest_emit_parts =
         ceil_div(emit_steps, shape.emit.panel_bytes / (t_step_bytes + kConstantBytes));
-  }
-
-  int project_parts_for(const Shape& shape, int steps) const {
-    return ceil_div(steps, shape.project.panel_bytes / (x_step_bytes + kConstantBytes));
   }
 
  private:
@@ -63,7 +63,7 @@ struct Sizes {
         throw Refusal("needs rows and columns less than 4 GiB apart");
       }
     }
-    if (shape.is_streamed) return;
+    if (shape.streams_t) return;
     for (const Pixels& pixels : {u.x, u.out}) {
       if (pixels.dtype != shape.dtype && pixels.dtype != DType::f32) {
         throw Refusal("takes " + dtype_name(shape.dtype) + " or float32, not " +
@@ -82,6 +82,15 @@ int take_parts(Arguments& arguments, const std::string& name, int fewest, int mo
   return std::max(parts, fewest);
 }
 
+/// What a block must hold if the parts take turns: see Walk::share().
+int most_steps_in_turns(int steps, int parts) {
+  int64_t most = 0;
+  for (int i = 0; i < parts; ++i) {
+    most = std::max(most, ceil_div((i + 1) * steps, parts) - i * steps / parts);
+  }
+  return most;
+}
+
 class WgmmaStages : public Stages {
  public:
   WgmmaStages(const Shape& shape, const Update& update, const Device& device, Arguments& arguments,
@@ -91,9 +100,7 @@ class WgmmaStages : public Stages {
     project_parts_ =
         take_parts(arguments, "project_parts", s.fewest_project_parts, s.project_steps);
     emit_parts_ = take_parts(arguments, "emit_parts", s.fewest_emit_parts, s.most_emit_parts);
-    project_lead_ = take(arguments, "project_lead", 64);
-    emit_lead_ = take(arguments, "emit_lead", 64);
-    hints_ = take(arguments, "hints", 64);
+    cached_ = take(arguments, "cached", 63);
     auto reserve = [&](int64_t bytes) { return Address::in_workspace(workspace.reserve(bytes)); };
     auto panel = [&](int steps, int step_bytes) {
       return Panel{reserve(int64_t{steps} * step_bytes), reserve(steps * kConstantBytes), steps,
@@ -116,7 +123,7 @@ class WgmmaStages : public Stages {
   Storage storage() const override {
     DType wide = shape_.terms == 2 ? DType::f32 : shape_.dtype;
     int gates = shape_.recomputes_gate ? 0 : sizes_.gate_steps * kStepColumns;
-    return {shape_.dtype, shape_.terms, wide, gates * dtype_bytes(wide)};
+    return {shape_.dtype, shape_.terms, wide, gates * dtype_bytes(wide), bool(cached_ & 4)};
   }
 
   Step prepare() const override {
@@ -150,28 +157,30 @@ class WgmmaStages : public Stages {
     fixed.x = window.crop(u_.x), fixed.mask = window.crop(u_.mask);
     fixed.mask_peaks = mask_peaks_;
     fixed.eps = u_.eps;
-    fixed.panel = x_panel_;
-    if (hints_ & 1) fixed.x.policy = 0x12F0000000000000;
-    fixed.operand_steps = sizes_.operand_steps;
+    if (cached_ & 1) fixed.x.policy = sm90::kEvictFirst;
     fixed.first_step = has_whole ? 0 : sizes_.operand_steps;
-    fixed.steps = (has_block ? sizes_.project_steps : sizes_.operand_steps) - fixed.first_step;
+    int steps = (has_block ? sizes_.project_steps : sizes_.operand_steps) - fixed.first_step;
+    fixed.panel = x_steps(fixed.first_step, steps);
     fixed.gates = gates, fixed.gate_steps = sizes_.gate_steps;
     // A launch of only some steps keeps the same number of them for each part.
-    int parts = ceil_div(fixed.steps, ceil_div(sizes_.project_steps, project_parts_));
-    fixed.sharing = sharing(window, parts, project_lead_);
-    Planes planes[] = {has_whole ? whole : block, has_block ? block : whole};
-    TensorMapShape map = plane_map(window, kStepChannels);
-    map.extents[3] = shape_.terms;
+    int parts = ceil_div(steps, ceil_div(sizes_.project_steps, project_parts_));
+    fixed.sharing = sharing(window, parts);
+    if (most_steps_in_turns(steps, parts) <= sizes_.project_room) fixed.sharing.turns = parts;
+
+    // The contraction starts with the first channels, so those are the ones to keep in L2.
+    int64_t plane_bytes = window.plane() * dtype_bytes(shape_.dtype);
+    int64_t channel_bytes = 2 * shape_.terms * window.items * plane_bytes;
+    int64_t cached = cached_ & 8 ? kUsableL2 * device_.l2_bytes / channel_bytes : u_.h;
+    fixed.planes = {whole.first, block.first,          plane_bytes, {whole.term_bytes, block.term_bytes},
+                    int(u_.h),   sizes_.operand_steps, int(std::min(cached, u_.h))};
+    // Blocks that start one by one, as SMs fall free, lose their usual places. A large contraction
+    // is then up to 40% slower, so only a small one is let in early.
+    fixed.admits_early = cached_ & 32;
 
     return [=, stage = shape_.project](const Call& call) {
-      ProjectParams params = fixed;
-      bind_all(call, params.x, params.mask, params.mask_peaks, params.panel, params.gates);
-      for (int i : {0, 1}) {
-        TensorMapShape of = map;
-        of.strides[2] = planes[i].term_bytes / map.element_bytes;
-        params.planes[i] = of.encode(planes[i].first.at(call));
-      }
-      launch(stage, params, call);
+      ProjectParams p = fixed;
+      bind_all(call, p.x, p.mask, p.mask_peaks, p.panel, p.planes.whole, p.planes.block, p.gates);
+      launch(stage, p, call);
     };
   }
 
@@ -181,7 +190,7 @@ class WgmmaStages : public Stages {
 
   Step emit(const Window& window, Address t, Address gates) const override {
     EmitParams fixed{};
-    fixed.sharing = sharing(window, emit_parts_, emit_lead_);
+    fixed.sharing = sharing(window, emit_parts_);
     fixed.t = window.planes(t, storage().t, u_.h);
     fixed.t.run = t_run();
     fixed.x = window.crop(u_.x), fixed.out = window.crop(u_.out);
@@ -195,25 +204,31 @@ class WgmmaStages : public Stages {
     fixed.gates = gates, fixed.gate_steps = sizes_.gate_steps;
     fixed.hidden_gate = u_.hidden_gate;
     fixed.norm = u_.norm_out;
-    if (hints_ & 2) fixed.x.policy = 0x12F0000000000000;
-    if (hints_ & 4) fixed.t.policy = 0x12F0000000000000;
-    if (hints_ & 8) fixed.out.policy = 0x12F0000000000000;
+    if (cached_ & 2) {
+      Pixels& last_x = u_.residual ? fixed.residual : fixed.x;
+      fixed.out.policy = sm90::kEvictFirst;
+      if (emit_parts_ == 1) last_x.policy = fixed.t.policy = sm90::kEvictFirst;
+    }
+    fixed.discards_t = cached_ & 16 && emit_parts_ == 1 && !shape_.streams_t;
     std::copy_n(unscales_, 2, fixed.unscales);
     fixed.mask_peaks = mask_peaks_;
-    TensorMapShape map = plane_map(window, shape_.h);
+    TensorMapShape map{dtype_bytes(shape_.dtype),
+                       {window.plane(), u_.h, window.items, 1},
+                       {window.plane(), window.plane() * u_.h},
+                       {kTilePixels, shape_.h}};
 
-    return [=, stage = shape_.emit, is_streamed = shape_.is_streamed](const Call& call) {
+    return [=, stage = shape_.emit, streams_t = shape_.streams_t](const Call& call) {
       EmitParams p = fixed;
       bind_all(call, p.t, p.x, p.residual, p.out, p.panel, p.gate_panel, p.gates, p.norm,
                p.unscales[0], p.unscales[1], p.mask_peaks);
-      if (!is_streamed) p.t_map = map.encode(p.t.data);
+      if (!streams_t) p.t_map = map.encode(p.t.data);
       launch(stage, p, call);
     };
   }
 
  private:
   /// ldmatrix gives t's channels in their own order.
-  int t_run() const { return shape_.is_streamed ? 4 : kNaturalRun; }
+  int t_run() const { return shape_.streams_t ? 4 : kNaturalRun; }
 
   Panel x_steps(int first, int count) const {
     return {x_panel_.matrices.after(int64_t{first} * x_panel_.step_bytes),
@@ -222,17 +237,10 @@ class WgmmaStages : public Stages {
 
   Panel gate_panel() const { return x_steps(2 * sizes_.operand_steps, sizes_.gate_steps); }
 
-  TensorMapShape plane_map(const Window& window, int box_channels) const {
-    return {dtype_bytes(shape_.dtype),
-            {window.plane(), u_.h, window.items, 1},
-            {window.plane(), window.plane() * u_.h},
-            {kTilePixels, box_channels}};
-  }
-
   /// No block is without a tile, so each outlives the loading of its weights.
-  Sharing sharing(const Window& window, int parts, int lead) const {
+  Sharing sharing(const Window& window, int parts) const {
     int workers = std::clamp<int64_t>(device_.sm_count / parts, 1, window.tiles());
-    return {window.grid(), cutlass::FastDivmod(parts), workers, lead};
+    return {window.grid(), cutlass::FastDivmod(parts), workers, 1};
   }
 
   template <class Params>
@@ -246,7 +254,7 @@ class WgmmaStages : public Stages {
   Update u_;
   Device device_;
   Sizes sizes_;
-  int project_parts_, emit_parts_, project_lead_, emit_lead_, hints_;
+  int project_parts_, emit_parts_, cached_;
   Panel x_panel_, t_panel_;
   Address unscales_[2], mask_peaks_;
 };

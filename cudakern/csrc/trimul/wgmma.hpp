@@ -23,7 +23,7 @@ class WgmmaPipeline : public Pipeline {
     DType dtype;
     int terms;
     int c, h;  // the most that it takes
-    bool is_streamed, recomputes_gate;
+    bool streams_x, streams_t, recomputes_gate;
     Stage project, emit;
     const Entry* split;  // the contraction, if there are two terms
   };

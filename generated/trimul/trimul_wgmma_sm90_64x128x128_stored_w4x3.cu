@@ -3,29 +3,29 @@
 
 namespace cudakern::trimul {
 
-struct trimul_wgmma_sm90_bf16_64x128x128_stored_w4x4 {
+struct trimul_wgmma_sm90_bf16_64x128x128_stored_w4x3 {
   using Math = Arithmetic<bf16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/128, /*stores gates=*/true,
                         /*warpgroups=*/4, /*panel bytes=*/176640>;
-  using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/4,
+  using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/3,
                     /*panel bytes=*/35328>;
 };
 
-const Kernel& trimul_wgmma_sm90_bf16_64x128x128_stored_w4x4_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x128x128_stored_w4x4, /*C=*/128,
+const Kernel& trimul_wgmma_sm90_bf16_64x128x128_stored_w4x3_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x128x128_stored_w4x3, /*C=*/128,
                       /*shared bytes=*/209920>();
 }
 
-struct trimul_wgmma_sm90_f16_64x128x128_stored_w4x4 {
+struct trimul_wgmma_sm90_f16_64x128x128_stored_w4x3 {
   using Math = Arithmetic<f16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/128, /*stores gates=*/true,
                         /*warpgroups=*/4, /*panel bytes=*/176640>;
-  using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/4,
+  using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/3,
                     /*panel bytes=*/35328>;
 };
 
-const Kernel& trimul_wgmma_sm90_f16_64x128x128_stored_w4x4_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_f16_64x128x128_stored_w4x4, /*C=*/128,
+const Kernel& trimul_wgmma_sm90_f16_64x128x128_stored_w4x3_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_f16_64x128x128_stored_w4x3, /*C=*/128,
                       /*shared bytes=*/209920>();
 }
 

@@ -3,29 +3,29 @@
 
 namespace cudakern::trimul {
 
-struct trimul_wgmma_sm90_bf16_64x128x128_fused_w4x3 {
+struct trimul_wgmma_sm90_bf16_64x128x128_fused_w4x4 {
   using Math = Arithmetic<bf16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/128, /*stores gates=*/false,
                         /*warpgroups=*/4, /*panel bytes=*/141312>;
-  using Last = Emit<Math, /*held C=*/128, /*H=*/128, /*streamed=*/false, /*warpgroups=*/3,
+  using Last = Emit<Math, /*held C=*/128, /*H=*/128, /*streamed=*/false, /*warpgroups=*/4,
                     /*panel bytes=*/70656>;
 };
 
-const Kernel& trimul_wgmma_sm90_bf16_64x128x128_fused_w4x3_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x128x128_fused_w4x3, /*C=*/128,
+const Kernel& trimul_wgmma_sm90_bf16_64x128x128_fused_w4x4_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x128x128_fused_w4x4, /*C=*/128,
                       /*shared bytes=*/175104>();
 }
 
-struct trimul_wgmma_sm90_f16_64x128x128_fused_w4x3 {
+struct trimul_wgmma_sm90_f16_64x128x128_fused_w4x4 {
   using Math = Arithmetic<f16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/128, /*stores gates=*/false,
                         /*warpgroups=*/4, /*panel bytes=*/141312>;
-  using Last = Emit<Math, /*held C=*/128, /*H=*/128, /*streamed=*/false, /*warpgroups=*/3,
+  using Last = Emit<Math, /*held C=*/128, /*H=*/128, /*streamed=*/false, /*warpgroups=*/4,
                     /*panel bytes=*/70656>;
 };
 
-const Kernel& trimul_wgmma_sm90_f16_64x128x128_fused_w4x3_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_f16_64x128x128_fused_w4x3, /*C=*/128,
+const Kernel& trimul_wgmma_sm90_f16_64x128x128_fused_w4x4_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_f16_64x128x128_fused_w4x4, /*C=*/128,
                       /*shared bytes=*/175104>();
 }
 
