@@ -47,14 +47,27 @@ namespace cudakern::matmul {
 namespace cudakern::trimul {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& trimul_plain_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x64x128_fused_w4x3_kernel();
 [[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x128x128_fused_w4x4_kernel();
 [[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x128x128_stored_w4x3_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x256x128_stored_w3x3_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x256x256_stored_w3x2_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x384x128_stored_w2x3_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x384x256_stored_w2x2_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x768x128_stored_w4x3_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x1024x1024_streamed_w4x3_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16_64x64x64_fused_w4x4_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16_64x64x128_fused_w4x3_kernel();
 [[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16_64x128x128_fused_w4x4_kernel();
 [[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16_64x128x128_stored_w4x3_kernel();
-[[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x768x128_stored_w4x3_kernel();
-[[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x256x256_stored_w3x2_kernel();
-[[gnu::weak]] const Kernel& trimul_wgmma_sm90_bf16_64x256x256_stored_w4x2_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16_64x256x128_stored_w3x3_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16_64x256x256_stored_w3x2_kernel();
 [[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16_64x384x128_stored_w2x3_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16_64x384x256_stored_w2x2_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16_64x768x128_stored_w4x3_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16_64x1024x1024_streamed_w4x3_kernel();
+[[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3_kernel();
 }  // namespace cudakern::trimul
 
 const std::vector<cudakern::Family>& cudakern::families() {
@@ -146,22 +159,48 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 16, 256}, "solo", 5, 207872, matmul::matmul_wgmma_sm90_f16_64x16x256_solo_s5_kernel},
       {"trimul_plain", "trimul", "portable", {"bfloat16", "float16", "float32", "float64"},
        {16, 128, 128}, "plain", 1, 16640, trimul::trimul_plain_kernel},
+      {"trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4", "trimul", "sm90", {"bfloat16", "float32"},
+       {64, 64, 64}, "fused", 1, 71680, trimul::trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4_kernel},
+      {"trimul_wgmma_sm90_bf16_64x64x128_fused_w4x3", "trimul", "sm90", {"bfloat16", "float32"},
+       {64, 64, 128}, "fused", 1, 109568, trimul::trimul_wgmma_sm90_bf16_64x64x128_fused_w4x3_kernel},
       {"trimul_wgmma_sm90_bf16_64x128x128_fused_w4x4", "trimul", "sm90", {"bfloat16", "float32"},
        {64, 128, 128}, "fused", 1, 175104, trimul::trimul_wgmma_sm90_bf16_64x128x128_fused_w4x4_kernel},
       {"trimul_wgmma_sm90_bf16_64x128x128_stored_w4x3", "trimul", "sm90", {"bfloat16", "float32"},
        {64, 128, 128}, "stored", 1, 209920, trimul::trimul_wgmma_sm90_bf16_64x128x128_stored_w4x3_kernel},
+      {"trimul_wgmma_sm90_bf16_64x256x128_stored_w3x3", "trimul", "sm90", {"bfloat16", "float32"},
+       {64, 256, 128}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_bf16_64x256x128_stored_w3x3_kernel},
+      {"trimul_wgmma_sm90_bf16_64x256x256_stored_w3x2", "trimul", "sm90", {"bfloat16", "float32"},
+       {64, 256, 256}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_bf16_64x256x256_stored_w3x2_kernel},
+      {"trimul_wgmma_sm90_bf16_64x384x128_stored_w2x3", "trimul", "sm90", {"bfloat16", "float32"},
+       {64, 384, 128}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_bf16_64x384x128_stored_w2x3_kernel},
+      {"trimul_wgmma_sm90_bf16_64x384x256_stored_w2x2", "trimul", "sm90", {"bfloat16", "float32"},
+       {64, 384, 256}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_bf16_64x384x256_stored_w2x2_kernel},
+      {"trimul_wgmma_sm90_bf16_64x768x128_stored_w4x3", "trimul", "sm90", {"bfloat16", "float32"},
+       {64, 768, 128}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_bf16_64x768x128_stored_w4x3_kernel},
+      {"trimul_wgmma_sm90_bf16_64x1024x1024_streamed_w4x3", "trimul", "sm90", {"bfloat16", "float32"},
+       {64, 1024, 1024}, "streamed", 1, 232448, trimul::trimul_wgmma_sm90_bf16_64x1024x1024_streamed_w4x3_kernel},
+      {"trimul_wgmma_sm90_f16_64x64x64_fused_w4x4", "trimul", "sm90", {"float16", "float32"},
+       {64, 64, 64}, "fused", 1, 71680, trimul::trimul_wgmma_sm90_f16_64x64x64_fused_w4x4_kernel},
+      {"trimul_wgmma_sm90_f16_64x64x128_fused_w4x3", "trimul", "sm90", {"float16", "float32"},
+       {64, 64, 128}, "fused", 1, 109568, trimul::trimul_wgmma_sm90_f16_64x64x128_fused_w4x3_kernel},
       {"trimul_wgmma_sm90_f16_64x128x128_fused_w4x4", "trimul", "sm90", {"float16", "float32"},
        {64, 128, 128}, "fused", 1, 175104, trimul::trimul_wgmma_sm90_f16_64x128x128_fused_w4x4_kernel},
       {"trimul_wgmma_sm90_f16_64x128x128_stored_w4x3", "trimul", "sm90", {"float16", "float32"},
        {64, 128, 128}, "stored", 1, 209920, trimul::trimul_wgmma_sm90_f16_64x128x128_stored_w4x3_kernel},
-      {"trimul_wgmma_sm90_bf16_64x768x128_stored_w4x3", "trimul", "sm90", {"bfloat16", "float32"},
-       {64, 768, 128}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_bf16_64x768x128_stored_w4x3_kernel},
-      {"trimul_wgmma_sm90_bf16_64x256x256_stored_w3x2", "trimul", "sm90", {"bfloat16", "float32"},
-       {64, 256, 256}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_bf16_64x256x256_stored_w3x2_kernel},
-      {"trimul_wgmma_sm90_bf16_64x256x256_stored_w4x2", "trimul", "sm90", {"bfloat16", "float32"},
-       {64, 256, 256}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_bf16_64x256x256_stored_w4x2_kernel},
+      {"trimul_wgmma_sm90_f16_64x256x128_stored_w3x3", "trimul", "sm90", {"float16", "float32"},
+       {64, 256, 128}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_f16_64x256x128_stored_w3x3_kernel},
+      {"trimul_wgmma_sm90_f16_64x256x256_stored_w3x2", "trimul", "sm90", {"float16", "float32"},
+       {64, 256, 256}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_f16_64x256x256_stored_w3x2_kernel},
       {"trimul_wgmma_sm90_f16_64x384x128_stored_w2x3", "trimul", "sm90", {"float16", "float32"},
        {64, 384, 128}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_f16_64x384x128_stored_w2x3_kernel},
+      {"trimul_wgmma_sm90_f16_64x384x256_stored_w2x2", "trimul", "sm90", {"float16", "float32"},
+       {64, 384, 256}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_f16_64x384x256_stored_w2x2_kernel},
+      {"trimul_wgmma_sm90_f16_64x768x128_stored_w4x3", "trimul", "sm90", {"float16", "float32"},
+       {64, 768, 128}, "stored", 1, 232448, trimul::trimul_wgmma_sm90_f16_64x768x128_stored_w4x3_kernel},
+      {"trimul_wgmma_sm90_f16_64x1024x1024_streamed_w4x3", "trimul", "sm90", {"float16", "float32"},
+       {64, 1024, 1024}, "streamed", 1, 232448, trimul::trimul_wgmma_sm90_f16_64x1024x1024_streamed_w4x3_kernel},
+      {"trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3", "trimul", "sm90", {"float32"},
+       {64, 768, 768}, "streamed", 1, 232448, trimul::trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3_kernel},
   };
   return table;
 }

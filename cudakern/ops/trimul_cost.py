@@ -14,6 +14,7 @@ _FLOPS_PER_SM = 5e12
 _PLAIN_FLOPS_PER_SM = 3e10
 _L2_BYTES_PER_SM = 4e10
 _STEP_ROWS = 64  # of the weights, for each wgmma
+_MOST_HELD = 384  # as in codegen/families/trimul.py
 
 
 def estimate(
@@ -35,8 +36,9 @@ def estimate(
     x_bytes = c * (4 if traits["dtype"] == "float32" else 2)
     is_fused, is_streamed = variant.schedule == "fused", variant.schedule == "streamed"
     _, padded_c, padded_h = (0, c, h) if is_streamed else variant.tile
+    streams_x = is_streamed or padded_c > _MOST_HELD
     stored = 0 if is_fused else gates
-    x_reads = arguments["project_parts"] + (4 * h + stored) / _STEP_ROWS * (is_streamed or c > 384)
+    x_reads = arguments["project_parts"] + (4 * h + stored) / _STEP_ROWS * streams_x
     t_reads = c / _STEP_ROWS if is_streamed else arguments["emit_parts"]
     emit_bytes = 2 * h + (x_bytes if is_fused else 2 * gates)
     seconds = (
@@ -47,4 +49,6 @@ def estimate(
         )
     )
     is_across = arguments["transpose"] != (traits["x"] == "columns")
-    return _LAUNCHES_US + 1e6 * pixels * seconds * (1.02 if is_across else 1)
+    # Each of these is worth a percent or two, and `cached` is offered only where it may pay.
+    seconds *= 1 + 0.02 * is_across - 0.01 * arguments["cached"]
+    return _LAUNCHES_US + 1e6 * pixels * seconds

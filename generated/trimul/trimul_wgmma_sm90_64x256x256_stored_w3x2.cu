@@ -16,4 +16,17 @@ const Kernel& trimul_wgmma_sm90_bf16_64x256x256_stored_w3x2_kernel() {
                       /*shared bytes=*/232448>();
 }
 
+struct trimul_wgmma_sm90_f16_64x256x256_stored_w3x2 {
+  using Math = Arithmetic<f16, /*terms=*/1>;
+  using First = Project<Math, /*held C=*/256, /*stores gates=*/true,
+                        /*warpgroups=*/3, /*panel bytes=*/207616>;
+  using Last = Emit<Math, /*held C=*/0, /*H=*/256, /*streamed=*/false, /*warpgroups=*/2,
+                    /*panel bytes=*/136192>;
+};
+
+const Kernel& trimul_wgmma_sm90_f16_64x256x256_stored_w3x2_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_f16_64x256x256_stored_w3x2, /*C=*/256,
+                      /*shared bytes=*/232448>();
+}
+
 }  // namespace cudakern::trimul

@@ -16,4 +16,17 @@ const Kernel& trimul_wgmma_sm90_bf16_64x768x128_stored_w4x3_kernel() {
                       /*shared bytes=*/232448>();
 }
 
+struct trimul_wgmma_sm90_f16_64x768x128_stored_w4x3 {
+  using Math = Arithmetic<f16, /*terms=*/1>;
+  using First = Project<Math, /*held C=*/0, /*stores gates=*/true,
+                        /*warpgroups=*/4, /*panel bytes=*/199424>;
+  using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/3,
+                    /*panel bytes=*/181504>;
+};
+
+const Kernel& trimul_wgmma_sm90_f16_64x768x128_stored_w4x3_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_f16_64x768x128_stored_w4x3, /*C=*/768,
+                      /*shared bytes=*/232448>();
+}
+
 }  // namespace cudakern::trimul

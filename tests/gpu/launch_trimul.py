@@ -23,7 +23,7 @@ from tests.trimul_oracle import assert_accurate, eager, exact, random_call, run,
 
 # N, the batch, which widths, the rest of the call, and the arguments of a Hopper variant.
 CALLS = [
-    (16, (), "full", {"residual": True}, "transpose=0 cached=1"),
+    (16, (), "full", {"residual": True}, "transpose=0 cached=2"),
     (11, (2,), "ragged", {"direction": "incoming", "gate": "hidden"}, "transpose=1"),
     (5, (3,), "ragged", {"mask": None, "p_in_bias": None, "norm_out_weight": None}, ""),
     # Two blocks in place, the first with more tiles of pixels than an H100 has SMs.

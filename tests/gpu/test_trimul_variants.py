@@ -99,10 +99,10 @@ def test_each_number_of_parts(variant, argument):
 
 
 @every_hopper
-@pytest.mark.parametrize("cached", [0, 1])
+@pytest.mark.parametrize("cached", [0, 1, 2])
 def test_many_rounds_of_tiles_with_and_without_l2s_help(variant, cached):
-    """Parts take turns at a step from one round to the next, and N = 400 outgrows L2."""
-    call = call_for(variant, 400, batch=(), residual=True, gate=GATES[cached])
+    """Parts take turns at a step from one round to the next, and a and b outgrow L2."""
+    call = call_for(variant, 300, batch=(), residual=True, gate=GATES[cached % 2])
     check_forced(f"{variant.name} cached={cached}", call)
 
 

@@ -41,6 +41,25 @@ def test_a_mean_of_1000(call_of, setting):
 
 
 @pytest.mark.parametrize("setting", ARITHMETICS)
+def test_neighbouring_pixels_of_every_mean(call_of, setting):
+    """bf16 takes a short cut for a pixel whose mean is under half its spread."""
+    call = call_of(setting)
+    means = torch.tensor([0, 0.3, 0.45, 0.55, -1, 4, -30], device=call["x"].device)
+    chosen = torch.randint_like(call["x"][..., :1], len(means), dtype=torch.int64)
+    check(call | {"x": call["x"] + means[chosen].to(call["x"])})
+
+
+@pytest.mark.parametrize("setting", ARITHMETICS)
+@pytest.mark.parametrize("channel", [0, 37])
+def test_one_channel_far_larger_than_the_rest(call_of, setting, channel):
+    """Deviations are measured from the first channels, and bf16 sums some squares in bf16."""
+    call = call_of(setting)
+    for size in (22, 1000):
+        call["x"][..., channel] = size
+        check(call, f"channel {channel} is {size}")
+
+
+@pytest.mark.parametrize("setting", ARITHMETICS)
 def test_a_contraction_with_a_mean_far_from_zero(call_of, setting):
     """Here it shows that "tf32" keeps t in fp16, so it is held to PyTorch's result in fp16."""
     call = call_of(setting, mask=None)
@@ -128,9 +147,10 @@ def test_nearly_closed_gates(call_of, setting, name, shift):
 @pytest.mark.parametrize("setting", ARITHMETICS)
 def test_saturated_gates(call_of, setting):
     call = call_of(setting)
-    for name in ("g_in_bias", "g_out_bias"):
-        call[name][::3], call[name][1::3] = 200, -200
-    check(call)
+    for size in (200, torch.inf):
+        for name in ("g_in_bias", "g_out_bias"):
+            call[name][::3], call[name][1::3] = size, -size
+        check(call, f"biases of {size}")
 
 
 @pytest.mark.parametrize("setting", ARITHMETICS)

@@ -12,7 +12,9 @@
 
 #include "core/overlap.cuh"
 #include "trimul/gates.cuh"
+#include "trimul/held_rows.cuh"
 #include "trimul/mask.cuh"
+#include "trimul/streamed_rows.cuh"
 
 namespace cudakern::trimul {
 
@@ -95,8 +97,8 @@ struct Emit {
           Held<kWidth> rows(Lines(p.x, grid, place), p.eps);
           if (asks_early) prefetch(walk.next());
           shared.loaded.wait(0);
-          return RecomputedGates<Math, cute::max(kWidth, kHidden) / kStepColumns>(
-              rows, gate_weights);
+          return RecomputedGates<Math, cute::max(kWidth, kHidden) / kStepColumns>(rows,
+                                                                                  gate_weights);
         } else {
           shared.loaded.wait(0);
           return StoredGates<Math>(p, walk.tile);
@@ -188,8 +190,8 @@ struct Emit {
   /// Waits for a tile of t and normalises it, with the gate if that is a hidden one.
   template <class TileGates>
   static CUTLASS_DEVICE Held<kHidden> hold(const Params& p, const Tables& tables,
-                                                     const TileGates& gates, const char* tile,
-                                                     Barrier& full, int phase) {
+                                           const TileGates& gates, const char* tile, Barrier& full,
+                                           int phase) {
     if (__builtin_expect(!p.hidden_gate, true)) {
       full.wait(phase);
       return {tile, p.t.width, p.eps, Unscale{tables}};
@@ -239,9 +241,8 @@ struct Emit {
       });
     }
     bool is_inside[] = {place.is_inside(grid, neighbour(0)), place.is_inside(grid, neighbour(1))};
-    with_access<Element, kIsStreamed>(p.out, [&](auto access) {
-      store_fragment(access, out, step, values, is_inside);
-    });
+    with_access<Element, kIsStreamed>(
+        p.out, [&](auto access) { store_fragment(access, out, step, values, is_inside); });
   }
 };
 

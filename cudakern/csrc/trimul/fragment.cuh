@@ -17,7 +17,9 @@ constexpr int kWarpgroupThreads = 128;
 constexpr int kPairs = 16;
 
 /// A thread's registers, less those that addresses and counts take.
-constexpr int spare_registers(int warpgroups) { return cute::min(512 / warpgroups / 8 * 8, 256) - 24; }
+constexpr int spare_registers(int warpgroups) {
+  return cute::min(512 / warpgroups / 8 * 8, 256) - 24;
+}
 
 using Fragment = cute::array<float, 2 * kPairs>;
 
@@ -91,6 +93,12 @@ CUTLASS_DEVICE void take_term(cute::array<float, 2 * kCount>& values,
   }
 }
 
+/// For a hook that is not wanted.
+struct Nothing {
+  template <class... Any>
+  CUTLASS_DEVICE void operator()(Any&&...) const {}
+};
+
 /// Replaces each pair of values by `change(pair, values)`.
 template <class Change>
 CUTLASS_DEVICE void for_each_pair(Fragment& values, Change change) {
@@ -101,10 +109,18 @@ CUTLASS_DEVICE void for_each_pair(Fragment& values, Change change) {
   }
 }
 
-CUTLASS_DEVICE int quad_lane() { return threadIdx.x % 4; }
+/// threadIdx.x, but what follows from it is not hoisted out of the loop over tiles and then
+/// spilled.
+CUTLASS_DEVICE unsigned thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+CUTLASS_DEVICE int quad_lane() { return thread_index() % 4; }
 
 /// Which of its warp's 16 pixels is this thread's first or second.
-CUTLASS_DEVICE int neighbour(int second) { return threadIdx.x % 32 / 4 + 8 * second; }
+CUTLASS_DEVICE int neighbour(int second) { return thread_index() % 32 / 4 + 8 * second; }
 
 /// The position of a thread's pair, within its step or slab.
 CUTLASS_DEVICE int position_of(int pair) { return pair / 2 * 8 + 2 * quad_lane(); }
@@ -112,7 +128,7 @@ CUTLASS_DEVICE int position_of(int pair) { return pair / 2 * 8 + 2 * quad_lane()
 /// This lane's line for ldmatrix and stmatrix, which transpose 16 channels at a time, in a tile of
 /// planes: (channel, 64 pixels), swizzled as TMA has it.
 CUTLASS_DEVICE int transposing_offset() {
-  int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
+  int lane = thread_index() % 32, warp = thread_index() / 32 % 4;
   return (lane / 16 * 8 + lane % 8) * 128 + ((2 * warp + lane / 8 % 2) ^ lane % 8) * 16;
 }
 

@@ -1,10 +1,11 @@
 // The last gate, for emit: recomputed from x, or read back from where project left it.
 //
 // Recomputing moves the fewest bytes while a pixel of x is no larger than two of its gates. Storing
-// spares emit both x and the gate's weights, which suits wide or fp32 inputs.
+// spares emit both x and the gate's weights, which suits wide or fp32 inputs, and small calls.
 #pragma once
 
-#include "trimul/rows.cuh"
+#include "trimul/lines.cuh"
+#include "trimul/resident.cuh"
 
 namespace cudakern::trimul {
 
@@ -42,7 +43,7 @@ class StoredGates {
   template <class Params>
   CUTLASS_DEVICE StoredGates(const Params& params, int64_t tile)
       : first_(reinterpret_cast<uint4*>(params.gates.data) +
-               tile * params.gate_steps * kStepVectors + threadIdx.x % kWarpgroupThreads) {}
+               tile * params.gate_steps * kStepVectors + thread_index() % kWarpgroupThreads) {}
 
   CUTLASS_DEVICE void store(int step, const Gates<Math>& gates) const {
     CUTLASS_PRAGMA_UNROLL

@@ -80,7 +80,8 @@ struct Vectors {
     return {word(0), word(1), word(2), word(3)};
   }
 
-  static CUTLASS_DEVICE void store(const Lines& lines, int second, int group, const Group& values, bool is_wanted) {
+  static CUTLASS_DEVICE void store(const Lines& lines, int second, int group, const Group& values,
+                                   bool is_wanted) {
     for_each_vector(lines, second, group, [&](int i, uint4* at, bool is_inside) {
       store_vector(at, narrow(&values[i * kRun]), lines.pixels.policy, is_inside && is_wanted);
     });
@@ -118,7 +119,8 @@ struct Scalars {
     return values;
   }
 
-  static CUTLASS_DEVICE void store(const Lines& lines, int second, int group, const Group& values, bool is_wanted) {
+  static CUTLASS_DEVICE void store(const Lines& lines, int second, int group, const Group& values,
+                                   bool is_wanted) {
     if (!is_wanted) return;
     for_each_element(lines, second, group, [&](int i, Stored* at) { *at = Stored(values[i]); });
   }
@@ -150,7 +152,8 @@ CUTLASS_DEVICE void with_access(const Pixels& pixels, Body body) {
       return pixels.dtype == DType::f16 ? body(Scalars<f16>{}) : body(Scalars<bf16>{});
     }
   }
-  __builtin_expect(pixels.dtype == DType::f32, false) ? body(Vectors<float>{}) : body(Vectors<Element>{});
+  __builtin_expect(pixels.dtype == DType::f32, false) ? body(Vectors<float>{})
+                                                      : body(Vectors<Element>{});
 }
 
 /// Where a fragment keeps value i of a group.
@@ -193,11 +196,11 @@ CUTLASS_DEVICE void prefetch_line(const char* at) {
 /// Starts a warp's pixels on their way into L2.
 CUTLASS_DEVICE void prefetch_pixels(const Pixels& pixels, const Grid& grid, const Place& place) {
   constexpr int kLine = 128;
-  const char* at = pixels.data + place.offset<uint32_t>(grid, pixels, threadIdx.x % 32 / 2);
+  const char* at = pixels.data + place.offset<uint32_t>(grid, pixels, thread_index() % 32 / 2);
   int bytes = pixels.vectors ? pixels.width * pixels.element_bytes : 0;
   CUTLASS_PRAGMA_NO_UNROLL
   for (int i = 0; i < bytes; i += 2 * kLine) {
-    if (int byte = i + threadIdx.x % 2 * kLine; byte < bytes) prefetch_line(at + byte);
+    if (int byte = i + thread_index() % 2 * kLine; byte < bytes) prefetch_line(at + byte);
   }
 }
 

@@ -152,7 +152,8 @@ __device__ void pack_row(const Pack& pack, const Packing& p, int index) {
         for (int i = 0; i < kEach; i += 2) {
           int k = position_at((first + i) % kSlabChannels, p.depth_run);
           *reinterpret_cast<uint32_t*>(slab + (2 * k ^ column % 8 * 16)) =
-              take_term(folded.weights[i], is_fp16) | take_term(folded.weights[i + 1], is_fp16) << 16;
+              take_term(folded.weights[i], is_fp16) | take_term(folded.weights[i + 1], is_fp16)
+                                                          << 16;
         }
       }
     }

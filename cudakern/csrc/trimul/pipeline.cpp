@@ -60,7 +60,7 @@ Problem as_matmul(const Contraction& c, int64_t h, const Storage& storage) {
   Tensor left{dtype, {planes, m, c.k}, {c.left.plane, along(c.left), deep(c.left)}, 16, false};
   Tensor right{dtype, {planes, c.k, n}, {c.right.plane, deep(c.right), along(c.right)}, 16, false};
   Tensor t{storage.t, {planes, m, n}, {c.window.plane(), n, 1}, 16, true};
-  return {{left, right, std::nullopt, t}, {{"last_use", storage.is_cached}}};
+  return {{left, right, std::nullopt, t}, {{"last_use", storage.is_small}}};
 }
 
 Step delegated(const Contraction& c, Plan plan, WorkspaceLayout& workspace) {

@@ -41,8 +41,8 @@ struct Storage {
   DType operand;
   int terms;  // an operand is the sum of this many sets of planes
   DType t;
-  int64_t gate_bytes;  // for each pixel; 0 if emit recomputes the gate
-  bool is_cached = false;  // L2 can keep much of it, if what has been used leaves first
+  int64_t gate_bytes;     // for each pixel; 0 if emit recomputes the gate
+  bool is_small = false;  // the contraction should have a and b leave L2 once it has read them
 };
 
 /// A set of planes: (item, channel, pixel).

@@ -1,8 +1,8 @@
 // A warpgroup's way from a step's products to the planes of a and b.
 //
 // stmatrix transposes them into one of two buffers. After the next barrier, eight threads store
-// each channel's 128 bytes. Two plain stores a thread cost less than the fence, the election and the
-// branches that TMA would need.
+// each channel's 128 bytes. Two plain stores a thread cost less than the fence, the election and
+// the branches that TMA would need.
 #pragma once
 
 #include "cute/arch/copy_sm90.hpp"
@@ -19,24 +19,23 @@ class PlaneWriter {
  public:
   static constexpr int kBytes = 2 * kBufferBytes;
 
-  CUTLASS_DEVICE PlaneWriter(const PlaneParams& params, const Walk& walk, char* buffers)
+  /// Serves one tile.
+  CUTLASS_DEVICE PlaneWriter(const PlaneParams& params, const Walk& walk, const Place& place,
+                             char* buffers)
       : p_(params), walk_(walk) {
     // The shuffles keep these in registers, or each step would compute them again.
     auto address = [first = cute::cast_smem_ptr_to_uint(buffers)](int offset) {
-      return __shfl_sync(~0u, first + offset, threadIdx.x);
+      return __shfl_sync(~0u, first + offset, thread_index());
     };
     to_buffer_ = address(transposing_offset());
     from_buffer_ = address(line() * kLineBytes + (piece() ^ line() % 8) * sizeof(uint4));
-  }
-
-  CUTLASS_DEVICE void begin_tile(const Place& place) {
     int64_t pixel = place.pixel & -kTilePixels;
     in_planes_ = (int64_t{place.item} * p_.channels + line()) * p_.plane_bytes + 2 * pixel +
                  piece() * sizeof(uint4);
   }
 
   /// Takes the next term of `products`. `step` counts through the whole and then the block.
-  /// flush() must come between two calls.
+  /// flush() must come before each call, and after the last.
   template <class Element>
   CUTLASS_DEVICE void write(cute::array<float, kPairs>& products, int step, int term) {
     cute::array<uint32_t, kPairs / 2> pairs;
@@ -44,7 +43,8 @@ class PlaneWriter {
     current_ ^= kBufferBytes;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kPairs / 2; i += 4) {
-      auto* to = static_cast<cute::uint128_t*>(__cvta_shared_to_generic(to_buffer_ + current_ + i * 512));
+      auto* to =
+          static_cast<cute::uint128_t*>(__cvta_shared_to_generic(to_buffer_ + current_ + i * 512));
       cute::SM90_U16x8_STSM_T::copy(pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3], *to);
     }
     bool is_block = step >= p_.steps;
@@ -68,13 +68,13 @@ class PlaneWriter {
   }
 
  private:
-  static CUTLASS_DEVICE int line() { return threadIdx.x / kLineThreads % kLines; }
-  static CUTLASS_DEVICE int piece() { return threadIdx.x % kLineThreads; }
+  static CUTLASS_DEVICE int line() { return thread_index() / kLineThreads % kLines; }
+  static CUTLASS_DEVICE int piece() { return thread_index() % kLineThreads; }
 
   const PlaneParams& p_;
   const Walk& walk_;
   uint32_t to_buffer_, from_buffer_, current_ = 0;
-  int64_t in_planes_ = 0;
+  int64_t in_planes_;
   char* pending_ = nullptr;
   int pending_lines_ = 0;
   uint64_t policy_ = sm90::kEvictNormal;

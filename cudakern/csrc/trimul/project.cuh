@@ -9,8 +9,10 @@
 
 #include "core/overlap.cuh"
 #include "trimul/gates.cuh"
+#include "trimul/held_rows.cuh"
 #include "trimul/mask.cuh"
 #include "trimul/planes.cuh"
+#include "trimul/streamed_rows.cuh"
 
 namespace cudakern::trimul {
 
@@ -39,7 +41,6 @@ struct Project {
     const Grid& grid = p.sharing.grid;
     char *low = shared.panel, *high = low + kPanelBytes;
     Resident<Math> weights(p.panel, walk.share(p.panel.steps), low, high);
-    PlaneWriter planes(p.planes, walk, shared.buffers[walk.warpgroup]);
 
     // The kernel before this one admits it only after its own wait, and writes neither these pixels
     // of x nor the mask. So the first tiles need not wait for the weights to be packed.
@@ -60,17 +61,21 @@ struct Project {
     int skipped = p.first_step + weights.share.first, gates_from = 2 * p.planes.steps - skipped;
     for (int turn = 0; walk.has(walk.tile); walk.tile = walk.next()) {
       Place place = walk.place(walk.tile);
-      Fetched fetched(p.mask, mask_offset(p, place));
+      // The mask is in flight along with x, unless the rows need its registers.
+      constexpr bool kHasRoom = kWidth / 2 + 16 < spare_registers(kWarpgroups);
+      Fetched fetched;
+      if (kHasRoom) fetched = {p.mask, mask_offset(p, place)};
       Rows rows(Lines(p.x, grid, place), p.eps);
+      if (!kHasRoom) fetched = {p.mask, mask_offset(p, place)};
       if (loaded == 0) {
         wait_for_previous_kernel();
         if (Math::kIsScaled) mask_scale = reciprocal(mask_bound(p.mask_peaks));
       }
       float mask = p.mask.data ? fetched.value(p.mask) * mask_scale : 1;
-      if (!place.is_inside(grid, threadIdx.x % kWarpPixels)) mask = 0;
+      if (!place.is_inside(grid, thread_index() % kWarpPixels)) mask = 0;
       Factor masks[] = {Factor(__shfl_sync(~0u, mask, neighbour(0))),
                         Factor(__shfl_sync(~0u, mask, neighbour(1)))};
-      planes.begin_tile(place);
+      PlaneWriter planes(p.planes, walk, place, shared.buffers[walk.warpgroup]);
 
       // The next tile is asked for half way: any sooner, and L2 may drop it again.
       Share share = walk.share(p.panel.steps, turn);
@@ -91,8 +96,8 @@ struct Project {
         if (stop == end) break;
         if (walk.has(walk.next())) prefetch(p, walk.place(walk.next()));
       }
+      planes.flush();
     }
-    planes.flush();
     if (loaded > 0) await(weights.share.count);  // shared memory must outlive the copies
   }
 
@@ -132,7 +137,7 @@ struct Project {
 
   /// Each lane reads the mask of one of its warp's pixels.
   static CUTLASS_DEVICE int64_t mask_offset(const Params& p, const Place& place) {
-    return place.offset<uint32_t>(p.sharing.grid, p.mask, threadIdx.x % kWarpPixels);
+    return place.offset<uint32_t>(p.sharing.grid, p.mask, thread_index() % kWarpPixels);
   }
 
   static CUTLASS_DEVICE void prefetch(const Params& p, const Place& place) {

@@ -27,7 +27,8 @@ struct Walk {
   int warpgroup, warp;  // `warp` counts within the warpgroup
   int part, tile, stride;
 
-  CUTLASS_DEVICE Walk(const Sharing& of, int warpgroups) : sharing(of), stride(warpgroups * of.workers) {
+  CUTLASS_DEVICE Walk(const Sharing& of, int warpgroups)
+      : sharing(of), stride(warpgroups * of.workers) {
     int index = cutlass::canonical_warp_idx_sync(), worker;
     warpgroup = index / 4, warp = index % 4;
     of.parts(worker, part, blockIdx.x);
@@ -50,7 +51,7 @@ struct Walk {
   CUTLASS_DEVICE bool has(int which) const { return which < sharing.grid.tiles; }
   CUTLASS_DEVICE Place place(int which) const { return {sharing.grid, which, warp}; }
 
-  /// One thread of the warpgroup issues its TMA instructions.
+  /// One thread of the warpgroup issues its bulk copies.
   CUTLASS_DEVICE bool is_leader() const { return warp == 0 && cute::elect_one_sync(); }
   CUTLASS_DEVICE void sync() const {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(kWarpgroupThreads) : "memory");
@@ -105,7 +106,9 @@ class Resident {
     auto slabs = make_tensor(make_smem_ptr(reinterpret_cast<Element*>(matrices_)), Layout{});
     auto b = slice.make_fragment_B(slice.partition_B(slabs));  // (Mma, 1, 4, Slab)
     auto c = make_tensor(make_rmem_ptr(sums.data()), Int<2 * kPairs>{});
-    auto pairs_at = [](uint32_t* first) { return make_tensor(make_rmem_ptr<Element>(first), _8{}); };
+    auto pairs_at = [](uint32_t* first) {
+      return make_tensor(make_rmem_ptr<Element>(first), _8{});
+    };
     uint32_t one = round_pair<Element>(1, 1), ones[] = {one, one, one, one};
 
     // Whatever computes the operands must come before the first wgmma, or ptxas serialises them.
@@ -151,7 +154,8 @@ class Resident {
   CUTLASS_DEVICE cute::GMMA::DescriptorIterator bias_of(int step) const {
     cute::GmmaDescriptor descriptor;
     descriptor.bitfield.stride_byte_offset_ = 8;  // from 8 columns to the next, in 16 bytes
-    descriptor.reg32_[0] = (cute::cast_smem_ptr_to_uint(constants_) >> 4 & 0x3fff) + step * (kConstantBytes >> 4);
+    descriptor.reg32_[0] =
+        (cute::cast_smem_ptr_to_uint(constants_) >> 4 & 0x3fff) + step * (kConstantBytes >> 4);
     return {descriptor};
   }
 

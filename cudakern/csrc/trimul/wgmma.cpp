@@ -13,7 +13,7 @@ using Shape = WgmmaPipeline::Shape;
 using Role = Packing::Role;
 
 constexpr int kWarpgroupThreads = 128;
-constexpr double kUsableL2 = 0.65;
+constexpr double kUsableL2 = 0.65;    // the share that keeps its lines while others stream by
 constexpr float kLargestSum = 60000;  // fp16 ends at 65,504, and roundings need a little room
 constexpr float kSplitLimit = 32768;  // t is fp32 then, so only a and b must fit
 
@@ -100,7 +100,7 @@ class WgmmaStages : public Stages {
     project_parts_ =
         take_parts(arguments, "project_parts", s.fewest_project_parts, s.project_steps);
     emit_parts_ = take_parts(arguments, "emit_parts", s.fewest_emit_parts, s.most_emit_parts);
-    cached_ = take(arguments, "cached", 63);
+    cached_ = take(arguments, "cached", 2);
     auto reserve = [&](int64_t bytes) { return Address::in_workspace(workspace.reserve(bytes)); };
     auto panel = [&](int steps, int step_bytes) {
       return Panel{reserve(int64_t{steps} * step_bytes), reserve(steps * kConstantBytes), steps,
@@ -123,7 +123,7 @@ class WgmmaStages : public Stages {
   Storage storage() const override {
     DType wide = shape_.terms == 2 ? DType::f32 : shape_.dtype;
     int gates = shape_.recomputes_gate ? 0 : sizes_.gate_steps * kStepColumns;
-    return {shape_.dtype, shape_.terms, wide, gates * dtype_bytes(wide), bool(cached_ & 4)};
+    return {shape_.dtype, shape_.terms, wide, gates * dtype_bytes(wide), cached_ == 2};
   }
 
   Step prepare() const override {
@@ -157,7 +157,6 @@ class WgmmaStages : public Stages {
     fixed.x = window.crop(u_.x), fixed.mask = window.crop(u_.mask);
     fixed.mask_peaks = mask_peaks_;
     fixed.eps = u_.eps;
-    if (cached_ & 1) fixed.x.policy = sm90::kEvictFirst;
     fixed.first_step = has_whole ? 0 : sizes_.operand_steps;
     int steps = (has_block ? sizes_.project_steps : sizes_.operand_steps) - fixed.first_step;
     fixed.panel = x_steps(fixed.first_step, steps);
@@ -165,17 +164,23 @@ class WgmmaStages : public Stages {
     // A launch of only some steps keeps the same number of them for each part.
     int parts = ceil_div(steps, ceil_div(sizes_.project_steps, project_parts_));
     fixed.sharing = sharing(window, parts);
+    if (cached_ && parts == 1 && !shape_.streams_x) fixed.x.policy = sm90::kEvictFirst;
     if (most_steps_in_turns(steps, parts) <= sizes_.project_room) fixed.sharing.turns = parts;
 
     // The contraction starts with the first channels, so those are the ones to keep in L2.
     int64_t plane_bytes = window.plane() * dtype_bytes(shape_.dtype);
     int64_t channel_bytes = 2 * shape_.terms * window.items * plane_bytes;
-    int64_t cached = cached_ & 8 ? kUsableL2 * device_.l2_bytes / channel_bytes : u_.h;
-    fixed.planes = {whole.first, block.first,          plane_bytes, {whole.term_bytes, block.term_bytes},
-                    int(u_.h),   sizes_.operand_steps, int(std::min(cached, u_.h))};
+    int64_t cached = cached_ ? kUsableL2 * device_.l2_bytes / channel_bytes : u_.h;
+    fixed.planes = {whole.first,
+                    block.first,
+                    plane_bytes,
+                    {whole.term_bytes, block.term_bytes},
+                    int(u_.h),
+                    sizes_.operand_steps,
+                    int(std::min(cached, u_.h))};
     // Blocks that start one by one, as SMs fall free, lose their usual places. A large contraction
     // is then up to 40% slower, so only a small one is let in early.
-    fixed.admits_early = cached_ & 32;
+    fixed.admits_early = cached_ == 2;
 
     return [=, stage = shape_.project](const Call& call) {
       ProjectParams p = fixed;
@@ -204,12 +209,14 @@ class WgmmaStages : public Stages {
     fixed.gates = gates, fixed.gate_steps = sizes_.gate_steps;
     fixed.hidden_gate = u_.hidden_gate;
     fixed.norm = u_.norm_out;
-    if (cached_ & 2) {
+    if (cached_) {
       Pixels& last_x = u_.residual ? fixed.residual : fixed.x;
       fixed.out.policy = sm90::kEvictFirst;
       if (emit_parts_ == 1) last_x.policy = fixed.t.policy = sm90::kEvictFirst;
     }
-    fixed.discards_t = cached_ & 16 && emit_parts_ == 1 && !shape_.streams_t;
+    // Discarding costs time too, so it pays only while all of t is still in L2.
+    bool has_stayed = window.items * fixed.t.item < kUsableL2 / 2 * device_.l2_bytes;
+    fixed.discards_t = cached_ == 2 && has_stayed && emit_parts_ == 1 && !shape_.streams_t;
     std::copy_n(unscales_, 2, fixed.unscales);
     fixed.mask_peaks = mask_peaks_;
     TensorMapShape map{dtype_bytes(shape_.dtype),
@@ -272,10 +279,19 @@ std::vector<Arguments> WgmmaPipeline::offers(const Update& update, const Device&
     }
     return found;
   };
+  // The size of a and b, over that of L2.
+  double operands = 2.0 * whole_window(update).tiles() * kTilePixels * update.h * shape_.terms *
+                    dtype_bytes(shape_.dtype) / device.l2_bytes;
+  std::vector<int> levels = update.frugal || operands > 10 ? std::vector{0}
+                            : operands > 2                 ? std::vector{0, 1}
+                            : operands > kUsableL2 / 2     ? std::vector{1, 2}
+                                                           : std::vector{2};
   std::vector<Arguments> found;
   for (int project : to_try(shape_.project, sizes.fewest_project_parts, sizes.project_steps)) {
     for (int emit : to_try(shape_.emit, sizes.fewest_emit_parts, sizes.most_emit_parts)) {
-      found.push_back({{"project_parts", project}, {"emit_parts", emit}});
+      for (int cached : levels) {
+        found.push_back({{"project_parts", project}, {"emit_parts", emit}, {"cached", cached}});
+      }
     }
   }
   return found;

@@ -30,8 +30,9 @@ const Kernel& wgmma_kernel(const Entry* split = nullptr) {
       cute::max(sizeof(typename First::Shared), sizeof(typename Last::Shared)) == kSharedBytes,
       "codegen's count of shared memory no longer matches the kernels");
   static const WgmmaPipeline kernel({dtype_of<typename Math::Element>(), Math::kTerms, kWidth,
-                                     Last::kHidden, First::kWidth == 0, Last::kTileBytes == 0, Last::kWidth > 0,
-                                     stage_of<Variant, First>(), stage_of<Variant, Last>(), split});
+                                     Last::kHidden, First::kWidth == 0, Last::kTileBytes == 0,
+                                     Last::kWidth > 0, stage_of<Variant, First>(),
+                                     stage_of<Variant, Last>(), split});
   return kernel;
 }
 

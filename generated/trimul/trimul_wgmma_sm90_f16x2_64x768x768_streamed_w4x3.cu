@@ -1,0 +1,20 @@
+// Generated from templates/trimul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
+#include "trimul/wgmma.cuh"
+#include "trimul/split.cuh"
+
+namespace cudakern::trimul {
+
+struct trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3 {
+  using Math = Arithmetic<f16, /*terms=*/2>;
+  using First = Project<Math, /*held C=*/0, /*stores gates=*/true,
+                        /*warpgroups=*/4, /*panel bytes=*/199424>;
+  using Last = Emit<Math, /*held C=*/0, /*H=*/768, /*streamed=*/true, /*warpgroups=*/3,
+                    /*panel bytes=*/222976>;
+};
+
+const Kernel& trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3_kernel() {
+  return wgmma_kernel<trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3, /*C=*/768,
+                      /*shared bytes=*/232448>(Split::entry());
+}
+
+}  // namespace cudakern::trimul
