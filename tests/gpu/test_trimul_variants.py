@@ -107,6 +107,13 @@ def test_many_rounds_of_tiles_with_and_without_l2s_help(variant, cached):
 
 
 @every_variant
+def test_gates_that_take_the_place_of_an_operand(variant):
+    for gate in GATES:
+        call = random_call("cuda", settings_of(variant)[0], 370, 64, batch=(), gate=gate)
+        check_forced(variant.name, call)
+
+
+@every_variant
 def test_all_that_it_offers(variant):
     call = call_for(variant, 50, gate="hidden", direction="incoming")
     offered = [choice for _, choice in query_of(call).ranking if choice.variant == variant.name]

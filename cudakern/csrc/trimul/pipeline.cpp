@@ -7,8 +7,9 @@ namespace cudakern::trimul {
 namespace {
 
 constexpr double kMostPadding = 0.03;
-constexpr double kMostBandBytes = 0.47;  // of the whole operand's
-constexpr int kBandStep = 128;           // a GEMM's tile
+constexpr double kMostBandBytes = 0.47;        // of the whole operand's
+constexpr int kBandStep = 128;                 // a GEMM's tile
+constexpr int64_t kFewestLateBytes = 1 << 24;  // fewer are not worth a launch
 constexpr int64_t kLargestCount = (int64_t{1} << 31) - (1 << 16);
 
 /// Rows that start on a cache line load fastest, but their padding costs time and memory.
@@ -162,7 +163,10 @@ Composition Pipeline::compose(const Problem& problem, const Device& device, cons
   bool is_in_out = block_bytes <= u.spare_bytes * (1 + kMostPadding);
   block.first = is_in_out ? Address{kOut} : reserve(block_bytes);
   Address t = reserve(elements(widest) * dtype_bytes(storage.t));
-  Address gates = reserve(widest.tiles() * kTilePixels * storage.gate_bytes);
+  int64_t gate_bytes = widest.tiles() * kTilePixels * storage.gate_bytes;
+  bool gates_come_late = !u.frugal && u.x.element_bytes == 2 && gate_bytes >= kFewestLateBytes &&
+                         gate_bytes <= whole.term_bytes;
+  Address gates = gates_come_late ? whole.first : reserve(gate_bytes);
 
   std::vector<Step> steps;
   if (Step prepare = made->prepare()) steps.push_back(prepare);
@@ -178,8 +182,10 @@ Composition Pipeline::compose(const Problem& problem, const Device& device, cons
             delegated(product, delegate("matmul", as_matmul(product, u.h, storage)), workspace);
       }
     }
-    steps.push_back(made->project(window, band < u.n ? Planes{} : whole, block, gates));
+    steps.push_back(made->project(window, band < u.n ? Planes{} : whole, block,
+                                  gates_come_late ? Address{} : gates));
     steps.push_back(contract);
+    if (gates_come_late) steps.push_back(made->project(window, {}, {}, gates));
     steps.push_back(made->emit(window, t, gates));
   }
   return {{workspace.bytes(), repeated(u, std::move(steps))}, is_in_out ? block_bytes : 0};

@@ -8,7 +8,9 @@
 // Outgoing, a band of t's rows needs those rows of a and all of b. Incoming, a band of columns
 // needs those columns of b and all of a. A frugal call projects the whole first and then goes band
 // by band, so it reads each pixel for the last time before it writes it. Any other call is one
-// band, and keeps its block in `out`, which nothing needs until the contraction is over.
+// band, and keeps its block in `out`, which nothing needs until the contraction is over. If
+// it stores gates that fit where the whole was, and x is cheap to read again, it makes them only
+// after the contraction.
 //
 // Every variant has this run-time argument:
 //   transpose   1 walks x by columns, which turns one direction into the other
@@ -73,7 +75,7 @@ class Stages {
   virtual Storage storage() const = 0;
   /// Runs before the others.
   virtual Step prepare() const { return {}; }
-  /// Either operand may be absent. `gates` are written along with the block.
+  /// Makes those of the three that are not absent. They are neighbours in this order.
   virtual Step project(const Window& window, Planes whole, Planes block, Address gates) const = 0;
   /// Empty, to leave it to the matmul family.
   virtual Step contract(const Contraction&) const { return {}; }

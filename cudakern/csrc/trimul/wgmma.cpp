@@ -157,12 +157,15 @@ class WgmmaStages : public Stages {
     fixed.x = window.crop(u_.x), fixed.mask = window.crop(u_.mask);
     fixed.mask_peaks = mask_peaks_;
     fixed.eps = u_.eps;
-    fixed.first_step = has_whole ? 0 : sizes_.operand_steps;
-    int steps = (has_block ? sizes_.project_steps : sizes_.operand_steps) - fixed.first_step;
+    int each = sizes_.operand_steps;
+    fixed.first_step = has_whole ? 0 : has_block ? each : 2 * each;
+    int end = gates.slot != Address::kAbsent ? sizes_.project_steps : has_block ? 2 * each : each;
+    int steps = end - fixed.first_step;
     fixed.panel = x_steps(fixed.first_step, steps);
     fixed.gates = gates, fixed.gate_steps = sizes_.gate_steps;
-    // A launch of only some steps keeps the same number of them for each part.
-    int parts = ceil_div(steps, ceil_div(sizes_.project_steps, project_parts_));
+    // A launch of only some steps takes its share of the parts.
+    int parts = std::max<int>(ceil_div(steps, sizes_.project_room),
+                              project_parts_ * steps / sizes_.project_steps);
     fixed.sharing = sharing(window, parts);
     if (cached_ && parts == 1 && !shape_.streams_x) fixed.x.policy = sm90::kEvictFirst;
     if (most_steps_in_turns(steps, parts) <= sizes_.project_room) fixed.sharing.turns = parts;
@@ -180,7 +183,7 @@ class WgmmaStages : public Stages {
                     int(std::min(cached, u_.h))};
     // Blocks that start one by one, as SMs fall free, lose their usual places. A large contraction
     // is then up to 40% slower, so only a small one is let in early.
-    fixed.admits_early = cached_ == 2;
+    fixed.admits_early = cached_ == 2 || !has_block;
 
     return [=, stage = shape_.project](const Call& call) {
       ProjectParams p = fixed;
