@@ -17,7 +17,7 @@ from cudakern.selection.selector import prepared_calls, select
 if TYPE_CHECKING:
     from cudakern.ops.operator import Operator
 
-_ALIGNMENT = 16  # bytes; no kernel asks for more
+ALIGNMENT = 16  # bytes; no kernel asks for more
 
 
 allows_tf32: Callable[[], bool] = torch._C._get_cublas_allow_tf32
@@ -33,11 +33,11 @@ class View(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    alignment: int = _ALIGNMENT
+    alignment: int = ALIGNMENT
 
     @classmethod
     def of(cls, tensor: Tensor) -> View:
-        address = tensor.data_ptr() | _ALIGNMENT  # its lowest set bit is the alignment
+        address = tensor.data_ptr() | ALIGNMENT  # its lowest set bit is the alignment
         return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), address & -address)
 
     @classmethod
@@ -53,7 +53,7 @@ class View(NamedTuple):
         return native.core.Tensor(dtype, self.shape, self.strides, self.alignment, written)
 
 
-class _Prepared(NamedTuple):
+class Prepared(NamedTuple):
     output: View
     device: torch.device
     ordinal: int
@@ -62,6 +62,8 @@ class _Prepared(NamedTuple):
     workspace_bytes: int = 0
     roomy_size: int = 0
     """The elements to allocate for the output, if the plan needs more than it holds."""
+    final: bool = False
+    """Whether a later call like this one may use it too."""
 
 
 def query_for(
@@ -77,6 +79,13 @@ def query_for(
 
 def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = None) -> Tensor:
     """Run an op on its tensors' current stream. This is most of a call's host time."""
+    return enqueue(*prepare(operator, arguments, out), out)
+
+
+def prepare(
+    operator: Operator, arguments: Sequence[Any], out: Tensor | None = None
+) -> tuple[Prepared, list[int]]:
+    """The call's plan, and its tensors' addresses."""
     active = settings.current()
     signature = [operator, active, torch._C._get_deterministic_algorithms(), operator.switches()]
     addresses = [0] * operator.address_count
@@ -85,13 +94,17 @@ def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = No
             # Options follow the input tensors, so only `out` can come after those.
             addresses[index if index < operator.tensor_count else -1] = address = each.data_ptr()
             where = each.get_device()
-            signature += each.shape, each.stride(), each.dtype, where, address % _ALIGNMENT
+            signature += each.shape, each.stride(), each.dtype, where, address % ALIGNMENT
         else:
             signature.append(each)
 
     key = tuple(signature)
-    prepared = prepared_calls.get(key) or _prepare(operator, arguments, out, addresses, active, key)
-    (dtype, shape, strides, _), device, ordinal, plan, workspace_bytes, roomy_size = prepared
+    prepared = prepared_calls.get(key) or _select(operator, arguments, out, addresses, active, key)
+    return prepared, addresses
+
+
+def enqueue(prepared: Prepared, addresses: list[int], out: Tensor | None = None) -> Tensor:
+    (dtype, shape, strides, _), device, ordinal, plan, workspace_bytes, roomy_size, _ = prepared
     if out is None:
         if roomy_size:
             out = torch.empty_strided((roomy_size,), (1,), dtype=dtype, device=device)
@@ -111,18 +124,18 @@ def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = No
     return out
 
 
-def _prepare(
+def _select(
     operator: Operator,
     arguments: Sequence[Any],
     out: Tensor | None,
     addresses: list[int],
     active: settings.Settings,
     key: object,
-) -> _Prepared:
+) -> Prepared:
     output = View.fresh(*operator.output(*arguments))
     device = arguments[0].device
     if 0 in output.shape:
-        return _Prepared(output, device, device.index, None)
+        return Prepared(output, device, device.index, None)
     query = query_for(operator, arguments, devices.present(device.index), out)
     for tensor, address in zip(arguments[: operator.tensor_count], addresses, strict=False):
         if tensor is not None and tensor.numel() and not address:
@@ -130,7 +143,7 @@ def _prepare(
     _, _, plan, final, _ = select(query, active, addresses)
     size = -(-plan.output_bytes // output.dtype.itemsize)
     roomy_size = size if size > math.prod(output.shape) else 0
-    prepared = _Prepared(output, device, device.index, plan, plan.workspace_bytes, roomy_size)
+    prepared = Prepared(output, device, device.index, plan, plan.workspace_bytes, roomy_size, final)
     if final:
         prepared_calls.put(key, prepared)
     return prepared

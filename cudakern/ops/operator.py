@@ -22,6 +22,7 @@ from cudakern import native
 from cudakern.ops import checks
 from cudakern.ops.autograd import record
 from cudakern.ops.launch import View, launch
+from cudakern.ops.repeat import repeat
 from cudakern.selection.registry import Family
 
 OPERATORS: dict[str, Operator] = {}
@@ -114,6 +115,19 @@ class Operator(ABC):
         if may_be_dual or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
             return record(*arguments, (self, compute, may_be_dual))
         return compute(arguments)
+
+    def call_with_many_tensors(self, *arguments: Any) -> Tensor:
+        """`call`, in less host time. The op's `autocast` must leave its tensors as they are."""
+        x = arguments[0]
+        if _is_watched() or type(x) is not Tensor or not x.is_cuda or x.is_nested:
+            return self.call(*arguments)
+        if forward_ad._current_level >= 0 or (
+            torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+        ):
+            return self.call(*arguments)
+        cast = self.autocast(arguments) if torch._C._is_any_autocast_enabled() else arguments
+        result = repeat(self, cast, _is_plain)
+        return self.call(*arguments) if result is None else result
 
     def call_into(self, out: Tensor, *arguments: Any) -> Tensor:
         """The `out=` form. As in PyTorch, it has no derivative and ignores autocast."""
@@ -213,13 +227,17 @@ class Operator(ABC):
         return self.vmap((*dims, *[None] * len(complete))[: self.tensor_count], *complete)
 
 
-def _is_plain(tensors: Sequence[Any]) -> bool:
-    """Whether nothing watches this thread's ops, and each tensor is just the bits in its memory."""
-    if (
+def _is_watched() -> bool:
+    return bool(
         torch.compiler.is_compiling()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_BITS
-    ):
+    )
+
+
+def _is_plain(tensors: Sequence[Any]) -> bool:
+    """Whether nothing watches this thread's ops, and each tensor is just the bits in its memory."""
+    if _is_watched():
         return False
     for each in tensors:
         if type(each) in _PLAIN_TYPES:

@@ -96,7 +96,9 @@ def update(
         *weights,
         *_options(x, direction, eps, precision, gate, residual, inplace),
     )
-    return _trimul.call_in_place(*arguments) if inplace else _trimul.call(*arguments)
+    return (
+        _trimul.call_in_place(*arguments) if inplace else _trimul.call_with_many_tensors(*arguments)
+    )
 
 
 def _options(

@@ -9,6 +9,7 @@ from tests.trimul_oracle import (
     GATES,
     assert_accurate,
     check,
+    check_heavy_tailed,
     describe,
     eager,
     exact,
@@ -56,7 +57,7 @@ def test_one_channel_far_larger_than_the_rest(call_of, setting, channel):
     call = call_of(setting)
     for size in (22, 1000):
         call["x"][..., channel] = size
-        check(call, f"channel {channel} is {size}")
+        check_heavy_tailed(call, f"channel {channel} is {size}")
 
 
 @pytest.mark.parametrize("setting", ARITHMETICS)
@@ -141,7 +142,7 @@ def test_nearly_closed_gates(call_of, setting, name, shift):
     """With no later bias, the result is in proportion to what the gates let through."""
     for gate in GATES:
         call = call_of(setting, gate=gate, norm_out_bias=None, p_out_bias=None)
-        check(call | {name: call[name] + shift}, f"{name} {shift}")
+        check_heavy_tailed(call | {name: call[name] + shift}, f"{name} {shift}")
 
 
 @pytest.mark.parametrize("setting", ARITHMETICS)
@@ -151,6 +152,14 @@ def test_saturated_gates(call_of, setting):
         for name in ("g_in_bias", "g_out_bias"):
             call[name][::3], call[name][1::3] = size, -size
         check(call, f"biases of {size}")
+
+
+@pytest.mark.parametrize("setting", ["bf16", "tf32"])
+def test_gates_that_are_steps(call_of, setting):
+    """Rounding flips a few, here and in PyTorch, so only the L2 norm can tell."""
+    call = scaled(call_of(setting, n=30), g_in=1e7)
+    truth = exact(call)
+    assert (run(call) - truth).norm() <= 2 * (eager(call) - truth).norm()
 
 
 @pytest.mark.parametrize("setting", ARITHMETICS)

@@ -72,8 +72,7 @@ struct Emit {
                                    place.pixel, 0, place.item, 0);
     };
 
-    // The contraction admits this kernel only after it has waited for project, so all but t is
-    // ready already.
+    // The kernel before this one admits it only after its own wait, so the weights are ready.
     if (threadIdx.x == 0) {
       if (kWidth > 0) gate_weights.load(0, p.gate_steps, shared.loaded);
       weights.load(0, weights.share.count, shared.loaded);

@@ -13,7 +13,6 @@ constexpr int kWarps = 4;
 constexpr int kEach = 4;  // channels that a lane takes at a time
 constexpr float kRowNorm = 8192;
 constexpr float kGateStretch = 64;
-constexpr float kMostGateBias = 60000;  // fits fp16, and opens or shuts a gate as any larger would
 constexpr float kLog2E = 1.44269504f;
 
 /// Up to kEach neighbouring parameters on their way from memory: in one load, if they allow it.
@@ -168,9 +167,8 @@ __device__ void pack_row(const Pack& pack, const Packing& p, int index) {
     reinterpret_cast<float*>(p.unscales.data)[row] = inverse_of_power(scaling.stretch);
   }
   float half_bias = bias * scaling.stretch / 2;
-  if (p.role == Role::gate && fabsf(half_bias) > kMostGateBias) {
-    half_bias = copysignf(kMostGateBias, half_bias);
-  }
+  float most = is_fp16 ? 60000 : 1e37f;  // opens or shuts a gate as any larger bias would
+  if (p.role == Role::gate && fabsf(half_bias) > most) half_bias = copysignf(most, half_bias);
   uint32_t terms[3];
   for (uint32_t& term : terms) term = take_term(half_bias, is_fp16);
   char* constants = p.panel.constants.data + step * kConstantBytes;

@@ -4,10 +4,9 @@
 //   project_parts, emit_parts   the blocks that divide a stage's weights; 0 is the fewest that fit.
 //                               More parts read the pixels more often, but start a small call
 //                               sooner.
-//   cached                      1 has x, t and out leave L2 first, and as much of a and b as would
-//   not
-//                               stay anyway. 2, for small calls, also starts the contraction early
-//                               and has it give up the lines that it has read.
+//   cached                      1 has x, t and out leave L2 first, and as much of a and b as could
+//                               not stay anyway. 2, for small calls, also starts the contraction
+//                               early, and has it give up the lines that it has read.
 #pragma once
 
 #include "core/driver.hpp"
