@@ -6,14 +6,16 @@ on which `torch.compile` relies, compare all of that in one native call.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cudakern.ops.launch import ALIGNMENT, enqueue, prepare
+from cudakern.ops.launch import ALIGNMENT, Prepared, enqueue, prepare
 from cudakern.selection import settings
 from cudakern.selection.selector import prepared_calls
 
@@ -21,6 +23,13 @@ if TYPE_CHECKING:
     from cudakern.ops.operator import Operator
 
 _Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+
+
+class _Known(NamedTuple):
+    guards: Any
+    prepared: Prepared
+    arrange: Callable[[list[int]], tuple[int, ...]]
+    """Gives the plan's addresses, from a 0 and those of the tensors that are present."""
 
 
 def repeat(
@@ -33,19 +42,18 @@ def repeat(
         *(operator, settings.current(), torch._C._get_deterministic_algorithms()),
         *(operator.switches(), given[0].shape, *map(type, given), *arguments[len(given) :]),
     )
-    if (known := prepared_calls.get(key)) and known[0].check(*tensors):
-        addresses = [0 if each is None else each.data_ptr() for each in given]
-        if _are_aligned(addresses):
-            return enqueue(known[1], addresses + [0] * (operator.address_count - len(given)))
+    if (known := prepared_calls.get(key)) and known.guards.check(*tensors):
+        found = [0, *map(Tensor.data_ptr, tensors)]
+        if math.gcd(ALIGNMENT, *found) == ALIGNMENT:
+            return enqueue(known.prepared, list(known.arrange(found)))
 
     if not are_plain(given):
         return None
     prepared, addresses = prepare(operator, arguments)
-    if _Guards and prepared.final and _are_aligned(addresses):
+    if _Guards and prepared.final and math.gcd(ALIGNMENT, *addresses) == ALIGNMENT:
         guards = _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        prepared_calls.put(key, (guards, prepared))
+        numbers = itertools.count(1)
+        places = [0 if each is None else next(numbers) for each in given]
+        places += [0] * (operator.address_count - len(given))
+        prepared_calls.put(key, _Known(guards, prepared, itemgetter(*places)))
     return enqueue(prepared, addresses)
-
-
-def _are_aligned(addresses: Sequence[int]) -> bool:
-    return math.gcd(ALIGNMENT, *addresses) == ALIGNMENT

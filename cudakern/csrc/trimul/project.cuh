@@ -4,7 +4,7 @@
 // wgmma over the values and the gates of 32 channels. Steps past a and b are the last gate's, if
 // emit does not recompute it. A branch costs a warp about as much as a wgmma, so a step has none.
 //
-//   | for each warpgroup, its buffers | matrices ->        <- constants | loaded[step] |
+//   | for each warpgroup, its buffers | loaded[step] |   <- constants | matrices -> |
 #pragma once
 
 #include "core/overlap.cuh"
@@ -25,10 +25,16 @@ struct Project {
   static constexpr int kMostSteps = 32;
   static_assert(kPanelBytes <= kMostSteps * kSlabBytes, "each step has a barrier");
 
+  /// The fewest bytes from `bytes` up that take the panel to a multiple of 1,024.
+  CUTLASS_HOST_DEVICE static constexpr int aligned(int bytes) {
+    constexpr int kBefore = kMostSteps * sizeof(Barrier);
+    return (kBefore + bytes + 1023) / 1024 * 1024 - kBefore;
+  }
+
   struct Shared {
     alignas(1024) char buffers[kWarpgroups][PlaneWriter::kBytes];
-    char panel[kPanelBytes];
     Barrier loaded[kMostSteps];
+    char panel[aligned(kPanelBytes)];
   };
 
   static CUTLASS_DEVICE void run(const Params& p, Shared& shared) {
@@ -39,8 +45,10 @@ struct Project {
     sync_and_fetch(p);
     Walk walk(p.sharing, kWarpgroups);
     const Grid& grid = p.sharing.grid;
-    char *low = shared.panel, *high = low + kPanelBytes;
-    Resident<Math> weights(p.panel, walk.share(p.panel.steps), low, high);
+    // memcheck takes a bias to span twice its bytes, so the constants cannot come last.
+    Share held = walk.share(p.panel.steps);
+    char *low = shared.panel + aligned(held.count * kConstantBytes), *high = low;
+    Resident<Math> weights(p.panel, held, low, high);
 
     // The kernel before this one admits it only after its own wait, and writes neither these pixels
     // of x nor the mask. So the first tiles need not wait for the weights to be packed.
