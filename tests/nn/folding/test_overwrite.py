@@ -6,6 +6,7 @@ import torch
 from cudakern.nn.folding import overwrite
 from tests.nn.folding import stand_ins
 from tests.nn.folding.models import IN_PLACE, assert_same, before_and_after, inputs
+from tests.oracle import run_python
 
 modes = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 
@@ -116,8 +117,13 @@ def test_a_shortage_is_remembered_for_a_while(calls, monkeypatch, device):
 
 
 @pytest.mark.gpu
-@torch.no_grad()
 def test_a_real_shortage():
+    """In a new process, since the gaps that other tests leave in memory could hold the call."""
+    run_python(f"import {__name__} as tests; tests.run_short_of_memory()")
+
+
+@torch.no_grad()
+def run_short_of_memory():
     _, after = _layers(stand_ins.Protenix, "cuda", 128)
     z, mask = inputs(128, "cuda", n=1024)
     z = z.bfloat16()
