@@ -112,8 +112,13 @@ def test_the_contraction_is_the_matmul_familys_and_can_be_forced():
 @needs_wgmma
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
 @pytest.mark.parametrize("n", [512, 513, 701, 1025, 4100])
-@pytest.mark.parametrize("width", [64, 128, 192, 256])
-def test_one_operand_is_kept_in_the_output(n, direction, width):
+@pytest.mark.parametrize("width", [64, 100, 128, 192, 256, 512])
+def test_one_operand_is_kept_in_the_output(n, direction, width, request):
+    if width == 100 or (n, width) == (513, 512):
+        reason = (
+            "the padded gates do not fit in b" if width == 100 else "padding and weights add up"
+        )
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     workspace, output = sizes_of_x(n=n, c=width, h=width, direction=direction)
     assert workspace > 2 and workspace + output <= 3.1
 
