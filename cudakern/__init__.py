@@ -2,8 +2,11 @@
 
 from cudakern import nn
 from cudakern.nn.convert import accelerate
+from cudakern.ops.batch_norm import batch_norm
+from cudakern.ops.conv import conv1d, conv2d, conv3d, conv_transpose2d
 from cudakern.ops.explain import explain
 from cudakern.ops.matmul import linear, matmul
+from cudakern.ops.max_pool import max_pool2d
 from cudakern.ops.trimul import trimul
 from cudakern.selection.registry import variants
 from cudakern.selection.settings import force, tuning
@@ -14,10 +17,16 @@ triangle_multiplicative_update = trimul  # cuEquivariance's name for it
 
 __all__ = [
     "accelerate",
+    "batch_norm",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose2d",
     "explain",
     "force",
     "linear",
     "matmul",
+    "max_pool2d",
     "nn",
     "triangle_multiplicative_update",
     "trimul",

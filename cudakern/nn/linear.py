@@ -3,7 +3,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.ops.matmul import DTYPES, linear
+from cudakern.ops.checks import FLOATS
+from cudakern.ops.matmul import linear
 
 
 class Linear(torch.nn.Linear):
@@ -41,7 +42,7 @@ def adopt(module: torch.nn.Module) -> bool | str:
         return f"{kind.__name__} is a subclass, whose methods and type its owner may rely on"
     if type(module.weight) not in (torch.nn.Parameter, Tensor):
         return f"its weight is a {type(module.weight).__name__}"
-    if module.weight.dtype not in DTYPES or module.weight.layout != torch.strided:
+    if module.weight.dtype not in FLOATS or module.weight.layout != torch.strided:
         return f"its weight is {module.weight.dtype}, {module.weight.layout}"
     # The object stays the same, and so do its parameters, hooks, and every reference to it.
     module.__class__ = Linear

@@ -19,11 +19,16 @@ class Cudakern(_SingleLevelFunction):
     """Takes an op's arguments and then (operator, compute, whether a tensor may be dual)."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, *inputs: Any) -> Any:
         operator, compute, may_be_dual = inputs[-1]
         arguments = inputs[:-1]
-        result: Tensor = compute(arguments)
-        tensors, ctx.values = operator.save(ctx.needs_input_grad, *arguments)
+        result = compute(arguments)
+        by_products = ()
+        if operator.result_count > 1:
+            by_products = result[1:]
+            ctx.mark_non_differentiable(*[each for each in by_products if each is not None])
+            ctx.set_materialize_grads(False)
+        tensors, ctx.values = operator.save(ctx.needs_input_grad, *arguments, *by_products)
         ctx.save_for_backward(*tensors)
         ctx.operator = operator
         if may_be_dual:
@@ -40,15 +45,25 @@ class Cudakern(_SingleLevelFunction):
         return (*found, *[None] * (len(needed) - len(found)))
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         # PyTorch turns forward mode off here, which would make a jvp of a jvp silently zero.
         with forward_ad._set_fwd_grad_enabled(True):
             primals = [
                 None if each is None else forward_ad.unpack_dual(each, level=0).primal
                 for each in ctx.saved_tensors
             ]
-            result: Tensor = ctx.operator.jvp(tangents[: len(primals)], *primals, *ctx.options)
-        return result
+            result = ctx.operator.jvp(tangents[: len(primals)], *primals, *ctx.options)
+        return (result, *[None] * (ctx.operator.result_count - 1))
+
+
+def is_needed(*tensors: Tensor | None) -> bool:
+    """Whether autograd will record an op on these."""
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors)
+
+
+def is_nested() -> bool:
+    """In a backward pass: whether the gradients may be differentiated in their turn."""
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0
 
 
 def _wanted(ctx: Any) -> list[bool]:
@@ -64,4 +79,4 @@ def _will_run(node: Any) -> bool:
         return True
 
 
-record: Callable[..., Tensor] = Cudakern.apply  # type: ignore[attr-defined]
+record: Callable[..., Any] = Cudakern.apply  # type: ignore[attr-defined]

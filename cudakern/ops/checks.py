@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from cudakern.ops.layout import Result
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
 
 def alike_tensors(op: str, dtypes: Collection[torch.dtype], **tensors: Any) -> None:
     """All are dense tensors with one of `dtypes`, and have the first one's dtype and device."""
@@ -37,9 +41,8 @@ def same_device(op: str, name: str, tensor: Tensor, first_name: str, first: Tens
         )
 
 
-def out_tensor(
-    op: str, out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> None:
+def out_tensor(op: str, out: Tensor, result: Result, device: torch.device) -> None:
+    shape, dtype, _ = result
     _dense_tensor(op, "out", out)
     if out.dtype != dtype:
         raise TypeError(f"{op}: out has dtype {out.dtype}; it must have the result's, {dtype}")
@@ -48,6 +51,30 @@ def out_tensor(
     if tuple(out.shape) != shape:
         raise ValueError(f"{op}: out has shape {tuple(out.shape)}; it must have shape {shape}")
     writable(op, "out", out)
+
+
+def integers(op: str, name: str, value: Any, dims: int) -> tuple[Any, ...]:
+    """One integer for each of `dims` dimensions, from one or that many."""
+    if type(value) is int:
+        return (value,) * dims
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    if len(values) in (1, dims):
+        for each in values:
+            if type(each) is not int:
+                break
+        else:
+            return values * (dims // len(values))
+        if all(hasattr(each, "__index__") and type(each) is not bool for each in values):
+            exact = [each if isinstance(each, torch.SymInt) else int(each) for each in values]
+            return tuple(exact) * (dims // len(values))
+        raise TypeError(f"{op}: {name} is {value!r}; it must be an integer, or {dims} of them")
+    raise ValueError(f"{op}: {name} is {value!r}; it must be an integer, or {dims} of them")
+
+
+def at_least(op: str, name: str, values: Sequence[int], least: int) -> None:
+    if any(not least <= each < 2**31 for each in values):
+        shown = values[0] if len(values) == 1 else tuple(values)
+        raise ValueError(f"{op}: {name} is {shown}; it must be at least {least}, and under 2^31")
 
 
 def writable(op: str, name: str, tensor: Tensor) -> None:

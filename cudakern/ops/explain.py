@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from cudakern.ops.launch import query_for
-from cudakern.ops.operator import OPERATORS
+from cudakern.ops.operator import BINDERS
 from cudakern.selection import devices, settings
 from cudakern.selection.choice import Choice
 from cudakern.selection.query import Query
+from cudakern.selection.registry import FAMILIES
 from cudakern.selection.selector import Selection, select
 
 
@@ -77,13 +78,15 @@ def query_of_call(
     function: Callable[..., Tensor], /, *args: Any, gpu: str | None = None, **kwargs: Any
 ) -> Query:
     """The selector's question for a call of a public function."""
-    operator = OPERATORS.get(getattr(function, "__name__", ""))
-    if operator is None or not str(function.__module__).startswith("cudakern."):
-        known = ", ".join(f"cudakern.{name}" for name in OPERATORS)
+    bind = BINDERS.get(getattr(function, "__name__", ""))
+    if bind is None or not str(function.__module__).startswith("cudakern."):
+        known = ", ".join(
+            f"cudakern.{name}" for each in FAMILIES.values() for name in each.functions
+        )
         raise TypeError(f"explain: function is {function!r}; it must be one of {known}")
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
-    arguments, out = operator.bind(dict(call.arguments))
+    operator, arguments, out = bind(dict(call.arguments))
     operator.output(*arguments)
     where = arguments[0].device
     is_present = gpu is None and where.type == "cuda"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cudakern import native
+from cudakern.ops.layout import Result
 from cudakern.selection import devices, settings
 from cudakern.selection.query import Query
 from cudakern.selection.selector import prepared_calls, select
@@ -21,10 +22,14 @@ ALIGNMENT = 16  # bytes; no kernel asks for more
 
 
 allows_tf32: Callable[[], bool] = torch._C._get_cublas_allow_tf32
-if hasattr(torch._C, "_get_fp32_precision_getter"):  # the older switch raises once this one is set
+allows_tf32_conv: Callable[[], bool] = torch._C._get_cudnn_allow_tf32
+if hasattr(torch._C, "_get_fp32_precision_getter"):  # the older switches raise once this is set
 
     def allows_tf32() -> bool:
         return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+    def allows_tf32_conv() -> bool:
+        return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
 
 
 class View(NamedTuple):
@@ -41,24 +46,33 @@ class View(NamedTuple):
         return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), address & -address)
 
     @classmethod
-    def fresh(cls, shape: tuple[int, ...], dtype: torch.dtype) -> View:
-        """What `torch.empty` would give."""
-        strides = [1] * len(shape)
-        for dim in reversed(range(1, len(shape))):
-            strides[dim - 1] = strides[dim] * max(shape[dim], 1)
-        return cls(dtype, shape, tuple(strides))
+    def fresh(cls, result: Result) -> View:
+        return cls(result.dtype, result.shape, result.strides)
 
     def for_core(self, written: bool = False) -> native.core.Tensor:
         dtype = str(self.dtype).removeprefix("torch.")
         return native.core.Tensor(dtype, self.shape, self.strides, self.alignment, written)
 
 
+def core_problem(
+    inputs: Sequence[View | None],
+    written: Sequence[View | None],
+    options: Mapping[str, float],
+    updated: Collection[int] = (),
+) -> native.core.Problem:
+    """The tensors are `inputs`, of which those at `updated` are changed, and then `written`."""
+    views = [view and view.for_core(index in updated) for index, view in enumerate(inputs)]
+    views += [view and view.for_core(written=True) for view in written]
+    return native.core.Problem(views, options)
+
+
 class Prepared(NamedTuple):
     output: View
+    by_products: tuple[View | None, ...]
     device: torch.device
     ordinal: int
     plan: native.core.Plan | None
-    """None if the output is empty."""
+    """None if there is nothing to write."""
     workspace_bytes: int = 0
     roomy_size: int = 0
     """The elements to allocate for the output, if the plan needs more than it holds."""
@@ -70,14 +84,15 @@ def query_for(
     operator: Operator, arguments: Sequence[Any], device: devices.Device, out: Tensor | None = None
 ) -> Query:
     """The selector's question for a call. The tensors need not be on `device`."""
-    shape, dtype = operator.output(*arguments)
+    output = operator.output(*arguments)
     native.require(operator.family.op, device.name, device.capability)
-    result = View.fresh(shape, dtype) if out is None else View.of(out)
+    result = View.fresh(output) if out is None else View.of(out)
     views = [View.of(each) if isinstance(each, Tensor) else each for each in arguments]
-    return Query(operator.family, operator.problem(result, *views), device)
+    problem = operator.problem(result, *views, *_by_products(operator, arguments))
+    return Query(operator.family, problem, device)
 
 
-def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = None) -> Tensor:
+def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = None) -> Any:
     """Run an op on its tensors' current stream. This is most of a call's host time."""
     return enqueue(*prepare(operator, arguments, out), out)
 
@@ -103,8 +118,10 @@ def prepare(
     return prepared, addresses
 
 
-def enqueue(prepared: Prepared, addresses: list[int], out: Tensor | None = None) -> Tensor:
-    (dtype, shape, strides, _), device, ordinal, plan, workspace_bytes, roomy_size, _ = prepared
+def enqueue(prepared: Prepared, addresses: list[int], out: Tensor | None = None) -> Any:
+    """Allocate and launch. Gives the output, in a tuple with its by-products if the op has any."""
+    output, by_products, device, ordinal, plan, workspace_bytes, roomy_size, _ = prepared
+    dtype, shape, strides, _ = output
     if out is None:
         if roomy_size:
             out = torch.empty_strided((roomy_size,), (1,), dtype=dtype, device=device)
@@ -112,8 +129,16 @@ def enqueue(prepared: Prepared, addresses: list[int], out: Tensor | None = None)
         else:
             out = torch.empty_strided(shape, strides, dtype=dtype, device=device)  # beats empty
         addresses[-1] = out.data_ptr()
+    result: Any = out
+    if by_products:
+        made: list[Tensor | None] = [out]
+        for index, view in enumerate(by_products, -1 - len(by_products)):
+            each = view and torch.empty_strided(view[1], view[2], dtype=view[0], device=device)
+            addresses[index] = 0 if each is None else each.data_ptr()
+            made.append(each)
+        result = tuple(made)
     if plan is None:
-        return out
+        return result
     stream = torch._C._cuda_getCurrentRawStream(ordinal)
     if workspace_bytes:
         # PyTorch's allocator gives it to no other stream while these launches are pending.
@@ -121,7 +146,11 @@ def enqueue(prepared: Prepared, addresses: list[int], out: Tensor | None = None)
         plan.run(addresses, workspace.data_ptr(), stream)
     else:
         plan.run(addresses, 0, stream)
-    return out
+    return result
+
+
+def _by_products(operator: Operator, arguments: Sequence[Any]) -> tuple[View | None, ...]:
+    return tuple(each and View.fresh(each) for each in operator.by_products(*arguments))
 
 
 def _select(
@@ -132,10 +161,10 @@ def _select(
     active: settings.Settings,
     key: object,
 ) -> Prepared:
-    output = View.fresh(*operator.output(*arguments))
+    output, by_products = View.fresh(operator.output(*arguments)), _by_products(operator, arguments)
     device = arguments[0].device
-    if 0 in output.shape:
-        return Prepared(output, device, device.index, None)
+    if all(each is None or 0 in each.shape for each in (output, *by_products)):
+        return Prepared(output, by_products, device, device.index, None)
     query = query_for(operator, arguments, devices.present(device.index), out)
     for tensor, address in zip(arguments[: operator.tensor_count], addresses, strict=False):
         if tensor is not None and tensor.numel() and not address:
@@ -143,7 +172,9 @@ def _select(
     _, _, plan, final, _ = select(query, active, addresses)
     size = -(-plan.output_bytes // output.dtype.itemsize)
     roomy_size = size if size > math.prod(output.shape) else 0
-    prepared = Prepared(output, device, device.index, plan, plan.workspace_bytes, roomy_size, final)
+    prepared = Prepared(
+        output, by_products, device, device.index, plan, plan.workspace_bytes, roomy_size, final
+    )
     if final:
         prepared_calls.put(key, prepared)
     return prepared

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from cudakern import native
 from cudakern.ops import checks
-from cudakern.ops.launch import View
+from cudakern.ops.launch import View, core_problem
+from cudakern.ops.layout import Result
 from cudakern.ops.matmul_cost import estimate
 from cudakern.ops.operator import Operator
 from cudakern.reference import matmul as reference
 from cudakern.selection.registry import Family, register_family
-
-DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 FAMILY = register_family(
     Family("matmul", ("matmul", "linear"), bucketed=("batch", "m", "n", "k"), estimate=estimate)
@@ -49,10 +48,8 @@ class _Matmul(Operator):
     family = FAMILY
     reference = staticmethod(reference.matmul)
 
-    def output(
-        self, a: Tensor, b: Tensor, out_dtype: torch.dtype | None
-    ) -> tuple[tuple[int, ...], torch.dtype]:
-        checks.alike_tensors("matmul", DTYPES, a=a, b=b)
+    def output(self, a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> Result:
+        checks.alike_tensors("matmul", checks.FLOATS, a=a, b=b)
         widens = out_dtype == torch.float32 and a.dtype in (torch.bfloat16, torch.float16)
         if out_dtype not in (None, a.dtype) and not widens:
             raise TypeError(
@@ -69,14 +66,11 @@ class _Matmul(Operator):
             raise mismatch("a's columns must be as many as b's rows")
         if (batch := _broadcast(a.shape[:-2], b.shape[:-2])) is None:
             raise mismatch("their batch dimensions must be equal or 1")
-        return (
-            *batch,
-            *a.shape[-2:-1],
-            *(b.shape[-1:] if b.dim() > 1 else ()),
-        ), out_dtype or a.dtype
+        shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
+        return Result(shape, out_dtype or a.dtype)
 
     def problem(self, out: View, a: View, b: View, _: object) -> native.core.Problem:
-        return _problem(a, b, None, out)
+        return core_problem((a, b, None), (out,), {})
 
     def save(
         self, needed: Sequence[bool], a: Tensor, b: Tensor, _: object
@@ -116,7 +110,7 @@ class _Matmul(Operator):
         self, dims: Sequence[int | None], a: Tensor, b: Tensor, out_dtype: torch.dtype | None
     ) -> tuple[Tensor, int]:
         a, b = _batch_first(a, dims[0]), _batch_first(b, dims[1])
-        shape, _ = self.output(checks.one_item(a), checks.one_item(b), out_dtype)
+        shape = self.output(checks.one_item(a), checks.one_item(b), out_dtype).shape
         a = a.unsqueeze(-2) if a.dim() == 2 else a
         b = b.unsqueeze(-1) if b.dim() == 2 else b
         rank = max(a.dim(), b.dim())
@@ -131,11 +125,9 @@ class _Linear(Operator):
     family = FAMILY
     reference = staticmethod(reference.linear)
 
-    def output(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> tuple[tuple[int, ...], torch.dtype]:
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Result:
         given = {} if bias is None else {"bias": bias}
-        checks.alike_tensors("linear", DTYPES, x=x, weight=weight, **given)
+        checks.alike_tensors("linear", checks.FLOATS, x=x, weight=weight, **given)
         if weight.dim() != 2:
             raise ValueError(f"linear: weight has shape {_shape(weight)}; it must be [N, K]")
         n, k = weight.shape
@@ -149,11 +141,11 @@ class _Linear(Operator):
                 f"linear: bias has shape {_shape(bias)}; with a weight of shape {_shape(weight)} "
                 f"it must be [{n}]"
             )
-        return (*x.shape[:-1], n), x.dtype
+        return Result((*x.shape[:-1], n), x.dtype)
 
     def problem(self, out: View, x: View, weight: View, bias: View | None) -> native.core.Problem:
         transposed = weight._replace(shape=weight.shape[::-1], strides=weight.strides[::-1])
-        return _problem(x, transposed, bias, out)
+        return core_problem((x, transposed, bias), (out,), {})
 
     def save(
         self, needed: Sequence[bool], x: Tensor, weight: Tensor, _: object
@@ -190,7 +182,7 @@ class _Linear(Operator):
             return self.call(_batch_first(x, dims[0]), weight, bias), 0
         x, weight = _batch_first(x, dims[0]), _batch_first(weight, dims[1])
         bias = None if bias is None else _batch_first(bias, dims[2])
-        shape, _ = self.output(
+        shape, *_ = self.output(
             checks.one_item(x),
             checks.one_item(weight),
             None if bias is None else checks.one_item(bias),
@@ -202,11 +194,6 @@ class _Linear(Operator):
 
 _matmul = _Matmul()
 _linear = _Linear()
-
-
-def _problem(a: View, b: View, bias: View | None, out: View) -> native.core.Problem:
-    inputs = [None if view is None else view.for_core() for view in (a, b, bias)]
-    return native.core.Problem([*inputs, out.for_core(written=True)], {})
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:

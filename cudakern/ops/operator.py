@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,10 +22,22 @@ from cudakern import native
 from cudakern.ops import checks
 from cudakern.ops.autograd import record
 from cudakern.ops.launch import View, launch
+from cudakern.ops.layout import Result
 from cudakern.ops.repeat import repeat
 from cudakern.selection.registry import Family
 
+
+class Bound(NamedTuple):
+    """The launch that a call of a function comes to."""
+
+    operator: Operator
+    arguments: tuple[Any, ...]
+    out: Tensor | None = None
+
+
 OPERATORS: dict[str, Operator] = {}
+BINDERS: dict[str, Callable[[dict[str, Any]], Bound]] = {}
+"""For `explain`: by a function's name, what its named arguments come to."""
 
 _library = torch.library.Library("cudakern", "DEF")
 
@@ -39,7 +51,10 @@ _UNUSUAL_BITS = ~_USUAL_KEYS.raw_repr()
 
 
 class Operator(ABC):
-    """An op with one output. Its tensors come first among its arguments, and may be None."""
+    """An op. Its tensors come first among its arguments, and may be None.
+
+    It has one output. An op with by-products, which have no derivatives, returns those after it.
+    """
 
     name: str
     schema: str
@@ -48,16 +63,23 @@ class Operator(ABC):
     """How many more inputs the family has, which this op never gives."""
 
     @abstractmethod
-    def output(self, *arguments: Any) -> tuple[tuple[int, ...], torch.dtype]:
-        """Check the arguments, and give the result's shape and dtype. Sizes may be symbolic."""
+    def output(self, *arguments: Any) -> Result:
+        """Check the arguments, and describe the result. Sizes may be symbolic."""
+
+    def by_products(self, *arguments: Any) -> Sequence[Result | None]:
+        """One for each further result in the schema; None where this call does not make it."""
+        return ()
 
     @abstractmethod
-    def reference(self, *arguments: Any) -> Tensor:
+    def reference(self, *arguments: Any) -> Any:
         """The result by plain PyTorch, for CPU tensors."""
 
     @abstractmethod
     def problem(self, out: View, *arguments: Any) -> native.core.Problem:
-        """The core's problem: the input tensors, given as `View`s, and then `out`."""
+        """The core's problem: the inputs, the by-products and `out`, all given as `View`s.
+
+        Here and in `save`, the by-products follow the arguments.
+        """
 
     @abstractmethod
     def save(
@@ -76,7 +98,7 @@ class Operator(ABC):
         """The output's tangent. At least one of the tensors has a tangent."""
 
     @abstractmethod
-    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
+    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
         """The result for inputs that are batched along `dims`, and its batch dimension."""
 
     switches: Callable[[], object] = type(None)
@@ -89,21 +111,24 @@ class Operator(ABC):
         kinds = [str(each.type) for each in self._parameters]
         self._is_optional = [kind != "Tensor" for kind in kinds if "Tensor" in kind]
         self.tensor_count = len(self._is_optional)
-        self.address_count = self.tensor_count + self.absent_tensors + 1  # the output's is last
+        self.result_count = len(self.registered._schema.returns)
+        # The output's address is last.
+        self.address_count = self.tensor_count + self.absent_tensors + self.result_count
         self._launch = functools.partial(launch, self)
         OPERATORS[self.name] = self
+        BINDERS[self.name] = self.bind
 
         def complete(kernel: Callable[..., Any]) -> Callable[..., Any]:
             return lambda *arguments: kernel(self._with_defaults(arguments))
 
         for backend, compute in (("CUDA", self._launch), ("CPU", self._run_reference)):
-            _library.impl(self.name, complete(compute), backend)
+            _library.impl(self.name, complete(functools.partial(_filled, compute)), backend)
             _library.impl(self.name, complete(self._autocast_kernel), f"Autocast{backend}")
         _library.impl(self.name, complete(self._autograd_kernel), "Autograd")
         torch.library.register_fake(self.registered, complete(self._fake), lib=_library)
         torch.library.register_vmap(self.registered, self._vmap_kernel, lib=_library)
 
-    def call(self, *arguments: Any) -> Tensor:
+    def call(self, *arguments: Any) -> Any:
         """Take the shortest route that keeps PyTorch's behaviour."""
         if not _is_plain(arguments[: self.tensor_count]):
             return self._dispatch(arguments)
@@ -116,7 +141,7 @@ class Operator(ABC):
             return record(*arguments, (self, compute, may_be_dual))
         return compute(arguments)
 
-    def call_with_many_tensors(self, *arguments: Any) -> Tensor:
+    def call_with_many_tensors(self, *arguments: Any) -> Any:
         """`call`, in less host time. The op's `autocast` must leave its tensors as they are."""
         x = arguments[0]
         if _is_watched() or type(x) is not Tensor or not x.is_cuda or x.is_nested:
@@ -129,9 +154,9 @@ class Operator(ABC):
         result = repeat(self, cast, _is_plain)
         return self.call(*arguments) if result is None else result
 
-    def call_into(self, out: Tensor, *arguments: Any) -> Tensor:
+    def call_into(self, out: Tensor, *arguments: Any) -> Any:
         """The `out=` form. As in PyTorch, it has no derivative and ignores autocast."""
-        checks.out_tensor(self.name, out, *self.output(*arguments), arguments[0].device)
+        checks.out_tensor(self.name, out, self.output(*arguments), arguments[0].device)
         tensors = [each for each in (*arguments, out) if isinstance(each, Tensor)]
         checks.not_differentiated(self.name, "out=", tensors)
         if out.is_cuda and _is_plain(tensors) and checks.is_writable_apart(out, arguments):
@@ -142,7 +167,7 @@ class Operator(ABC):
         with torch.autocast(out.device.type, enabled=False):
             return out.copy_(self.call(*arguments))
 
-    def call_in_place(self, *arguments: Any) -> Tensor:
+    def call_in_place(self, *arguments: Any) -> Any:
         """Write the result over the first argument. The op must be one whose kernels allow that."""
         self.output(*arguments)
         x: Tensor = arguments[0]
@@ -154,14 +179,16 @@ class Operator(ABC):
             return launch(self, self.autocast(arguments), x)
         return x.copy_(self.call(*arguments))
 
-    def bind(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], Tensor | None]:
-        """For the public function's arguments: those of the launch, and the tensor it writes."""
+    def bind(self, named: dict[str, Any]) -> Bound:
+        """The launch for the arguments of the function that has the op's name."""
         out = named.pop("out", None)
         arguments = tuple(named.values())
         if out is None:
-            return self.autocast(arguments) if isinstance(arguments[0], Tensor) else arguments, None
-        checks.out_tensor(self.name, out, *self.output(*arguments), arguments[0].device)
-        return arguments, out if checks.is_writable_apart(out, arguments) or out.is_meta else None
+            is_tensor = isinstance(arguments[0], Tensor)
+            return Bound(self, self.autocast(arguments) if is_tensor else arguments)
+        checks.out_tensor(self.name, out, self.output(*arguments), arguments[0].device)
+        is_written = checks.is_writable_apart(out, arguments) or out.is_meta
+        return Bound(self, arguments, out if is_written else None)
 
     def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """Cast as autocast does for PyTorch's matrix products."""
@@ -172,10 +199,11 @@ class Operator(ABC):
         return tuple(each.to(dtype) if _is_castable(each) else each for each in arguments)
 
     def _with_defaults(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        """The dispatcher drops trailing arguments that have their default values."""
-        return (*arguments, *(each.default_value for each in self._parameters[len(arguments) :]))
+        """The dispatcher drops trailing arguments that have their defaults, and makes lists."""
+        given = (tuple(each) if isinstance(each, list) else each for each in arguments)
+        return (*given, *(each.default_value for each in self._parameters[len(arguments) :]))
 
-    def _dispatch(self, arguments: Sequence[Any]) -> Tensor:
+    def _dispatch(self, arguments: Sequence[Any]) -> Any:
         for each, is_optional in zip(arguments, self._is_optional, strict=False):
             if isinstance(each, Tensor):
                 is_fit = each.layout == torch.strided and not each.is_nested
@@ -183,40 +211,39 @@ class Operator(ABC):
                 is_fit = is_optional if each is None else hasattr(each, "__torch_function__")
             if not is_fit:
                 self.output(*arguments)  # raises, in better words than the dispatcher's
-        result: Tensor = self.registered(*arguments)
-        return result
+        return self.registered(*arguments)
 
-    def _run_reference(self, arguments: Sequence[Any]) -> Tensor:
-        self.output(*arguments)
+    def _run_reference(self, arguments: Sequence[Any]) -> Any:
+        results = self.output(*arguments), *self.by_products(*arguments)
         with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
-            result = self.reference(*arguments)
-        # As on the GPU, the result is contiguous and no view, so callers may change it in place.
-        is_fresh = result._base is None and result.is_contiguous()
-        return result if is_fresh else result.clone(memory_format=torch.contiguous_format)
+            found = self.reference(*arguments)
+        if self.result_count == 1:
+            return results[0].holding(found)
+        return tuple(each and each.holding(x) for each, x in zip(results, found, strict=True))
 
-    def _fake(self, arguments: Sequence[Any]) -> Tensor:
-        shape, dtype = self.output(*arguments)
-        result: Tensor = arguments[0].new_empty(shape, dtype=dtype)
-        return result
+    def _fake(self, arguments: Sequence[Any]) -> Any:
+        x = arguments[0]
+        out = self.output(*arguments).empty(x)
+        rest = [each.empty(x) if each else x.new_empty(0) for each in self.by_products(*arguments)]
+        return (out, *rest) if rest else out
 
-    def _autocast_kernel(self, arguments: Sequence[Any]) -> Tensor:
+    def _autocast_kernel(self, arguments: Sequence[Any]) -> Any:
         cast = self.autocast(arguments)
         with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
             return self._dispatch(cast)
 
-    def _autograd_kernel(self, arguments: Sequence[Any]) -> Tensor:
+    def _autograd_kernel(self, arguments: Sequence[Any]) -> Any:
         """Differentiates at the current level of `torch.func` alone, as a C++ op does."""
         modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
-        def redispatch(arguments: Sequence[Any]) -> Tensor:
+        def redispatch(arguments: Sequence[Any]) -> Any:
             # An autograd function turns both modes off, but the outer levels need them.
             with (
                 torch.set_grad_enabled(modes[0]),
                 forward_ad._set_fwd_grad_enabled(modes[1]),
                 torch._C._AutoDispatchBelowAutograd(),
             ):
-                result: Tensor = self.registered(*arguments)
-            return result
+                return self.registered(*arguments)
 
         # No shortcut for calls without gradients: in a compiled graph nothing cheap tells a dual.
         with enable_single_level_autograd_function():
@@ -225,6 +252,14 @@ class Operator(ABC):
     def _vmap_kernel(self, _: object, dims: Sequence[int | None], *arguments: Any) -> Any:
         complete = self.autocast(self._with_defaults(arguments))  # vmap comes before autocast
         return self.vmap((*dims, *[None] * len(complete))[: self.tensor_count], *complete)
+
+
+def _filled(compute: Callable[[Sequence[Any]], Any], arguments: Sequence[Any]) -> Any:
+    """A registered op gives an empty tensor for a by-product that it does not make."""
+    found = compute(arguments)
+    if not isinstance(found, tuple):
+        return found
+    return tuple(arguments[0].new_empty(0) if each is None else each for each in found)
 
 
 def _is_watched() -> bool:

@@ -34,7 +34,7 @@ class _Known(NamedTuple):
 
 def repeat(
     operator: Operator, arguments: Sequence[Any], are_plain: Callable[[Sequence[Any]], bool]
-) -> Tensor | None:
+) -> Any:
     """Launch a call whose first argument is a CUDA tensor; None if another is not plain."""
     given = arguments[: operator.tensor_count]
     tensors = [each for each in given if each is not None]

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from cudakern import native
 from cudakern.ops import checks, recompute, trimul_checks
-from cudakern.ops.launch import View, allows_tf32
+from cudakern.ops.launch import View, allows_tf32, core_problem
+from cudakern.ops.layout import Result
 from cudakern.ops.matmul import linear, matmul
-from cudakern.ops.operator import Operator
+from cudakern.ops.operator import Bound, Operator
 from cudakern.ops.trimul_cost import estimate
 from cudakern.reference import trimul as reference
 from cudakern.reference.trimul import Weights
@@ -156,14 +157,14 @@ class _Trimul(Operator):
     family = FAMILY
     switches = staticmethod(allows_tf32)
 
-    def bind(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], Tensor | None]:
+    def bind(self, named: dict[str, Any]) -> Bound:
         tensors = [named.get(name) for name in ("x", "mask", *Weights._fields)]
         names = ("x", "direction", "eps", "precision", "gate", "residual", "inplace")
         arguments = (*tensors, *_options(*(named[name] for name in names)))
         checks.typed_tensor("trimul", "x", named["x"], trimul_checks.DTYPES)
-        return self.autocast(arguments), named["x"] if named["inplace"] else None
+        return Bound(self, self.autocast(arguments), named["x"] if named["inplace"] else None)
 
-    def output(self, *arguments: Any) -> tuple[tuple[int, ...], torch.dtype]:
+    def output(self, *arguments: Any) -> Result:
         call = _Call.of(arguments)
         trimul_checks.options(call.direction, call.eps, call.gate)
         if call.precision not in (None, "ieee", "tf32", *_NARROW):
@@ -172,7 +173,7 @@ class _Trimul(Operator):
                 '"ieee", "tf32", "bfloat16" or "float16"'
             )
         trimul_checks.tensors(call.x, call.mask, call.weights, call.gate)
-        return tuple(call.x.shape), call.result_dtype
+        return Result(tuple(call.x.shape), call.result_dtype)
 
     def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """No tensor is cast: the kernels read any float type, and round as they go."""
@@ -200,8 +201,7 @@ class _Trimul(Operator):
             "residual": call.residual,
             "frugal": call.frugal,
         }
-        inputs = [None if view is None else view.for_core() for view in arguments[:_TENSORS]]
-        return native.core.Problem([*inputs, out.for_core(written=True)], options)
+        return core_problem(arguments[:_TENSORS], (out,), options)
 
     def save(
         self, needed: Sequence[bool], *arguments: Any
@@ -223,7 +223,7 @@ class _Trimul(Operator):
         def item(take: Callable[[Tensor], Tensor]) -> list[Any]:
             return [take(batched[i]) if i in batched else each for i, each in enumerate(arguments)]
 
-        shape, dtype = self.output(*item(checks.one_item))
+        shape, dtype, _ = self.output(*item(checks.one_item))
         if max(batched) > 1:  # each item has weights of its own
             results = [self.call(*item(itemgetter(index))) for index in range(size)]
             empty = arguments[0].new_empty((0, *shape), dtype=dtype)

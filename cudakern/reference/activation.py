@@ -1,0 +1,38 @@
+"""The activations that an op may end in."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# In the order of the enum in csrc/core/activation.hpp.
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "hardswish": F.hardswish,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+}
+
+
+def slope(activation: str | None, x: Tensor) -> Tensor:
+    """The derivative at `x`, with PyTorch's choice at the corners."""
+    if activation in ("silu", "sigmoid"):
+        gate = torch.sigmoid(x)
+        return gate * (1 - gate) if activation == "sigmoid" else gate * (1 + x * (1 - gate))
+    ones, aten = torch.ones_like(x), torch.ops.aten
+    found: Tensor = ones
+    if activation == "relu":
+        found = aten.threshold_backward(ones, x, 0)
+    elif activation == "relu6":
+        found = aten.hardtanh_backward(ones, x, 0, 6)
+    elif activation == "hardswish":
+        found = aten.hardswish_backward(ones, x)
+    elif activation:
+        found = aten.gelu_backward(ones, x, approximate="none" if activation == "gelu" else "tanh")
+    return found
