@@ -1,0 +1,72 @@
+"""Running error analysis: exact values, with how far rounding may take a kernel from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Bounded:
+    value: Tensor
+    error: Tensor
+    eps: float
+    """Of the arithmetic. Tensor cores truncate, so an addition may lose all of it."""
+
+    @classmethod
+    def exactly(cls, tensor, dtype):
+        """An input to a kernel for `dtype`."""
+        value = tensor.detach().double()
+        eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+        return cls(value, torch.zeros_like(value), eps)
+
+    @property
+    def largest(self):
+        return self.value.abs() + self.error
+
+    def widened(self, error):
+        return replace(self, error=self.error + error)
+
+    def rounded(self, dtype):
+        limits = torch.finfo(dtype)
+        return self.widened(limits.eps / 2 * (self.largest + limits.tiny))
+
+    def scaled(self, factor):
+        error = abs(factor) * (self.error + 2 * self.eps * self.largest)
+        return Bounded(self.value * factor, error, self.eps)
+
+    # Each step is allowed a few roundings, so that a kernel may arrange a formula as it likes.
+    def __add__(self, other):
+        error = self.error + other.error + 2 * self.eps * (self.largest + other.largest)
+        return Bounded(self.value + other.value, error, self.eps)
+
+    def __sub__(self, other):
+        return self + replace(other, value=-other.value)
+
+    def __mul__(self, other):
+        error = self.error * other.largest + self.value.abs() * other.error
+        error = error + 2 * self.eps * self.largest * other.largest
+        return Bounded(self.value * other.value, error, self.eps)
+
+    def rsqrt(self, offset):
+        """`1 / sqrt(self + offset)`, for a value that cannot be negative."""
+        value = (self.value + offset).rsqrt()
+        most = ((self.value - self.error).clamp_min(0) + offset).rsqrt()
+        return Bounded(value, most * (1 + 4 * self.eps) - value, self.eps)
+
+    def sum(self, dims):
+        count = self.value.numel() // max(self.value.sum(dims).numel(), 1)
+        error = self.error + count * self.eps * self.largest
+        return Bounded(self.value.sum(dims, True), error.sum(dims, True), self.eps)
+
+
+def product(multiply, a, b, terms, unit=0.0):
+    """A bilinear function that adds up to `terms` products, of operands good to `unit`.
+
+    `b` is exact.
+    """
+    share = (terms + 1) * a.eps + unit * (2 + unit)
+    error = multiply(a.error + share * a.largest, b.value.abs())
+    return Bounded(multiply(a.value, b.value), error, a.eps)
