@@ -49,6 +49,10 @@ class Case:
     """From inputs to the call of a public function, if `ours` is not that function itself."""
     sample: Callable[..., Samples] | None = None
     """From inputs to results. Without it, the peer is eager PyTorch, and in float64 is exact."""
+    measure: Callable[["Case"], dict[str, Any]] | None = None
+    """Makes its row, in a suite with no method of its own. Without it, that is device time."""
+    is_one_call: bool = True
+    """False for a whole model, which `explain` cannot follow."""
 
     @property
     def flops(self) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cudakern.bench.case import Case, Stage
+from cudakern.bench.suite import texts
 from cudakern.ops.matmul import linear, matmul
 
 SHAPE_GRAMMAR = "MxNxK[,nt|nn|tn|tt][,bf16|fp16|fp32|fp64][,bias][,grad]"
@@ -52,7 +53,7 @@ def case(text: str) -> Case:
 
 
 def _cases(text: str, suffixes: str = "") -> list[Case]:
-    return [case(shape + suffix) for suffix in suffixes.split(" ") for shape in text.split()]
+    return [case(each) for each in texts("", text, suffixes)]
 
 
 _SHAPES = """

@@ -17,7 +17,15 @@ _FORMATS = {
     "us": ".1f",
     "peer_us": ".1f",
     "ratio": ".3f",
+    "cudnn_fused_ratio": ".3f",
+    "compiled_ratio": ".3f",
+    "loop_us": ".1f",
+    "loop_peer_us": ".1f",
+    "loop_ratio": ".3f",
+    "loop_compiled_ratio": ".3f",
     "floor_us": ".1f",
+    "copy_gb_per_s": ".0f",
+    "share_of_copy": ".3f",
     "host_us": ".1f",
     "memory": ".2f",
     "peer_memory": ".2f",
@@ -52,8 +60,8 @@ def provenance() -> Row:
 
 
 def table(rows: Sequence[Row]) -> str:
-    columns = [name for name in _FORMATS if name in rows[0]]
-    lines = [columns, *([_cell(name, row[name]) for name in columns] for row in rows)]
+    columns = [name for name in _FORMATS if any(name in row for row in rows)]
+    lines = [columns, *([_cell(name, row.get(name)) for name in columns] for row in rows)]
     layout = "  ".join(
         f"{{:{'>' if _FORMATS[name] else '<'}{max(len(line[i]) for line in lines)}}}"
         for i, name in enumerate(columns)

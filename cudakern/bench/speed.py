@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from cudakern.bench import timing
@@ -19,15 +19,18 @@ _BANDWIDTH_SHARE = 0.9
 _FLOPS_PER_SM = {90: 6.0e12, 80: 2.6e12}
 
 
-def device_row(case: Case) -> Row:
-    sets = timing.rotating_inputs(case)
-    times = timing.device_times([case.ours, case.peer, case.peer], sets)
-    return _row(case, sets[0], times)
+def device_row(
+    case: Case, rounds: int = 21, rivals: Mapping[str, timing.Contender] | None = None
+) -> Row:
+    """`rivals` run in the same race, and are only reported."""
+    sets, rivals = timing.rotating_inputs(case), rivals or {}
+    times = timing.device_times([case.ours, case.peer, case.peer, *rivals.values()], sets, rounds)
+    return timed_row(case, sets[0], times) | rival_columns(rivals, times)
 
 
 def loop_row(case: Case) -> Row:
     inputs = case.make_inputs("cuda")
-    return _row(case, inputs, timing.loop_times([case.ours, case.peer, case.peer], inputs))
+    return timed_row(case, inputs, timing.loop_times([case.ours, case.peer, case.peer], inputs))
 
 
 def loop_and_host_row(case: Case) -> Row:
@@ -35,12 +38,15 @@ def loop_and_host_row(case: Case) -> Row:
 
 
 def summary(rows: Sequence[Row]) -> Row:
-    ratios = [row["ratio"] for row in rows]
     return {
-        "geometric_mean": statistics.geometric_mean(ratios),
-        "lowest_ratio": min(ratios),
+        "geometric_mean": geometric_mean(rows),
+        "lowest_ratio": min(row["ratio"] for row in rows),
         "largest_noise": max(row["noise"] for row in rows),
     }
+
+
+def geometric_mean(rows: Iterable[Row], column: str = "ratio") -> float:
+    return statistics.geometric_mean(row[column] for row in rows)
 
 
 def verdict(case: Case, inputs: Inputs) -> Row:
@@ -63,15 +69,26 @@ def floor(case: Case, device: devices.Device) -> float | None:
     return 1e6 * sum(max(moved / bandwidth, flops / ceiling) for flops, moved in case.stages)
 
 
-def _row(case: Case, inputs: Inputs, times: Sequence[float]) -> Row:
-    ours, *peer_twice = times
+def race_columns(times: Sequence[float]) -> Row:
+    """From a race that starts with us and the peer twice."""
+    ours, *peer_twice = times[:3]
     peer = statistics.mean(peer_twice)
+    noise = abs(math.log(peer_twice[0] / peer_twice[1]))
+    return {"us": ours, "peer_us": peer, "ratio": peer / ours, "noise": noise}
+
+
+def rival_columns(names: Iterable[str], times: Sequence[float]) -> Row:
+    """For the rest of that race."""
+    columns: Row = {}
+    for name, time in zip(names, times[3:], strict=True):
+        columns |= {f"{name}_us": time, f"{name}_ratio": time / times[0]}
+    return columns
+
+
+def timed_row(case: Case, inputs: Inputs, times: Sequence[float]) -> Row:
     return {
         "case": case.label,
-        "us": ours,
-        "peer_us": peer,
-        "ratio": peer / ours,
-        "noise": abs(math.log(peer_twice[0] / peer_twice[1])),
+        **race_columns(times),
         "floor_us": floor(case, devices.present(inputs[0].device.index)),
         **verdict(case, inputs),
     }

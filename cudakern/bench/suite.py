@@ -14,7 +14,8 @@ from cudakern.bench.speed import Row
 class Suite:
     about: str
     cases: Sequence[Case]
-    measure: Callable[[Case], Row] = speed.device_row
+    measure: Callable[[Case], Row] | None = None
+    """None leaves it to each case."""
     summarise: Callable[[Sequence[Row]], Row] = speed.summary
     plotted: str = "ratio"
     """The column that `--plot` draws."""
@@ -26,6 +27,11 @@ class Suite:
     def row(self, case: Case) -> Row:
         try:
             with case.switches("cuda"):
-                return self.measure(case)
+                return (self.measure or case.measure or speed.device_row)(case)
         finally:
             torch.cuda.empty_cache()  # a graph's private pool serves no later case
+
+
+def texts(prefix: str, shapes: str, suffixes: str = "") -> list[str]:
+    """Each shape with each suffix. Both are parted by spaces, and a suffix may be empty."""
+    return [prefix + shape + suffix for suffix in suffixes.split(" ") for shape in shapes.split()]

@@ -5,6 +5,10 @@ from collections.abc import Sequence
 
 from cudakern.bench import gemm, selection, speed
 from cudakern.bench.case import Case
+from cudakern.bench.conv import batch_norm, max_pool
+from cudakern.bench.conv import cases as conv_cases
+from cudakern.bench.conv import shape as conv_shape
+from cudakern.bench.conv import suites as conv
 from cudakern.bench.suite import Suite
 from cudakern.bench.trimul import cases as trimul_cases
 from cudakern.bench.trimul import shape as trimul_shape
@@ -24,11 +28,24 @@ SUITES = {
         plotted="auto_over_best",
     ),
     **trimul.SUITES,
+    **conv.SUITES,
 }
-GRAMMARS = (gemm.SHAPE_GRAMMAR, trimul_shape.GRAMMAR)
+GRAMMARS = (
+    gemm.SHAPE_GRAMMAR,
+    trimul_shape.GRAMMAR,
+    conv_shape.GRAMMAR,
+    batch_norm.GRAMMAR,
+    max_pool.GRAMMAR,
+)
+_PARSERS = {
+    trimul_shape.PREFIX: trimul_cases.case,
+    conv_shape.PREFIX: conv_cases.case,
+    batch_norm.PREFIX: batch_norm.case,
+    max_pool.PREFIX: max_pool.case,
+}
 
-DEMO = {"matmul": gemm.DEMO, "trimul": trimul.DEMO}
-DEMO_ON_CPU = [*gemm.DEMO_ON_CPU, *trimul.DEMO_ON_CPU]
+DEMO = {"matmul": gemm.DEMO, "trimul": trimul.DEMO, **conv.DEMO}
+DEMO_ON_CPU = [*gemm.DEMO_ON_CPU, *trimul.DEMO_ON_CPU, *conv.DEMO_ON_CPU]
 
 
 def suite_for(words: Sequence[str]) -> Suite:
@@ -37,8 +54,9 @@ def suite_for(words: Sequence[str]) -> Suite:
         return SUITES[words[0]]
     cases: list[Case] = []
     for word in words:
-        if word.lower().startswith(trimul_shape.PREFIX):
-            cases.append(trimul_cases.case(word))
+        prefix = word.lower()[: word.find(":") + 1]
+        if prefix in _PARSERS:
+            cases.append(_PARSERS[prefix](word))
         elif word[:1].isalpha() or "*" in word:
             cases += [case for suite in suites_named([word]).values() for case in suite.cases]
         else:

@@ -13,9 +13,12 @@ from cudakern.bench.case import Case, Inputs
 
 Contender = Callable[..., object]
 
+FEW_ROUNDS = 9
+"""For families with many rows."""
+
 _MOST_SETS = 512
 _REPLAY_MICROSECONDS = 1500
-_LOOP_CALLS = range(8, 201)
+_MOST_LOOP_CALLS = 200
 _LAP_MICROSECONDS = 20_000
 _RACE_MICROSECONDS = 500_000
 _FEWEST_ROUNDS = 6
@@ -60,7 +63,9 @@ def device_times(
     ]
 
 
-def loop_times(contenders: Sequence[Contender], inputs: Inputs, rounds: int = 21) -> list[float]:
+def loop_times(
+    contenders: Sequence[Contender], inputs: Inputs, rounds: int = 21, fewest_calls: int = 8
+) -> list[float]:
     """Each contender's median microseconds a call in an eager loop, so host time counts.
 
     Slow contenders make fewer calls a lap, and fewer rounds.
@@ -69,7 +74,7 @@ def loop_times(contenders: Sequence[Contender], inputs: Inputs, rounds: int = 21
         contender(*inputs)
     trials = [_loop(contender, inputs, 2)[1] for contender in contenders]
     calls = [
-        min(max(round(_LAP_MICROSECONDS / trial), _LOOP_CALLS[0]), _LOOP_CALLS[-1])
+        min(max(round(_LAP_MICROSECONDS / trial), fewest_calls), _MOST_LOOP_CALLS)
         for trial in trials
     ]
     one_round = sum(count * trial for count, trial in zip(calls, trials, strict=True))

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -45,23 +46,32 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _run_suite(suite: Suite, json_path: Path | None, plot_path: Path | None) -> int:
-    """A case that fails costs the suite its summary and files, but not its other rows."""
+    """A case that fails costs the suite its summary and files, but not its other rows.
+
+    Until all have run, the rows are kept in NAME.partial.json, which outlasts a crash too.
+    """
+    rows, versions, start = [], packages.versions(suite.packages), time.perf_counter()
     torch.manual_seed(0)
-    rows = []
+    partial_path = json_path and json_path.with_suffix(".partial.json")
     for case in tqdm(suite.cases, unit="case", leave=False, disable=None):
         try:
             rows.append(suite.row(case))
         except Exception as error:  # a peer may raise anything
             tqdm.write(f"error: {case.label}: {type(error).__name__}: {error}", file=sys.stderr)
+        else:
+            if partial_path:
+                report.write_json(partial_path, suite.about, rows, {}, versions)
     title = f"{torch.cuda.get_device_name()}: {suite.about}"
-    print(title, report.table(rows) if rows else "no case ran", sep="\n", flush=True)
+    table = report.table(rows) if rows else "no case ran"
+    print(f"{title} ({time.perf_counter() - start:.1f} s)", table, sep="\n", flush=True)
     if len(rows) < len(suite.cases):
         return _INCOMPLETE
 
     summary = suite.summarise(rows)
     print(", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in summary.items()))
-    if json_path:
-        report.write_json(json_path, suite.about, rows, summary, packages.versions(suite.packages))
+    if json_path and partial_path:
+        report.write_json(json_path, suite.about, rows, summary, versions)
+        partial_path.unlink(missing_ok=True)
     if plot_path:
         report.write_plot(plot_path, title, rows, suite.plotted)
     return 0 if all(row.get("accurate", True) for row in rows) else _INACCURATE

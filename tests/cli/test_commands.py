@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 import sys
 
 import pytest
@@ -42,7 +43,7 @@ def test_the_demo_without_a_gpu(no_gpu, capsys):
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out
     assert "No CUDA GPU" in printed and "An H100 would choose" in printed
-    assert printed.count("matmul_wgmma_sm90") == len(gemm.DEMO)
+    assert len(re.findall(r"^\d.* matmul_wgmma_sm90", printed, re.MULTILINE)) == len(gemm.DEMO)
     assert printed.count(" trimul_") == len(DEMO["trimul"])
 
 
@@ -61,7 +62,7 @@ def test_the_demo_without_a_gpu(no_gpu, capsys):
         ("tune trimul:64,fp16,tf32", "is not a shape"),
         ("tune trimul:64,sideways", "is not a shape"),
         ("bench trimul:64,hidden,cueq", "cuEquivariance has no hidden gate"),
-        ("bench conv* --each .", "no suite is named 'conv*'"),
+        ("bench fft* --each .", "no suite is named 'fft*'"),
         ("bench trimul --each no/such", "cannot write no/such/trimul.json"),
         ("bench trimul --each . --json rows.json", "takes no --json"),
         ("bench --json no/such/folder.json", "cannot write no/such/folder.json"),
@@ -171,7 +172,9 @@ def test_table_and_plot(tmp_path):
 @pytest.mark.gpu
 def test_the_demo(capsys):
     assert main(["demo"]) == 0
-    assert capsys.readouterr().out.count(" yes ") == sum(map(len, DEMO.values()))
+    assert capsys.readouterr().out.count(" yes ") == sum(
+        len(cases) for op, cases in DEMO.items() if op in native.build().digests
+    )
 
 
 @pytest.mark.gpu

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from cudakern.bench import memory, speed
 from cudakern.bench.case import Case
 from cudakern.bench.speed import Row
-from cudakern.bench.suite import Suite
+from cudakern.bench.suite import Suite, texts
 from cudakern.bench.trimul import cases, layer, leaderboard
 from cudakern.bench.trimul.shape import PREFIX, Shape
 
 
 def _texts(shapes: str, suffixes: str = "") -> list[str]:
-    return [PREFIX + shape + suffix for suffix in suffixes.split(" ") for shape in shapes.split()]
+    return texts(PREFIX, shapes, suffixes)
 
 
 def _cases(shapes: str, suffixes: str = "") -> list[Case]:

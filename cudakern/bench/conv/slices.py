@@ -1,0 +1,30 @@
+"""The parts of a result that are checked, where float64 on the whole of it would be slow."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CHANNELS = 16
+
+
+def items(x: Tensor) -> Tensor:
+    """Indices into the batch: the first, middle and last item, or of a few large ones the last."""
+    return _spread(x.shape[0], 3 if x.shape[0] > 8 else 1, x.device)
+
+
+def channels(count: int, device: torch.device) -> Tensor:
+    """Indices of channels, for a result that depends on the whole batch."""
+    return _spread(count, _CHANNELS, device)
+
+
+def widened(tensor: Tensor | None, dim: int = 0, indices: Tensor | None = None) -> Any:
+    """These slices of a tensor, or all of it, as a contiguous copy in float64. None stays None."""
+    if tensor is None:
+        return None
+    part = tensor if indices is None else tensor.index_select(dim, indices)
+    return part.to(torch.float64, memory_format=torch.contiguous_format)
+
+
+def _spread(size: int, count: int, device: torch.device) -> Tensor:
+    return torch.linspace(size - 1, 0, min(count, size), device=device).round().long()

@@ -1,0 +1,158 @@
+"""The suites of convolutions, norms and pools. In each, the ratio is the peer's time over ours."""
+
+from collections.abc import Sequence
+
+from cudakern.bench import bandwidth, speed
+from cudakern.bench.case import Case
+from cudakern.bench.conv import batch_norm, cases, max_pool, shape
+from cudakern.bench.speed import Row, geometric_mean
+from cudakern.bench.suite import Suite, texts
+
+
+def _convs(shapes: str, suffixes: str = "") -> list[Case]:
+    return [cases.case(text) for text in texts(shape.PREFIX, shapes, suffixes)]
+
+
+def _norms(shapes: str, suffixes: str = "") -> list[Case]:
+    return [batch_norm.case(text) for text in texts(batch_norm.PREFIX, shapes, suffixes)]
+
+
+def _pools(shapes: str, suffixes: str = "") -> list[Case]:
+    return [max_pool.case(text) for text in texts(max_pool.PREFIX, shapes, suffixes)]
+
+
+def _by_gradient(rows: Sequence[Row]) -> Row:
+    return {
+        f"geometric_mean_{name}": geometric_mean(row for row in rows if name in row["case"])
+        for name in ("dgrad", "wgrad")
+    } | speed.summary(rows)
+
+
+def _with_stem(rows: Sequence[Row]) -> Row:
+    return {"stem_ratio": rows[0]["ratio"]} | speed.summary(rows)
+
+
+def _with_cudnns_fusion(rows: Sequence[Row]) -> Row:
+    if not all("cudnn_fused_ratio" in row for row in rows):
+        return speed.summary(rows)
+    fused = geometric_mean(rows, "cudnn_fused_ratio")
+    return speed.summary(rows) | {"geometric_mean_against_cudnn_fused": fused}
+
+
+def _with_decoder(rows: Sequence[Row]) -> Row:
+    return {"geometric_mean_u_net": geometric_mean(rows[:4])} | speed.summary(rows)
+
+
+# Seven layers of ResNet-50, one of Stable Diffusion's U-Net and one of its decoder.
+_DENSE = """
+    128x56x56,64,3 128x56x56,64/256,1 128x28x28,128,3 128x56x56,128,3,s2 128x14x14,256,3
+    128x7x7,512,3 128x14x14,1024/256,1 2x64x64,640,3 1x256x256,256,3
+"""
+# ResNet's, MobileNet's, ConvNeXt's and ViT's first layers.
+_STEMS = """
+    128x224x224,3/64,7,s2 128x224x224,3/32,3,s2 128x224x224,3/96,4,s4 128x224x224,3/768,16,s16
+    128x224x224,3/64,7,s2,wgrad
+"""
+_DEPTHWISE = "128x56x56,96,7,dw 128x14x14,384,7,dw 128x56x56,144,3,dw"
+# MobileNetV2's, two of EfficientNet's, and a Conformer's.
+_MORE_DEPTHWISE = """
+    128x112x112,96,3,s2,dw 128x112x112,96,3,s2,dw,dgrad 128x28x28,240,5,dw 128x14x14,672,5,s2,dw
+    32x1000,512,31,dw
+"""
+_NNU_NET = "2x128x128x128,32,3 2x64x64x64,64,3 2x32x32x32,128,3"
+# Whisper large's second layer, and one in HiFi-GAN's second stage.
+_AUDIO = "8x3000,1280,3,s2 8x32768,128,7,d3"
+_RESNEXT = """
+    128x56x56,128,3 128x56x56,256,3,s2 128x28x28,256,3 128x28x28,512,3,s2 128x14x14,512,3
+    128x14x14,1024,3,s2 128x7x7,1024,3
+"""
+# A U-Net's decoder on images of 256 x 256, and then a layer of pix2pix's.
+_DECODERS = """
+    16x16x16,1024/512,2,s2 16x32x32,512/256,2,s2 16x64x64,256/128,2,s2 16x128x128,128/64,2,s2
+    16x32x32,512/128,4,s2,p1
+"""
+# No shipped table may hold these, and the cost model is not fitted to them.
+_UNSEEN = " ".join(
+    [
+        "96x28x28,32/192,1 96x14x14,576/96,1,fp16 96x14x14,576,3,dw,fp16",  # MobileNetV2
+        "48x28x28,256,7,dw 48x28x28,256/512,2,s2 48x384x384,3/128,4,s4",  # ConvNeXt-B
+        "2x96x96,320,3,fp16 2x16x16,2560/1280,3,fp16 1x512x512,128,3,fp16",  # Stable Diffusion
+        "16x640x640,3/48,6,s2,p2,fp16 16x160x160,96/192,3,s2,fp16 16x40x40,192,3,fp16",  # YOLOv5m
+        "1x56x56,64,3 4x7x7,512,3",  # ResNet-50 at small batches
+        "8x65x65,512,3,d4 32x17x17,160,1x7",  # DeepLabV3 and Inception v3
+        "24x28x28,128,3,tf32 24x38x38,512,3,nchw",  # ResNet-50 in TF32, and SSD's VGG
+        "16x80x80,96,3,fp16,dgrad 4x32x32,1280/640,3,wgrad",
+        "4x15999,512,3,s2,p0 2x40x56x40,96,3,fp16",  # wav2vec 2.0, and a 3-D U-Net
+    ]
+)
+# ResNet-50's tensors, each with what follows its norm there.
+_NORMS = """
+    128x112x112,64,relu 128x56x56,64,relu 128x56x56,256,residual,relu 128x28x28,512
+    128x14x14,1024,residual,relu 128x7x7,512,relu
+"""
+_NCHW_NORMS = "128x56x56,256,residual,relu,nchw 128x14x14,256,relu,nchw"
+
+SUITES = {
+    "conv": Suite("dense layers against cuDNN, device time", _convs(_DENSE)),
+    "conv-backward": Suite(
+        "their data and weight gradients against cuDNN, device time",
+        _convs(_DENSE, ",dgrad ,wgrad"),
+        summarise=_by_gradient,
+    ),
+    "conv-stem": Suite(
+        "stems and patch embeddings against cuDNN, device time",
+        _convs(_STEMS),
+        summarise=_with_stem,
+    ),
+    "conv-depthwise": Suite("depthwise layers against cuDNN, device time", _convs(_DEPTHWISE)),
+    "conv-depthwise-more": Suite(
+        "their gradients, and strided, 5x5 and 1-D ones, against PyTorch, device time",
+        _convs(_DEPTHWISE, ",dgrad ,wgrad") + _convs(_MORE_DEPTHWISE),
+    ),
+    "conv-bias-relu": Suite(
+        "dense layers with a bias and ReLU against eager PyTorch, device time",
+        _convs(_DENSE, ",bias,relu"),
+        summarise=_with_cudnns_fusion,
+    ),
+    "conv-batch-norm": Suite(
+        "dense layers with a training batch norm and ReLU against eager PyTorch, device time",
+        _convs(_DENSE, ",bn,relu"),
+    ),
+    "conv-3d": Suite("nnU-Net's layers against cuDNN, device time", _convs(_NNU_NET)),
+    "conv-1d": Suite("audio layers, as [N, C, L], against cuDNN, device time", _convs(_AUDIO)),
+    "conv-grouped": Suite(
+        "ResNeXt-50 32x4d's grouped layers against cuDNN, device time", _convs(_RESNEXT, ",g32")
+    ),
+    "conv-transposed": Suite(
+        "decoders' transposed layers against cuDNN, device time",
+        _convs(_DECODERS, ",transposed"),
+        summarise=_with_decoder,
+    ),
+    "conv-unseen": Suite(
+        "layers that no shipped table holds against cuDNN, device time", _convs(_UNSEEN)
+    ),
+    "batch-norm": Suite(
+        "ResNet-50's norms against a copy's bandwidth and eager PyTorch, device time",
+        _norms(_NORMS, " ,train ,backward ,train,backward")
+        + _norms(_NCHW_NORMS, " ,train ,train,backward"),
+        summarise=bandwidth.summary,
+        plotted="share_of_copy",
+    ),
+    "max-pool": Suite(
+        "ResNet-50's pool against a copy's bandwidth and eager PyTorch, device time",
+        _pools("128x112x112,64,3,s2,p1 128x112x112,64,3,s2,p1,nchw", " ,train ,backward"),
+        summarise=bandwidth.summary,
+        plotted="share_of_copy",
+    ),
+}
+
+DEMO = {
+    "conv": _convs("32x28x28,128,3,bias,relu 32x224x224,3/64,7,s2,bn,relu 32x56x56,96,7,dw,fp16"),
+    "batch_norm": _norms("32x56x56,256,train,residual,relu"),
+    "max_pool": _pools("32x112x112,64,3,s2,p1"),
+}
+DEMO_ON_CPU = [
+    *_convs("2x12x12,16/32,3,bias,relu 4x17x17,3/16,7,s2,bn,relu 2x10x10,24,3,dw,wgrad"),
+    *_norms("4x8x8,16,train,residual,relu"),
+    *_pools("2x16x16,16,3,s2,p1"),
+]
