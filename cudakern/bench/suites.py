@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from cudakern.bench import gemm, selection, speed
 from cudakern.bench.case import Case
+from cudakern.bench.cnn import cases as cnn_cases
+from cudakern.bench.cnn import suites as cnn
 from cudakern.bench.conv import batch_norm, max_pool
 from cudakern.bench.conv import cases as conv_cases
 from cudakern.bench.conv import shape as conv_shape
@@ -29,6 +31,7 @@ SUITES = {
     ),
     **trimul.SUITES,
     **conv.SUITES,
+    **cnn.SUITES,
 }
 GRAMMARS = (
     gemm.SHAPE_GRAMMAR,
@@ -36,6 +39,7 @@ GRAMMARS = (
     conv_shape.GRAMMAR,
     batch_norm.GRAMMAR,
     max_pool.GRAMMAR,
+    cnn_cases.GRAMMAR,
 )
 _PARSERS = {
     trimul_shape.PREFIX: trimul_cases.case,
@@ -57,6 +61,8 @@ def suite_for(words: Sequence[str]) -> Suite:
         prefix = word.lower()[: word.find(":") + 1]
         if prefix in _PARSERS:
             cases.append(_PARSERS[prefix](word))
+        elif prefix == cnn_cases.PREFIX:
+            cases += cnn_cases.cases(word)
         elif word[:1].isalpha() or "*" in word:
             cases += [case for suite in suites_named([word]).values() for case in suite.cases]
         else:

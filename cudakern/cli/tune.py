@@ -13,7 +13,7 @@ from cudakern.ops.explain import query_of_call
 from cudakern.selection import cache, settings, shipped
 from cudakern.selection.choice import Choice
 from cudakern.selection.query import Key
-from cudakern.selection.selector import select
+from cudakern.selection.selector import forget, select
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,10 +37,10 @@ def run(options: argparse.Namespace) -> int:
     winners: dict[Key, Choice] = {}
     with empty_cache() if options.ship else contextlib.nullcontext(), settings.tuning("full"):
         for case in tqdm(cases, unit="case"):
-            found = _tune(case)
+            found = _tune(case) if case.is_one_call else _tune_model(case)
             winners |= found
             choices = "; ".join(map(str, found.values())) or "such calls are never measured"
-            tqdm.write(f"{case.label}: {choices}")
+            tqdm.write(f"{case.label}: {choices if case.is_one_call else f'{len(found)} problems'}")
     if options.ship:
         print(*(f"wrote {path}" for path in shipped.rewrite(winners)), sep="\n")
     elif all(cache.path_of(key).is_file() for key in winners):
@@ -48,6 +48,19 @@ def run(options: argparse.Namespace) -> int:
     else:
         raise OSError(f"cannot write to {cache.folder()}; set CUDAKERN_CACHE_DIR to another folder")
     return 0
+
+
+def _tune_model(case: Case) -> dict[Key, Choice]:
+    """The winner for each problem that a step meets, in its backward pass too."""
+    inputs = case.make_inputs("cuda")
+    forget()  # so the choices in memory afterwards are this step's
+    with case.switches("cuda"):
+        case.ours(*inputs)
+    return {
+        key: entry.choice
+        for key, entry in cache.memory.items()
+        if isinstance(key, Key) and entry.mode == "full"
+    }
 
 
 def _tune(case: Case) -> dict[Key, Choice]:

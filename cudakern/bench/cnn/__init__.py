@@ -1,0 +1,1 @@
+"""Whole convolutional networks, before and after `accelerate`."""

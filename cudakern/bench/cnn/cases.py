@@ -1,0 +1,140 @@
+"""A model's cases: bf16 inference, or a forward and backward pass under bf16 autocast."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cudakern.bench import accuracy, cudnn, speed, timing
+from cudakern.bench.case import Case, Inputs, Samples
+from cudakern.bench.cnn import models
+from cudakern.bench.conv.words import Words
+from cudakern.bench.speed import Row
+from cudakern.nn.convert import accelerate
+
+PREFIX = "cnn:"
+GRAMMAR = (
+    f"{PREFIX}{'|'.join(models.LIBRARIES)}/MODEL[,bBATCH][,rRESOLUTION][,nhwc|nchw][,infer|train]"
+    "[,compile]"
+)
+
+_LAYOUTS = {"nhwc": torch.channels_last, "nchw": torch.contiguous_format}
+_MODES = ("infer", "train")
+_CHECKED_IMAGES = 8
+_ROUNDS, _CALLS_A_LAP = 3, 4  # a step takes milliseconds, so a few are steady
+
+
+def cases(text: str) -> list[Case]:
+    """For text such as "cnn:timm/resnet50,b128,train". Without a layout or a mode, it has both.
+
+    The defaults are 64 images of 224 x 224. With "compile", `torch.compile` joins the race.
+    """
+    words = Words(text, GRAMMAR)
+    library, _, name = words.word().partition("/")
+    if library not in models.LIBRARIES or not name:
+        raise words.error("it must start with a library and one of its models")
+    (batch,), (size,) = words.option("batch", [64]), words.option("resolution", [224])
+    layouts, modes = words.one_of(_LAYOUTS), words.one_of(_MODES)
+    compiles = words.flag("compile")
+    words.finish()
+
+    found = []
+    for layout in [layouts] if layouts else _LAYOUTS:
+        for mode in [modes] if modes else _MODES:
+            label = f"{PREFIX}{library}/{name},b{batch},r{size},{layout},{mode}"
+            run = _Run(library, name, (batch, 3, size, size), _LAYOUTS[layout], mode == "train")
+            found.append(run.case(label + ",compile" * compiles, compiles))
+    return found
+
+
+class _Inputs(NamedTuple):
+    """The models are among them, so that they last only as long as their row."""
+
+    images: Tensor
+    labels: Tensor
+    accelerated: nn.Module
+    eager: nn.Module
+
+
+@dataclass(frozen=True)
+class _Run:
+    library: str
+    name: str
+    shape: tuple[int, ...]
+    layout: torch.memory_format
+    training: bool
+
+    def case(self, label: str, compiles: bool) -> Case:
+        return Case(
+            label,
+            lambda images, labels, accelerated, _: self._step(accelerated, images, labels),
+            lambda images, labels, _, eager: self._step(eager, images, labels),
+            self._make_inputs,
+            stages=(),
+            has_floor=False,
+            switches=lambda _: cudnn.at_its_best(),
+            packages=(self.library,),
+            sample=self._sample,
+            measure=partial(self._row, compiles),
+            is_one_call=False,
+        )
+
+    def _make_inputs(self, device: str) -> Inputs:
+        dtype = torch.float32 if self.training else torch.bfloat16
+        images = models.random_images(self.shape, device)
+        model = models.build(self.library, self.name, images[:_CHECKED_IMAGES]).train(self.training)
+        model.to(dtype=dtype, memory_format=self.layout)  # type: ignore[call-overload]
+        images = images.to(dtype, memory_format=self.layout)
+        labels = torch.randint(models.CLASSES, self.shape[:1], device=device)
+        return _Inputs(images, labels, accelerate(copy.deepcopy(model)), model)
+
+    def _step(self, model: nn.Module, images: Tensor, labels: Tensor, casts: bool = True) -> Any:
+        """The logits, or in training the parameters' gradients."""
+        if not self.training:
+            with torch.no_grad():
+                return models.logits(model, images)
+        with torch.enable_grad():
+            with torch.autocast(images.device.type, torch.bfloat16, enabled=casts):
+                loss = F.cross_entropy(models.logits(model, images), labels)
+            return torch.autograd.grad(loss, list(model.parameters()))
+
+    def _sample(self, *inputs: Any) -> Samples:
+        """The reference is in fp32 and NCHW, so that a model's rows share cuDNN's plans for it."""
+        images, labels, accelerated, eager = inputs
+        count = len(images) if self.training else _CHECKED_IMAGES
+        wide = copy.deepcopy(eager).to(dtype=torch.float32, memory_format=torch.contiguous_format)
+        with cudnn.as_reference():
+            exact = self._step(wide, images[:count].float().contiguous(), labels, casts=False)
+        found = *(self._step(each, images, labels) for each in (accelerated, eager)), exact
+        ours, peers, exact = (
+            torch.cat([grad.flatten() for grad in each]) if self.training else each[:count]
+            for each in found
+        )
+        return Samples(ours, peers, exact.double())
+
+    def _row(self, compiles: bool, case: Case) -> Row:
+        """One set of inputs is enough, since a model's own tensors clear the L2."""
+        inputs = _Inputs(*case.make_inputs("cuda"))
+        verdict = accuracy.check_case(case, inputs)  # this also tunes
+        rivals: dict[str, Callable[..., object]] = {}
+        if compiles:
+            compiled: Any = torch.compile(inputs.eager)
+            rivals["compiled"] = lambda images, labels, *_: self._step(compiled, images, labels)
+        contenders = [case.ours, case.peer, case.peer, *rivals.values()]
+        device = timing.device_times(contenders, [inputs], _ROUNDS)
+        loop = timing.loop_times(contenders, inputs, _ROUNDS, _CALLS_A_LAP)
+        in_loop = speed.race_columns(loop) | speed.rival_columns(rivals, loop)
+        return {
+            "case": case.label,
+            **speed.race_columns(device),
+            **speed.rival_columns(rivals, device),
+            **{f"loop_{name}": value for name, value in in_loop.items()},
+            **verdict,
+        }

@@ -1,0 +1,61 @@
+"""The suites of whole models. The peer is the same model in eager PyTorch."""
+
+from collections.abc import Sequence
+
+from cudakern.bench import speed
+from cudakern.bench.case import Case
+from cudakern.bench.cnn import cases
+from cudakern.bench.speed import Row
+from cudakern.bench.suite import Suite, texts
+
+
+def _cases(models: str) -> list[Case]:
+    return [case for text in texts(cases.PREFIX, models) for case in cases.cases(text)]
+
+
+def _inference_and_training(rows: Sequence[Row]) -> Row:
+    inference, training = rows
+    figures = {
+        "inference_against_eager": inference["ratio"],
+        "inference_against_compiled": inference.get("compiled_ratio"),
+        "training_loop_against_eager": training["loop_ratio"],
+        "training_loop_against_compiled": training.get("loop_compiled_ratio"),
+    }
+    noise = max(inference["noise"], training["loop_noise"])
+    return {name: x for name, x in figures.items() if x is not None} | {"largest_noise": noise}
+
+
+def _with_loop_time(rows: Sequence[Row]) -> Row:
+    return speed.summary(rows) | {
+        "geometric_mean_loop": speed.geometric_mean(rows, "loop_ratio"),
+        "lowest_loop_ratio": min(row["loop_ratio"] for row in rows),
+    }
+
+
+_RESNET = "torchvision/resnet50,b128,nhwc"
+# Those in a line have much the same layers, which are tuned once.
+_MODELS = """
+    torchvision/resnet50 timm/resnet50 transformers/resnet
+    torchvision/convnext_tiny timm/convnext_tiny transformers/convnext
+    torchvision/mobilenet_v3_large timm/mobilenetv3_large_100
+    transformers/mobilenet_v2
+    timm/tf_efficientnet_b0
+"""
+
+SUITES = {
+    "cnn-resnet50": Suite(
+        "ResNet-50's inference and training step against eager PyTorch, device and loop time",
+        _cases(_RESNET),
+        summarise=_inference_and_training,
+    ),
+    "cnn-resnet50-compile": Suite(
+        "the same, and against torch.compile, which takes minutes to compile",
+        _cases(f"{_RESNET},compile"),
+        summarise=_inference_and_training,
+    ),
+    "cnn-models": Suite(
+        "ResNets, ConvNeXts and MobileNets against eager PyTorch, device and loop time",
+        _cases(_MODELS),
+        summarise=_with_loop_time,
+    ),
+}
