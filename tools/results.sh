@@ -1,21 +1,21 @@
 #!/bin/sh
 # Rewrites docs/results/CARD/ on this GPU:
 #
-#     tools/results.sh CARD [matmul] [trimul] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
+#     tools/results.sh CARD [matmul] [trimul] [conv] [cnn] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
 #
-# Without a family it runs them all. The examples need transformers, and trimul cuEquivariance.
+# Without a family it runs them all. The examples need transformers, trimul cuEquivariance, and cnn
+# torchvision, timm and scikit-image. RESNET18_WEIGHTS may name a file, for a host with no network.
 set -eu
 folder=docs/results/${1:?"name the card's folder, as in: make results CARD=h200"}
 shift
 families=
-while [ "${1:-}" = matmul ] || [ "${1:-}" = trimul ]; do
-    families="$families $1"
-    shift
+while :; do
+    case ${1:--} in
+    matmul | trimul | conv | cnn) families="$families $1" && shift ;;
+    -*) break ;;
+    *) echo "no family is named '$1'; there are matmul, trimul, conv and cnn" >&2 && exit 2 ;;
+    esac
 done
-case ${1:--} in
--*) ;;
-*) echo "no family is named '$1'; there are matmul and trimul" >&2 && exit 2 ;;
-esac
 mkdir -p "$folder"
 python=${PYTHON:-python3}
 # An empty cache, so that the figures are those of a new install.
@@ -46,7 +46,20 @@ trimul() {
     step "$python" examples/esmfold2_pair_stack.py --json "$folder/esmfold2-pair-stack.json"
 }
 
-for family in ${families:-matmul trimul}; do
+conv() {
+    step "$python" -m cudakern bench 'conv*' batch-norm max-pool --each "$folder"
+    sanitize memcheck launch_conv > "$folder/conv-memcheck.txt"
+    sanitize racecheck launch_conv > "$folder/conv-racecheck.txt"
+}
+
+cnn() {
+    step "$python" -m cudakern bench 'cnn*' --each "$folder"
+    step "$python" examples/resnet18_labels.py --json "$folder/resnet18-labels.json" \
+        ${RESNET18_WEIGHTS:+--weights "$RESNET18_WEIGHTS"}
+    step "$python" examples/resnet18_training.py --json "$folder/resnet18-training.json"
+}
+
+for family in ${families:-matmul trimul conv cnn}; do
     "$family" "$@"
 done
 exit $status
