@@ -57,8 +57,12 @@ class Cudakern(_SingleLevelFunction):
 
 
 def is_needed(*tensors: Tensor | None) -> bool:
-    """Whether autograd will record an op on these."""
-    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors)
+    """Whether autograd will record an op on these. For torch.fx's proxies, no one knows."""
+    if torch.is_grad_enabled():
+        for each in tensors:
+            if each is not None and isinstance(each, Tensor) and each.requires_grad:
+                return True
+    return False
 
 
 def is_nested() -> bool:

@@ -14,7 +14,7 @@ from cudakern.ops import autograd, checks, itemwise, norm_checks, recompute
 from cudakern.ops.gradient import Gradient
 from cudakern.ops.launch import View, core_problem
 from cudakern.ops.layout import Result, suggests_channels_last
-from cudakern.ops.operator import BINDERS, Bound, Operator
+from cudakern.ops.operator import BINDERS, Bound, Operator, is_castable
 from cudakern.reference import batch_norm as reference
 from cudakern.selection.registry import register_family, streaming_family
 
@@ -68,9 +68,8 @@ def channel_sums(grad: Tensor) -> Tensor:
     """The gradient of a bias that has one value a channel."""
     if autograd.is_nested():
         return grad.sum((0, *range(2, grad.dim())))
-    sums: Tensor = _backward.call(grad, *[None] * 6, 0.0, None, False, (False, False, False, True))[
-        3
-    ]
+    wanted = False, False, False, True
+    sums: Tensor = _backward.call(grad, *[None] * 6, 0.0, None, False, wanted)[3]
     return sums
 
 
@@ -90,6 +89,9 @@ def norm_options(op: str, norm: Norm) -> tuple[float, ...]:
     """The last arguments but one of the op that `norm` calls for."""
     eps = norm.eps if type(norm.eps) is float else norm_checks.number(op, "eps", norm.eps)
     if norm.training:
+        norm_checks.has_no_derivative(
+            op, autograd.is_needed(norm[0], norm[1])
+        )  # before they change
         is_float = type(norm.momentum) is float
         return norm.momentum if is_float else norm_checks.number(op, "momentum", norm.momentum), eps
     if norm.running_mean is None or norm.running_var is None:
@@ -110,9 +112,8 @@ def train(x: Tensor, tensors: Sequence[Any], momentum: float, *options: Any) -> 
 def composed_training(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, *options: Any
 ) -> Tensor:
-    return reference.normalise(x, residual, *reference.moments(x), weight, bias, *options).to(
-        x.dtype
-    )
+    mean, var = reference.moments(x)
+    return reference.normalise(x, residual, mean, var, weight, bias, *options).to(x.dtype)
 
 
 def statistic(channels: int, x: Tensor) -> Result:
@@ -125,8 +126,19 @@ def _bind(x: Tensor, norm: Norm, activation: str | None, residual: Tensor | None
     return Bound(_training if norm.training else _fixed, arguments)
 
 
+def _bind_named(named: dict[str, Any]) -> Bound:
+    x, norm = named["x"], Norm(*[named[name] for name in Norm._fields])
+    operator, arguments, _ = _bind(x, norm, named["activation"], named["residual"])
+    return Bound(operator, operator.autocast(arguments))
+
+
 def _like(x: Tensor) -> Result:
-    return Result(tuple(x.shape), x.dtype, x.dim() in (4, 5) and suggests_channels_last(x))
+    return Result(tuple(x.shape), x.dtype, suggests_channels_last(x))
+
+
+def _normalised(x: Tensor) -> Result:
+    """PyTorch's norms know no channels-last layout of [N, C, L], though its activations keep it."""
+    return Result(tuple(x.shape), x.dtype) if x.dim() == 3 else _like(x)
 
 
 def _options(eps: float, activation: str | None, **others: float) -> dict[str, float]:
@@ -151,10 +163,16 @@ class _Fixed(Operator):
         norm_checks.norm("batch_norm", x, x.shape[1], vectors, arguments[-2])
         norm_checks.residual("batch_norm", residual, x, x.shape)
         norm_checks.activation("batch_norm", arguments[-1])
-        return _like(x)
+        return _like(x) if vectors[0] is None else _normalised(x)
 
     def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(arguments)
+        """`x` keeps its dtype, as in PyTorch. A residual takes that too, as in a convolution."""
+        x, residual, *rest = arguments
+        if is_castable(residual) and residual.dtype != x.dtype and is_castable(x):
+            backend = x.device.type
+            if backend != "meta" and torch.is_autocast_enabled(backend):
+                residual = residual.to(x.dtype)
+        return x, residual, *rest
 
     def reference(self, *arguments: Any) -> Any:
         found = reference.normalise(*arguments)
@@ -198,9 +216,8 @@ class _Training(_Fixed):
     )
 
     def output(self, *arguments: Any) -> Result:
-        result = super().output(*arguments)
-        norm_checks.training("batch_norm", result.shape, arguments[2:4])
-        return result
+        norm_checks.training("batch_norm", super().output(*arguments).shape, arguments[2:4])
+        return _normalised(arguments[0])
 
     def by_products(self, x: Tensor, *_: Any) -> Sequence[Result | None]:
         """The batch's mean and biased variance."""
@@ -260,27 +277,26 @@ class _Backward(Gradient):
 
     def output(self, *arguments: Any) -> Result:
         grad, x, *rest, _, wanted = arguments
-        result = _fixed.output(grad if x is None else x, *rest)
-        norm_checks.residual(self.name, grad, grad if x is None else x, result.shape)
+        shape = _fixed.output(grad if x is None else x, *rest).shape
+        norm_checks.residual(self.name, grad, grad if x is None else x, shape)
         if x is None and (any(wanted[:3]) or rest[-1]):
             raise ValueError(f"{self.name}: without x, it gives only the sums of grad")
-        return result if wanted[0] else Result((0,), grad.dtype)
+        return _like(x) if wanted[0] else Result((0,), grad.dtype)
 
     def by_products(self, *arguments: Any) -> Sequence[Result | None]:
         grad, x, _, _, _, weight, bias = arguments[:7]
         _, of_residual, of_weight, of_bias = arguments[-1]
-        return [
-            _like(x) if of_residual else None,
-            Result((grad.shape[1],), (grad if weight is None else weight).dtype)
-            if of_weight
-            else None,
-            Result((grad.shape[1],), (grad if bias is None else bias).dtype) if of_bias else None,
+        sums = [
+            Result((grad.shape[1],), (grad if vector is None else vector).dtype) if wanted else None
+            for vector, wanted in ((weight, of_weight), (bias, of_bias))
         ]
+        return [_like(x) if of_residual else None, *sums]
 
     def reference(self, *arguments: Any) -> Any:
         grad, x, *rest, wanted = arguments
-        of_x, *others = reference.gradients(grad, grad if x is None else x, *rest)
-        return of_x.clone() if wanted[0] else grad.new_empty(0), *others
+        found = reference.gradients(grad, grad if x is None else x, *rest)
+        of_x = found[0].clone() if wanted[0] else grad.new_empty(0)
+        return of_x, found[1].clone() if wanted[1] else None, *found[2:]  # either may be `grad`
 
     def problem(self, out: View, *arguments: Any) -> native.core.Problem:
         eps, activation, training, wanted, *by_products = arguments[7:]
@@ -289,6 +305,4 @@ class _Backward(Gradient):
 
 
 _fixed, _training, _backward = _Fixed(), _Training(), _Backward()
-BINDERS["batch_norm"] = lambda named: _bind(
-    named["x"], Norm(*map(named.get, Norm._fields)), named["activation"], named["residual"]
-)
+BINDERS["batch_norm"] = _bind_named

@@ -113,25 +113,28 @@ def convolve(
     As in PyTorch, `x` may lack a batch dimension if there is no norm.
     """
     if norm is None and isinstance(x, Tensor) and x.dim() == len(geometry.stride) + 1:
-        residual = residual[None] if isinstance(residual, Tensor) else residual
+        residual = _batched(residual)
         return convolve(x[None], weight, bias, geometry, transposed, None, residual, activation)[0]
     operator, arguments, _ = _bind(
         x, weight, bias, geometry, transposed, norm, residual, activation
     )
     result: Tensor
-    if norm and norm.training:
+    if norm is not None and norm.training:
         result = operator.call(*arguments)[0]
-    elif (norm or activation) and autograd.is_needed(*arguments[:8]):
+    elif (norm is not None or activation) and autograd.is_needed(*arguments[:8]):
         # The gradient needs the sums as they were before these steps, so they go through memory.
         if norm is None:
             sums = convolve(x, weight, bias, geometry, transposed, None, residual)
             return activate(sums, activation)
         sums = convolve(x, weight, bias, geometry, transposed)
-        residual = operator.autocast(arguments)[3]
         result = batch_norm(sums, *norm, activation=activation, residual=residual)
     else:
         result = operator.call(*arguments)
     return result
+
+
+def _batched(residual: Any) -> Any:
+    return residual[None] if isinstance(residual, Tensor) else residual
 
 
 def _bind(
@@ -152,8 +155,8 @@ def _bind(
     )
     layout = gives_channels_last(x, weight) if is_fixed else None
     if norm is None:
-        options = (*geometry, 0.0, activation, layout)
-        return Bound(operator, (x, weight, bias, residual, None, None, None, None, *options))
+        rest = (*geometry, 0.0, activation, layout)
+        return Bound(operator, (x, weight, bias, residual, None, None, None, None, *rest))
     tensors = (x, weight, bias, residual, *norm[:4])
     options = (*norm_options(operator.name, norm), activation, layout)
     if norm.training:
@@ -162,9 +165,9 @@ def _bind(
 
 
 def _bind_convolve(named: dict[str, Any]) -> Bound:
-    if isinstance(x := named["x"], Tensor) and x.dim() == len(named["geometry"].stride) + 1:
-        residual = named["residual"]
-        named |= {"x": x[None], "residual": None if residual is None else residual[None]}
+    x, dims = named["x"], len(named["geometry"].stride)
+    if named["norm"] is None and isinstance(x, Tensor) and x.dim() == dims + 1:
+        named |= {"x": x[None], "residual": _batched(named["residual"])}
     operator, arguments, _ = _bind(**named)
     return Bound(operator, operator.autocast(arguments) if isinstance(x, Tensor) else arguments)
 

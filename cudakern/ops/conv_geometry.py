@@ -69,14 +69,14 @@ class Geometry(NamedTuple):
         if (len(self.stride), len(self.padding), len(self.dilation)) != (dims, 2 * dims, dims):
             raise ValueError(f"{op}: {self} does not have {dims} dimensions")
         checks.at_least(op, "stride", self.stride, 1)
-        checks.at_least(op, "padding", self.padding[:dims], 0)
         checks.at_least(op, "dilation", self.dilation, 1)
+        checks.at_least(op, "padding", self.padding[:dims], 0)
         checks.at_least(op, "groups", [self.groups], 1)
 
     def result_shape(
         self, op: str, x: Sequence[int], weight: Sequence[int], transposed: bool
     ) -> tuple[int, ...]:
-        """From the shapes of the input and the weight."""
+        """From the shapes of the input and the weight. An empty dimension stays empty."""
         dims, groups = len(self.stride), self.groups
 
         def mismatch(rule: str) -> ValueError:
@@ -93,9 +93,11 @@ class Geometry(NamedTuple):
         for dim in range(dims):
             span = (weight[2 + dim] - 1) * self.dilation[dim] + 1
             padding, length = self.padding[dim] + self.padding[dims + dim], x[2 + dim]
-            if transposed:
+            if length == 0:
+                sizes.append(0)
+            elif transposed:
                 sizes.append((length - 1) * self.stride[dim] + span - padding)
-                if sizes[-1] < min(length, 1):
+                if sizes[-1] < 1:
                     raise mismatch(f"a padding of {self.padding[:dims]} leaves no output")
             elif length + padding < span:
                 raise mismatch(

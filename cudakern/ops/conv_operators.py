@@ -139,9 +139,13 @@ class Convolution(Operator):
         return (*super().autocast(arguments[:4]), *arguments[4:])
 
     def reference(self, *arguments: Any) -> Tensor:
-        shape = self.output(*arguments).shape
-        y = reference.convolve(*arguments[:3], shape, *arguments[8:12], self.transposed)
-        return normalise(y, *arguments[3:8], *arguments[12:14])
+        return normalise(self.sums(*arguments), *arguments[3:8], *arguments[12:14])
+
+    def sums(self, *arguments: Any) -> Tensor:
+        """The reference of the convolution and the bias alone, not yet rounded."""
+        (x, weight, bias), shape = arguments[:3], self.output(*arguments).shape
+        geometry = Geometry(*arguments[8:12])
+        return reference.convolve(x, weight, bias, shape, *geometry, self.transposed)
 
     def problem(self, out: View, *arguments: Any) -> native.core.Problem:
         code = norm_checks.ACTIVATION_CODES[arguments[13]]
@@ -156,7 +160,7 @@ class Convolution(Operator):
         norm_checks.has_no_derivative(self.name, needed[4] or needed[5])
         if arguments[13] or any(each is not None for each in arguments[4:8]):
             return arguments[:8], arguments[8:]
-        return save_product(needed, *arguments[:2], arguments[8:12], self.transposed)
+        return save_product(needed, arguments[0], arguments[1], arguments[8:12], self.transposed)
 
     def backward(
         self, grad: Tensor, needed: Sequence[bool], *saved: Any
@@ -184,7 +188,8 @@ class Convolution(Operator):
         return self.call(x.flatten(0, 1), *arguments[1:]).unflatten(0, x.shape[:2]), 0
 
     def _composed(self, *arguments: Any) -> Tensor:
-        y = plain(*arguments[:3], Geometry(*arguments[8:12]), self.transposed, arguments[14])
+        x, weight, bias = arguments[:3]
+        y = plain(x, weight, bias, Geometry(*arguments[8:12]), self.transposed, arguments[14])
         return normalise(y, *arguments[3:8], *arguments[12:14]).to(y.dtype)
 
 
@@ -211,8 +216,8 @@ class _WeightGrad(Operator):
         return Result(shape, x.dtype, options[4])
 
     def reference(self, *arguments: Any) -> Tensor:
-        shape = self.output(*arguments).shape
-        return reference.weight_gradient(*arguments[:2], shape, *arguments[3:7])
+        (grad, x), shape = arguments[:2], self.output(*arguments).shape
+        return reference.weight_gradient(grad, x, shape, *arguments[3:7])
 
     def problem(self, out: View, *arguments: Any) -> native.core.Problem:
         return core_problem(arguments[:2], (out,), core_options(arguments[3:7], weight_grad=True))

@@ -14,7 +14,6 @@ from cudakern.ops.conv_geometry import Geometry
 from cudakern.ops.launch import View, allows_tf32_conv, core_problem
 from cudakern.ops.layout import Result
 from cudakern.ops.operator import Operator
-from cudakern.reference import conv as reference
 
 
 class _ConvBatchNorm(Operator):
@@ -45,8 +44,8 @@ class _ConvBatchNorm(Operator):
         return (*super().autocast(arguments[:4]), *arguments[4:])
 
     def reference(self, *arguments: Any) -> Any:
-        shape, dtype, _ = self.output(*arguments)
-        y = reference.convolve(*arguments[:3], shape, *arguments[8:13]).to(dtype)
+        fixed = conv.CONVOLUTIONS[len(arguments[8]), arguments[12]]
+        y = fixed.sums(*arguments[:12], *arguments[14:]).to(arguments[0].dtype)
         out, mean, var = batch_norm.train(y, arguments[3:8], *arguments[13:16])
         return out, y, mean, var
 

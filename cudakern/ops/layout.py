@@ -38,11 +38,9 @@ def suggests_channels_last(tensor: Tensor) -> bool:
     shape, strides = tensor.shape, tensor.stride()
     if len(shape) < 3 or strides[1] == 0:
         return False
-    least = strides[1]
-    for dim in (*range(len(shape) - 1, 1, -1), 0):
+    least = 0
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
         if shape[dim] == 0 or strides[dim] < least or (dim == 0 and least == strides[1]):
             return False
         least = strides[dim] * shape[dim]
-        if dim == len(shape) - 1 and shape[1] == 0:
-            return False
     return True

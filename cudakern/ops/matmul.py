@@ -33,12 +33,16 @@ def matmul(
     """
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"matmul: out_dtype is {out_dtype!r}; it must be a torch.dtype or None")
-    return _matmul.call(a, b, out_dtype) if out is None else _matmul.call_into(out, a, b, out_dtype)
+    if out is not None:
+        return _matmul.call_into(out, a, b, out_dtype)
+    result: Tensor = _matmul.call(a, b, out_dtype)
+    return result
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x` of shape [..., K], `weight` [N, K] and `bias` [N]."""
-    return _linear.call(x, weight, bias)
+    result: Tensor = _linear.call(x, weight, bias)
+    return result
 
 
 class _Matmul(Operator):
@@ -103,8 +107,8 @@ class _Matmul(Operator):
     ) -> Tensor:
         da, db = tangents
         pairs = [(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
-        first, *rest = [self.call(x, y, out_dtype) for x, y in pairs]
-        return sum(rest, first)
+        products: list[Tensor] = [self.call(x, y, out_dtype) for x, y in pairs]
+        return sum(products[1:], products[0])
 
     def vmap(
         self, dims: Sequence[int | None], a: Tensor, b: Tensor, out_dtype: torch.dtype | None
@@ -167,11 +171,9 @@ class _Linear(Operator):
     ) -> Tensor:
         dx, dweight, dbias = tangents
         if dx is not None:
-            return self.call(dx, weight, dbias) + (
-                0 if dweight is None else self.call(x, dweight, None)
-            )
+            return linear(dx, weight, dbias) + (0 if dweight is None else linear(x, dweight))
         if dweight is not None:
-            return self.call(x, dweight, dbias)
+            return linear(x, dweight, dbias)
         assert dbias is not None
         return dbias.expand(*x.shape[:-1], -1).clone()
 

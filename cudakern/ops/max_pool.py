@@ -67,7 +67,8 @@ def _position_dtype(window: Window) -> torch.dtype:
 
 def _check_window(window: Window) -> None:
     for name, values in zip(("kernel_size", *Window._fields[1:]), window, strict=True):
-        checks.integers(_OP, name, values, 2)
+        if len(values) != 2:
+            raise ValueError(f"{_OP}: {name} is {values}; it must be 2 integers")
         checks.at_least(_OP, name, values, int(name != "padding"))
     checks.at_least(_OP, "the window's area", [window.size[0] * window.size[1]], 1)
     if any(2 * pad > size for pad, size in zip(window.padding, window.size, strict=True)):
@@ -84,10 +85,9 @@ class _MaxPool(Operator):
 
     def output(self, x: Tensor, *options: Any) -> Result:
         checks.typed_tensor(_OP, "x", x, checks.FLOATS)
-        if x.dim() != 4 or x.shape[2] == 0 or x.shape[3] == 0:
+        if x.dim() != 4:
             raise ValueError(
-                f"{_OP}: x has shape {tuple(x.shape)}; "
-                "it must be [N, C, H, W] or [C, H, W], with H and W at least 1"
+                f"{_OP}: x has shape {tuple(x.shape)}; it must be [N, C, H, W] or [C, H, W]"
             )
         window, sizes = Window(*options[:4]), []
         _check_window(window)
@@ -95,12 +95,12 @@ class _MaxPool(Operator):
             room = length + 2 * padding - dilation * (size - 1) - 1
             if options[4]:  # a last, partial window counts unless it starts in the padding
                 room = torch.sym_min(room + stride - 1, length + padding - 1)
-            if room < 0:
+            if room < 0 and length != 0:
                 raise ValueError(
                     f"{_OP}: x has shape {tuple(x.shape)}; with padding {window.padding} it must "
                     f"hold a window of {window.size} at dilation {window.dilation}"
                 )
-            sizes.append(room // stride + 1)
+            sizes.append(0 if length == 0 else room // stride + 1)
         return Result((*x.shape[:2], *sizes), x.dtype, suggests_channels_last(x))
 
     def by_products(self, x: Tensor, *options: Any) -> Sequence[Result | None]:
@@ -121,16 +121,19 @@ class _MaxPool(Operator):
     ) -> tuple[Sequence[Tensor | None], Sequence[object]]:
         *options, keeps_positions, positions = rest
         # Under nested transforms, a call may not know that it will be differentiated.
-        return (None, positions) if keeps_positions else (x, None), (x.shape, *options)
+        tensors = (None, positions) if keeps_positions else (x, None)
+        return tensors, (x.shape, x.stride(1) == 1, *options)
 
     def backward(
         self, grad: Tensor, needed: Sequence[bool], *saved: Any
     ) -> tuple[Tensor | None, ...]:
-        x, positions, shape, *options = saved
+        x, positions, shape, is_last, *options = saved
         positions = self.call(x.detach(), *options, True)[1] if positions is None else positions
         if autograd.is_nested():
             return (reference.scatter(grad, positions, Window(*options[:4]), shape),)
-        return (_backward.call(grad, positions, *options[:4], tuple(shape[2:])),)
+        # The strides of a single pixel's positions would not tell the layouts apart.
+        is_last = bool(is_last and positions.stride(1) == 1)
+        return (_backward.call(grad, positions, *options[:4], tuple(shape[2:]), is_last),)
 
     def jvp(self, tangents: Sequence[Tensor | None], x: Tensor, *options: Any) -> Tensor:
         assert tangents[0] is not None
@@ -143,7 +146,9 @@ class _MaxPool(Operator):
 
 class _Backward(Gradient):
     name = "max_pool2d_backward"
-    schema = f"(Tensor grad, Tensor positions, {_WINDOW}, SymInt[] size) -> Tensor"
+    schema = (
+        f"(Tensor grad, Tensor positions, {_WINDOW}, SymInt[] size, bool channels_last) -> Tensor"
+    )
     family = FAMILY
 
     def output(self, grad: Tensor, positions: Tensor, *options: Any) -> Result:
@@ -154,7 +159,7 @@ class _Backward(Gradient):
         checks.same_device(self.name, "positions", positions, "grad", grad)
         if grad.dim() != 4 or grad.shape != positions.shape:
             raise ValueError(f"{self.name}: grad and positions must have one shape, [N, C, H, W]")
-        return Result((*grad.shape[:2], *options[4]), grad.dtype, positions.stride(1) == 1)
+        return Result((*grad.shape[:2], *options[4]), grad.dtype, options[5])
 
     def reference(self, grad: Tensor, positions: Tensor, *options: Any) -> Tensor:
         shape = (*grad.shape[:2], *options[4])

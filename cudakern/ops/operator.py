@@ -154,14 +154,15 @@ class Operator(ABC):
         result = repeat(self, cast, _is_plain)
         return self.call(*arguments) if result is None else result
 
-    def call_into(self, out: Tensor, *arguments: Any) -> Any:
+    def call_into(self, out: Tensor, *arguments: Any) -> Tensor:
         """The `out=` form. As in PyTorch, it has no derivative and ignores autocast."""
         checks.out_tensor(self.name, out, self.output(*arguments), arguments[0].device)
         tensors = [each for each in (*arguments, out) if isinstance(each, Tensor)]
         checks.not_differentiated(self.name, "out=", tensors)
         if out.is_cuda and _is_plain(tensors) and checks.is_writable_apart(out, arguments):
             torch.autograd.graph.increment_version(out)
-            return launch(self, arguments, out)
+            launch(self, arguments, out)
+            return out
         if out.is_meta:
             return out
         with torch.autocast(out.device.type, enabled=False):
@@ -196,7 +197,7 @@ class Operator(ABC):
         if backend == "meta" or not torch.is_autocast_enabled(backend):
             return tuple(arguments)
         dtype = torch.get_autocast_dtype(backend)
-        return tuple(each.to(dtype) if _is_castable(each) else each for each in arguments)
+        return tuple(each.to(dtype) if is_castable(each) else each for each in arguments)
 
     def _with_defaults(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """The dispatcher drops trailing arguments that have their defaults, and makes lists."""
@@ -214,12 +215,13 @@ class Operator(ABC):
         return self.registered(*arguments)
 
     def _run_reference(self, arguments: Sequence[Any]) -> Any:
-        results = self.output(*arguments), *self.by_products(*arguments)
+        output, by_products = self.output(*arguments), self.by_products(*arguments)
         with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
             found = self.reference(*arguments)
         if self.result_count == 1:
-            return results[0].holding(found)
-        return tuple(each and each.holding(x) for each, x in zip(results, found, strict=True))
+            return output.holding(found)
+        pairs = zip((output, *by_products), found, strict=True)
+        return tuple(None if each is None else each.holding(x) for each, x in pairs)
 
     def _fake(self, arguments: Sequence[Any]) -> Any:
         x = arguments[0]
@@ -284,6 +286,6 @@ def _is_plain(tensors: Sequence[Any]) -> bool:
     return tensors[0] is not None
 
 
-def _is_castable(argument: object) -> bool:
+def is_castable(argument: object) -> bool:
     is_float = isinstance(argument, Tensor) and argument.is_floating_point()
     return is_float and getattr(argument, "dtype", None) != torch.float64

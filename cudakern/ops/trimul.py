@@ -97,9 +97,9 @@ def update(
         *weights,
         *_options(x, direction, eps, precision, gate, residual, inplace),
     )
-    return (
-        _trimul.call_in_place(*arguments) if inplace else _trimul.call_with_many_tensors(*arguments)
-    )
+    call = _trimul.call_in_place if inplace else _trimul.call_with_many_tensors
+    result: Tensor = call(*arguments)
+    return result
 
 
 def _options(

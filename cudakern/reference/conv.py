@@ -22,13 +22,18 @@ def convolve(
 ) -> Tensor:
     """`padding` has all the amounts before, then all those after. `shape` is the result's."""
     x, weight, zeros = widened(x), widened(weight), [0] * len(stride)
-    options = stride, zeros, dilation, transposed, zeros, groups
+    before, after = padding[: len(stride)], padding[len(stride) :]
+    extra = [first - last for first, last in zip(before, after, strict=True)]
     if x.numel() == 0 or weight.numel() == 0:
         y = x.new_zeros(shape)
-    elif transposed:
-        y = _padded(torch.convolution(x, weight, None, *options), [-each for each in padding])
+    elif not transposed:
+        x, before = _evenly_padded(x, padding, stride, shape, weight.shape, dilation)
+        y = torch.convolution(x, weight, None, stride, before, dilation, False, zeros, groups)
+    elif all(0 <= each < step for each, step in zip(extra, stride, strict=True)):
+        y = torch.convolution(x, weight, None, stride, before, dilation, True, extra, groups)
     else:
-        y = torch.convolution(_padded(x, padding), weight, None, *options)
+        y = torch.convolution(x, weight, None, stride, zeros, dilation, True, zeros, groups)
+        y = _padded(y, [-each for each in padding])
     return y if bias is None else y + bias.reshape(bias.shape[0], *[1] * len(stride))
 
 
@@ -45,13 +50,28 @@ def weight_gradient(
     weight = x.new_zeros(shape)
     if x.numel() == 0 or grad.numel() == 0:
         return weight
-    options = None, stride, zeros, dilation, False, zeros, groups, (False, True, False)
     # The CPU's kernels misread some strides of dimensions of size 1.
     grad, x = (each.clone(memory_format=torch.contiguous_format) for each in (grad, x))
-    found: Tensor = torch.ops.aten.convolution_backward(
-        grad, _padded(x, padding), weight, *options
-    )[1]
+    x, before = _evenly_padded(x, padding, stride, grad.shape, shape, dilation)
+    options = None, stride, before, dilation, False, zeros, groups, (False, True, False)
+    found: Tensor = torch.ops.aten.convolution_backward(grad, x, weight, *options)[1]
     return found
+
+
+def _evenly_padded(
+    x: Tensor,
+    padding: Sequence[int],
+    stride: Sequence[int],
+    result: Sequence[int],
+    weight: Sequence[int],
+    dilation: Sequence[int],
+) -> tuple[Tensor, Sequence[int]]:
+    """An input and one padding for both sides that give the same result, with no copy if it can."""
+    for dim, step in enumerate(stride):
+        room = x.shape[2 + dim] + 2 * padding[dim] - (weight[2 + dim] - 1) * dilation[dim] - 1
+        if room // step + 1 != result[2 + dim]:
+            return _padded(x, padding), [0] * len(stride)
+    return x, padding[: len(stride)]
 
 
 def _padded(x: Tensor, padding: Sequence[int]) -> Tensor:
