@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.ops.checks import FLOATS
+from cudakern.nn.customisation import refusal
 from cudakern.ops.matmul import linear
 
 
@@ -35,15 +35,8 @@ def adopt(module: torch.nn.Module) -> bool | str:
     """Make a `torch.nn.Linear` one of ours in place. Returns True, a reason not to, or False."""
     if not isinstance(module, torch.nn.Linear) or isinstance(module, Linear):
         return False
-    kind = type(module)
-    if "forward" in vars(module) or kind.forward is not torch.nn.Linear.forward:
-        return f"this {kind.__name__} has its own forward"
-    if kind is not torch.nn.Linear:
-        return f"{kind.__name__} is a subclass, whose methods and type its owner may rely on"
-    if type(module.weight) not in (torch.nn.Parameter, Tensor):
-        return f"its weight is a {type(module.weight).__name__}"
-    if module.weight.dtype not in FLOATS or module.weight.layout != torch.strided:
-        return f"its weight is {module.weight.dtype}, {module.weight.layout}"
+    if reason := refusal(module, torch.nn.Linear):
+        return reason
     # The object stays the same, and so do its parameters, hooks, and every reference to it.
     module.__class__ = Linear
     return True

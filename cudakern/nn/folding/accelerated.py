@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
 from cudakern.nn.folding import layouts
+from cudakern.nn.overlay import Overlay, overlay_class
 
 _log = logging.getLogger("cudakern")
 
@@ -14,13 +15,12 @@ observers: list[Callable[[torch.nn.Module, str], None]] = []
 """Each is told when an accelerated layer goes back to the model's forward, and why."""
 
 
-class Accelerated(torch.nn.Module):
+class Accelerated(Overlay):
     """A subclass is a convention: a `forward` with the signature and meaning of one model's."""
 
     LAYOUTS: ClassVar[tuple[layouts.Layout, ...]]
 
     # Set by `accelerated_class`.
-    _original: ClassVar[type[torch.nn.Module]]
     _layout: ClassVar[layouts.Layout]
     _named_direction: ClassVar[str]
 
@@ -39,30 +39,20 @@ class Accelerated(torch.nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), "accelerated by cudakern")))
 
-    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
-        # Pickle finds classes by name, and one made at run time has no name of its own.
-        recipe = self._original, type(self).__bases__[0], self._layout
-        return blank, recipe, getattr(self, "__getstate__", self.__dict__.copy)()
-
-
-_classes: dict[object, type[Accelerated]] = {}
-
 
 def accelerated_class(
     original: type[torch.nn.Module], convention: type[Accelerated], layout: layouts.Layout
 ) -> type[Accelerated]:
-    if known := _classes.get((original, convention, layout)):
-        return known
     is_incoming = any("Incoming" in base.__name__ for base in original.__mro__)
-    members = {
-        "__module__": __name__,
-        "_original": original,
-        "_layout": layout,
-        "_named_direction": "incoming" if is_incoming else "outgoing",
-    }
-    # The name stays, since device maps and sharding policies pick layers by it.
-    made = type(original.__name__, (convention, original), members)
-    return _classes.setdefault((original, convention, layout), made)
+    made: type[Accelerated] = overlay_class(
+        original,
+        convention,
+        (blank, (original, convention, layout)),
+        __module__=__name__,
+        _layout=layout,
+        _named_direction="incoming" if is_incoming else "outgoing",
+    )
+    return made
 
 
 def blank(
