@@ -1,0 +1,1 @@
+import tests.nn.cpu_torchvision  # noqa: F401
