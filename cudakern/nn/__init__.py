@@ -1,6 +1,18 @@
 """Layers that run on cudakern's kernels."""
 
+from cudakern.nn.conv import Conv1d, Conv2d, Conv3d, ConvTranspose2d
+from cudakern.nn.conv_batch_norm import ConvBatchNorm2d
 from cudakern.nn.linear import Linear
+from cudakern.nn.max_pool import MaxPool2d
 from cudakern.nn.trimul import TriangleMultiplication
 
-__all__ = ["Linear", "TriangleMultiplication"]
+__all__ = [
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvBatchNorm2d",
+    "ConvTranspose2d",
+    "Linear",
+    "MaxPool2d",
+    "TriangleMultiplication",
+]

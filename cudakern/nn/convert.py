@@ -5,22 +5,30 @@ from typing import TypeVar
 
 import torch
 
-from cudakern.nn import folding, linear
+from cudakern.nn import conv, folding, linear, max_pool
+from cudakern.nn.fusion.install import fuse
 
 _log = logging.getLogger("cudakern")
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 # Each converts a module in place and returns True, or says why not, or returns False if the module
 # is not of its kind.
-_ADOPTERS = {"linear": linear.adopt, "trimul": folding.adopt}
+_ADOPTERS = {
+    "linear": linear.adopt,
+    "trimul": folding.adopt,
+    "conv": conv.adopt,
+    "max_pool": max_pool.adopt,
+}
 
 
 def accelerate(model: _Model, *, only: str | None = None) -> _Model:
     """Convert the supported layers of `model` in place, and return it.
 
-    `only` limits that to the layers of one op: "linear" or "trimul". Parameters, `state_dict` keys,
-    hooks and tied weights stay as they are. The logger "cudakern" tells, at level INFO, which
-    layers were left alone and why.
+    A convolution also takes on the batch norm, residual and activation that follow it.
+
+    `only` limits that to the layers of one op: "linear", "trimul", "conv" or "max_pool".
+    Parameters, `state_dict` keys, hooks and tied weights stay as they are. The logger "cudakern"
+    tells, at level INFO, which layers were left alone and why.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"accelerate: model is a {type(model).__name__}; it must be a nn.Module")
@@ -38,4 +46,6 @@ def accelerate(model: _Model, *, only: str | None = None) -> _Model:
             _log.info("accelerate left %s alone: %s", name or "the model", outcome)
         converted += outcome is True
     _log.info("accelerate converted %d layers", converted)
+    if only in (None, "conv") and any(isinstance(m, conv.Convolution) for m in model.modules()):
+        _log.info("accelerate fused %d chains for evaluation and %d for training", *fuse(model))
     return model

@@ -195,8 +195,8 @@ def test_linear_layers_are_converted_unless_only_says_otherwise(caplog):
         caplog.clear()
         ck.accelerate(model())
     assert "left" not in caplog.text
-    with pytest.raises(ValueError, match="only is 'conv'; it must be"):
-        ck.accelerate(model(), only="conv")
+    with pytest.raises(ValueError, match="only is 'attention'; it must be"):
+        ck.accelerate(model(), only="attention")
 
 
 @pytest.mark.models

@@ -1,0 +1,125 @@
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from cudakern.nn.conv import Conv2d, adopt
+from cudakern.nn.customisation import has_global_hooks, is_intercepted
+from cudakern.nn.overlay import Overlay
+from cudakern.ops import norm_checks
+from cudakern.ops.batch_norm import Norm, activate
+from cudakern.ops.conv import convolve
+
+_NAME = "ConvBatchNorm2d"
+Size = int | tuple[int, int]
+
+
+class ConvBatchNorm2d(torch.nn.Module):
+    """`activation(norm(conv(x)) + residual)`, as one op.
+
+    `conv` and `norm` are ordinary modules. If either has hooks, or is replaced by another kind
+    such as `SyncBatchNorm`, each is called in turn.
+    """
+
+    conv: torch.nn.Conv2d
+    norm: _BatchNorm
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = False,
+        padding_mode: Any = "zeros",
+        *,
+        activation: str | None = None,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        norm_checks.activation(_NAME, activation)
+        options = kernel_size, stride, padding, dilation, groups, bias, padding_mode
+        self.conv = Conv2d(in_channels, out_channels, *options, device, dtype)
+        self.norm = torch.nn.BatchNorm2d(
+            out_channels, eps, momentum, affine, track_running_stats, device, dtype
+        )
+        self.activation = activation
+
+    @classmethod
+    def from_modules(
+        cls, conv: torch.nn.Conv2d, norm: _BatchNorm, activation: str | None = None
+    ) -> ConvBatchNorm2d:
+        """A layer whose children are these very modules. `conv` becomes ours, if it can."""
+        if not isinstance(conv, torch.nn.Conv2d):
+            raise TypeError(f"{_NAME}: conv is a {type(conv).__name__}; it must be a nn.Conv2d")
+        if not isinstance(norm, (torch.nn.BatchNorm2d, torch.nn.SyncBatchNorm)):
+            raise TypeError(
+                f"{_NAME}: norm is a {type(norm).__name__}; "
+                "it must be a nn.BatchNorm2d or a nn.SyncBatchNorm"
+            )
+        if norm.num_features != conv.out_channels:
+            raise ValueError(
+                f"{_NAME}: norm has {norm.num_features} features; "
+                f"it must have one for each of conv's {conv.out_channels} output channels"
+            )
+        layer = cls(1, 1, 1, activation=activation, device="meta")
+        adopt(conv)
+        layer.conv, layer.norm, layer.training = conv, norm, norm.training
+        return layer
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if isinstance(x, Tensor) and x.dim() != 4:
+            raise ValueError(f"{_NAME}: x has shape {tuple(x.shape)}; it must be [N, C, H, W]")
+        conv, norm = self.conv, self.norm
+        if (
+            not isinstance(conv, Conv2d)
+            or not (type(conv) is Conv2d or isinstance(conv, Overlay))
+            or type(norm) is not torch.nn.BatchNorm2d
+            or is_intercepted(conv)
+            or is_intercepted(norm)
+            or has_global_hooks()
+        ):
+            return self._forward_in_steps(x, residual)
+        weight = conv.weight
+        x, geometry = conv._placed(x, weight)
+        return convolve(
+            x, weight, conv.bias, geometry, False, _count_batch(norm), residual, self.activation
+        )
+
+    def _forward_in_steps(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        y: Tensor = self.norm(self.conv(x))
+        if isinstance(residual, Tensor):
+            # The fused op casts its residual too.
+            if not y.is_meta and torch.is_autocast_enabled(y.device.type):
+                residual = residual.to(y.dtype)
+            norm_checks.residual(_NAME, residual, y, y.shape)
+        y = y if residual is None else y + residual
+        return activate(y, self.activation) if self.activation else y
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}"
+
+
+def _count_batch(norm: _BatchNorm) -> Norm:
+    """Count a training batch, and give the arguments that `norm` would give `F.batch_norm`."""
+    mean, var, momentum = norm.running_mean, norm.running_var, norm.momentum
+    if not norm.training:
+        has_none = mean is None and var is None
+        return Norm(mean, var, norm.weight, norm.bias, has_none, 0.0, norm.eps)
+    if not norm.track_running_stats:
+        mean = var = None
+    elif (count := norm.num_batches_tracked) is not None:
+        count.add_(1)
+        momentum = 1.0 / float(count) if momentum is None else momentum
+    return Norm(mean, var, norm.weight, norm.bias, True, momentum or 0.0, norm.eps)

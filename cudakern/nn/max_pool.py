@@ -1,0 +1,33 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cudakern.nn.customisation import refusal
+from cudakern.ops.checks import FLOATS
+from cudakern.ops.max_pool import max_pool2d
+
+
+class MaxPool2d(torch.nn.MaxPool2d):
+    """`torch.nn.MaxPool2d`, computed by `cudakern.max_pool2d`.
+
+    With `return_indices`, or on an input that is not floating-point, it stays PyTorch's.
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        if self.return_indices or not isinstance(input, Tensor) or input.dtype not in FLOATS:
+            return super().forward(input)
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        return max_pool2d(input, *window, self.ceil_mode)
+
+
+def adopt(module: torch.nn.Module) -> bool | str:
+    """Make a `torch.nn.MaxPool2d` one of ours in place. Returns True, a reason not to, or False."""
+    if not isinstance(module, torch.nn.MaxPool2d) or isinstance(module, MaxPool2d):
+        return False
+    if reason := refusal(module, torch.nn.MaxPool2d):
+        return reason
+    if module.return_indices:
+        return "it returns indices"
+    module.__class__ = MaxPool2d
+    return True
