@@ -2,6 +2,55 @@
 #include "core/registry.hpp"
 
 // The symbols are weak, so a build may leave out any file and its rows read as not built.
+namespace cudakern::batch_norm {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& batch_norm_sweep_kernel();
+}  // namespace cudakern::batch_norm
+
+namespace cudakern::conv {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& conv_direct_kernel();
+[[gnu::weak]] const Kernel& conv_tile_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_256x192_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x256_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x192_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x192_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x160_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x128_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_64x256_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_64x128_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_64x64_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_256x192_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_128x256_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_128x192_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_128x128_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_256x64_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_64x256_solo_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_64x192_solo_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_64x64_solo_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_forward_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_4x2_forward_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_4x7_forward_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_forward_r5s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r5s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r7s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_1x7_forward_r7s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_weight_grad_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_4x2_weight_grad_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_4x7_weight_grad_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_weight_grad_r5s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r5s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r7s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_1x7_weight_grad_r7s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_transposed_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_transposed_r5s2_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_128x128_pingpong_kernel();
+}  // namespace cudakern::conv
+
 namespace cudakern::matmul {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& matmul_naive_kernel();
@@ -44,6 +93,11 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x16x256_solo_s5_kernel();
 }  // namespace cudakern::matmul
 
+namespace cudakern::max_pool {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& max_pool_window_kernel();
+}  // namespace cudakern::max_pool
+
 namespace cudakern::trimul {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& trimul_plain_kernel();
@@ -72,7 +126,10 @@ namespace cudakern::trimul {
 
 const std::vector<cudakern::Family>& cudakern::families() {
   static const std::vector<Family> table = {
+      {"batch_norm", batch_norm::traits},
+      {"conv", conv::traits},
       {"matmul", matmul::traits},
+      {"max_pool", max_pool::traits},
       {"trimul", trimul::traits},
   };
   return table;
@@ -81,6 +138,88 @@ const std::vector<cudakern::Family>& cudakern::families() {
 const std::vector<cudakern::Variant>& cudakern::variants() {
   // name, op, architecture, dtypes, tile, schedule, stages, bytes of shared memory, kernel
   static const std::vector<Variant> table = {
+      {"batch_norm_sweep", "batch_norm", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {256}, "sweep", 1, 0, batch_norm::batch_norm_sweep_kernel},
+      {"conv_direct", "conv", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {1, 1}, "direct", 1, 0, conv::conv_direct_kernel},
+      {"conv_tile", "conv", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {64, 64}, "tile", 1, 16384, conv::conv_tile_kernel},
+      {"conv_wgmma_sm90_bf16_256x192_coop", "conv", "sm90", {"bfloat16"},
+       {256, 192}, "coop", 1, 232448, conv::conv_wgmma_sm90_bf16_256x192_coop_kernel},
+      {"conv_wgmma_sm90_bf16_128x256_coop", "conv", "sm90", {"bfloat16"},
+       {128, 256}, "coop", 1, 232448, conv::conv_wgmma_sm90_bf16_128x256_coop_kernel},
+      {"conv_wgmma_sm90_bf16_128x192_coop", "conv", "sm90", {"bfloat16"},
+       {128, 192}, "coop", 1, 232448, conv::conv_wgmma_sm90_bf16_128x192_coop_kernel},
+      {"conv_wgmma_sm90_bf16_128x192_pingpong", "conv", "sm90", {"bfloat16"},
+       {128, 192}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_128x192_pingpong_kernel},
+      {"conv_wgmma_sm90_bf16_128x160_pingpong", "conv", "sm90", {"bfloat16"},
+       {128, 160}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_128x160_pingpong_kernel},
+      {"conv_wgmma_sm90_bf16_128x128_pingpong", "conv", "sm90", {"bfloat16"},
+       {128, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_128x128_pingpong_kernel},
+      {"conv_wgmma_sm90_bf16_64x256_pingpong", "conv", "sm90", {"bfloat16"},
+       {64, 256}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_64x256_pingpong_kernel},
+      {"conv_wgmma_sm90_bf16_64x128_pingpong", "conv", "sm90", {"bfloat16"},
+       {64, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_64x128_pingpong_kernel},
+      {"conv_wgmma_sm90_bf16_64x64_pingpong", "conv", "sm90", {"bfloat16"},
+       {64, 64}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_64x64_pingpong_kernel},
+      {"conv_wgrad_sm90_bf16_256x192_coop", "conv", "sm90", {"bfloat16", "float32"},
+       {256, 192}, "coop", 1, 232448, conv::conv_wgrad_sm90_bf16_256x192_coop_kernel},
+      {"conv_wgrad_sm90_bf16_128x256_coop", "conv", "sm90", {"bfloat16", "float32"},
+       {128, 256}, "coop", 1, 232448, conv::conv_wgrad_sm90_bf16_128x256_coop_kernel},
+      {"conv_wgrad_sm90_bf16_128x192_coop", "conv", "sm90", {"bfloat16", "float32"},
+       {128, 192}, "coop", 1, 232448, conv::conv_wgrad_sm90_bf16_128x192_coop_kernel},
+      {"conv_wgrad_sm90_bf16_128x128_coop", "conv", "sm90", {"bfloat16", "float32"},
+       {128, 128}, "coop", 1, 232448, conv::conv_wgrad_sm90_bf16_128x128_coop_kernel},
+      {"conv_wgrad_sm90_bf16_256x64_coop", "conv", "sm90", {"bfloat16", "float32"},
+       {256, 64}, "coop", 1, 232448, conv::conv_wgrad_sm90_bf16_256x64_coop_kernel},
+      {"conv_wgrad_sm90_bf16_64x256_solo", "conv", "sm90", {"bfloat16", "float32"},
+       {64, 256}, "solo", 1, 232448, conv::conv_wgrad_sm90_bf16_64x256_solo_kernel},
+      {"conv_wgrad_sm90_bf16_64x192_solo", "conv", "sm90", {"bfloat16", "float32"},
+       {64, 192}, "solo", 1, 232448, conv::conv_wgrad_sm90_bf16_64x192_solo_kernel},
+      {"conv_wgrad_sm90_bf16_64x64_solo", "conv", "sm90", {"bfloat16", "float32"},
+       {64, 64}, "solo", 1, 232448, conv::conv_wgrad_sm90_bf16_64x64_solo_kernel},
+      {"conv_depthwise_bf16_2x7_forward_r3s1", "conv", "portable", {"bfloat16"},
+       {2, 7}, "forward", 1, 2304, conv::conv_depthwise_bf16_2x7_forward_r3s1_kernel},
+      {"conv_depthwise_bf16_2x4_forward_r3s1", "conv", "portable", {"bfloat16"},
+       {2, 4}, "forward", 1, 2304, conv::conv_depthwise_bf16_2x4_forward_r3s1_kernel},
+      {"conv_depthwise_bf16_4x2_forward_r3s1", "conv", "portable", {"bfloat16"},
+       {4, 2}, "forward", 1, 4608, conv::conv_depthwise_bf16_4x2_forward_r3s1_kernel},
+      {"conv_depthwise_bf16_4x7_forward_r3s1", "conv", "portable", {"bfloat16"},
+       {4, 7}, "forward", 1, 4608, conv::conv_depthwise_bf16_4x7_forward_r3s1_kernel},
+      {"conv_depthwise_bf16_2x4_forward_r3s2", "conv", "portable", {"bfloat16"},
+       {2, 4}, "forward", 1, 2304, conv::conv_depthwise_bf16_2x4_forward_r3s2_kernel},
+      {"conv_depthwise_bf16_2x7_forward_r5s1", "conv", "portable", {"bfloat16"},
+       {2, 7}, "forward", 1, 6400, conv::conv_depthwise_bf16_2x7_forward_r5s1_kernel},
+      {"conv_depthwise_bf16_2x4_forward_r5s2", "conv", "portable", {"bfloat16"},
+       {2, 4}, "forward", 1, 6400, conv::conv_depthwise_bf16_2x4_forward_r5s2_kernel},
+      {"conv_depthwise_bf16_2x4_forward_r7s1", "conv", "portable", {"bfloat16"},
+       {2, 4}, "forward", 1, 12544, conv::conv_depthwise_bf16_2x4_forward_r7s1_kernel},
+      {"conv_depthwise_bf16_1x7_forward_r7s1", "conv", "portable", {"bfloat16"},
+       {1, 7}, "forward", 1, 6272, conv::conv_depthwise_bf16_1x7_forward_r7s1_kernel},
+      {"conv_depthwise_bf16_2x7_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
+       {2, 7}, "weight_grad", 1, 6144, conv::conv_depthwise_bf16_2x7_weight_grad_r3s1_kernel},
+      {"conv_depthwise_bf16_2x4_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
+       {2, 4}, "weight_grad", 1, 6144, conv::conv_depthwise_bf16_2x4_weight_grad_r3s1_kernel},
+      {"conv_depthwise_bf16_4x2_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
+       {4, 2}, "weight_grad", 1, 12288, conv::conv_depthwise_bf16_4x2_weight_grad_r3s1_kernel},
+      {"conv_depthwise_bf16_4x7_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
+       {4, 7}, "weight_grad", 1, 12288, conv::conv_depthwise_bf16_4x7_weight_grad_r3s1_kernel},
+      {"conv_depthwise_bf16_2x4_weight_grad_r3s2", "conv", "portable", {"bfloat16"},
+       {2, 4}, "weight_grad", 1, 6144, conv::conv_depthwise_bf16_2x4_weight_grad_r3s2_kernel},
+      {"conv_depthwise_bf16_2x7_weight_grad_r5s1", "conv", "portable", {"bfloat16"},
+       {2, 7}, "weight_grad", 1, 10240, conv::conv_depthwise_bf16_2x7_weight_grad_r5s1_kernel},
+      {"conv_depthwise_bf16_2x4_weight_grad_r5s2", "conv", "portable", {"bfloat16"},
+       {2, 4}, "weight_grad", 1, 10240, conv::conv_depthwise_bf16_2x4_weight_grad_r5s2_kernel},
+      {"conv_depthwise_bf16_2x4_weight_grad_r7s1", "conv", "portable", {"bfloat16"},
+       {2, 4}, "weight_grad", 1, 14336, conv::conv_depthwise_bf16_2x4_weight_grad_r7s1_kernel},
+      {"conv_depthwise_bf16_1x7_weight_grad_r7s1", "conv", "portable", {"bfloat16"},
+       {1, 7}, "weight_grad", 1, 7168, conv::conv_depthwise_bf16_1x7_weight_grad_r7s1_kernel},
+      {"conv_depthwise_bf16_2x4_transposed_r3s2", "conv", "portable", {"bfloat16"},
+       {2, 4}, "transposed", 1, 2304, conv::conv_depthwise_bf16_2x4_transposed_r3s2_kernel},
+      {"conv_depthwise_bf16_2x4_transposed_r5s2", "conv", "portable", {"bfloat16"},
+       {2, 4}, "transposed", 1, 6400, conv::conv_depthwise_bf16_2x4_transposed_r5s2_kernel},
+      {"conv_wgmma_sm90_tf32_128x128_pingpong", "conv", "sm90", {"float32"},
+       {128, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_tf32_128x128_pingpong_kernel},
       {"matmul_naive", "matmul", "portable", {"bfloat16", "float16", "float32", "float64"},
        {8, 32, 1}, "naive", 1, 0, matmul::matmul_naive_kernel},
       {"matmul_tile", "matmul", "portable", {"bfloat16", "float16", "float32", "float64"},
@@ -157,6 +296,8 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 16, 128}, "solo", 5, 105472, matmul::matmul_wgmma_sm90_f16_64x16x128_solo_s5_kernel},
       {"matmul_wgmma_sm90_f16_64x16x256_solo_s5", "matmul", "sm90", {"float16"},
        {64, 16, 256}, "solo", 5, 207872, matmul::matmul_wgmma_sm90_f16_64x16x256_solo_s5_kernel},
+      {"max_pool_window", "max_pool", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {256}, "window", 1, 0, max_pool::max_pool_window_kernel},
       {"trimul_plain", "trimul", "portable", {"bfloat16", "float16", "float32", "float64"},
        {16, 128, 128}, "plain", 1, 16640, trimul::trimul_plain_kernel},
       {"trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4", "trimul", "sm90", {"bfloat16", "float32"},

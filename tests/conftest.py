@@ -2,6 +2,7 @@ import hypothesis
 import pytest
 import torch
 
+import tests.cpu_torchvision  # noqa: F401
 from cudakern import native
 from cudakern.selection import selector
 

@@ -11,6 +11,8 @@ SCHEDULES = {"solo": (1, 1), "coop": (2, 2), "pingpong": (2, 1)}
 # Of a consumer's 232 registers, addresses and the epilogue need the rest.
 MOST_ACCUMULATORS = 192
 BARRIER_BYTES = 1024
+# CuTe leaves the other widths of wgmma out unless asked, because they slow compilation.
+PLAIN_WIDTHS = (16, 32, 64, 96, 128, 192, 256)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +51,7 @@ class Wgmma(Variant):
 
     @property
     def needs_extended_atoms(self) -> bool:
-        """CuTe leaves these widths out unless asked, because they slow compilation."""
-        return self.tile[1] not in (16, 32, 64, 96, 128, 192, 256)
+        return self.tile[1] not in PLAIN_WIDTHS
 
     def faults(self) -> Iterator[str]:
         if self.dtype not in ("bf16", "f16"):

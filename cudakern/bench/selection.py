@@ -14,10 +14,9 @@ from cudakern.bench import timing
 from cudakern.bench.case import Case, Inputs
 from cudakern.bench.speed import Row
 from cudakern.ops.explain import explain, query_of_call
-from cudakern.ops.operator import OPERATORS
 from cudakern.selection import race, selector
 from cudakern.selection.choice import Choice
-from cudakern.selection.settings import force, tuning
+from cudakern.selection.settings import current, force, tuning
 
 _FINALISTS = 6
 
@@ -38,12 +37,11 @@ def empty_cache() -> Iterator[None]:
 
 def sweep(case: Case, inputs: Inputs, margin: float) -> dict[Choice, float]:
     """Microseconds for every candidate that the model puts within `margin` times its favourite."""
-    query = query_of_call(case.ours, *inputs)
+    query = case.ask(query_of_call, inputs)
     best = query.ranking[0].estimate
     field = [choice for estimate, choice in query.ranking if estimate <= margin * best]
-    addresses = [each.data_ptr() for each in inputs]
-    addresses += [0] * (OPERATORS[case.ours.__name__].address_count - len(inputs))
-    lap = race.stopwatch(query, addresses, {choice: query.plan(choice) for choice in field})
+    plans = {each: selector.planned(query, current(), False, each, "").plan for each in field}
+    lap = race.stopwatch(query, (), plans)
     launches = race.launches_per_lap(min(lap(field, 1)))
     rounds = [lap(field, launches), lap(field[::-1], launches)[::-1], lap(field, launches)]
     return {choice: statistics.median(times) for choice, *times in zip(field, *rounds, strict=True)}

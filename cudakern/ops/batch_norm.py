@@ -34,6 +34,10 @@ class Norm(NamedTuple):
     momentum: float = 0.1
     eps: float = 1e-5
 
+    def vectors(self) -> tuple[Tensor | None, ...]:
+        """The first four. PyTorch 2.7 cannot compile a slice of a named tuple."""
+        return self.running_mean, self.running_var, self.weight, self.bias
+
 
 def batch_norm(
     x: Tensor,
@@ -122,7 +126,7 @@ def statistic(channels: int, x: Tensor) -> Result:
 
 def _bind(x: Tensor, norm: Norm, activation: str | None, residual: Tensor | None) -> Bound:
     norm_checks.activation("batch_norm", activation)
-    arguments = (x, residual, *norm[:4], *norm_options("batch_norm", norm), activation)
+    arguments = (x, residual, *norm.vectors(), *norm_options("batch_norm", norm), activation)
     return Bound(_training if norm.training else _fixed, arguments)
 
 

@@ -157,7 +157,7 @@ def _bind(
     if norm is None:
         rest = (*geometry, 0.0, activation, layout)
         return Bound(operator, (x, weight, bias, residual, None, None, None, None, *rest))
-    tensors = (x, weight, bias, residual, *norm[:4])
+    tensors = (x, weight, bias, residual, *norm.vectors())
     options = (*norm_options(operator.name, norm), activation, layout)
     if norm.training:
         return Bound(CONV_BATCH_NORM, (*tensors, *geometry, transposed, *options))

@@ -1,12 +1,189 @@
-"""The conv family's cost model."""
+"""The conv family's cost model.
 
+A tensor-core variant is a GEMM to the matmul family's model, at prices of its own, which
+tools/fit_cost.py fits. The passes around it, and the other variants, are priced roughly.
+"""
+
+import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
+from cudakern.ops.matmul_cost import Counts, Prices, ceil_div, price
 from cudakern.selection.devices import Device
 from cudakern.selection.registry import Traits, Variant
+
+FITTED = Prices(
+    launch=2.2,
+    multiply_ns=0.0141,
+    throttle=0.353,
+    operand_row_ns=0.419,
+    solo_stage_ns=74.6,
+    loaded_row_ns=0.712,
+    l2_row_ns=0.894,
+    latency_ns=848.0,
+    tile=0.331,
+    store_ns=0.0311,
+    transposed_store_ns=0.0186,
+    hidden_store=0.576,
+    reduce=2.03,
+    partial_megabyte=0.591,
+    memory=1.18,
+    step_sharpness=4.11,
+    sharpness=3.2,
+)
+
+_POOL_BYTES = 226 * 1024
+_PASS_US = 2  # to launch a small kernel
+
+
+class _Layer(NamedTuple):
+    """The traits as numbers. The last of a tuple is along a row."""
+
+    pixels: int
+    """The filter's positions."""
+    width: int
+    channels_in: int
+    channels_out: int
+    groups: int
+    merged: int
+    taps: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    phases: int
+    element_bytes: int
+
+    @classmethod
+    def of(cls, traits: Traits) -> "_Layer":
+        pixels, width, channels_in, channels_out, groups, merged = (
+            max(1, int(traits[name])) for name in cls._fields[:6]
+        )
+        taps, stride, dilation = (
+            tuple(map(int, str(traits[name]).split("x"))) for name in cls._fields[6:9]
+        )
+        phases = math.prod(stride) if traits["pass"] == "transposed" else 1
+        size = {"float64": 8, "float32": 4, "tf32": 4}.get(str(traits["dtype"]), 2)
+        return cls(
+            pixels, width, channels_in, channels_out, groups, merged, taps, stride, dilation, phases, size
+        )
+
+    @property
+    def in_bytes(self) -> int:
+        pixels = self.pixels * math.prod(self.stride) // self.phases
+        return pixels * self.channels_in * self.element_bytes
+
+    @property
+    def out_bytes(self) -> int:
+        return self.pixels * self.phases * self.channels_out * self.element_bytes
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.taps) * self.channels_in * self.channels_out // self.groups
+
+    def lowered(self, fold: int) -> tuple[int, int]:
+        """The taps, and a group's input channels, as csrc/conv/lowering.cpp makes them."""
+        taps = math.prod(self.taps)
+        if fold == 1:
+            return taps // self.taps[-1], self.taps[-1] * self.window_pitch
+        if fold == 2:
+            return 1, taps * self.channels_in
+        return taps, max(1, self.channels_in // self.groups * self.merged)
+
+    @property
+    def window_pitch(self) -> int:
+        vector = 16 // self.element_bytes
+        step = vector // math.gcd(vector, self.stride[-1])
+        return ceil_div(self.channels_in, step) * step
 
 
 def estimate(
     variant: Variant, arguments: Mapping[str, int], traits: Traits, device: Device
 ) -> float:
-    return 1.0
+    if variant.architecture == "sm90":
+        return price(count(variant, arguments, traits, device), FITTED)
+    layer = _Layer.of(traits)
+    memory_us = _memory_us(layer.in_bytes + layer.out_bytes, device)
+    # A product in each lane of each SM, in every clock.
+    products_us = layer.pixels * layer.weights / (device.sm_count * 128 * 1700)
+    if variant.schedule == "direct":
+        return 5 + memory_us + 80 * products_us * layer.phases
+    if variant.schedule == "tile":
+        columns = layer.channels_out / layer.groups
+        return 5 + memory_us + 5 * products_us * layer.phases * max(1, 64 / columns)
+    cells = variant.tile[1]
+    filled = layer.width / (ceil_div(layer.width, cells) * cells)
+    busy_us = math.hypot(1.1 * memory_us, 1.2 * products_us / filled)
+    # The planner's own grid, with its pixels asked for early, is the likeliest.
+    doubt = 1 + 0.02 * (arguments["lanes"] > 0) + 0.03 * (arguments["ahead"] == 0)
+    return _PASS_US + busy_us * doubt + _staging_us(layer, 0, traits, device)
+
+
+def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device: Device) -> Counts:
+    """A row is 128 bytes of K for one channel or column, and a step one row of each."""
+    layer, (tile_m, tile_n) = _Layer.of(traits), variant.tile
+    cluster_m, cluster_n, split, width, halo = (
+        arguments[name] for name in ("cluster_m", "cluster_n", "split", "width", "halo")
+    )
+    is_gradient = traits["pass"] == "weight_grad"
+    element_bytes = 2 if is_gradient else layer.element_bytes
+    groups = layer.groups // layer.merged
+    channels = max(1, layer.channels_out // groups)
+    taps, inner = layer.lowered(arguments["fold"])
+    boxes = taps * ceil_div(inner * element_bytes, width)
+    gaps = halo * (layer.taps[-1] // 2) * layer.dilation[-1]
+    pixels = layer.pixels * (layer.width + gaps) // layer.width
+    shared_taps = layer.taps[-1] if halo else 1
+    # TMA moves a narrow line in more than its share of the time.
+    rows, image_rows = min(channels, tile_m), tile_n / shared_taps * (128 / width) ** 0.5
+    if is_gradient:
+        columns, stage_steps, buffer_bytes = boxes * width // 2, 1.0, 0
+        steps = ceil_div(pixels * layer.element_bytes // element_bytes, 64 * split) * 1.0
+        image_rows *= min(1, columns / tile_n)
+        partial_bytes = split * columns * layer.channels_out * 4
+    else:
+        columns, stage_steps = pixels, shared_taps * width / 128
+        steps = max(1, boxes / layer.phases / split) * width / 128
+        buffer_bytes = 2 * arguments["buffers"] * (8192 if tile_n % 64 == 0 else 4096)
+        partial_bytes = (split > 1) * split * ceil_div(pixels, tile_n) * tile_n * channels * 4
+
+    tiles = ceil_div(channels, tile_m * cluster_m) * ceil_div(columns, tile_n * cluster_n)
+    items, cluster = groups * layer.phases * tiles * split, cluster_m * cluster_n
+    waves = ceil_div(items, max(1, device.sm_count // cluster))
+    stage_bytes = (tile_m + tile_n / shared_taps) * 128 * stage_steps
+    has_residual = "residual" in str(traits["epilogue"])
+    moved = layer.in_bytes + layer.out_bytes * (1 + has_residual) + layer.weights * element_bytes
+    return Counts(
+        steps,
+        waves,
+        items * cluster / (waves * device.sm_count),
+        tile_m * tile_n,
+        tile_m * tile_n,
+        tile_m / 64 * (64 + tile_n),
+        rows + image_rows,
+        rows / cluster_n + image_rows / cluster_m,
+        stage_steps,
+        max(2, min(16, (_POOL_BYTES - buffer_bytes) // stage_bytes)),
+        variant.schedule == "pingpong",
+        variant.schedule == "solo",
+        0,
+        not is_gradient and (halo or layer.phases > 1),
+        is_gradient or split > 1,
+        partial_bytes * 1e-6,
+        _memory_us(moved, device),
+        _staging_us(layer, arguments["fold"], traits, device),
+    )
+
+
+def _staging_us(layer: _Layer, fold: int, traits: Traits, device: Device) -> float:
+    """The copies to and from aligned rows of channels, which are written and then read."""
+    copies = []
+    if fold or traits["in"] != "rows":
+        pitch = (ceil_div(layer.channels_in, 8) * 8, layer.window_pitch, 0)[fold]
+        unrolled = layer.pixels * layer.lowered(fold)[1] * layer.element_bytes
+        copies.append(3 * unrolled if fold == 2 else 2 * layer.in_bytes * pitch / layer.channels_in)
+    if traits["out"] != "rows":
+        copies.append(2 * layer.out_bytes)
+    return sum([_PASS_US + 1.3 * _memory_us(moved, device) for moved in copies])
+
+
+def _memory_us(moved_bytes: float, device: Device) -> float:
+    return 1e6 * moved_bytes / device.bytes_per_second

@@ -54,7 +54,7 @@ class Geometry(NamedTuple):
                 f"stride, {self.stride}, or the dilation, {self.dilation}"
             )
         after = [pad - each for pad, each in zip(self.padding[dims:], extra, strict=True)]
-        return self._replace(padding=(*self.padding[:dims], *after))
+        return Geometry(self.stride, (*self.padding[:dims], *after), self.dilation, self.groups)
 
     def between(self, fine: Sequence[int], coarse: Sequence[int], taps: Sequence[int]) -> Geometry:
         """With the padding after that takes sizes `fine` exactly to `coarse`, and back."""

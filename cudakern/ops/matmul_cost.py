@@ -42,6 +42,8 @@ class Counts(NamedTuple):
     """Of the whole launch."""
     memory_us: float
     """The whole problem's bytes at the memory's peak."""
+    other_us: float = 0
+    """Of passes before and after, which have no price to fit."""
 
 
 class Prices(NamedTuple):
@@ -104,17 +106,17 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
     if arguments["swap"]:
         m, n = n, m
     cluster = cluster_m * cluster_n
-    items = batch * _ceil(m, tile_m * cluster_m) * _ceil(n, tile_n * cluster_n) * split
+    items = batch * ceil_div(m, tile_m * cluster_m) * ceil_div(n, tile_n * cluster_n) * split
     # As resident_clusters() in csrc/matmul/wgmma.cpp.
     resident = max(1, (device.sm_count * 10 // 11 if cluster == 4 else device.sm_count) // cluster)
-    waves = _ceil(items, resident)
+    waves = ceil_div(items, resident)
     rows, columns = min(m, tile_m), min(n, tile_n)
     is_wide = traits["out_dtype"] == "float32"
     by_tma = split == 1 and not is_wide and traits["out"] != "strided"
     is_transposed = by_tma and traits["out"] != ("rows", "columns")[arguments["swap"]]
     moved = batch * 2 * ((m + n) * k + m * n * (1 + is_wide))
     return Counts(
-        _ceil(k, tile_k * split) * tile_k / 64,
+        ceil_div(k, tile_k * split) * tile_k / 64,
         waves,
         items * cluster / (waves * device.sm_count),
         tile_m * tile_n,
@@ -158,7 +160,7 @@ def price(c: Counts, p: Prices) -> float:
     memory = c.memory_us * p.memory
     body = _soft_max(p.sharpness, (c.waves - 1) * each + main_loop, memory) + epilogue
     reduction = c.split * p.reduce + c.partial_megabytes * p.partial_megabyte
-    return p.launch + body + reduction
+    return p.launch + body + reduction + c.other_us
 
 
 def _soft_max(sharpness: float, *times: float) -> float:
@@ -178,13 +180,13 @@ def _simt(variant: Variant, traits: Traits, device: Device) -> float:
     """Rough: a block's time for one element of K, two blocks an SM, and no fit."""
     batch, m, n, k = _sizes(traits)
     tile_m, tile_n, tile_k = variant.tile
-    tiles = batch * _ceil(m, tile_m) * _ceil(n, tile_n)
-    return 3 + max(1, tiles / (2 * device.sm_count)) * (0.5 + _ceil(k, tile_k) * tile_k * 0.06)
+    tiles = batch * ceil_div(m, tile_m) * ceil_div(n, tile_n)
+    return 3 + max(1, tiles / (2 * device.sm_count)) * (0.5 + ceil_div(k, tile_k) * tile_k * 0.06)
 
 
 def _sizes(traits: Traits) -> tuple[int, int, int, int]:
     return int(traits["batch"]), int(traits["m"]), int(traits["n"]), int(traits["k"])
 
 
-def _ceil(value: int, step: int) -> int:
+def ceil_div(value: int, step: int) -> int:
     return -(-value // step)

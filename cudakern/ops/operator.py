@@ -20,7 +20,7 @@ from torch.autograd import forward_ad
 
 from cudakern import native
 from cudakern.ops import checks
-from cudakern.ops.autograd import record
+from cudakern.ops.autograd import is_needed, record
 from cudakern.ops.launch import View, launch
 from cudakern.ops.layout import Result
 from cudakern.ops.repeat import repeat
@@ -48,6 +48,8 @@ _USUAL_KEYS = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(
     DispatchKey.ADInplaceOrView
 )
 _UNUSUAL_BITS = ~_USUAL_KEYS.raw_repr()
+# PyTorch 2.7 lacks the native one.
+_any_requires_grad: Callable[..., bool] = getattr(torch._C, "_any_requires_grad", is_needed)
 
 
 class Operator(ABC):
@@ -137,7 +139,7 @@ class Operator(ABC):
         compute = self._launch if arguments[0].is_cuda else self._run_reference
         # A dual tensor does not require a gradient.
         may_be_dual = forward_ad._current_level >= 0
-        if may_be_dual or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+        if may_be_dual or (torch.is_grad_enabled() and _any_requires_grad(*arguments)):
             return record(*arguments, (self, compute, may_be_dual))
         return compute(arguments)
 
@@ -147,7 +149,7 @@ class Operator(ABC):
         if _is_watched() or type(x) is not Tensor or not x.is_cuda or x.is_nested:
             return self.call(*arguments)
         if forward_ad._current_level >= 0 or (
-            torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+            torch.is_grad_enabled() and _any_requires_grad(*arguments)
         ):
             return self.call(*arguments)
         cast = self.autocast(arguments) if torch._C._is_any_autocast_enabled() else arguments
@@ -205,7 +207,9 @@ class Operator(ABC):
         return (*given, *(each.default_value for each in self._parameters[len(arguments) :]))
 
     def _dispatch(self, arguments: Sequence[Any]) -> Any:
-        for each, is_optional in zip(arguments, self._is_optional, strict=False):
+        for each, is_optional in zip(
+            arguments[: self.tensor_count], self._is_optional, strict=True
+        ):
             if isinstance(each, Tensor):
                 is_fit = each.layout == torch.strided and not each.is_nested
             else:  # such as torch.fx's proxies

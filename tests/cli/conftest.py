@@ -3,7 +3,6 @@ import dataclasses
 import pytest
 import torch
 
-import tests.nn.cpu_torchvision  # noqa: F401
 from cudakern.bench import report, speed, timing
 from cudakern.bench.suite import Suite
 from cudakern.cli import workload

@@ -145,7 +145,7 @@ def test_an_exception_ends_it_as_it_would_end_python(python, run):
 
 def test_a_model_from_transformers(run, device):
     result = run(f"""
-        import torch
+        import torch, tests.cpu_torchvision
         from transformers.models.esmfold2 import modeling_esmfold2 as esm
 
         stack = esm.EsmFold2PairUpdateStack(esm.EsmFold2Config(), 2).to({device!r})

@@ -65,10 +65,16 @@ DeviceScope::~DeviceScope() { context_functions().set(previous_); }
 
 void Entry::launch(const LaunchShape& shape, const void* params, const Call& call) const {
   uint64_t bit = call.ordinal < 64 ? uint64_t{1} << call.ordinal : 0;
-  if (shared_bytes_ && !(configured_devices_.load() & bit)) {
-    check(
-        cudaFuncSetAttribute(function_, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
-        "raising the shared-memory limit");
+  if (!(configured_devices_.load() & bit)) {
+    if (shared_bytes_) {
+      check(cudaFuncSetAttribute(function_, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 shared_bytes_),
+            "raising the shared-memory limit");
+    }
+    // Code for an older GPU has no wait in it, even where it runs on a newer one.
+    cudaFuncAttributes compiled;
+    check(cudaFuncGetAttributes(&compiled, function_), "cudaFuncGetAttributes");
+    if (compiled.ptxVersion >= 90) overlapping_devices_ |= bit;
     configured_devices_ |= bit;
   }
 
@@ -84,7 +90,7 @@ void Entry::launch(const LaunchShape& shape, const void* params, const Call& cal
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {shape.cluster_size, 1, 1};
   }
-  if (shape.overlaps_previous) {
+  if (shape.overlaps_previous && overlapping_devices_.load() & bit) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -40,8 +40,9 @@ struct LaunchShape {
   unsigned blocks;
   unsigned threads;
   unsigned cluster_size = 1;
-  /// May start before the previous kernel ends (programmatic dependent launch). Such a kernel must
-  /// call wait_for_previous_kernel() before it touches global memory.
+  /// May start before the previous kernel ends (programmatic dependent launch), where the GPU and
+  /// the build have that. Such a kernel must call wait_for_previous_kernel() before it writes
+  /// global memory, or reads what that one writes.
   bool overlaps_previous = false;
 };
 
@@ -57,7 +58,8 @@ class Entry {
  private:
   const void* function_;
   int shared_bytes_;
-  mutable std::atomic<uint64_t> configured_devices_{0};  // a bit for each ordinal
+  // A bit for each ordinal.
+  mutable std::atomic<uint64_t> configured_devices_{0}, overlapping_devices_{0};
 };
 
 /// A grid for a kernel that loops over `items` with a grid stride.

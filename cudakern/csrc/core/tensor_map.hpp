@@ -20,6 +20,25 @@ struct TensorMapShape {
   std::array<int64_t, 4> extents;
   std::array<int64_t, 3> strides;  // of modes 1 to 3, in elements; ignored where the extent is 1
   std::array<int, 2> box;
+  bool rounds_to_tf32 = false;
+
+  CUtensorMap encode(const void* address) const;
+};
+
+/// Images of shape (channels, width[, height[, depth]], batch), and TMA's walk over them. Along
+/// each axis it goes in `steps` from `lower` to the last pixel plus `upper`, and then on to the
+/// next row.
+struct Im2colShape {
+  int element_bytes, rank;
+  std::array<int64_t, 5> extents;
+  std::array<int64_t, 4> strides;  // as above
+  std::array<int, 3> lower, upper, steps;
+  int box_channels, box_pixels;
+  bool rounds_to_tf32;
+
+  static constexpr int kLargestStep = 8;
+  /// The bits of a corner, which is signed, and of an instruction's offset, which is not.
+  static constexpr int bits(int rank) { return 16 / (rank - 2); }
 
   CUtensorMap encode(const void* address) const;
 };

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <set>
 
+#include "core/arguments.hpp"
 #include "core/tensor_map.hpp"
 #include "matmul/passes.hpp"
 #include "sm90/tile_grid.hpp"
@@ -27,23 +28,14 @@ struct Choice {
             {"split", split}, {"raster", raster},       {"swizzle", swizzle}};
   }
 
-  /// An argument that is left out takes its plainest value.
-  static Choice read(Arguments arguments) {
-    auto take = [&](const std::string& name, int least, int most) {
-      auto node = arguments.extract(name);
-      int value = node ? node.mapped() : least;
-      if (value < least || value > most) {
-        throw Refusal("takes " + name + " from " + std::to_string(least) + " to " +
-                      std::to_string(most) + ", not " + std::to_string(value));
-      }
-      return value;
-    };
-    Choice choice{take("swap", 0, 1) == 1,
-                  {take("cluster_m", 1, 4), take("cluster_n", 1, 4)},
-                  take("split", 1, 1024),
-                  take("raster", 0, 1),
-                  take("swizzle", 1, 1024)};
-    if (!arguments.empty()) throw Refusal("has no argument " + arguments.begin()->first);
+  static Choice read(const Arguments& arguments) {
+    ArgumentReader reader(arguments);
+    Choice choice{reader.take("swap", 0, 1) == 1,
+                  {reader.take("cluster_m", 1, 4), reader.take("cluster_n", 1, 4)},
+                  reader.take("split", 1, 1024),
+                  reader.take("raster", 0, 1),
+                  reader.take("swizzle", 1, 1024)};
+    reader.finish();
     return choice;
   }
 };

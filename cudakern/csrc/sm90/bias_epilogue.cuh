@@ -10,9 +10,9 @@
 // A lane holds rows lane / 4 and lane / 4 + 8, and columns 2 * (lane % 4) + {0, 1} of every 8.
 #pragma once
 
+#include "core/pairs.cuh"
 #include "cute/arch/copy_sm90.hpp"
 #include "cute/arch/copy_sm90_tma.hpp"
-#include "cutlass/numeric_conversion.h"
 #include "sm90/tile_scheduler.cuh"
 #include "sm90/tiling.cuh"
 
@@ -29,6 +29,7 @@ class BiasEpilogue {
 
  public:
   using Params = EpilogueParams;
+  using Courier = void;
 
   struct Storage {
     alignas(1024) Element buffers[4 * Tiling::kConsumers][kBuffers][kWarpRows * kWidth];
@@ -109,12 +110,6 @@ class BiasEpilogue {
     }
   }
 
-  static CUTLASS_DEVICE uint32_t round_pair(float low, float high) {
-    cutlass::Array<float, 2> pair{low, high};
-    auto rounded = cutlass::NumericArrayConverter<Element, float, 2>::convert(pair);
-    return reinterpret_cast<uint32_t&>(rounded);
-  }
-
   template <bool kTransposed>
   CUTLASS_DEVICE void store_by_tma(const Work& work, const Accumulator& sums) {
     using StoreMatrices =
@@ -136,7 +131,7 @@ class BiasEpilogue {
       for (int column = 0; column < kWidth; column += 16) {
         auto pair = [&](int j) {
           int first = (first_column + column) / 2 + 2 * j;
-          return round_pair(sums(first, pass, 0), sums(first + 1, pass, 0));
+          return round_pair<Element>(sums(first, pass, 0), sums(first + 1, pass, 0));
         };
         Element* to = buffer + swizzle(kTransposed ? (column + across + line) * kPitch + down
                                                    : (down + line) * kPitch + column + across);

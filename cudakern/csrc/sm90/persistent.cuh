@@ -4,26 +4,44 @@
 // fill a ring of stages. One or two consumer warpgroups multiply each stage by wgmma into
 // registers, then run the epilogue while the producer already loads the next tile.
 //
-//   | A, stage 0 .. S-1 | B, stage 0 .. S-1 | the epilogue's buffers | full[S] empty[S] turn[2] |
+//   | the loader's S stages | the epilogue's storage | full[S] empty[S] turn[2] |
 //
 //   full[s]   TMA has written stage s. Counts bytes, those that other blocks multicast included.
 //   empty[s]  every consumer warp in the cluster has read its stage s. All of them count, because
 //             this block's next multicast overwrites their copies too.
 //   turn[c]   ping-pong only: consumer c may start a tile.
 //
-// A variant is a struct that names a Tiling and three policies: the Loader (what a stage holds),
-// the Scheduler (which tile is next) and the Epilogue (what becomes of the sums).
+// A variant is a struct that names a Tiling and three policies: the Loader (what a stage holds, and
+// the wgmmas on it), the Scheduler (which tile is next) and the Epilogue (what becomes of the
+// sums). An epilogue may name a Courier: a spare warp of warpgroup 0 for each consumer, which moves
+// its results and inputs between shared and global memory.
 #pragma once
 
 #include "core/overlap.cuh"
 #include "cute/arch/cluster_sm90.hpp"
 #include "cutlass/arch/barrier.h"
 #include "cutlass/arch/reg_reconfig.h"
-#include "cutlass/pipeline/sm90_pipeline.hpp"
 #include "sm90/tile_scheduler.cuh"
 #include "sm90/tiling.cuh"
 
 namespace cudakern::sm90 {
+
+/// A place in a ring of stages or buffers, and the phase of its barriers on this lap.
+template <class Count>
+struct Position {
+  Count count;  // an int, or a compile-time constant
+  uint32_t phase = 0;
+  uint32_t index = 0;
+
+  CUTLASS_DEVICE void operator++() {
+    if (++index == uint32_t(count)) index = 0, phase ^= 1;
+  }
+
+  CUTLASS_DEVICE void advance(uint32_t steps) {
+    phase ^= (index + steps) / uint32_t(count) % 2;
+    index = (index + steps) % uint32_t(count);
+  }
+};
 
 template <class Variant>
 struct Skeleton {
@@ -33,11 +51,13 @@ struct Skeleton {
   using Epilogue = typename Variant::Epilogue;
   using Params =
       KernelParams<typename Loader::Params, typename Scheduler::Params, typename Epilogue::Params>;
-  using Position = cutlass::PipelineState<Tiling::kStages>;
+  using Courier = typename Epilogue::Courier;
+  using Position = sm90::Position<decltype(Loader::stage_count({}))>;
+  static constexpr bool kHasCouriers = !std::is_void_v<Courier>;
   static constexpr bool kPingpong = Tiling::kSchedule == Schedule::pingpong;
 
   struct Shared {
-    typename Tiling::Stages stages;
+    typename Loader::Stages stages;
     typename Epilogue::Storage epilogue;
     cutlass::arch::ClusterTransactionBarrier full[Tiling::kStages];
     cutlass::arch::ClusterBarrier empty[Tiling::kStages];
@@ -65,6 +85,13 @@ struct Skeleton {
     if (warp < 4) {
       if constexpr (Tiling::kConsumers == 2) cutlass::arch::warpgroup_reg_dealloc<40>();
       if (warp == 0 && cute::elect_one_sync()) produce(params, shared, seat);
+      if constexpr (kHasCouriers) {
+        if (warp > 0 && warp <= Tiling::kConsumers) {
+          Scheduler scheduler(params.scheduler, params.cluster, seat);
+          if (kPingpong) scheduler.keep_every_second(warp - 1);
+          Courier(params.epilogue, shared.epilogue, scheduler, warp - 1).run();
+        }
+      }
     } else {
       if constexpr (Tiling::kConsumers == 2) cutlass::arch::warpgroup_reg_alloc<232>();
       consume(params, shared, seat, warp - 4);
@@ -80,12 +107,14 @@ struct Skeleton {
       shared.empty[lane].init(4 * Tiling::kConsumersPerTile * cluster.size());
     }
     if (lane < 2) shared.turn[lane].init(4);
+    if constexpr (kHasCouriers) Courier::init_barriers(shared.epilogue);
     cutlass::arch::fence_barrier_init();
   }
 
   static CUTLASS_DEVICE void produce(const Params& params, Shared& shared, Seat seat) {
     Scheduler scheduler(params.scheduler, params.cluster, seat);
-    Position position(0, 1, 0);  // in the opposite phase, a new barrier reads as already empty
+    // In the opposite phase, a new barrier reads as already empty.
+    Position position{Loader::stage_count(params.loader), 1};
 
     for (; scheduler.has_work(); scheduler.advance()) {
       Work work = scheduler.work();
@@ -95,10 +124,10 @@ struct Skeleton {
       if (scheduler.is_last()) admit_next_kernel();
       CUTLASS_PRAGMA_NO_UNROLL
       for (int k = 0; k < work.k_tiles; ++k, ++position) {
-        int stage = position.index();
-        shared.empty[stage].wait(position.phase());
+        int stage = position.index;
+        shared.empty[stage].wait(position.phase);
         shared.full[stage].arrive_and_expect_tx(bytes);
-        loader.load(work.first_k_tile + k, shared.stages.a[stage], shared.stages.b[stage],
+        loader.load(work.first_k_tile + k, shared.stages, stage,
                     reinterpret_cast<uint64_t*>(&shared.full[stage]));
       }
     }
@@ -106,8 +135,8 @@ struct Skeleton {
     // A block may not exit while others can still signal its barriers.
     if (params.cluster.size() > 1) {
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int i = 0; i < Tiling::kStages; ++i, ++position) {
-        shared.empty[position.index()].wait(position.phase());
+      for (int i = 0; i < position.count; ++i, ++position) {
+        shared.empty[position.index].wait(position.phase);
       }
     }
   }
@@ -116,7 +145,7 @@ struct Skeleton {
     int consumer = warp / 4;
     Scheduler scheduler(params.scheduler, params.cluster, seat);
     Epilogue epilogue(params.epilogue, shared.epilogue, warp);
-    Position position;
+    Position position{Loader::stage_count(params.loader)};
     typename Tiling::Accumulator sums;
     bool signals = threadIdx.x % 32 < params.cluster.size();  // lane r speaks to block r
     wait_for_previous_kernel();
@@ -131,48 +160,36 @@ struct Skeleton {
       // Without turns, a consumer could run two phases ahead and take an old `full` for its own.
       if (kPingpong && tile > 0) shared.turn[consumer].wait((tile - 1) / 2 % 2);
 
-      Loader::with_majors(params.loader, [&](auto major_a, auto major_b) {
-        multiply<major_a.value, major_b.value>(shared, signals, consumer, work.k_tiles, position,
-                                               sums);
+      Loader::with_product(params.loader, shared.stages, consumer, [&](auto rounds, auto issue) {
+        multiply(rounds, issue, shared, signals, consumer, work.k_tiles, position, sums);
       });
       epilogue.store(work, sums, fetched);
     }
     epilogue.finish();
   }
 
-  /// One tile's main loop. A stage's wgmmas are still in flight when the next stage's are issued.
-  template <Major kMajorA, Major kMajorB>
-  static CUTLASS_DEVICE void multiply(Shared& shared, bool signals, int consumer, int k_tiles,
-                                      Position& position, typename Tiling::Accumulator& sums) {
+  /// One tile's main loop. A round's wgmmas are still in flight when the next round's are issued.
+  template <class Issue>
+  static CUTLASS_DEVICE void multiply(int rounds, Issue issue, Shared& shared, bool signals,
+                                      int consumer, int k_tiles, Position& position,
+                                      typename Tiling::Accumulator& sums) {
     using namespace cute;
-    typename Tiling::template Mma<kMajorA, kMajorB> mma;
-    // wgmma's descriptors are the same for a whole warpgroup, so its first thread stands for all.
-    auto slice = mma.get_slice(consumer % Tiling::kConsumersPerTile * kWarpgroupThreads);
-    auto tile_a = make_tensor(make_smem_ptr(shared.stages.a[0]),
-                              typename Tiling::template LayoutA<kMajorA>{});  // (M, K, Stage)
-    auto tile_b = make_tensor(make_smem_ptr(shared.stages.b[0]),
-                              typename Tiling::template LayoutB<kMajorB>{});  // (N, K, Stage)
-    auto a = slice.make_fragment_A(slice.partition_A(tile_a));  // (Mma, Pass, K / 16, Stage)
-    auto b = slice.make_fragment_B(slice.partition_B(tile_b));  // (Mma, 1, K / 16, Stage)
-
-    mma.accumulate_ = GMMA::ScaleOut::Zero;
     int lane = threadIdx.x % 32, previous = 0;
     int k = 0;
     warpgroup_fence_operand(sums);
-    // There is always a first stage. Given a path around the loop, ptxas serialises the wgmmas.
+    // There is always a first round. Given a path around the loops, ptxas serialises the wgmmas.
     CUTLASS_PRAGMA_NO_UNROLL
     do {
-      int stage = position.index();
-      shared.full[stage].wait(position.phase());
-      warpgroup_arrive();
-      CUTLASS_PRAGMA_UNROLL
-      for (int step = 0; step < size<2>(a); ++step) {
-        gemm(mma, a(_, _, step, stage), b(_, _, step, stage), sums);
-        mma.accumulate_ = GMMA::ScaleOut::One;
-      }
-      warpgroup_commit_batch();
-      warpgroup_wait<1>();
-      shared.empty[previous].arrive(lane, signals && k > 0);
+      int stage = position.index, round = 0;
+      shared.full[stage].wait(position.phase);
+      CUTLASS_PRAGMA_NO_UNROLL
+      do {
+        warpgroup_arrive();
+        issue(stage, round, (k | round) == 0, sums);
+        warpgroup_commit_batch();
+        warpgroup_wait<1>();
+        shared.empty[previous].arrive(lane, signals && k > 0 && round == 0);
+      } while (++round < rounds);
       previous = stage;
       ++position;
     } while (++k < k_tiles);

@@ -18,6 +18,7 @@ namespace cudakern::sm90 {
 template <class Tiling>
 class TiledLoader {
   using Element = typename Tiling::Element;
+  static_assert(sizeof(Element) == 2, "only 16-bit wgmma takes operands in either order");
 
   /// This block's part in loading one tile of an operand.
   template <int kExtent>
@@ -75,6 +76,13 @@ class TiledLoader {
  public:
   using Params = LoaderParams;
 
+  struct Stages {
+    alignas(1024) Element a[Tiling::kStages][Tiling::kM * Tiling::kK];
+    alignas(1024) Element b[Tiling::kStages][Tiling::kN * Tiling::kK];
+  };
+
+  static CUTLASS_DEVICE auto stage_count(const Params&) { return cute::Int<Tiling::kStages>{}; }
+
   static CUTLASS_DEVICE void prefetch(const Params& params) {
     auto descriptors = [](const OperandParams& operand) {
       if (operand.last_tile > 0) cute::prefetch_tma_descriptor(&operand.whole.map);
@@ -84,15 +92,17 @@ class TiledLoader {
     descriptors(params.b);
   }
 
-  /// Calls `multiply` with the two operands' orders as compile-time constants.
+  /// Calls `multiply(rounds, issue)`, where `issue(stage, round, is_first, sums)` starts a round's
+  /// wgmmas. There is a main loop for each pair of orders.
   template <class Function>
-  static CUTLASS_DEVICE void with_majors(const Params& params, Function&& multiply) {
-    cute::C<Major::K> k;
-    cute::C<Major::MN> mn;
+  static CUTLASS_DEVICE void with_product(const Params& params, Stages& stages, int consumer,
+                                          Function&& multiply) {
     if (params.a.k_major) {
-      params.b.k_major ? multiply(k, k) : multiply(k, mn);
+      params.b.k_major ? with_majors<Major::K, Major::K>(stages, consumer, multiply)
+                       : with_majors<Major::K, Major::MN>(stages, consumer, multiply);
     } else {
-      params.b.k_major ? multiply(mn, k) : multiply(mn, mn);
+      params.b.k_major ? with_majors<Major::MN, Major::K>(stages, consumer, multiply)
+                       : with_majors<Major::MN, Major::MN>(stages, consumer, multiply);
     }
   }
 
@@ -104,12 +114,35 @@ class TiledLoader {
   /// What arrives in each stage, from this block and from the others.
   CUTLASS_DEVICE int bytes() const { return a_.bytes() + b_.bytes(); }
 
-  CUTLASS_DEVICE void load(int k_tile, Element* a, Element* b, uint64_t* full) const {
-    a_.load(k_tile * Tiling::kK, a, full);
-    b_.load(k_tile * Tiling::kK, b, full);
+  CUTLASS_DEVICE void load(int k_tile, Stages& stages, int stage, uint64_t* full) const {
+    a_.load(k_tile * Tiling::kK, stages.a[stage], full);
+    b_.load(k_tile * Tiling::kK, stages.b[stage], full);
   }
 
  private:
+  template <Major kMajorA, Major kMajorB, class Function>
+  static CUTLASS_DEVICE void with_majors(Stages& stages, int consumer, Function& multiply) {
+    using namespace cute;
+    typename Tiling::template Mma<kMajorA, kMajorB> mma;
+    // wgmma's descriptors are the same for a whole warpgroup, so its first thread stands for all.
+    auto slice = mma.get_slice(consumer % Tiling::kConsumersPerTile * kWarpgroupThreads);
+    auto tile_a = make_tensor(make_smem_ptr(stages.a[0]),
+                              typename Tiling::template LayoutA<kMajorA>{});  // (M, K, Stage)
+    auto tile_b = make_tensor(make_smem_ptr(stages.b[0]),
+                              typename Tiling::template LayoutB<kMajorB>{});  // (N, K, Stage)
+    auto a = slice.make_fragment_A(slice.partition_A(tile_a));  // (Mma, Pass, K / 16, Stage)
+    auto b = slice.make_fragment_B(slice.partition_B(tile_b));  // (Mma, 1, K / 16, Stage)
+
+    mma.accumulate_ = GMMA::ScaleOut::Zero;
+    multiply(Int<1>{}, [&](int stage, int, bool, auto& sums) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int step = 0; step < size<2>(a); ++step) {
+        gemm(mma, a(_, _, step, stage), b(_, _, step, stage), sums);
+        mma.accumulate_ = GMMA::ScaleOut::One;
+      }
+    });
+  }
+
   Operand<Tiling::kM> a_;
   Operand<Tiling::kN> b_;
 };

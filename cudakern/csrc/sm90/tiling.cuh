@@ -46,10 +46,10 @@ struct Tiling {
   static constexpr int kPassRows = 64 * kConsumersPerTile;
   static constexpr int kPasses = kM / kPassRows;
 
-  static_assert(sizeof(Element) == 2, "only 16-bit wgmma takes operands in either order");
   static_assert(kM % kPassRows == 0, "each warpgroup takes whole 64-row wgmmas");
   static_assert(kN % 16 == 0 && kN <= 256, "one wgmma spans N, and stmatrix stores 16 columns");
-  static_assert(kK % 64 == 0 && kK <= 256 && kM <= 256, "a TMA box is 128 bytes by 256 rows");
+  static_assert(kK * sizeof(Element) % 128 == 0 && kK <= 256 && kM <= 256,
+                "a TMA box is 128 bytes by 256 rows");
   static_assert(kStages >= 2, "a stage is released only after the next one has arrived");
 
   template <Major kMajor>
@@ -67,11 +67,6 @@ struct Tiling {
       Mma<Major::K, Major::K>{}, cute::Shape<cute::Int<kM>, cute::Int<kN>>{}));
   static_assert(cute::size<2>(typename Accumulator::layout_type{}) == 1,
                 "this N needs CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED");
-
-  struct Stages {
-    alignas(1024) Element a[kStages][kM * kK];
-    alignas(1024) Element b[kStages][kN * kK];
-  };
 };
 
 }  // namespace cudakern::sm90

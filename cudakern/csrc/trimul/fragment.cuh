@@ -5,7 +5,7 @@
 // wgmma's sums and for its A operand alike.
 #pragma once
 
-#include "core/element.cuh"
+#include "core/pairs.cuh"
 #include "cute/tensor.hpp"
 #include "cutlass/numeric_conversion.h"
 #include "trimul/access.cuh"
@@ -65,21 +65,6 @@ struct Arithmetic {
     }
   }
 };
-
-template <class Element>
-CUTLASS_DEVICE uint32_t round_pair(float low, float high) {
-  auto rounded = cutlass::NumericArrayConverter<Element, float, 2>::convert({low, high});
-  return reinterpret_cast<uint32_t&>(rounded);
-}
-
-template <class Element>
-CUTLASS_DEVICE float2 widen_pair(uint32_t pair) {
-  if constexpr (std::is_same_v<Element, bf16>) {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
-  } else {
-    return __half22float2(reinterpret_cast<half2&>(pair));
-  }
-}
 
 /// Rounds `values` into `pairs`, and leaves in `values` what the rounding lost.
 template <class Element, size_t kCount>

@@ -116,16 +116,6 @@ Pixels Window::planes(Address first, DType dtype, int channels) const {
 
 Window whole_window(const Update& update) { return band_window(update, 0, update.n); }
 
-int take(Arguments& arguments, const std::string& name, int most) {
-  auto node = arguments.extract(name);
-  int value = node ? node.mapped() : 0;
-  if (value < 0 || value > most) {
-    throw Refusal("takes " + name + " up to " + std::to_string(most) + ", not " +
-                  std::to_string(value));
-  }
-  return value;
-}
-
 std::vector<Arguments> Pipeline::candidates(const Problem& problem, const Device& device) const {
   Update u = analyse(problem);
   std::vector<Arguments> found;
@@ -143,12 +133,12 @@ std::vector<Arguments> Pipeline::candidates(const Problem& problem, const Device
 
 Composition Pipeline::compose(const Problem& problem, const Device& device, const Arguments& given,
                               const Delegate& delegate) const {
-  Arguments arguments = given;
-  Update u = take(arguments, "transpose", 1) ? analyse(problem).transposed() : analyse(problem);
+  ArgumentReader arguments(given);
+  Update u = arguments.take("transpose", 0, 1) ? analyse(problem).transposed() : analyse(problem);
   check_sizes(u);
   WorkspaceLayout workspace;
   std::unique_ptr<Stages> made = stages(u, device, arguments, workspace);
-  if (!arguments.empty()) throw Refusal("has no argument " + arguments.begin()->first);
+  arguments.finish();
 
   Storage storage = made->storage();
   int64_t band = band_size(u, storage), element_bytes = dtype_bytes(storage.operand);

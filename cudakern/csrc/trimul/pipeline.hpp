@@ -18,6 +18,7 @@
 
 #include <memory>
 
+#include "core/arguments.hpp"
 #include "core/composite.hpp"
 #include "trimul/update.hpp"
 
@@ -85,9 +86,6 @@ class Stages {
 inline const Branch& whole_of(const Update& u) { return u.incoming ? u.a : u.b; }
 inline const Branch& block_of(const Update& u) { return u.incoming ? u.b : u.a; }
 
-/// Takes a run-time argument out of `arguments`; 0 if it is not there. Throws Refusal.
-int take(Arguments& arguments, const std::string& name, int most);
-
 class Pipeline : public Composite {
  public:
   std::vector<Arguments> candidates(const Problem& problem, const Device& device) const final;
@@ -99,7 +97,7 @@ class Pipeline : public Composite {
   virtual std::vector<Arguments> offers(const Update& update, const Device& device) const = 0;
   /// Takes the variant's own arguments out of `arguments`.
   virtual std::unique_ptr<Stages> stages(const Update& update, const Device& device,
-                                         Arguments& arguments,
+                                         ArgumentReader& arguments,
                                          WorkspaceLayout& workspace) const = 0;
 };
 

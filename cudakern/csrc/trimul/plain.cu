@@ -222,7 +222,7 @@ class Plain : public Pipeline {
     return {Arguments{}};
   }
 
-  std::unique_ptr<Stages> stages(const Update& update, const Device&, Arguments&,
+  std::unique_ptr<Stages> stages(const Update& update, const Device&, ArgumentReader&,
                                  WorkspaceLayout&) const override {
     if (update.precision == Precision::f64) return std::make_unique<PlainStages<double>>(update);
     return std::make_unique<PlainStages<float>>(update);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/arguments.hpp"
+
 namespace cudakern::trimul {
 namespace {
 
@@ -129,23 +131,19 @@ Update analyse(const Problem& problem) {
               (tensors[kMask]->dtype != DType::e4m3 && tensors[kMask]->dtype != DType::e5m2),
           "the mask cannot be fp8");
   require(tensors[kPOut]->rank() == 2, "p_out must be [C, H]");
-  auto option = [&](const char* name) {
-    auto found = problem.options.find(name);
-    return found == problem.options.end() ? 0.0 : found->second;
-  };
 
   Update u{};
   u.n = x.shape[batch_rank], u.c = x.shape.back(), u.h = tensors[kPOut]->shape[1];
   require(std::min(u.c, u.h) >= 1 && std::max(u.c, u.h) <= 1 << 24, "C and H must be 1 to 2^24");
-  u.eps = option("eps");
-  u.incoming = option("incoming"), u.hidden_gate = option("hidden_gate");
-  u.residual = option("residual"), u.frugal = option("frugal");
-  u.precision = x.dtype == DType::f64             ? Precision::f64
-                : option("bf16")                  ? Precision::bf16
-                : option("f16") || option("tf32") ? Precision::f16
-                : x.dtype == DType::f32           ? Precision::f32
-                : x.dtype == DType::bf16          ? Precision::bf16
-                                                  : Precision::f16;
+  u.eps = option(problem, "eps");
+  u.incoming = option(problem, "incoming"), u.hidden_gate = option(problem, "hidden_gate");
+  u.residual = option(problem, "residual"), u.frugal = option(problem, "frugal");
+  u.precision = x.dtype == DType::f64                               ? Precision::f64
+                : option(problem, "bf16")                           ? Precision::bf16
+                : option(problem, "f16") || option(problem, "tf32") ? Precision::f16
+                : x.dtype == DType::f32                             ? Precision::f32
+                : x.dtype == DType::bf16                            ? Precision::bf16
+                                                                    : Precision::f16;
 
   u.norm_in = layer(problem, kNormIn, {u.c});
   u.norm_out = layer(problem, kNormOut, {u.h});

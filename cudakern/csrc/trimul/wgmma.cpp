@@ -76,8 +76,8 @@ struct Sizes {
   }
 };
 
-int take_parts(Arguments& arguments, const std::string& name, int fewest, int most) {
-  int parts = take(arguments, name, most);
+int take_parts(ArgumentReader& arguments, const std::string& name, int fewest, int most) {
+  int parts = arguments.take(name, 0, most);
   if (parts && parts < fewest) throw Refusal("needs " + name + " from " + std::to_string(fewest));
   return std::max(parts, fewest);
 }
@@ -93,14 +93,14 @@ int most_steps_in_turns(int steps, int parts) {
 
 class WgmmaStages : public Stages {
  public:
-  WgmmaStages(const Shape& shape, const Update& update, const Device& device, Arguments& arguments,
-              WorkspaceLayout& workspace)
+  WgmmaStages(const Shape& shape, const Update& update, const Device& device,
+              ArgumentReader& arguments, WorkspaceLayout& workspace)
       : shape_(shape), u_(update), device_(device), sizes_(shape, update) {
     const Sizes& s = sizes_;
     project_parts_ =
         take_parts(arguments, "project_parts", s.fewest_project_parts, s.project_steps);
     emit_parts_ = take_parts(arguments, "emit_parts", s.fewest_emit_parts, s.most_emit_parts);
-    cached_ = take(arguments, "cached", 2);
+    cached_ = arguments.take("cached", 0, 2);
     auto reserve = [&](int64_t bytes) { return Address::in_workspace(workspace.reserve(bytes)); };
     auto panel = [&](int steps, int step_bytes) {
       return Panel{reserve(int64_t{steps} * step_bytes), reserve(steps * kConstantBytes), steps,
@@ -301,7 +301,7 @@ std::vector<Arguments> WgmmaPipeline::offers(const Update& update, const Device&
 }
 
 std::unique_ptr<Stages> WgmmaPipeline::stages(const Update& update, const Device& device,
-                                              Arguments& arguments,
+                                              ArgumentReader& arguments,
                                               WorkspaceLayout& workspace) const {
   return std::make_unique<WgmmaStages>(shape_, update, device, arguments, workspace);
 }

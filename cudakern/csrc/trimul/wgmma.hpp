@@ -35,7 +35,8 @@ class WgmmaPipeline : public Pipeline {
 
  private:
   std::vector<Arguments> offers(const Update& update, const Device& device) const override;
-  std::unique_ptr<Stages> stages(const Update& update, const Device& device, Arguments& arguments,
+  std::unique_ptr<Stages> stages(const Update& update, const Device& device,
+                                 ArgumentReader& arguments,
                                  WorkspaceLayout& workspace) const override;
 
   Shape shape_;

@@ -1,0 +1,10 @@
+"""The batch_norm family's variant."""
+
+from codegen.families.streaming import Streaming
+
+
+class Sweep(Streaming):
+    op = "batch_norm"
+
+
+KINDS = {"streaming": Sweep}

@@ -1,0 +1,176 @@
+"""The conv family's variants, and the rules that make one valid."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from codegen.families.matmul import MOST_ACCUMULATORS, PLAIN_WIDTHS, SCHEDULES
+from codegen.variant import SHARED_BYTES_LIMIT, Variant
+
+PASSES = ("forward", "transposed", "weight_grad")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Conv(Variant):
+    op = "conv"
+    needs = ("batch_norm",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wgmma(_Conv):
+    """The Hopper skeleton on TMA's im2col, plain or transposed. `tile` is (channels, pixels).
+
+    The host lays out the stages for each problem, in all the shared memory that there is.
+    """
+
+    architecture = "sm90"
+    template = "wgmma.cu.j2"
+    kernel: ClassVar[str] = "wgmma"
+    policies: ClassVar[str] = "forward"
+
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return f"conv_{self.kernel}_sm90_{self.dtype.replace('f32', 'tf32')}_{self._shape}"
+
+    @property
+    def file_stem(self) -> str:
+        return self.name if self.dtype == "f32" else f"conv_{self.kernel}_sm90_{self._shape}"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return (self.dtype,)
+
+    @property
+    def shared_bytes(self) -> int:
+        return SHARED_BYTES_LIMIT["sm90"]
+
+    @property
+    def needs_extended_atoms(self) -> bool:
+        return self.tile[1] not in PLAIN_WIDTHS
+
+    def faults(self) -> Iterator[str]:
+        if self.dtype == "f64":
+            yield "wgmma does not take f64"
+        if self.schedule not in SCHEDULES:
+            yield f"the schedule must be one of {', '.join(SCHEDULES)}"
+        if len(self.tile) != 2:
+            yield "the tile must be (channels, columns)"
+        m, n = self.tile
+        rows = 64 * SCHEDULES[self.schedule][1]
+        if m not in (rows, 2 * rows):
+            yield f"a {self.schedule} block takes {rows} or {2 * rows} channels, not {m}"
+        if n % 32 or n > 256:
+            yield f"the columns must be a multiple of 32 up to 256, not {n}"
+        if (accumulators := m // rows * n // 2) > MOST_ACCUMULATORS:
+            yield f"needs {accumulators} accumulator registers a thread, of {MOST_ACCUMULATORS}"
+
+    @property
+    def _shape(self) -> str:
+        return f"{'x'.join(map(str, self.tile))}_{self.schedule}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wgrad(Wgmma):
+    """The weight's gradient. `tile` is (output channels, taps times input channels)."""
+
+    kernel = "wgrad"
+    policies = "gradient"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return (self.dtype, "f32") if self.dtype == "bf16" else (self.dtype,)
+
+    def faults(self) -> Iterator[str]:
+        if self.dtype == "f32":
+            yield "TF32 cannot sum over pixels; the bf16 variants take fp32 as two terms"
+        yield from super().faults()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Depthwise(_Conv):
+    """On the CUDA cores. `schedule` is the pass, and `tile` a thread's (channels, cells)."""
+
+    architecture = "portable"
+    template = "depthwise.cu.j2"
+
+    dtype: str
+    taps: int
+    stride: int
+
+    @property
+    def name(self) -> str:
+        tile = "x".join(map(str, self.tile))
+        return f"conv_depthwise_{self.dtype}_{tile}_{self.schedule}_r{self.taps}s{self.stride}"
+
+    @property
+    def file_stem(self) -> str:
+        return f"conv_depthwise_r{self.taps}s{self.stride}_{self.schedule}"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return (self.dtype,)
+
+    @property
+    def shared_bytes(self) -> int:
+        if self.schedule == "weight_grad":
+            return self.taps * 256 * self.tile[0] * 4
+        return 64 * self.tile[0] * self.taps**2 * (4 if self.dtype == "f32" else 2)
+
+    @property
+    def registers(self) -> int:
+        """Roughly: the filter, the live rows, two steps of input, and the rest."""
+        channels, cells = self.tile
+        is_transposed = self.schedule == "transposed"
+        live = self.taps * self.stride if is_transposed else -(-self.taps // self.stride)
+        rows = 1 if is_transposed else self.stride
+        loaded = rows * (rows * cells + self.taps) * channels * (2 if self.dtype == "f32" else 1)
+        return (self.taps**2 + live * cells) * channels + loaded + 44
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 256 // self.registers
+
+    def faults(self) -> Iterator[str]:
+        if self.dtype == "f64":
+            yield "it sums in fp32"
+        if self.schedule not in PASSES:
+            yield f"the schedule must be one of {', '.join(PASSES)}"
+        if len(self.tile) != 2 or self.tile[0] not in (1, 2, 4):
+            yield "the tile must be (channels, cells), with 1, 2 or 4 channels"
+        if self.stride not in (1, 2) or self.taps < self.stride:
+            yield "the stride must be 1 or 2, and no more than the taps"
+        if self.schedule == "transposed" and self.stride == 1:
+            yield "the forward kernel runs the transposed convolution at stride 1"
+        if self.registers > 255:
+            yield f"needs about {self.registers} registers a thread, of 255"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plain(_Conv):
+    """A catch-all on the CUDA cores. `schedule` is "direct" or "tile"."""
+
+    architecture = "portable"
+    template = "plain.cu.j2"
+    tuned = False
+
+    @property
+    def name(self) -> str:
+        return f"conv_{self.schedule}"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return ("bf16", "f16", "f32", "f64")
+
+    @property
+    def shared_bytes(self) -> int:
+        """For fp64, the widest case."""
+        return 0 if self.schedule == "direct" else 16 * sum(self.tile) * 8
+
+    def faults(self) -> Iterator[str]:
+        if (self.schedule, self.tile) not in (("direct", (1, 1)), ("tile", (64, 64))):
+            yield 'there are only "direct", with the tile (1, 1), and "tile", with (64, 64)'
+
+
+KINDS = {"wgmma": Wgmma, "wgrad": Wgrad, "depthwise": Depthwise, "plain": Plain}

@@ -1,0 +1,31 @@
+"""A family's only variant, where its kernels run at the memory's speed and need no choice."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from codegen.variant import Variant
+
+
+@dataclass(frozen=True, kw_only=True)
+class Streaming(Variant):
+    """`schedule` names the kernel. `tile` is the threads of a block, which the kernel fixes."""
+
+    architecture = "portable"
+    template = "streaming.cu.j2"
+    tuned = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}_{self.schedule}"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return ("bf16", "f16", "f32", "f64")
+
+    @property
+    def shared_bytes(self) -> int:
+        return 0
+
+    def faults(self) -> Iterator[str]:
+        if self.tile != (256,):
+            yield "the kernel's blocks have 256 threads, so the tile must be (256,)"

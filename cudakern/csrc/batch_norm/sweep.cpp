@@ -1,0 +1,83 @@
+#include "batch_norm/sweep.hpp"
+
+namespace cudakern::batch_norm {
+namespace {
+
+constexpr int kMostLanes = 32;  // more would mean more partial sums for each channel
+constexpr int kFewestTurns = 4;
+
+}  // namespace
+
+Sweep Sweep::of(const Norm& norm) {
+  const Image& lead = norm.x ? norm.x.image : norm.grad.image;
+  int64_t width = 16 / lead.element_bytes, plane = lead.plane();
+  Sweep sweep{};
+  sweep.along_channels = plane == 1 || (lead.channels > 1 && lead.channel_stride == 1);
+  bool is_wide =
+      norm.dtype != DType::f64 && (sweep.along_channels ? lead.channels : plane) % width == 0;
+  for (const Norm::Slot* slot :
+       {&norm.x, &norm.residual, &norm.out, &norm.grad, &norm.residual_grad}) {
+    if (!*slot) continue;
+    const Image& image = slot->image;
+    is_wide &= sweep.along_channels ? image.has_aligned_rows() && image.plane_stride() >= 0
+                                    : image.plane_stride() == 1 && image.alignment >= 16 &&
+                                          (image.batch_stride | image.channel_stride) % width == 0;
+  }
+  sweep.width = is_wide ? width : 1;
+  sweep.channels = lead.channels;
+  int64_t all_lanes = sweep.along_channels ? lead.channels / sweep.width : lead.channels;
+  int64_t most = !sweep.along_channels                   ? 1
+                 : is_wide && all_lanes > 2 * kMostLanes ? kMostLanes
+                                                         : 2 * kMostLanes;
+  sweep.channel_blocks = std::max<int64_t>(1, ceil_div(all_lanes, most));
+  sweep.lanes = std::max<int64_t>(1, ceil_div(all_lanes, sweep.channel_blocks));
+  sweep.items = plane ? lead.batch : 0;
+  sweep.places = std::max<int64_t>(1, sweep.along_channels ? plane : plane / sweep.width);
+  return sweep;
+}
+
+Sweep Sweep::over(const Device& device, int blocks_per_sm) const {
+  // As many blocks as fill the GPU once; with many channels, as fill it evenly a few times.
+  int64_t resident = device.sm_count * blocks_per_sm;
+  int64_t most = std::max<int64_t>(1, items * places / (block_places() * kFewestTurns));
+  auto fill = [&](int64_t count) {
+    return double(count * channel_blocks) / round_up(count * channel_blocks, resident);
+  };
+  Sweep sweep = *this;
+  sweep.parts = 1;
+  for (int waves = 1; waves <= 8; ++waves) {
+    int64_t count = std::clamp<int64_t>(waves * resident / channel_blocks, 1, most);
+    if (waves == 1 || fill(count) > 1.06 * fill(sweep.parts)) sweep.parts = count;
+  }
+  sweep.item_step = sweep.parts * block_places() / places;
+  sweep.place_step = sweep.parts * block_places() % places;
+  return sweep;
+}
+
+Access Sweep::access(const Norm::Slot& slot, const Call& call, bool backwards) const {
+  if (!slot) return {};
+  const Image& image = slot.image;
+  int64_t bytes = image.element_bytes, sign = backwards ? -1 : 1;
+  Access found{static_cast<char*>(call.tensors[slot.index]), sign * image.batch_stride * bytes,
+               sign * image.plane_stride() * (along_channels ? 1 : width) * bytes,
+               image.channel_stride * bytes};
+  if (backwards) found.data -= (items - 1) * found.item_stride;
+  if (image.plane_stride() >= 0) {
+    if (backwards) found.data -= (places - 1) * found.place_stride;
+    return found;
+  }
+  std::copy_n(image.size, 2, found.size);
+  for (int axis = 0; axis < kAxes; ++axis) {
+    found.strides[axis] = sign * image.strides[axis] * bytes;
+    if (backwards) found.data -= (image.size[axis] - 1) * found.strides[axis];
+  }
+  return found;
+}
+
+Parts Parts::of(int64_t count, int channels) {
+  int lanes = 1;
+  while (lanes < 32 && (channels / lanes > 128 || count * lanes < kThreads)) lanes *= 2;
+  return {nullptr, int(count), channels, lanes};
+}
+
+}  // namespace cudakern::batch_norm

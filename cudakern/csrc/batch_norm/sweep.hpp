@@ -1,0 +1,55 @@
+// How the family's kernels cover an image, in either layout.
+//
+// A thread keeps the same channels throughout, and takes `width` elements at a time: neighbouring
+// channels of one pixel, or neighbouring pixels of one channel. A block has `lanes` threads along
+// the channels, and its other threads take other places. The blocks sweep the batch together, so a
+// second sweep that runs backwards finds the end of the first one in L2.
+#pragma once
+
+#include "batch_norm/norm.hpp"
+#include "core/driver.hpp"
+
+namespace cudakern::batch_norm {
+
+constexpr int kThreads = 256;
+
+/// An image by (item, place in the plane, channel). Strides are in bytes.
+struct Access {
+  char* data;  // null if it is absent
+  int64_t item_stride, place_stride, channel_stride;
+  /// A crop has no one stride through its plane. A place is then an element, and these are used.
+  int64_t size[2], strides[kAxes];
+};
+
+struct Sweep {
+  int width;  // 1, or 16 bytes' worth
+  bool along_channels;
+  int channels, lanes, channel_blocks;
+  int64_t items, places;
+  // Set by over().
+  int parts;                      // blocks with the same channels
+  int64_t item_step, place_step;  // from one of a thread's turns to the next
+
+  static Sweep of(const Norm& norm);
+  Sweep over(const Device& device, int blocks_per_sm) const;
+
+  constexpr int block_places() const { return kThreads / lanes; }
+  constexpr int block_channels() const { return along_channels ? lanes * width : 1; }
+  LaunchShape launch() const { return {unsigned(parts * channel_blocks), kThreads, 1, true}; }
+  Access access(const Norm::Slot& slot, const Call& call, bool backwards = false) const;
+};
+
+/// For the kernels that add up each channel's parts. A block has `lanes` channels.
+struct Parts {
+  const void* data;  // (part, channel)
+  int count, channels, lanes;
+
+  static constexpr int kThreads = 512;
+  static Parts of(int64_t count, int channels);
+  LaunchShape launch() const { return {unsigned(ceil_div(channels, lanes)), kThreads, 1, true}; }
+};
+
+Launches plan_forward(const Norm& norm, const Device& device);
+Launches plan_backward(const Norm& norm, const Device& device);
+
+}  // namespace cudakern::batch_norm

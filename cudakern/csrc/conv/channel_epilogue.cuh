@@ -1,0 +1,230 @@
+// Epilogue policy: activation(sum * scale + offset + residual), and the rounded results'
+// statistics.
+//
+// A warp has 16 channels of each pass. A lane holds channels lane / 4 and lane / 4 + 8, and pixels
+// 2 * (lane % 4) + {0, 1} of every 8. stmatrix transposes them into the courier's buffers, and
+// ldmatrix the residual out of the same places. No barrier spans the warpgroup.
+#pragma once
+
+#include "conv/affine.cuh"
+#include "conv/courier.cuh"
+#include "core/activation.cuh"
+#include "core/moments.cuh"
+#include "cute/arch/copy_sm75.hpp"
+#include "cute/arch/copy_sm90.hpp"
+
+namespace cudakern::conv {
+
+template <class Tiling>
+class ChannelEpilogue {
+  using Element = typename Tiling::Element;
+  using Accumulator = typename Tiling::Accumulator;
+  using Chunk = Chunks<Tiling>;
+  // A longer slice would need more registers than a large tile leaves.
+  static constexpr int kSlicePixels = 32, kValues = kSlicePixels / 2;
+  using Rounded = Bundle<std::conditional_t<sizeof(Element) == 4, float, Element>, kValues>;
+  static constexpr bool kIsWide = sizeof(Element) == 4;
+  static_assert(Tiling::kPasses <= 2, "a lane fetches one of its warp's channels");
+
+ public:
+  using Params = ChannelEpilogueParams;
+  using Storage = Buffers;
+  using Courier = conv::Courier<Tiling>;
+  struct Fetched {};
+
+  static CUTLASS_DEVICE void prefetch(const Params& params) {
+    if (params.is_flat) cute::prefetch_tma_descriptor(&params.out_map);
+  }
+
+  /// `warp` counts the consumers' warps from 0.
+  CUTLASS_DEVICE ChannelEpilogue(const Params& params, Storage& storage, int warp)
+      : params_(params), buffers_(storage), warp_(warp), position_{params.buffers} {}
+
+  /// Before the main loop, and only when the channels are not the last tile's.
+  CUTLASS_DEVICE Fetched fetch(const Work& work) {
+    int last = params_.group_channels - 1, row = first_row(work, lane() / 16) + lane() % 16;
+    int channel = group_of(work) * params_.group_channels + min(row, last);
+    if (int tile = group_of(work) * params_.rows + min(work.m, params_.rows - 1); tile != tile_) {
+      tile_ = tile, line_ = Line<float>::of(params_.affine, channel);
+    }
+    return {};
+  }
+
+  CUTLASS_DEVICE void store(const Work& work, Accumulator& sums, Fetched) {
+    if (params_.partial_sums) return store_partial_sums(work, sums);
+    uint32_t inside = params_.moments ? pixels_inside(work) : 0;
+    CUTLASS_PRAGMA_UNROLL
+    for (int pass = 0; pass < Tiling::kPasses; ++pass) {
+      Line<float> lines[2];
+      CUTLASS_PRAGMA_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        int holder = 16 * pass + 8 * half + lane() / 4;
+        lines[half] = {__shfl_sync(~0u, line_.scale, holder),
+                       __shfl_sync(~0u, line_.offset, holder)};
+      }
+      Tally tally;
+      CUTLASS_PRAGMA_UNROLL
+      for (int slice = 0; slice < Tiling::kN / kSlicePixels; ++slice) {
+        int first = slice * kSlicePixels % Chunk::kPixels;
+        float values[kValues];
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kValues; ++i)
+          values[i] = lines[i / 2 % 2](sums(slice * kValues + i, pass, 0));
+        if (first == 0) buffers_.ready[warp_ / 4][position_.index].wait(position_.phase);
+        auto rounded = finish_slice(values, first);
+        if (first + kSlicePixels == Chunk::kPixels) hand_over();
+        if (params_.moments) tally.add(inside, slice, rounded);
+      }
+      if (params_.moments) tally.store(params_, work, first_row(work, pass) + lane() / 4);
+    }
+    // The next wgmma counts as a reader of the old sums, which would keep their registers taken.
+    cute::clear(sums);
+  }
+
+  CUTLASS_DEVICE void finish() const {}
+
+ private:
+  /// Sums over a tile's pixels for a lane's two channels, as distances from the first pixel.
+  struct Tally {
+    float origins[2], sums[2] = {}, squares[2] = {};
+    int count = 0;
+
+    CUTLASS_DEVICE void add(uint32_t all_inside, int slice, const Rounded& values) {
+      if (slice == 0) {
+        origins[0] = __shfl_sync(~0u, values[0], 0, 4),
+        origins[1] = __shfl_sync(~0u, values[2], 0, 4);
+      }
+      uint32_t inside = __shfl_sync(~0u, all_inside, slice);
+      count += __popc(inside);
+      inside >>= lane() % 4 * 2;
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kValues; ++i) {
+        if (inside >> (i / 4 * 8 + i % 2) & 1) {
+          float distance = values[i] - origins[i / 2 % 2];
+          sums[i / 2 % 2] += distance, squares[i / 2 % 2] += distance * distance;
+        }
+      }
+    }
+
+    CUTLASS_DEVICE void store(const Params& p, const Work& work, int row) {
+      // Of four lanes, the first two each finish a channel.
+      bool second = lane() % 2;
+      auto total = [&](const float (&both)[2]) {
+        float sum = both[0], other = both[1];
+        if (second) sum = both[1], other = both[0];
+        sum += __shfl_xor_sync(~0u, other, 1);
+        return sum + __shfl_xor_sync(~0u, sum, 2);
+      };
+      float sum = total(sums), square = total(squares), offset = count ? __fdividef(sum, count) : 0;
+      row += 8 * second;
+      if (lane() % 4 >= 2 || row >= p.group_channels || work.n >= p.columns) return;
+      int64_t part = p.first_part + int64_t{phase_of(work)} * p.columns + work.n;
+      float mean = count ? (second ? origins[1] : origins[0]) + offset : 0,
+            rest = square - sum * offset;
+      static_cast<Moments<float>*>(
+          p.moments)[part * p.channels + group_of(work) * p.group_channels + row] =
+          Moments<float>{float(count), mean, rest < 0 ? 0 : rest};
+    }
+  };
+
+  /// Lane i gets a bit for each of the tile's pixels from 32 i on, set if it is in the output.
+  CUTLASS_DEVICE uint32_t pixels_inside(const Work& work) const {
+    uint32_t mine = 0, lane = conv::lane();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = 0; i < Tiling::kN / 32; ++i) {
+      int pixel = work.n * Tiling::kN + 32 * i + lane;
+      bool is_inside = params_.is_flat ? pixel < params_.pixels
+                                       : destination(params_, phase_of(work), pixel) >= 0;
+      uint32_t bits = __ballot_sync(~0u, is_inside);
+      if (lane == i) mine = bits;
+    }
+    return mine;
+  }
+
+  /// This warp's first channel in a pass, within its group.
+  CUTLASS_DEVICE int first_row(const Work& work, int pass) const {
+    return Chunk::first_row(work, warp_ / 4, pass) + warp_ % 4 * sm90::kWarpRows;
+  }
+
+  CUTLASS_DEVICE void hand_over() {
+    cute::tma_store_fence();  // TMA reads through the async proxy
+    __syncwarp();
+    if (cute::elect_one_sync()) buffers_.written[warp_ / 4][position_.index].arrive();
+    ++position_;
+  }
+
+  /// Adds the residual, activates, and leaves the result in the buffer, from pixel `first_pixel`
+  /// on.
+  CUTLASS_DEVICE Rounded finish_slice(float (&values)[kValues], int first_pixel) const {
+    char* buffer = buffers_.first(warp_ / 4, params_.buffers, Chunk::kBytes) +
+                   position_.index * Chunk::kBytes + first_pixel * kLineBytes;
+    unsigned lane = conv::lane();
+    if constexpr (kIsWide) {
+      auto place = [&](int i) -> float& {
+        int pixel = i / 4 * 8 + lane % 4 * 2 + i % 2,
+            vector = warp_ % 2 * 4 + i / 2 % 2 * 2 + lane / 16;
+        char* line = buffer + warp_ % 4 / 2 * Chunk::kBoxBytes + pixel * kLineBytes;
+        return reinterpret_cast<float*>(line + (vector ^ pixel % 8) * 16)[lane / 4 % 4];
+      };
+      if (params_.residual) {
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kValues; ++i) values[i] += place(i);
+      }
+      if (params_.activation.is_curved()) bend_quickly<kValues>(params_.activation, values);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kValues; ++i) place(i) = values[i] = clamp(params_.activation, values[i]);
+      return Rounded::round(values);
+    } else {
+      // Each lane addresses a pixel of one of four 8 x 8 matrices: 16 channels by 16 pixels.
+      char* line = buffer + (lane / 16 * 8 + lane % 8) * kLineBytes +
+                   (warp_ % 4 * 2 + lane / 8 % 2 ^ lane % 8) * 16;
+      auto matrices = [&](int pair) -> cute::uint128_t& {
+        return *reinterpret_cast<cute::uint128_t*>(line + pair * 4 * kLineBytes);
+      };
+      if (params_.residual) {
+        CUTLASS_PRAGMA_UNROLL
+        for (int first = 0; first < kValues / 2; first += 4) {
+          uint32_t pairs[4];
+          cute::SM75_U16x8_LDSM_T::copy(matrices(first), pairs[0], pairs[1], pairs[2], pairs[3]);
+          CUTLASS_PRAGMA_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            float2 pair = widen_pair<Element>(pairs[i]);
+            values[2 * (first + i)] += pair.x, values[2 * (first + i) + 1] += pair.y;
+          }
+        }
+      }
+      auto rounded = activate<Element>(params_.activation, values);
+      CUTLASS_PRAGMA_UNROLL
+      for (int first = 0; first < kValues / 2; first += 4) {
+        const uint32_t* pairs = rounded.words + first;
+        cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3], matrices(first));
+      }
+      return rounded;
+    }
+  }
+
+  CUTLASS_DEVICE void store_partial_sums(const Work& work, const Accumulator& sums) const {
+    const Params& p = params_;
+    if (work.m >= p.rows || work.n >= p.columns) return;
+    int64_t tile = (int64_t{work.split} * p.columns + work.n) * p.rows + work.m;
+    float* to = p.partial_sums + (tile * Tiling::kN + lane() % 4 * 2) * Tiling::kM +
+                warp_ % (4 * Tiling::kConsumersPerTile) * sm90::kWarpRows + lane() / 4;
+    CUTLASS_PRAGMA_UNROLL
+    for (int pass = 0; pass < Tiling::kPasses; ++pass) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < Tiling::kN / 2; ++i) {
+        to[(i / 4 * 8 + i % 2) * Tiling::kM + pass * Tiling::kPassRows + i / 2 % 2 * 8] =
+            sums(i, pass, 0);
+      }
+    }
+  }
+
+  const Params& params_;
+  Buffers& buffers_;
+  int warp_;
+  sm90::Position<int> position_;
+  int tile_ = -1;
+  Line<float> line_;  // of this lane's channel in tile_
+};
+
+}  // namespace cudakern::conv

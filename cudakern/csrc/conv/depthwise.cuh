@@ -1,0 +1,216 @@
+// A depthwise convolution on the CUDA cores, and its weight's gradient. conv/strip.cuh has the
+// walk.
+//
+// The filter stays in registers, beside the sums of the output's live rows. The gradient has it the
+// other way round: it keeps the filter's sums, beside the live rows of the output's gradient.
+#pragma once
+
+#include "conv/affine.cuh"
+#include "conv/strip.cuh"
+#include "core/activation.cuh"
+#include "core/moments.cuh"
+
+namespace cudakern::conv {
+
+/// Moves the live rows up by one cell. The first product of the next step does the move for free.
+template <int kBy, int kRows, int kValues>
+__device__ __forceinline__ void shift_rows(float (&rows)[kRows][kValues]) {
+#pragma unroll
+  for (int i = 0; i < kRows * kValues; ++i) {
+    int row = i / kValues;
+    rows[row][i % kValues] = row + kBy < kRows ? rows[(row + kBy) % kRows][i % kValues] : 0;
+  }
+}
+
+template <class S>
+__device__ __forceinline__ void convolve_strips(const DepthwiseParams& p) {
+  using Element = typename S::Element;
+  constexpr int kChannels = S::kChannels, kArea = S::kTaps * S::kTaps,
+                kValues = S::kOutColumns * kChannels;
+  // The lanes' weights lie too far apart for each to fetch its own.
+  __shared__ Element staged[64 * kChannels][kArea];
+  Worker worker(p, kChannels);
+  wait_for_previous_kernel();
+  admit_next_kernel();
+  Line<float> lines[kChannels];
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c)
+    lines[c] = Line<float>::of(p.affine, min(worker.channel + c, p.channels - 1));
+#pragma unroll 4
+  for (int i = threadIdx.x; i < p.lanes * kChannels * kArea; i += kDepthwiseThreads) {
+    int channel = min(worker.block_channel + i / kArea, p.channels - 1), tap = i % kArea;
+    staged[i / kArea][tap] = static_cast<const Element*>(
+        p.filter)[p.filter_origin + channel * p.filter_channel_stride +
+                  tap / S::kTaps * p.filter_strides[1] + tap % S::kTaps * p.filter_strides[0]];
+  }
+  __syncthreads();
+  if (!worker.is_busy(p)) return;
+  float weights[kArea][kChannels];
+#pragma unroll
+  for (int i = 0; i < kArea * kChannels; ++i) {
+    weights[i % kArea][i / kArea] = float(staged[worker.lane * kChannels + i / kArea][i % kArea]);
+    asm("" : "+f"(weights[i % kArea][i / kArea]));  // or it is widened again in every step
+  }
+
+  int count = 0;
+  float origins[kChannels] = {}, distances[kChannels] = {}, squares[kChannels] = {};
+  auto finish_row = [&](const float (&sums)[kValues],
+                        const Rows<typename S::Pixel, S::kOutColumns>& out) {
+    float values[kValues];
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] = lines[i % kChannels](sums[i]);
+    if (__builtin_expect(p.residual != nullptr, false)) {
+#pragma unroll
+      for (int column = 0; column < S::kOutColumns; ++column) {
+        auto pixel =
+            out.has_column(column) ? *out.at(column, p.residual - p.out) : typename S::Pixel{};
+#pragma unroll
+        for (int c = 0; c < kChannels; ++c) values[column * kChannels + c] += pixel[c];
+      }
+    }
+    bend<Element>(p.activation, values);
+    typename S::Pixel rounded[S::kOutColumns];
+#pragma unroll
+    for (int column = 0; column < S::kOutColumns; ++column) {
+      rounded[column] =
+          clamp_and_round<Element, kChannels>(p.activation, values + column * kChannels);
+      if (out.has_column(column)) *out.at(column) = rounded[column];
+    }
+    if (!p.partials) return;
+#pragma unroll
+    for (int column = 0; column < S::kOutColumns; ++column) {
+      if (!out.has_column(column)) continue;
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) {
+        if (column < S::kOut && count == 0) origins[c] = rounded[column][c];
+        float distance = rounded[column][c] - origins[c];
+        distances[c] += distance, squares[c] += distance * distance;
+      }
+      ++count;
+    }
+  };
+
+  worker.for_each_strip(p, S::kCells, [&](int item, int along, int down, int cells) {
+    Steps<S> steps(p, worker.channel, item, along, down, cells);
+    Rows<typename S::Pixel, S::kOutColumns> out(p.out_side,
+                                                p.out + worker.channel * sizeof(Element), item,
+                                                along * S::kOut, down * S::kOut);
+    float sums[S::kLiveRows][kValues] = {};
+#pragma unroll 1
+    for (int cell = -S::kHalo; cell < cells; ++cell) {
+      typename Steps<S>::Pixels pixels;
+      if (steps.take(pixels) || S::kTaps <= 3) {
+        shift_rows<S::kOut>(sums);
+#pragma unroll
+        for (int i = 0; i < S::kIn * S::kInColumns * kChannels; ++i) {
+          int c = i % kChannels, column = i / kChannels % S::kInColumns,
+              row = i / kChannels / S::kInColumns;
+          float value = pixels[row][column][c];
+          S::for_each_tap(row, column, [&](int live, int to, int tap_down, int tap_along) {
+            sums[live][to * kChannels + c] += value * weights[tap_down * S::kTaps + tap_along][c];
+          });
+        }
+      } else {
+        shift_rows<S::kOut>(sums);
+      }
+      if (cell < 0) continue;
+#pragma unroll
+      for (int row = 0; row < S::kOut; ++row, out.advance()) {
+        if (S::kOut == 1 || out.has_row()) finish_row(sums[row], out);
+      }
+    }
+  });
+
+  int64_t part = worker.index * p.block_strips + worker.strip;
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) {
+    if (!p.partials || worker.channel + c >= p.channels) return;
+    static_cast<Moments<float>*>(p.partials)[part * p.channels + worker.channel + c] =
+        Moments<float>::around(origins[c], count, distances[c], squares[c]);
+  }
+}
+
+template <class S>
+__device__ __forceinline__ void correlate_strips(const DepthwiseParams& p) {
+  constexpr int kChannels = S::kChannels, kTaps = S::kTaps, kPitch = round_up(kTaps * kTaps, 4);
+  __shared__ float row_sums[kTaps][kDepthwiseThreads * kChannels];
+  Worker worker(p, kChannels);
+  wait_for_previous_kernel();
+  admit_next_kernel();
+
+  float sums[kTaps][kTaps][kChannels] = {};
+  if (worker.is_busy(p)) {
+    worker.for_each_strip(p, S::kCells, [&](int item, int along, int down, int cells) {
+      Steps<S> steps(p, worker.channel, item, along, down, cells);
+      Rows<typename S::Pixel, S::kCells> rows(
+          p.out_side, p.out + worker.channel * sizeof(typename S::Element), item, along, down);
+      typename S::Pixel next[S::kCells];
+      rows.take(next, true);
+      float grads[S::kLiveRows][S::kCells * kChannels] = {};
+#pragma unroll 1
+      for (int left = cells - 1; left >= -S::kHalo; --left) {
+        shift_rows<1>(grads);
+#pragma unroll
+        for (int i = 0; i < S::kCells * kChannels; ++i)
+          grads[S::kHalo][i] = next[i / kChannels][i % kChannels];
+        if (p.ahead && p.ahead < left) rows.prefetch(p.ahead, 0, S::kCells);
+        rows.take(next, left > 0);
+        typename Steps<S>::Pixels pixels;
+        if (!steps.take(pixels)) continue;
+#pragma unroll
+        for (int i = 0; i < S::kIn * S::kInColumns * kChannels; ++i) {
+          int c = i % kChannels, column = i / kChannels % S::kInColumns,
+              row = i / kChannels / S::kInColumns;
+          float value = pixels[row][column][c];
+          S::for_each_tap(row, column, [&](int live, int from, int tap_down, int tap_along) {
+            sums[tap_down][tap_along][c] += value * grads[live][from * kChannels + c];
+          });
+        }
+      }
+    });
+  }
+
+  // The block adds up its strips, a row of the filter at a time.
+  int channels = p.lanes * kChannels;
+#pragma unroll
+  for (int down = 0; down < kTaps; ++down) {
+#pragma unroll
+    for (int i = 0; i < kTaps * kChannels; ++i) {
+      row_sums[i / kChannels][threadIdx.x * kChannels + i % kChannels] =
+          sums[down][i / kChannels][i % kChannels];
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int i = threadIdx.x; i < kTaps * channels; i += kDepthwiseThreads) {
+      int along = i % kTaps, channel = worker.block_channel + i / kTaps;
+      float total = 0;
+#pragma unroll 4
+      for (int strip = 0; strip < p.block_strips; ++strip)
+        total += row_sums[along][strip * channels + i / kTaps];
+      int64_t line = int64_t{worker.index} * p.channels + channel;
+      if (channel < p.channels)
+        static_cast<float*>(p.partials)[line * kPitch + down * kTaps + along] = total;
+    }
+    __syncthreads();
+  }
+}
+
+template <class S>
+__global__ void __launch_bounds__(kDepthwiseThreads, S::kBlocksPerSm)
+    depthwise_kernel(const __grid_constant__ DepthwiseParams params) {
+  if constexpr (S::kPass == Pass::weight_grad) {
+    correlate_strips<S>(params);
+  } else {
+    convolve_strips<S>(params);
+  }
+}
+
+template <class S>
+const Kernel& depthwise_variant() {
+  static const DepthwiseKernel kernel({dtype_of<typename S::Element>(), S::kPass, S::kTaps,
+                                       S::kStride, S::kChannels, S::kCells, S::kBlocksPerSm},
+                                      depthwise_kernel<S>);
+  return kernel;
+}
+
+}  // namespace cudakern::conv

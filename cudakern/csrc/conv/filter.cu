@@ -1,0 +1,135 @@
+#include "conv/filter.hpp"
+#include "core/bundle.cuh"
+#include "core/channel_vector.cuh"
+#include "core/driver.hpp"
+#include "core/overlap.cuh"
+
+namespace cudakern::conv {
+namespace {
+
+using Divisor = cutlass::FastDivmod;
+
+constexpr int kThreads = 256;
+constexpr int kLoadsInFlight = 4;
+
+struct PackParams {
+  FilterPack pack;
+  Raster places;  // (column, tap, row), group
+  const void* from;
+  void* to;
+};
+
+template <class Bits>
+__global__ void __launch_bounds__(kThreads) pack_kernel(const PackParams params) {
+  const FilterPack& pack = params.pack;
+  wait_for_previous_kernel();
+  admit_next_kernel();
+  int first = blockIdx.x * kThreads * kLoadsInFlight + threadIdx.x, count = pack.elements();
+  Bits found[kLoadsInFlight];
+#pragma unroll
+  for (int i = 0; i < kLoadsInFlight; ++i) {
+    auto [at, group] = params.places.locate(first + i * kThreads);
+    int outer = at[pack.is_swapped ? 0 : 2], inner = at[pack.is_swapped ? 2 : 0];
+    int64_t offset = pack.map.offset(group * pack.outer + outer, at[1], inner);
+    bool is_real = offset >= 0 && at[0] < pack.columns() && group < pack.groups;
+    found[i] = is_real ? static_cast<const Bits*>(params.from)[offset] : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < kLoadsInFlight; ++i) {
+    if (first + i * kThreads < count)
+      static_cast<Bits*>(params.to)[first + i * kThreads] = found[i];
+  }
+}
+
+struct SumParams {
+  FilterSum sum;
+  Divisor row_quads;
+  Raster columns;  // (channel in the chunk, tap in the row, chunk), row of taps
+  int teams;
+  const void* sums;
+  char* filter;
+};
+
+/// The sums are few and in L2, so latency is the cost. Teams in a block therefore share the splits
+/// of the same columns, 4 a thread, and meet in shared memory.
+template <class Real>
+__global__ void __launch_bounds__(kThreads) sum_kernel(const SumParams params) {
+  using Quad = Bundle<Real, 4>;
+  __shared__ Quad team_sums[kThreads];
+  const FilterSum& sum = params.sum;
+  const Image& filter = sum.map.filter;
+  int team_size = kThreads / params.teams, team = threadIdx.x / team_size;
+  int quads = sum.split_elements() / 4, quad = blockIdx.x * team_size + threadIdx.x % team_size,
+      row, first;
+  params.row_quads(row, first, quad);
+
+  int64_t offsets[4];
+  bool is_run = sum.map.is_identity() && sum.width % 4 == 0 && filter.channels % 4 == 0,
+       is_wanted = false;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i > 0 && is_run) {
+      offsets[i] = offsets[0] < 0 ? -1 : offsets[i - 1] + filter.channel_stride;
+      continue;
+    }
+    auto [at, tap_row] = params.columns.locate(4 * first + i);
+    bool is_inside = quad < quads && 4 * first + i < sum.columns;
+    offsets[i] =
+        is_inside ? sum.map.offset(row, tap_row * sum.row_taps + at[1], at[2] * sum.width + at[0])
+                  : -1;
+    is_wanted |= offsets[i] >= 0;
+  }
+  wait_for_previous_kernel();
+  admit_next_kernel();
+
+  Quad total{};
+  auto add = [&](const Quad& term) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) total.words[i] += term[i];
+  };
+  for (int split = team; is_wanted && split < sum.splits; split += kLoadsInFlight * params.teams) {
+    Quad terms[kLoadsInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      int64_t index = split + i * params.teams;
+      if (index < sum.splits)
+        terms[i] = static_cast<const Quad*>(params.sums)[index * quads + quad];
+    }
+    for (const Quad& term : terms) add(term);
+  }
+  if (params.teams > 1) {
+    team_sums[threadIdx.x] = total;
+    __syncthreads();
+    if (team > 0) return;
+    for (int other = 1; other < params.teams; ++other)
+      add(team_sums[other * team_size + threadIdx.x]);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (offsets[i] >= 0)
+      write(params.filter + offsets[i] * filter.element_bytes, sum.dtype, total[i]);
+  }
+}
+
+}  // namespace
+
+void FilterPack::enqueue(const void* filter, void* to, const Call& call) const {
+  static const Entry narrow(pack_kernel<uint16_t>), wide(pack_kernel<uint32_t>);
+  PackParams params{*this, Raster::of({pitch(), taps, rows()}), filter, to};
+  LaunchShape shape{unsigned(ceil_div(elements(), kThreads * kLoadsInFlight)), kThreads, 1, true};
+  (map.filter.element_bytes == 2 ? narrow : wide).launch(shape, &params, call);
+}
+
+void FilterSum::enqueue(const void* sums, void* filter, const Call& call) const {
+  static const Entry single(sum_kernel<float>), twice(sum_kernel<double>);
+  // More teams cost more of the index arithmetic, so there are only as many as fill the GPU.
+  int teams = 1;
+  while (teams < 32 && teams * kLoadsInFlight < splits && teams * split_elements() < 1 << 19)
+    teams *= 2;
+  SumParams params{*this, Divisor(pitch() / 4),      Raster::of({width, row_taps, chunks}), teams,
+                   sums,  static_cast<char*>(filter)};
+  LaunchShape shape{unsigned(ceil_div(split_elements() / 4, kThreads / teams)), kThreads, 1, true};
+  (dtype == DType::f64 ? twice : single).launch(shape, &params, call);
+}
+
+}  // namespace cudakern::conv

@@ -1,0 +1,73 @@
+// The filter as the tensor cores see it, and the two small kernels that translate: one packs it,
+// and one adds up its gradient.
+#pragma once
+
+#include "conv/convolution.hpp"
+#include "conv/raster.hpp"
+
+namespace cudakern::conv {
+
+/// From (outer channel, tap, inner channel) of the kernels' filter to an element of the real one.
+/// An inner channel there is (part, inner channel) here, where a part is a tap that has been folded
+/// into the channels, or one of the groups that have been merged.
+struct FilterMap {
+  Image filter;
+  Raster taps;
+  cutlass::FastDivmod part_width, group_rows, merged;
+  int folded_taps;
+
+  explicit FilterMap(const Convolution& c, int merged = 1, int folded_taps = 1,
+                     int fold_pitch = 1 << 30)
+      : filter(c.filter),
+        taps(Raster::of(c.filter.size)),
+        part_width(merged > 1 ? c.filter.channels : fold_pitch),
+        group_rows(c.filter.batch / c.groups),
+        merged(merged),
+        folded_taps(folded_taps) {}
+
+  constexpr bool is_identity() const { return merged.divisor == 1 && folded_taps == 1; }
+
+  /// -1 where the kernels' filter has a zero.
+  CUTLASS_HOST_DEVICE int64_t offset(int outer, int tap, int inner) const {
+    int part, channel;
+    part_width(part, channel, inner);
+    if (merged.divisor > 1) {
+      if (part != merged.rem(group_rows.div(outer))) return -1;
+    } else {
+      if (part >= folded_taps || channel >= filter.channels) return -1;
+      tap = tap * folded_taps + part;
+    }
+    Point point = taps.locate(tap);
+    point.item = outer;
+    return offset_of(filter, point) + channel * filter.channel_stride;
+  }
+};
+
+/// Copies the filter to (group, row, tap, pitch). Rows are its outer channels unless `is_swapped`.
+struct FilterPack {
+  FilterMap map;
+  int groups, outer, inner, taps;  // `outer` and `inner` are a group's
+  bool is_swapped;
+
+  constexpr int rows() const { return is_swapped ? inner : outer; }
+  constexpr int columns() const { return is_swapped ? outer : inner; }
+  constexpr int pitch() const { return round_up(columns(), 8); }
+  constexpr int64_t elements() const { return int64_t{groups} * rows() * taps * pitch(); }
+  void enqueue(const void* filter, void* to, const Call& call) const;
+};
+
+/// Adds up partial sums of shape (split, outer channel, pitch), always in the same order, and
+/// rounds. Their columns are (row of taps, chunk of inner channels, tap in the row, channel in the
+/// chunk).
+struct FilterSum {
+  FilterMap map;
+  DType dtype;
+  int splits, row_taps, chunks, width, columns;
+
+  constexpr int pitch() const { return round_up(columns, 4); }
+  constexpr int64_t split_elements() const { return map.filter.batch * pitch(); }
+  int64_t bytes() const { return splits * split_elements() * (dtype == DType::f64 ? 8 : 4); }
+  void enqueue(const void* sums, void* filter, const Call& call) const;
+};
+
+}  // namespace cudakern::conv

@@ -1,0 +1,244 @@
+#include "conv/forward.hpp"
+
+#include <set>
+
+#include "conv/phases.hpp"
+#include "conv/split_sum.hpp"
+
+namespace cudakern::conv {
+namespace {
+
+constexpr int kShortestSplit = 512;  // bytes of K; less does not pay for the partial sums
+constexpr int kMostLaunches = 1024;
+
+/// How the kernel reads the filter: in place, or from a packed copy in the workspace.
+struct Filter {
+  TensorMapShape map;
+  std::optional<FilterPack> pack;
+  int64_t offset;
+  bool k_major;
+
+  Filter(const Convolution& c, const Lowering& lowered, WorkspaceLayout& workspace) {
+    const Image& filter = c.filter;
+    int outer = c.is_transposed() ? lowered.group_in : lowered.group_out;
+    int inner = c.is_transposed() ? lowered.group_out : lowered.group_in;
+    bool is_swapped = c.is_transposed() && c.dtype == DType::f32;  // TF32 must be K-major
+    k_major = !c.is_transposed() || is_swapped;
+    int64_t tap_stride = filter.plane_stride(), row_stride = filter.batch_stride;
+    bool is_readable = filter.has_aligned_rows() && (tap_stride > 0 || c.taps() == 1) &&
+                       (row_stride > 0 || filter.batch == 1);
+    if (is_swapped || !is_readable || !lowered.filter.is_identity()) {
+      pack = {lowered.filter, lowered.groups, outer, inner, lowered.taps(), is_swapped};
+      if (pack->elements() >> 30) throw Refusal("needs a smaller filter");
+      offset = workspace.reserve(pack->elements() * filter.element_bytes);
+      outer = pack->rows(), inner = pack->columns();
+      tap_stride = pack->pitch(), row_stride = tap_stride * lowered.taps();
+    }
+    map = {filter.element_bytes,
+           {inner, outer, lowered.taps(), lowered.groups},
+           {row_stride, tap_stride, row_stride * outer},
+           {},
+           c.dtype == DType::f32};
+  }
+
+  CUtensorMap enqueue(const void* address, const Call& call) const {
+    if (!pack) return map.encode(address);
+    pack->enqueue(address, call.workspace + offset, call);
+    return map.encode(call.workspace + offset);
+  }
+};
+
+/// Fills in how a stage's filter is loaded. Where one tile holds all the channels, its boxes shrink
+/// to them, since a box that crosses an edge is slow.
+void plan_filter_boxes(const TileShape& shape, const Choice& choice, int channels, Filter& filter,
+                       ForwardLoaderParams& loader) {
+  int sharers = choice.cluster.n, rows = std::min(shape.m, channels);
+  int line_bytes = filter.k_major ? choice.width : 128;
+  loader.filter_boxes = filter.k_major ? 1 : ceil_div(rows, kBlockChannels);
+  loader.filter_slice_rows =
+      round_up(ceil_div(filter.k_major ? rows : loader.width, sharers), 128 / line_bytes);
+  loader.filter_slice_bytes = loader.filter_slice_rows * line_bytes;
+  loader.filter_tap_bytes = shape.m * choice.width;
+  filter.map.box = {line_bytes / filter.map.element_bytes, loader.filter_slice_rows};
+  loader.bytes += loader.ring.rounds * loader.filter_boxes * loader.filter_slice_bytes * sharers;
+}
+
+/// Shares the pool between the stages and the epilogue. Returns each consumer's buffers.
+int plan_ring(const TileShape& shape, int width, int image_bytes, int round_pixels,
+              int fewest_buffers, Ring& ring) {
+  int element_bytes = dtype_bytes(shape.dtype), tap_bytes = shape.m * width;
+  int buffer_bytes =
+      shape.consumers * chunk_pixels(shape.n, element_bytes) * kBlockChannels * element_bytes;
+  ring.steps = width / 32;
+  ring.a_offset = round_up(image_bytes, 1024);
+  ring.a_block_bytes = kBlockChannels * width;
+  ring.stage_bytes = ring.a_offset + ring.rounds * tap_bytes;
+  ring.stages =
+      std::min((kPoolBytes - fewest_buffers * buffer_bytes) / ring.stage_bytes, kMostStages);
+  if (ring.stages < 2) throw Refusal("has no room for two such stages");
+  ring.a = operand_place(ring.a_k_major, ring.a_offset, ring.a_k_major ? width : 128,
+                         ring.a_block_bytes, tap_bytes);
+  ring.b = operand_place(true, 0, width, 0, round_pixels * width);
+  return std::min((kPoolBytes - ring.stages * ring.stage_bytes) / buffer_bytes, kMostBuffers);
+}
+
+/// The tables for up to kMostPhases phases, from number `first` on.
+std::vector<int> plan_phases(const std::array<AxisPhases, kAxes>& axes, const Lowering& lowered,
+                             int first, int count, ForwardParams& params) {
+  std::vector<int> k_tiles;
+  for (int i = 0; i < count; ++i) {
+    Phase& phase = params.loader.phases[i] = {};
+    int rest = first + i, tap_stride = 1, taps = 1;
+    for (int axis = 0; axis < kAxes; ++axis) {
+      int index = rest % axes[axis].phases.size();
+      const AxisPhases::Taps& own = axes[axis].phases[index];
+      phase.first_tap += own.first * tap_stride;
+      phase.taps[axis] = axis == 0 ? own.count / params.loader.ring.rounds : own.count;
+      phase.offsets[axis] = own.offset;
+      params.loader.tap_steps[axis] = axes[axis].tap_step * tap_stride;
+      params.epilogue.shifts[i][axis] = index;
+      rest /= axes[axis].phases.size(), tap_stride *= lowered.axes[axis].taps,
+          taps *= phase.taps[axis];
+    }
+    // A tile needs a stage, so a phase with no taps takes one of zeros.
+    if (taps == 0) phase = {0, int(round_up(lowered.image.channels, 64)), {1, 1, 1}};
+    k_tiles.push_back(taps ? taps * params.loader.chunks : 1);
+  }
+  return k_tiles;
+}
+
+}  // namespace
+
+void ForwardKernel::accept(const Convolution& c) const {
+  if (c.pass == Pass::weight_grad) throw Refusal("does not compute the weight's gradient");
+  if (c.dtype != shape_.dtype)
+    throw Refusal("takes " + dtype_name(shape_.dtype) + ", not " + dtype_name(c.dtype));
+  if (c.dtype == DType::f32 && !c.allows_tf32) throw Refusal("needs TF32 to be allowed");
+  check_counts(c);
+}
+
+std::vector<Arguments> ForwardKernel::offers(const Convolution& c, const Device& device) const {
+  int64_t merged = groups_merged(c), depth = c.taps() * c.group_in() * c.in.element_bytes;
+  TileCounts tiles{c.groups / merged, ceil_div(c.group_out() * merged, shape_.m),
+                   ceil_div(c.out.pixels(), shape_.n)};
+  // A short K leaves the kernel to the memory, and the residual wants to be fetched early.
+  std::vector<int> buffers{2};
+  if (depth <= 1024 || c.has_residual) buffers.push_back(4);
+  std::vector<Arguments> found;
+  auto shapes = Choice::offers(c, c.in.element_bytes, shape_.m <= 128);
+  for (const Arguments& each : crossed(shapes, "buffers", buffers)) tiles.add_clusters(each, found);
+
+  std::vector<Arguments> all;
+  for (const Arguments& each : found) {
+    sm90::Cluster cluster{each.at("cluster_m"), each.at("cluster_n")};
+    int64_t filling = device.sm_count / cluster.size() / tiles.clusters(cluster);
+    std::set<int> splits{1};
+    for (int64_t split : {filling / 2, filling})
+      splits.insert(std::max<int64_t>(1, std::min(split, depth / kShortestSplit)));
+    for (const Arguments& split : crossed({each}, "split", {splits.begin(), splits.end()}))
+      all.push_back(split);
+  }
+  return all;
+}
+
+Product ForwardKernel::product(const Convolution& c, const Device& device,
+                               ArgumentReader& arguments, WorkspaceLayout& workspace) const {
+  Choice choice = Choice::read(arguments);
+  int fewest_buffers = arguments.take("buffers", 1, kMostBuffers),
+      element_bytes = c.in.element_bytes;
+  Lowering lowered = Lowering::of(c, choice.fold, Terms::whole, workspace);
+  Filter filter(c, lowered, workspace);
+  Output output(c, workspace);
+
+  ForwardParams fixed{};
+  ForwardLoaderParams& loader = fixed.loader;
+  ChannelEpilogueParams& epilogue = fixed.epilogue;
+  std::array<AxisPhases, kAxes> axes;
+  std::array<Stroll, kAxes> strolls;
+  int64_t phases = 1;
+  for (int i = 0; i < kAxes; ++i) {
+    axes[i] = AxisPhases::of(lowered.axes[i], c.out.size[i], c.is_transposed());
+    strolls[i] = {axes[i].positions, axes[i].step, axes[i].corner, axes[i].reach};
+    phases *= axes[i].phases.size();
+    loader.offset_steps[i] = axes[i].offset_step;
+    epilogue.size[i] = c.out.size[i];
+    epilogue.scale[i] = c.is_transposed() ? c.axes[i].stride : 1;
+  }
+  if (phases > kMostPhases * kMostLaunches) throw Refusal("needs smaller strides");
+  int halo = choice.halo ? strolls[0].reach : 0;
+  if (choice.halo && lowered.axes[0].stride > 1) throw Refusal("has a halo only at stride 1");
+  if (choice.halo) strolls[0].add_halo(lowered.image.size[0]);
+  Walker image(lowered.image, c.dims, strolls, choice.width, shape_.n + halo, choice.cluster.m,
+               c.dtype == DType::f32);
+
+  fixed.cluster = choice.cluster;
+  loader.bytes = image.box_bytes();
+  loader.width = choice.width / element_bytes;
+  loader.chunks = ceil_div(lowered.group_in, loader.width);
+  loader.group_channels = lowered.group_in;
+  loader.ring.rounds = choice.halo ? lowered.axes[0].taps : 1;
+  loader.ring.a_k_major = filter.k_major;
+  if (int64_t{loader.ring.rounds} * shape_.m * choice.width > kPoolBytes)
+    throw Refusal("has no room for such a stage");
+  plan_filter_boxes(shape_, choice, lowered.group_out, filter, loader);
+  epilogue.buffers = plan_ring(shape_, choice.width, image.box_bytes(), axes[0].offset_step,
+                               fewest_buffers, loader.ring);
+
+  TileCounts tiles{lowered.groups, ceil_div(lowered.group_out, shape_.m),
+                   ceil_div(image.pixels(), shape_.n)};
+  epilogue.activation = output.activation();
+  epilogue.channels = c.out.channels, epilogue.group_channels = lowered.group_out;
+  epilogue.pitch_bytes = output.pitch() * element_bytes;
+  epilogue.rows = tiles.group_rows, epilogue.columns = tiles.columns;
+  epilogue.raster = image.raster(), epilogue.pixels = image.pixels(), epilogue.batch = c.out.batch;
+  epilogue.is_flat = phases == 1 && image.pixels() == c.out.pixels() &&
+                     (lowered.groups == 1 || lowered.group_out % kBlockChannels == 0);
+  TensorMapShape out_map{element_bytes,
+                         {c.out.channels, c.out.pixels(), 1, 1},
+                         {output.pitch()},
+                         {128 / element_bytes, chunk_pixels(shape_.n, element_bytes)}};
+
+  Product made;
+  int64_t sums_offset = 0;
+  if (choice.split > 1) {
+    if (!epilogue.is_flat || lowered.groups > 1)
+      throw Refusal("cannot split groups, phases or a halo");
+    sums_offset = workspace.reserve(choice.split * tiles.clusters({1, 1}) * shape_.m * shape_.n *
+                                    sizeof(float));
+  } else if (c.wants_moments) {
+    made.reserve_moments(phases * tiles.columns, c.out.channels, workspace);
+  }
+  std::vector<ForwardParams> launches;
+  for (int first = 0; first < phases; first += kMostPhases) {
+    auto k_tiles =
+        plan_phases(axes, lowered, first, std::min<int64_t>(kMostPhases, phases - first), fixed);
+    fixed.scheduler = tiles.order(choice, k_tiles, device);
+    epilogue.first_part = first * tiles.columns;
+    launches.push_back(fixed);
+  }
+
+  made.enqueue = [=, parts = made.parts, moments_offset = made.moments_offset](
+                     const Pointers& pointers, const Call& call) {
+    CUtensorMap filter_map = filter.enqueue(pointers.filter, call);
+    ImageWalk walk = image.at(lowered.input.enqueue(pointers.in, call));
+    auto [out, residual] = output.begin(pointers, call);
+    for (ForwardParams params : launches) {
+      ChannelEpilogueParams& last = params.epilogue;
+      params.loader.image = walk, params.loader.filter = filter_map;
+      last.out = out, last.residual = residual, last.affine = pointers.affine;
+      if (last.is_flat) last.out_map = out_map.encode(out);
+      if (last.is_flat && residual) last.residual_map = out_map.encode(residual);
+      if (parts) last.moments = call.workspace + moments_offset;
+      if (choice.split > 1)
+        last.partial_sums = reinterpret_cast<float*>(call.workspace + sums_offset);
+      entry_.launch(persistent_launch(params.scheduler, choice.cluster, shape_.threads, device),
+                    &params, call);
+      if (choice.split > 1)
+        SplitSum{shape_.dtype, choice.split, shape_.m, shape_.n}.enqueue(last, call);
+    }
+    output.end(pointers, call);
+  };
+  return made;
+}
+
+}  // namespace cudakern::conv

@@ -1,0 +1,29 @@
+// Planning for the Hopper convolution, plain or transposed:
+// [stage the input], [pack the filter], the persistent kernel, [add the splits], [unstage the
+// output].
+//
+// Beside those of conv/lowering.hpp, it has one run-time argument:
+//   buffers  the fewest that each consumer's epilogue gets. The stages take what is left.
+#pragma once
+
+#include "conv/lowering.hpp"
+
+namespace cudakern::conv {
+
+class ForwardKernel : public ConvKernel {
+ public:
+  ForwardKernel(TileShape shape, void (*function)(ForwardParams), int shared_bytes)
+      : shape_(shape), entry_(function, shared_bytes) {}
+
+ private:
+  void accept(const Convolution& convolution) const override;
+  std::vector<Arguments> offers(const Convolution& convolution,
+                                const Device& device) const override;
+  Product product(const Convolution& convolution, const Device& device, ArgumentReader& arguments,
+                  WorkspaceLayout& workspace) const override;
+
+  TileShape shape_;
+  Entry entry_;
+};
+
+}  // namespace cudakern::conv

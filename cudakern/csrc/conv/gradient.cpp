@@ -1,0 +1,143 @@
+#include "conv/gradient.hpp"
+
+#include <set>
+
+namespace cudakern::conv {
+namespace {
+
+using Divisor = cutlass::FastDivmod;
+
+constexpr int kElementBytes = 2, kShortestSplit = 4;  // stages
+
+Terms terms_of(const Convolution& c, Terms if_split) {
+  return c.dtype == DType::f32 ? if_split : Terms::whole;
+}
+
+int chunks_of(const Lowering& lowered, int width) {
+  return ceil_div(lowered.group_in * kElementBytes, width);
+}
+
+int64_t columns_of(const Lowering& lowered, int width) {
+  return int64_t{lowered.taps()} * chunks_of(lowered, width) * width / kElementBytes;
+}
+
+TileCounts tiles_of(const TileShape& shape, const Lowering& lowered, int width) {
+  return {lowered.groups, ceil_div(lowered.group_out, shape.m),
+          ceil_div(columns_of(lowered, width), shape.n)};
+}
+
+}  // namespace
+
+void GradientKernel::accept(const Convolution& c) const {
+  if (c.pass != Pass::weight_grad) throw Refusal("computes only the weight's gradient");
+  if (c.dtype != shape_.dtype && !(c.allows_tf32 && shape_.dtype == DType::bf16)) {
+    throw Refusal("takes " + dtype_name(shape_.dtype) +
+                  (shape_.dtype == DType::bf16 ? " or TF32" : "") + ", not " + dtype_name(c.dtype));
+  }
+  check_counts(c);
+}
+
+std::vector<Arguments> GradientKernel::offers(const Convolution& c, const Device& device) const {
+  int64_t stages = ceil_div(c.out.pixels() * (c.dtype == DType::f32 ? 3 : 1), kStagePixels);
+  std::vector<Arguments> all;
+  for (const Arguments& shape : Choice::offers(c, kElementBytes, true)) {
+    WorkspaceLayout unused;
+    std::vector<Arguments> found;
+    TileCounts tiles;
+    try {
+      tiles = tiles_of(shape_,
+                       Lowering::of(c, shape.at("fold"), terms_of(c, Terms::low_second), unused),
+                       shape.at("width"));
+    } catch (const Refusal&) {
+      all.push_back(shape);  // product() gives the reason
+      continue;
+    }
+    tiles.add_clusters(shape, found);
+    for (const Arguments& each : found) {
+      sm90::Cluster cluster{each.at("cluster_m"), each.at("cluster_n")};
+      int64_t resident = device.sm_count / cluster.size(), count = tiles.clusters(cluster);
+      auto filling = [&](int64_t slots) {
+        return int(std::max<int64_t>(1, std::min(slots / count, stages / kShortestSplit)));
+      };
+      auto fill = [&](int split) {
+        return double(count * split) / round_up(count * split, resident);
+      };
+      std::set<int> splits{filling(resident / 2), filling(resident)};
+      for (int waves = 2; waves <= 4; ++waves) {
+        if (int split = filling(waves * resident); fill(split) > 1.12 * fill(*splits.rbegin()))
+          splits.insert(split);
+      }
+      for (const Arguments& split : crossed({each}, "split", {splits.begin(), splits.end()}))
+        all.push_back(split);
+    }
+  }
+  return all;
+}
+
+Product GradientKernel::product(const Convolution& c, const Device& device,
+                                ArgumentReader& arguments, WorkspaceLayout& workspace) const {
+  Choice choice = Choice::read(arguments);
+  Lowering lowered = Lowering::of(c, choice.fold, terms_of(c, Terms::low_second), workspace);
+  Input grad_input(c.out, Input::Need::rows, terms_of(c, Terms::low_third), workspace);
+  const Axis& row = lowered.axes[0];
+  int width = choice.width / kElementBytes, halo = choice.halo ? row.span() - 1 : 0;
+  if (shape_.n % width || (choice.halo && row.taps * width != shape_.n)) {
+    throw Refusal("needs its tile to be whole boxes, or with a halo one row of taps");
+  }
+
+  GradientParams fixed{};
+  GradientLoaderParams& loader = fixed.loader;
+  std::array<Stroll, kAxes> strolls, grad_strolls;
+  for (int i = 0; i < kAxes; ++i) {
+    const Axis& axis = lowered.axes[i];
+    strolls[i] = {c.out.size[i], axis.stride, -axis.padding, axis.span() - 1};
+    if (i == 0 && choice.halo) strolls[i].add_halo(lowered.image.size[i]);
+    grad_strolls[i] = {strolls[i].positions, 1, 0, 0};  // it reads as zero at a halo's positions
+    loader.offset_steps[i] = axis.dilation;
+  }
+  Walker image(lowered.image, c.dims, strolls, choice.width, kStagePixels + halo, choice.cluster.m,
+               false);
+  Walker grad(grad_input.rows(), c.dims, grad_strolls, 128, kStagePixels, choice.cluster.n, false);
+
+  int chunks = chunks_of(lowered, choice.width), box_taps = choice.halo ? row.taps : 1;
+  loader.image_box_bytes = loader.image_box_pitch = image.box_bytes();
+  loader.grad_box_bytes = grad.box_bytes();
+  loader.width = width;
+  loader.tile_boxes = shape_.n / width / box_taps;
+  loader.boxes = lowered.taps() * chunks / box_taps;
+  loader.taps_along = Divisor(row.taps / box_taps), loader.chunks = Divisor(chunks);
+  loader.taps_down = Divisor(lowered.axes[1].taps);
+  loader.image_group_channels = lowered.group_in, loader.grad_group_channels = lowered.group_out;
+
+  Ring& ring = loader.ring;
+  ring.a_offset = round_up(loader.tile_boxes * image.box_bytes(), 1024);
+  ring.a_block_bytes = grad.box_bytes();
+  ring.stage_bytes = ring.a_offset + shape_.m / kBlockChannels * grad.box_bytes();
+  ring.stages = std::min(kPoolBytes / ring.stage_bytes, kMostStages);
+  if (ring.stages < 2) throw Refusal("has no room for two such stages");
+  ring.rounds = 1;
+  ring.a = operand_place(false, ring.a_offset, 128, ring.a_block_bytes, 0);
+  ring.b = operand_place(false, 0, choice.width,
+                         choice.halo ? row.dilation * choice.width : image.box_bytes(), 0);
+
+  int64_t columns = columns_of(lowered, choice.width);
+  if (columns * c.out.channels >> 30) throw Refusal("needs a smaller filter");
+  FilterSum sum{lowered.filter, c.dtype, choice.split, int(row.taps), chunks, width, int(columns)};
+  int64_t sums_offset = workspace.reserve(sum.bytes());
+  fixed.epilogue = {nullptr, int(c.out.channels), lowered.group_out, sum.pitch(), sum.columns};
+  fixed.scheduler = tiles_of(shape_, lowered, choice.width)
+                        .order(choice, {int(ceil_div(image.pixels(), kStagePixels))}, device);
+  fixed.cluster = choice.cluster;
+  LaunchShape launch = persistent_launch(fixed.scheduler, choice.cluster, shape_.threads, device);
+
+  return {[=](const Pointers& pointers, const Call& call) {
+    GradientParams params = fixed;
+    params.loader.grad = grad.at(grad_input.enqueue(pointers.out, call));
+    params.loader.image = image.at(lowered.input.enqueue(pointers.in, call));
+    params.epilogue.sums = reinterpret_cast<float*>(call.workspace + sums_offset);
+    entry_.launch(launch, &params, call);
+    sum.enqueue(params.epilogue.sums, pointers.filter, call);
+  }};
+}
+
+}  // namespace cudakern::conv

@@ -1,0 +1,99 @@
+#include "conv/kernel.hpp"
+
+#include <algorithm>
+
+namespace cudakern::conv {
+namespace {
+
+// Where the batch_norm family's tensors lie among ours: x, residual, running mean, running
+// variance, weight, bias, mean, variance, out. It takes the Moments last.
+constexpr int kNormSlots[] = {8, 3, 4, 5, 6, 7, 9, 10, 11};
+
+Problem norm_problem(const Problem& problem, const Product& product, int64_t channels) {
+  Problem norm;
+  for (int slot : kNormSlots) norm.tensors.push_back(problem.tensors[slot]);
+  for (const char* name : {"training", "momentum", "eps", "activation"}) {
+    norm.options[name] = option(problem, name);
+  }
+  if (product.parts) {
+    norm.tensors.push_back(
+        Tensor{DType::f32, {product.parts, channels, 4}, {channels * 4, 4, 1}, 16, false});
+  }
+  return norm;
+}
+
+}  // namespace
+
+std::vector<Arguments> ConvKernel::candidates(const Problem& problem, const Device& device) const {
+  Convolution convolution = analyse(problem);
+  accept(convolution);
+  std::vector<Arguments> found;
+  std::string reason = "has nothing to offer";
+  for (const Arguments& arguments : offers(convolution, device)) {
+    try {
+      ArgumentReader reader(arguments);
+      WorkspaceLayout workspace;
+      product(convolution, device, reader, workspace);
+      found.push_back(arguments);
+    } catch (const Refusal& refusal) {
+      reason = refusal.what();
+    }
+  }
+  if (found.empty()) throw Refusal(reason);
+  return found;
+}
+
+Composition ConvKernel::compose(const Problem& problem, const Device& device,
+                                const Arguments& arguments, const Delegate& delegate) const {
+  Convolution convolution = analyse(problem);
+  accept(convolution);
+  ArgumentReader reader(arguments);
+  WorkspaceLayout workspace;
+  Product made = product(convolution, device, reader, workspace);
+  reader.finish();
+
+  std::optional<Plan> norm;
+  if (convolution.wants_moments) {
+    norm = delegate("batch_norm", norm_problem(problem, made, convolution.out.channels));
+  }
+  int64_t norm_offset = workspace.reserve(norm ? norm->workspace_bytes() : 0);
+  return {{workspace.bytes(), [=](const Call& call) {
+             made.enqueue(pointers_of(convolution, call.tensors), call);
+             if (!norm) return;
+             void* tensors[std::size(kNormSlots) + 1];
+             for (size_t i = 0; i < std::size(kNormSlots); ++i)
+               tensors[i] = call.tensors[kNormSlots[i]];
+             tensors[std::size(kNormSlots)] = call.workspace + made.moments_offset;
+             norm->enqueue({tensors, call.workspace + norm_offset, call.stream, call.ordinal});
+           }}};
+}
+
+void check_counts(const Convolution& c) {
+  constexpr int64_t kMostPixels = (int64_t{1} << 31) - (1 << 20), kMostChannels = 1 << 20;
+  if (c.in.elements() == 0 || c.out.elements() == 0) {
+    throw Refusal("needs every dimension to be at least 1");
+  }
+  if (std::max(c.in.pixels(), c.out.pixels()) > kMostPixels || c.filter.elements() > kMostPixels ||
+      std::max(c.in.channels, c.out.channels) > kMostChannels) {
+    throw Refusal("needs under 2^31 - 2^20 pixels and weights, and at most 2^20 channels");
+  }
+  for (const Axis& axis : c.axes) {
+    if (std::max({axis.span(), axis.stride, axis.padding}) > INT16_MAX) {
+      throw Refusal("needs filters, strides and padding that span under 2^15 pixels");
+    }
+  }
+}
+
+std::vector<Arguments> crossed(const std::vector<Arguments>& sets, const std::string& name,
+                               const std::vector<int>& values) {
+  std::vector<Arguments> all;
+  for (Arguments arguments : sets) {
+    for (int value : values) {
+      arguments[name] = value;
+      all.push_back(arguments);
+    }
+  }
+  return all;
+}
+
+}  // namespace cudakern::conv

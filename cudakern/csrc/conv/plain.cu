@@ -1,0 +1,158 @@
+// Both kernels add up runs of terms, and then the runs, so that the error grows slowly with depth.
+#include "conv/filter.hpp"
+#include "conv/kernel.hpp"
+#include "conv/plain.hpp"
+#include "conv/terms.cuh"
+#include "core/driver.hpp"
+
+namespace cudakern::conv {
+namespace {
+
+constexpr int kThreads = 256, kTile = 64, kTileDepth = 16, kEach = 4, kRun = 64;
+
+/// Neighbouring threads follow the channels of a channels-last image, and otherwise the rows.
+template <class Element, bool kIsGradient>
+__global__ void __launch_bounds__(kThreads) direct(const __grid_constant__ PlainParams p) {
+  const Convolution& c = p.convolution;
+  int64_t channels = c.out.channels, all = p.splits * p.rows * channels;
+  for (int64_t index = blockIdx.x * int64_t{kThreads} + threadIdx.x; index < all;
+       index += gridDim.x * int64_t{kThreads}) {
+    int64_t split = index / (p.rows * channels), rest = index - split * p.rows * channels;
+    bool along_channels = c.in.channel_stride == 1;
+    int64_t row = along_channels ? rest / channels : rest % p.rows;
+    int64_t channel = along_channels ? rest - row * channels : rest / p.rows;
+    Terms<Element, kIsGradient> terms{p, channel / p.columns};
+    int64_t column = channel - terms.group * p.columns, first = split * p.split_depth;
+    Digits at(row, p.row_radix), depth(first, p.depth_radix);
+    Real<Element> total = 0;
+    for (int64_t left = min(p.split_depth, p.depth - first); left > 0; left -= kRun) {
+      Real<Element> sum = 0;
+      for (int i = min(left, int64_t{kRun}); i > 0; --i, depth.advance(p.depth_radix)) {
+        sum += terms.left(at, depth) * terms.right(column, depth);
+      }
+      total += sum;
+    }
+    terms.store(split, row, column, total);
+  }
+}
+
+/// A thread fetches 4 steps of depth for one row and one column, and sums 4 rows by 4 columns.
+template <class Element, bool kIsGradient>
+__global__ void __launch_bounds__(kThreads, sizeof(Element) == 8 ? 1 : 2)
+    tiled(const __grid_constant__ PlainParams p) {
+  using Sum = Real<Element>;
+  __shared__ __align__(16) Sum left[kTileDepth][kTile], right[kTileDepth][kTile];
+  int64_t down = ceil_div(p.rows, kTile), across = ceil_div(p.columns, kTile);
+  int64_t all = p.splits * p.convolution.groups * down * across;
+  int line = threadIdx.x % kTile, step = threadIdx.x / kTile * kEach;
+  int own_row = threadIdx.x % (kTile / kEach) * kEach,
+      own_column = threadIdx.x / (kTile / kEach) * kEach;
+  for (int64_t tile = blockIdx.x; tile < all; tile += gridDim.x) {
+    auto [at] = Digits(tile, {across, down, p.convolution.groups});
+    int64_t first_column = at[0] * kTile, first_row = at[1] * kTile, split = at[3];
+    Terms<Element, kIsGradient> terms{p, at[2]};
+    Digits row(first_row + line, p.row_radix);
+    Sum totals[kEach * kEach] = {};
+    int64_t end = min((split + 1) * p.split_depth, p.depth);
+    for (int64_t first = split * p.split_depth; first < end; first += kTileDepth) {
+      Digits depth(first + step, p.depth_radix);
+#pragma unroll
+      for (int i = step; i < step + kEach; ++i, depth.advance(p.depth_radix)) {
+        left[i][line] = first + i < end && first_row + line < p.rows ? terms.left(row, depth) : 0;
+        right[i][line] = first + i < end && first_column + line < p.columns
+                             ? terms.right(first_column + line, depth)
+                             : 0;
+      }
+      __syncthreads();
+      Sum sums[kEach * kEach] = {};
+#pragma unroll 4
+      for (int k = 0; k < kTileDepth; ++k) {
+#pragma unroll
+        for (int i = 0; i < kEach * kEach; ++i)
+          sums[i] += left[k][own_row + i % kEach] * right[k][own_column + i / kEach];
+      }
+#pragma unroll
+      for (int i = 0; i < kEach * kEach; ++i) totals[i] += sums[i];
+      __syncthreads();  // everyone has read what the next step overwrites
+    }
+#pragma unroll
+    for (int i = 0; i < kEach * kEach; ++i) {
+      int64_t m = first_row + own_row + i % kEach, n = first_column + own_column + i / kEach;
+      if (m < p.rows && n < p.columns) terms.store(split, m, n, totals[i]);
+    }
+  }
+}
+
+class PlainKernel : public ConvKernel {
+ public:
+  explicit PlainKernel(bool is_tiled) : is_tiled_(is_tiled) {}
+
+ private:
+  void accept(const Convolution& c) const override {
+    if (c.pass == Pass::weight_grad &&
+        round_up(c.taps() * c.group_in(), 4) * c.out.channels > INT32_MAX) {
+      throw Refusal("needs a weight of under 2^31 elements");
+    }
+  }
+
+  std::vector<Arguments> offers(const Convolution&, const Device&) const override { return {{}}; }
+
+  Product product(const Convolution& c, const Device& device, ArgumentReader&,
+                  WorkspaceLayout& workspace) const override {
+    bool is_gradient = c.pass == Pass::weight_grad;
+    PlainParams fixed{c, {}, c.out.pixels(), c.group_out(), c.taps() * c.group_in()};
+    int64_t taps[] = {c.group_in(), c.filter.size[0], c.filter.size[1]};
+    for (int i = 0; i < 3; ++i) {
+      fixed.row_radix[i] = std::max<int64_t>(c.out.size[i], 1);
+      fixed.depth_radix[i] = std::max<int64_t>(taps[i], 1);
+    }
+    if (is_gradient)
+      std::swap(fixed.rows, fixed.depth), std::swap(fixed.row_radix, fixed.depth_radix);
+
+    int64_t threads = is_tiled_ ? c.groups * ceil_div(fixed.rows, kTile) *
+                                      ceil_div(fixed.columns, kTile) * kThreads
+                                : fixed.rows * c.out.channels;
+    if (threads == 0) return {[](const Pointers&, const Call&) {}};
+    int64_t filling = std::min(device.sm_count * 2048 / threads, fixed.depth / (4 * kRun));
+    fixed.splits = is_gradient ? std::max<int64_t>(filling, 1) : 1;
+    fixed.split_depth = ceil_div(fixed.depth, fixed.splits);
+    std::optional<FilterSum> sum;
+    if (is_gradient) {
+      sum = {FilterMap(c),      c.dtype,        int(fixed.splits), int(c.filter.size[0]), 1,
+             int(c.group_in()), int(fixed.rows)};
+      fixed.pitch = sum->pitch();
+    }
+    int64_t sums_offset = workspace.reserve(sum ? sum->bytes() : 0);
+
+    const Entry* entry = with_element(c.dtype, [&](auto element) {
+      using Element = decltype(element);
+      static const Entry entries[2][2] = {
+          {Entry(direct<Element, false>), Entry(direct<Element, true>)},
+          {Entry(tiled<Element, false>), Entry(tiled<Element, true>)}};
+      return &entries[is_tiled_][is_gradient];
+    });
+    LaunchShape shape{blocks_for(threads * fixed.splits, kThreads), kThreads};
+    return {[=](const Pointers& pointers, const Call& call) {
+      PlainParams params = fixed;
+      params.pointers = pointers, params.sums = call.workspace + sums_offset;
+      entry->launch(shape, &params, call);
+      if (sum) sum->enqueue(params.sums, pointers.filter, call);
+    }};
+  }
+
+  bool is_tiled_;
+};
+
+}  // namespace
+
+const Kernel& direct_kernel() {
+  static const PlainKernel kernel(false);
+  return kernel;
+}
+
+const Kernel& tile_kernel() {
+  static const PlainKernel kernel(true);
+  return kernel;
+}
+
+}  // namespace cudakern::conv

@@ -1,0 +1,168 @@
+// Activations and their derivatives, on a thread's values together, so that one branch serves all.
+// As in PyTorch, a NaN stays one.
+#pragma once
+
+#include "core/activation.hpp"
+#include "core/bundle.cuh"
+
+namespace cudakern {
+
+/// A curved activation on `count` values, in a dozen instructions each. It is as good as a 16-bit
+/// or TF32 result needs.
+template <int kCount>
+__device__ __forceinline__ void bend_quickly(const Activation& activation, float* values) {
+  if (activation.kind == Activation::hardswish) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] *= __saturatef(values[i] * (1.f / 6) + 0.5f);
+    return;
+  }
+  const float (&c)[5] = activation.exponent;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    float x = values[i], square = fminf(x * x, 36);
+    float gate = x * (c[0] + square * (c[1] + square * (c[2] + square * (c[3] + square * c[4]))));
+    asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(gate));
+    values[i] = activation.kind == Activation::sigmoid ? gate : gate * x;
+  }
+}
+
+/// Rounding keeps order, so a clamp may come after it, where it takes two values at a time.
+template <class Element>
+class PairClamp {
+ public:
+  __device__ explicit PairClamp(const Activation& activation)
+      : low_(round_pair<Element>(activation.low, activation.low)),
+        high_(round_pair<Element>(activation.high, activation.high)) {}
+
+  __device__ __forceinline__ uint32_t operator()(uint32_t pair) const {
+    if constexpr (std::is_same_v<Element, bf16>) {
+      asm("max.NaN.bf16x2 %0, %0, %1; min.NaN.bf16x2 %0, %0, %2;"
+          : "+&r"(pair)
+          : "r"(low_), "r"(high_));
+    } else {
+      asm("max.NaN.f16x2 %0, %0, %1; min.NaN.f16x2 %0, %0, %2;"
+          : "+&r"(pair)
+          : "r"(low_), "r"(high_));
+    }
+    return pair;
+  }
+
+ private:
+  uint32_t low_, high_;
+};
+
+template <class Real>
+__device__ __forceinline__ Real clamp(const Activation& activation, Real x) {
+  return x < activation.low ? activation.low : x > activation.high ? activation.high : x;
+}
+
+/// A curved activation is x times this gate, or for sigmoid the gate alone.
+template <class Real>
+struct Gate {
+  Real value, slope;
+
+  /// `exponential` is exp(), or a quicker form.
+  template <class Exponential>
+  static __device__ __forceinline__ Gate at(Activation::Kind kind, Real x,
+                                            Exponential exponential) {
+    if (kind == Activation::hardswish) {
+      bool rises = x > -3 && x < 3;
+      return {rises ? x * (Real(1) / 6) + Real(0.5) : Real(x >= 3), rises ? Real(1) / 6 : 0};
+    }
+    if (kind == Activation::gelu) {
+      return {erfc(x * Real(-M_SQRT1_2)) / 2, exponential(x * x / -2) * Real(0.3989422804014327)};
+    }
+    Real inner = x, steepness = 1;
+    if (kind == Activation::gelu_tanh) {
+      constexpr Real kLinear = 1.5957691216057308, kCubic = kLinear * 0.044715;
+      inner = x * (kLinear + kCubic * x * x), steepness = kLinear + 3 * kCubic * x * x;
+    }
+    // From the smaller of the two tails, so that neither end loses its digits.
+    Real tail = exponential(-fabs(inner)), larger = 1 / (1 + tail), smaller = tail * larger;
+    return {inner < 0 ? smaller : larger, smaller * larger * steepness};
+  }
+};
+
+/// Not inlined: it is long, and for fp32 and fp64 the memory is slower still.
+template <class Real>
+__device__ __noinline__ Gate<Real> exact_gate(Activation::Kind kind, Real x) {
+  return Gate<Real>::at(kind, x, [](Real power) { return exp(power); });
+}
+
+/// The activation, if it is a curved one.
+template <class Element, int kCount>
+__device__ __forceinline__ void bend(const Activation& activation,
+                                     Real<Element> (&values)[kCount]) {
+  if (__builtin_expect(!activation.is_curved(), true)) return;
+  if constexpr (sizeof(Element) == 2) {
+    bend_quickly<kCount>(activation, values);
+  } else {
+#pragma unroll
+    for (auto& x : values) {
+      x = exact_gate(activation.kind, x).value * (activation.kind == Activation::sigmoid ? 1 : x);
+    }
+  }
+}
+
+/// What remains after bend().
+template <class Element, int kCount>
+__device__ __forceinline__ Bundle<Element, kCount> clamp_and_round(const Activation& activation,
+                                                                   const Real<Element>* values) {
+  using Result = Bundle<Element, kCount>;
+  Real<Element> clamped[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+    clamped[i] = Result::kIsPaired ? values[i] : clamp(activation, values[i]);
+  Result result = Result::round(clamped);
+  if constexpr (Result::kIsPaired) {
+#pragma unroll
+    for (uint32_t& pair : result.words) pair = PairClamp<Element>(activation)(pair);
+  }
+  return result;
+}
+
+/// The activation of `values`, rounded.
+template <class Element, int kCount>
+__device__ __forceinline__ Bundle<Element, kCount> activate(const Activation& activation,
+                                                            Real<Element> (&values)[kCount]) {
+  bend<Element>(activation, values);
+  return clamp_and_round<Element, kCount>(activation, values);
+}
+
+/// Multiplies `grads` by the activation's slope at `values`.
+template <class Element, int kCount>
+__device__ __forceinline__ void apply_slope(const Activation& activation,
+                                            const Real<Element> (&values)[kCount],
+                                            Real<Element> (&grads)[kCount]) {
+  auto by_gate = [&](Activation::Kind kind, auto gate_at) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      auto [gate, slope] = gate_at(kind, values[i]);
+      grads[i] *= activation.kind == Activation::sigmoid ? slope : gate + values[i] * slope;
+    }
+  };
+  auto exact = [](Activation::Kind kind, Real<Element> x) { return exact_gate(kind, x); };
+  if (activation.is_clamp()) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (values[i] <= 0 || (activation.kind == Activation::relu6 && values[i] >= 6)) grads[i] = 0;
+    }
+  } else if constexpr (sizeof(Element) == 2) {
+    auto quick = [](Activation::Kind kind, float x) {
+      if (kind == Activation::hardswish) return Gate<float>::at(kind, x, [](float) { return 0.f; });
+      float gate = __fdividef(1, 1 + __expf(-x));
+      return Gate<float>{gate, gate - gate * gate};
+    };
+    if (activation.kind == Activation::hardswish) {
+      by_gate(Activation::hardswish, quick);
+    } else if (activation.kind == Activation::silu) {
+      by_gate(Activation::silu, quick);
+    } else {
+      by_gate(activation.kind, exact);
+    }
+  } else {
+    by_gate(activation.kind, exact);
+  }
+}
+
+}  // namespace cudakern

@@ -1,0 +1,71 @@
+#include "max_pool/pool.hpp"
+
+#include "core/arguments.hpp"
+
+namespace cudakern::max_pool {
+namespace {
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(std::string("max_pool: ") + message);
+}
+
+}  // namespace
+
+int Pool::width() const {
+  int width = 16 / fine.element_bytes;
+  bool is_wide = dtype != DType::f64 && fine.channels % width == 0 && fine.has_aligned_rows() &&
+                 coarse.has_aligned_rows();
+  if (has_positions) {
+    int64_t strides = positions.batch_stride | positions.strides[0] | positions.strides[1];
+    is_wide &= positions.element_bytes == 1 && positions.channel_stride == 1 &&
+               (strides | positions.alignment) % width == 0;
+  }
+  return is_wide ? width : 1;
+}
+
+int Pool::known_side() const {
+  for (const Axis& axis : axes) {
+    if (axis.size != axes[0].size || axis.stride != 2 || axis.dilation != 1) return 0;
+  }
+  return dtype != DType::f64 && (axes[0].size == 2 || axes[0].size == 3) ? axes[0].size : 0;
+}
+
+Pool analyse(const Problem& problem) {
+  const auto& tensors = problem.tensors;
+  require(tensors.size() == 3 && tensors[0] && tensors[2], "wrong number of tensors");
+  Pool p{tensors[0]->dtype, option(problem, "backward") != 0, tensors[1].has_value()};
+  require(p.dtype <= DType::f64 && tensors[2]->dtype == p.dtype && tensors[0]->rank() == 4 &&
+              tensors[2]->rank() == 4,
+          "the images need one float type and 4 dimensions");
+  p.fine = Image::of(*tensors[p.is_backward ? 2 : 0]);
+  p.coarse = Image::of(*tensors[p.is_backward ? 0 : 2]);
+  require(p.fine.batch == p.coarse.batch && p.fine.channels == p.coarse.channels,
+          "the shapes do not fit together");
+  for (int axis : {0, 1}) {
+    auto whole = [&](std::string name, int least) {
+      double value = option(problem, name + (axis ? "_h" : "_w"), least);
+      require(value >= least && value < 0x1p31, "the window is out of range");
+      return static_cast<int>(value);
+    };
+    p.axes[axis] = {whole("size", 1), whole("stride", 1), whole("padding", 0),
+                    whole("dilation", 1)};
+  }
+  require(p.has_positions || !p.is_backward, "the positions are missing");
+  if (p.has_positions) {
+    p.positions = Image::of(*tensors[1]);
+    bool is_small = int64_t{p.axes[0].size} * p.axes[1].size <= 256;
+    require(tensors[1]->dtype == (is_small ? DType::u8 : DType::i32) &&
+                p.positions.has_shape_of(p.coarse),
+            "the positions' dtype or shape is unfit");
+  }
+  return p;
+}
+
+Traits traits(const Problem& problem) {
+  Pool p = analyse(problem);
+  return {{"pass", p.is_backward ? "backward" : "forward"},
+          {"dtype", dtype_name(p.dtype)},
+          {"access", p.width() > 1 ? "vectors" : "scalars"}};
+}
+
+}  // namespace cudakern::max_pool

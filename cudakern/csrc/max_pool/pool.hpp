@@ -1,0 +1,39 @@
+// The max_pool family's view of a problem.
+//
+// Its tensors are (x, positions, out), or with the option "backward", (out's gradient, positions,
+// x's gradient). A position is a maximum's place in its window, counted row by row. Forward they
+// are optional. Other options: size_w, stride_w, padding_w, dilation_w, and the same for h.
+#pragma once
+
+#include "core/image.hpp"
+#include "core/kernel.hpp"
+#include "cutlass/fast_math.h"
+
+namespace cudakern::max_pool {
+
+struct Axis {
+  int size, stride, padding, dilation;
+};
+
+/// Kernels take this by value.
+struct Pool {
+  DType dtype;
+  bool is_backward, has_positions;
+  Axis axes[2];
+  Image fine, coarse, positions;  // `fine` is x or its gradient
+
+  /// The channels that a thread takes: 1, or 16 bytes' worth.
+  int width() const;
+  /// The side of a square window at stride 2 that has kernels of its own, 2 or 3; otherwise 0.
+  int known_side() const;
+};
+
+/// Throws std::invalid_argument if the tensors do not fit together.
+Pool analyse(const Problem& problem);
+
+Traits traits(const Problem& problem);
+
+/// The family's one variant.
+const Kernel& window_kernel();
+
+}  // namespace cudakern::max_pool

@@ -1,0 +1,14 @@
+// Generated from templates/conv/depthwise.cu.j2 by `python -m codegen`. Do not edit.
+#include "conv/depthwise.cuh"
+
+namespace cudakern::conv {
+
+struct conv_depthwise_bf16_2x4_transposed_r3s2
+    : Strips<bf16, Pass::transposed, /*taps=*/3, /*stride=*/2, /*channels=*/2, /*cells=*/4,
+             /*blocks an SM=*/2> {};
+
+const Kernel& conv_depthwise_bf16_2x4_transposed_r3s2_kernel() {
+  return depthwise_variant<conv_depthwise_bf16_2x4_transposed_r3s2>();
+}
+
+}  // namespace cudakern::conv

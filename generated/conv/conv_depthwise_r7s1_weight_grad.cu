@@ -1,0 +1,22 @@
+// Generated from templates/conv/depthwise.cu.j2 by `python -m codegen`. Do not edit.
+#include "conv/depthwise.cuh"
+
+namespace cudakern::conv {
+
+struct conv_depthwise_bf16_2x4_weight_grad_r7s1
+    : Strips<bf16, Pass::weight_grad, /*taps=*/7, /*stride=*/1, /*channels=*/2, /*cells=*/4,
+             /*blocks an SM=*/1> {};
+
+const Kernel& conv_depthwise_bf16_2x4_weight_grad_r7s1_kernel() {
+  return depthwise_variant<conv_depthwise_bf16_2x4_weight_grad_r7s1>();
+}
+
+struct conv_depthwise_bf16_1x7_weight_grad_r7s1
+    : Strips<bf16, Pass::weight_grad, /*taps=*/7, /*stride=*/1, /*channels=*/1, /*cells=*/7,
+             /*blocks an SM=*/1> {};
+
+const Kernel& conv_depthwise_bf16_1x7_weight_grad_r7s1_kernel() {
+  return depthwise_variant<conv_depthwise_bf16_1x7_weight_grad_r7s1>();
+}
+
+}  // namespace cudakern::conv

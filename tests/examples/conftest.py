@@ -1,1 +1,0 @@
-import tests.nn.cpu_torchvision  # noqa: F401

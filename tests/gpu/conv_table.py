@@ -1,0 +1,114 @@
+"""Convolutions that between them take every path through the conv family's kernels."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+
+from cudakern.ops.conv import convolve
+from cudakern.ops.conv_operators import conv_weight_grad
+from cudakern.ops.explain import query_of_call
+from tests.conv_oracle import Case, Inputs, make_inputs, surrounded
+
+SETTINGS = {"bf16": torch.bfloat16, "f16": torch.float16, "tf32": torch.float32}
+
+
+class Path(NamedTuple):
+    case: Case
+    epilogue: dict | None
+    """The keywords of `make_inputs`; None for the weight's gradient."""
+
+    def at(self, dtype):
+        return self._replace(case=dataclasses.replace(self.case, dtype=dtype))
+
+    def inputs(self, device):
+        """For the weight's gradient, the result's gradient stands in the residual's place."""
+        inputs = make_inputs(self.case, device, **self.epilogue or {})
+        if self.epilogue is not None:
+            return inputs
+        grad = surrounded(self.case.result_shape, self.case.dtype, device, self.case.channels_last)
+        return Inputs(inputs.x, inputs.weight, residual=grad)
+
+    def call(self, inputs):
+        """A function that `explain` follows, and its arguments."""
+        case, (x, weight, bias, residual, norm, activation) = self.case, inputs
+        if self.epilogue is None:
+            return conv_weight_grad, residual, x, weight.shape[2:], *case.geometry, case.channels_last
+        return convolve, x, weight, bias, case.geometry, case.transposed, norm, residual, activation
+
+    def choices(self, inputs):
+        """Each variant that accepts the call, with each set of arguments that it offers."""
+        return sorted(choice for _, choice in query_of_call(*self.call(inputs)).ranking)
+
+
+def _case(c, k, size, taps=3, **others):
+    dims = len(size)
+    return Case(dims=dims, in_channels=c, out_channels=k, size=size, taps=taps, **others)
+
+
+_CASES = {
+    "full tiles": _case(128, 256, (16, 24), 1),
+    "ragged tiles": _case(72, 264, (13, 11), padding=1, batch=3),
+    "many tiles": _case(24, 136, (97, 91), 1, batch=9),
+    "many halos": _case(64, 64, (61, 67), padding=1, batch=20),
+    "32 channels": _case(32, 40, (9, 30), padding=(0, 1)),
+    "16 channels": _case(16, 8, (20, 9), 5, padding=3),
+    "96 channels": _case(96, 64, (9, 9), padding=2, dilation=2),
+    "long sums": _case(520, 72, (5, 6), padding=1),
+    "one pixel": _case(8, 8, (1, 1), 1, batch=1),
+    "strided": _case(64, 80, (15, 18), stride=2, padding=1),
+    "strided 1x1": _case(64, 128, (9, 12), 1, stride=2),
+    "uneven": _case(40, 24, (14, 17), (2, 5), stride=(3, 1), padding=(1, 2), dilation=(2, 1)),
+    "odd channels": _case(21, 37, (10, 11), padding=1),
+    "nchw": _case(48, 72, (12, 13), padding=1, channels_last=False),
+    "1-D": _case(64, 64, (333,), 3, padding=150, dilation=150),
+    "1-D nchw": _case(40, 48, (301,), 5, stride=2, channels_last=False),
+    "3-D": _case(32, 64, (5, 6, 7), padding=1),
+    "3-D strided": _case(64, 32, (6, 7, 8), (2, 3, 3), stride=(2, 1, 2), padding=(0, 1, 1)),
+    "small groups": _case(128, 128, (9, 10), padding=1, groups=32),
+    "large groups": _case(144, 400, (7, 8), padding=1, groups=2),
+    "odd groups": _case(15, 21, (7, 8), groups=3),
+    "stem": _case(3, 64, (37, 45), 7, stride=2, padding=3),
+    "nchw stem": _case(3, 24, (18, 21), padding=1, channels_last=False),
+    "patches": _case(3, 96, (40, 50), 10, stride=10),
+    "1-D depthwise": _case(80, 80, (99,), 4, padding=3, groups=80),
+    **{
+        f"depthwise {taps} at {stride}{name}": _case(
+            c, c, size, taps, stride=stride, padding=padding, groups=c, batch=batch
+        )
+        for taps, stride in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)]
+        for name, c, size, padding, batch in [
+            ("", 264, (23, 30), taps // 2, 5),
+            (", odd", 13, (8, 9), (0, taps - 2), 2),
+        ]
+    },
+}
+_EPILOGUES = [
+    {},
+    {"bias": True, "residual": True, "activation": "relu"},
+    {"norm": "training", "bias": True, "activation": "relu"},
+]
+_CURVES = ("relu6", "hardswish", "gelu", "gelu_tanh", "silu", "sigmoid")
+
+
+def _paths():
+    for number, (name, case) in enumerate(_CASES.items()):
+        curved = {"norm": "eval", "residual": number % 2 == 0, "activation": _CURVES[number % 6]}
+        epilogues = [*_EPILOGUES[: 2 if name == "one pixel" else 3], curved]
+        # The case whose data gradient this is, but for an output padding.
+        back = dataclasses.replace(
+            case,
+            in_channels=case.out_channels,
+            out_channels=case.in_channels,
+            size=case.result_shape[2:],
+            transposed=True,
+            output_padding=tuple(number % each for each in case.each(case.stride)),
+        )
+        for index, epilogue in enumerate(epilogues):
+            yield f"{name}, forward {index}", Path(case, epilogue)
+            if (index + number) % 2 or case.stride != 1:
+                yield f"{name}, transposed {index}", Path(back, epilogue)
+        yield f"{name}, weight", Path(case, None)
+
+
+PATHS = dict(_paths())

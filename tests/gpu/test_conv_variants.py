@@ -1,0 +1,46 @@
+"""Every conv variant, forced with each set of arguments that it offers, down every path."""
+
+import pytest
+import torch
+
+import cudakern as ck
+from tests.conv_oracle import Inputs, assert_forward, assert_gradients, assert_statistics, tf32
+from tests.gpu.conv_table import PATHS, SETTINGS
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned")]
+
+
+def failures(path):
+    """A line for each choice that is wrong. A result with the bits of a right one is right."""
+    inputs, right, found = path.inputs("cuda"), [], []
+    is_training = bool(inputs.norm and inputs.norm.training)
+    for choice in path.choices(inputs):
+        own = inputs
+        if is_training:
+            running = [each.clone() for each in inputs.norm[:2]]
+            own = inputs._replace(norm=type(inputs.norm)(*running, *inputs.norm[2:]))
+        function, *arguments = path.call(own)
+        with ck.force(str(choice)):
+            result = function(*arguments)
+        outcome = [result, *own.norm[:2]] if is_training else [result]
+        if any(all(map(torch.equal, outcome, known)) for known in right):
+            continue
+        try:
+            if path.epilogue is None:
+                assert_gradients({"weight": result}, path.case, Inputs(*inputs[:2]), inputs.residual)
+            else:
+                assert_forward(result, path.case, inputs)
+            if is_training:
+                assert_statistics(own.norm, path.case, inputs)
+            right.append(outcome)
+        except AssertionError as error:
+            found.append(f"{choice}: {error}")
+    return found
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("name", PATHS)
+def test_every_choice_is_right(name, setting):
+    with tf32(True):
+        found = failures(PATHS[name].at(SETTINGS[setting]))
+    assert not found, "\n".join(found[:8])
