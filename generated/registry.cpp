@@ -31,8 +31,12 @@ namespace cudakern::conv {
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_forward_r3s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r3s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_4x2_forward_r3s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_4x7_forward_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_4x4_forward_r3s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_4x2_forward_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x2_forward_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r5s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x2_forward_r5s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_forward_r5s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r5s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r7s1_kernel();
@@ -40,14 +44,19 @@ namespace cudakern::conv {
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_weight_grad_r3s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r3s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_4x2_weight_grad_r3s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_4x7_weight_grad_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_4x4_weight_grad_r3s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_4x2_weight_grad_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x2_weight_grad_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r5s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x2_weight_grad_r5s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_weight_grad_r5s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r5s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r7s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_1x7_weight_grad_r7s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_transposed_r3s2_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_transposed_r5s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x2_transposed_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x2_transposed_r5s2_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_128x128_pingpong_kernel();
 }  // namespace cudakern::conv
 
@@ -184,10 +193,18 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {2, 4}, "forward", 1, 2304, conv::conv_depthwise_bf16_2x4_forward_r3s1_kernel},
       {"conv_depthwise_bf16_4x2_forward_r3s1", "conv", "portable", {"bfloat16"},
        {4, 2}, "forward", 1, 4608, conv::conv_depthwise_bf16_4x2_forward_r3s1_kernel},
-      {"conv_depthwise_bf16_4x7_forward_r3s1", "conv", "portable", {"bfloat16"},
-       {4, 7}, "forward", 1, 4608, conv::conv_depthwise_bf16_4x7_forward_r3s1_kernel},
+      {"conv_depthwise_bf16_4x4_forward_r3s1", "conv", "portable", {"bfloat16"},
+       {4, 4}, "forward", 1, 4608, conv::conv_depthwise_bf16_4x4_forward_r3s1_kernel},
       {"conv_depthwise_bf16_2x4_forward_r3s2", "conv", "portable", {"bfloat16"},
        {2, 4}, "forward", 1, 2304, conv::conv_depthwise_bf16_2x4_forward_r3s2_kernel},
+      {"conv_depthwise_bf16_4x2_forward_r3s2", "conv", "portable", {"bfloat16"},
+       {4, 2}, "forward", 1, 4608, conv::conv_depthwise_bf16_4x2_forward_r3s2_kernel},
+      {"conv_depthwise_bf16_2x2_forward_r3s2", "conv", "portable", {"bfloat16"},
+       {2, 2}, "forward", 1, 2304, conv::conv_depthwise_bf16_2x2_forward_r3s2_kernel},
+      {"conv_depthwise_bf16_2x4_forward_r5s1", "conv", "portable", {"bfloat16"},
+       {2, 4}, "forward", 1, 6400, conv::conv_depthwise_bf16_2x4_forward_r5s1_kernel},
+      {"conv_depthwise_bf16_2x2_forward_r5s2", "conv", "portable", {"bfloat16"},
+       {2, 2}, "forward", 1, 6400, conv::conv_depthwise_bf16_2x2_forward_r5s2_kernel},
       {"conv_depthwise_bf16_2x7_forward_r5s1", "conv", "portable", {"bfloat16"},
        {2, 7}, "forward", 1, 6400, conv::conv_depthwise_bf16_2x7_forward_r5s1_kernel},
       {"conv_depthwise_bf16_2x4_forward_r5s2", "conv", "portable", {"bfloat16"},
@@ -197,15 +214,23 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
       {"conv_depthwise_bf16_1x7_forward_r7s1", "conv", "portable", {"bfloat16"},
        {1, 7}, "forward", 1, 6272, conv::conv_depthwise_bf16_1x7_forward_r7s1_kernel},
       {"conv_depthwise_bf16_2x7_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
-       {2, 7}, "weight_grad", 1, 6144, conv::conv_depthwise_bf16_2x7_weight_grad_r3s1_kernel},
+       {2, 7}, "weight_grad", 1, 9216, conv::conv_depthwise_bf16_2x7_weight_grad_r3s1_kernel},
       {"conv_depthwise_bf16_2x4_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
        {2, 4}, "weight_grad", 1, 6144, conv::conv_depthwise_bf16_2x4_weight_grad_r3s1_kernel},
       {"conv_depthwise_bf16_4x2_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
-       {4, 2}, "weight_grad", 1, 12288, conv::conv_depthwise_bf16_4x2_weight_grad_r3s1_kernel},
-      {"conv_depthwise_bf16_4x7_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
-       {4, 7}, "weight_grad", 1, 12288, conv::conv_depthwise_bf16_4x7_weight_grad_r3s1_kernel},
+       {4, 2}, "weight_grad", 1, 18432, conv::conv_depthwise_bf16_4x2_weight_grad_r3s1_kernel},
+      {"conv_depthwise_bf16_4x4_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
+       {4, 4}, "weight_grad", 1, 18432, conv::conv_depthwise_bf16_4x4_weight_grad_r3s1_kernel},
       {"conv_depthwise_bf16_2x4_weight_grad_r3s2", "conv", "portable", {"bfloat16"},
-       {2, 4}, "weight_grad", 1, 6144, conv::conv_depthwise_bf16_2x4_weight_grad_r3s2_kernel},
+       {2, 4}, "weight_grad", 1, 9216, conv::conv_depthwise_bf16_2x4_weight_grad_r3s2_kernel},
+      {"conv_depthwise_bf16_4x2_weight_grad_r3s2", "conv", "portable", {"bfloat16"},
+       {4, 2}, "weight_grad", 1, 18432, conv::conv_depthwise_bf16_4x2_weight_grad_r3s2_kernel},
+      {"conv_depthwise_bf16_2x2_weight_grad_r3s2", "conv", "portable", {"bfloat16"},
+       {2, 2}, "weight_grad", 1, 6144, conv::conv_depthwise_bf16_2x2_weight_grad_r3s2_kernel},
+      {"conv_depthwise_bf16_2x4_weight_grad_r5s1", "conv", "portable", {"bfloat16"},
+       {2, 4}, "weight_grad", 1, 15360, conv::conv_depthwise_bf16_2x4_weight_grad_r5s1_kernel},
+      {"conv_depthwise_bf16_2x2_weight_grad_r5s2", "conv", "portable", {"bfloat16"},
+       {2, 2}, "weight_grad", 1, 15360, conv::conv_depthwise_bf16_2x2_weight_grad_r5s2_kernel},
       {"conv_depthwise_bf16_2x7_weight_grad_r5s1", "conv", "portable", {"bfloat16"},
        {2, 7}, "weight_grad", 1, 10240, conv::conv_depthwise_bf16_2x7_weight_grad_r5s1_kernel},
       {"conv_depthwise_bf16_2x4_weight_grad_r5s2", "conv", "portable", {"bfloat16"},
@@ -213,11 +238,13 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
       {"conv_depthwise_bf16_2x4_weight_grad_r7s1", "conv", "portable", {"bfloat16"},
        {2, 4}, "weight_grad", 1, 14336, conv::conv_depthwise_bf16_2x4_weight_grad_r7s1_kernel},
       {"conv_depthwise_bf16_1x7_weight_grad_r7s1", "conv", "portable", {"bfloat16"},
-       {1, 7}, "weight_grad", 1, 7168, conv::conv_depthwise_bf16_1x7_weight_grad_r7s1_kernel},
+       {1, 7}, "weight_grad", 1, 10752, conv::conv_depthwise_bf16_1x7_weight_grad_r7s1_kernel},
       {"conv_depthwise_bf16_2x4_transposed_r3s2", "conv", "portable", {"bfloat16"},
        {2, 4}, "transposed", 1, 2304, conv::conv_depthwise_bf16_2x4_transposed_r3s2_kernel},
-      {"conv_depthwise_bf16_2x4_transposed_r5s2", "conv", "portable", {"bfloat16"},
-       {2, 4}, "transposed", 1, 6400, conv::conv_depthwise_bf16_2x4_transposed_r5s2_kernel},
+      {"conv_depthwise_bf16_2x2_transposed_r3s2", "conv", "portable", {"bfloat16"},
+       {2, 2}, "transposed", 1, 2304, conv::conv_depthwise_bf16_2x2_transposed_r3s2_kernel},
+      {"conv_depthwise_bf16_2x2_transposed_r5s2", "conv", "portable", {"bfloat16"},
+       {2, 2}, "transposed", 1, 6400, conv::conv_depthwise_bf16_2x2_transposed_r5s2_kernel},
       {"conv_wgmma_sm90_tf32_128x128_pingpong", "conv", "sm90", {"float32"},
        {128, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_tf32_128x128_pingpong_kernel},
       {"matmul_naive", "matmul", "portable", {"bfloat16", "float16", "float32", "float64"},

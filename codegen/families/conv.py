@@ -106,7 +106,7 @@ class Depthwise(_Conv):
 
     @property
     def file_stem(self) -> str:
-        return f"conv_depthwise_r{self.taps}s{self.stride}_{self.schedule}"
+        return f"conv_depthwise_r{self.taps}_{self.schedule}"
 
     @property
     def dtypes(self) -> tuple[str, ...]:
@@ -115,7 +115,7 @@ class Depthwise(_Conv):
     @property
     def shared_bytes(self) -> int:
         if self.schedule == "weight_grad":
-            return self.taps * 256 * self.tile[0] * 4
+            return self.taps * (384 if self.warps == 12 else 256) * self.tile[0] * 4
         return 64 * self.tile[0] * self.taps**2 * (4 if self.dtype == "f32" else 2)
 
     @property
@@ -126,11 +126,12 @@ class Depthwise(_Conv):
         live = self.taps * self.stride if is_transposed else -(-self.taps // self.stride)
         rows = 1 if is_transposed else self.stride
         loaded = rows * (rows * cells + self.taps) * channels * (2 if self.dtype == "f32" else 1)
-        return (self.taps**2 + live * cells) * channels + loaded + 44
+        return (self.taps**2 + live * cells) * channels + loaded + 56
 
     @property
-    def blocks_per_sm(self) -> int:
-        return 256 // self.registers
+    def warps(self) -> int:
+        """As many as an SM has registers for."""
+        return 16 if self.registers <= 128 else 12 if self.registers <= 168 else 8
 
     def faults(self) -> Iterator[str]:
         if self.dtype == "f64":

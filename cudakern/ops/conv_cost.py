@@ -112,8 +112,8 @@ def estimate(
     cells = variant.tile[1]
     filled = layer.width / (ceil_div(layer.width, cells) * cells)
     busy_us = math.hypot(1.1 * memory_us, 1.2 * products_us / filled)
-    # The planner's own grid, with its pixels asked for early, is the likeliest.
-    doubt = 1 + 0.02 * (arguments["lanes"] > 0) + 0.03 * (arguments["ahead"] == 0)
+    # The planner's own grid is the likeliest.
+    doubt = 1 + 0.02 * (arguments["lanes"] > 0) + 0.03 * (arguments["ahead"] > 2)
     return _PASS_US + busy_us * doubt + _staging_us(layer, 0, traits, device)
 
 

@@ -37,3 +37,10 @@ def test_every_trimul_variant_is_clean(tool, schedule):
         pytest.skip("needs a Hopper GPU")
     printed = sanitized(tool, "launch_trimul", *(variant.name for variant in variants))
     assert all(f"{variant.name}: " in printed for variant in variants)
+
+
+@pytest.mark.parametrize("tool", CLEAN)
+@pytest.mark.parametrize("part", range(4))
+def test_the_conv_norm_and_pool_kernels_are_clean(tool, part):
+    printed = sanitized(tool, "launch_conv", str(part), "4")
+    assert "batch_norm_sweep: " in printed and "conv_" in printed

@@ -3,8 +3,9 @@
 //   bias's = sum(g)      weight's = sum(g * (x - mean)) / deviation
 //   x's = scale * (g - [bias's / count + (x - mean) / deviation * weight's / count, in training])
 //
-// One sweep makes each block's sums, a small kernel adds them, and a second sweep makes x's. The
-// activation's input is worked out again from x, so the forward pass's result need not be kept.
+// One sweep makes each block's sums, a small kernel adds them, and in training a second sweep makes
+// x's. The activation's input is worked out again from x, so the forward pass's result need not be
+// kept.
 #include "batch_norm/sweep.cuh"
 
 namespace cudakern::batch_norm {
@@ -22,61 +23,64 @@ struct alignas(2 * sizeof(Real)) Sums {
 
 struct SweepParams {
   Sweep sweep;
-  Access grad, x, residual, out;
+  Access grad, x, residual, residual_grad, x_grad;
   Vectors vectors;
   Activation activation;
-  void* sums;  // the first sweep's parts; for the second their totals, or null
+  void* sums;  // the first sweep's parts, or the second's totals
   double count;
 };
 
-template <class Element, int kWidth>
-struct Inputs {
-  using Sum = Real<Element>;
-  using Sweeper = batch_norm::Sweeper<Element, kWidth>;
-  typename Sweeper::Values grad, x, residual;
-
-  static __device__ __forceinline__ Inputs at(const SweepParams& p, const Sweeper& sweeper,
-                                              typename Sweeper::Spot spot) {
-    return {sweeper.at(p.grad, spot), sweeper.load(p.x, spot), sweeper.load(p.residual, spot)};
-  }
-
-  template <class Constants>
-  __device__ __forceinline__ void unpack(const Activation& activation,
-                                         const Constants (&constants)[kWidth], Sum (&g)[kWidth],
-                                         Sum (&centred)[kWidth]) const {
+/// Calls `use(g, x - mean)` at each of a thread's places.
+template <class Element, int kWidth, class Constants, class Use>
+__device__ __forceinline__ void for_each_gradient(const SweepParams& p,
+                                                  const Sweeper<Element, kWidth>& sweeper,
+                                                  const Constants (&constants)[kWidth], Use&& use) {
+  auto unpack = [&](const auto& in) {
+    constexpr int kImages = sizeof(in) / sizeof(in[0]);
+    Real<Element> g[kWidth], centred[kWidth] = {}, values[kWidth];
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) g[i] = grad[i], centred[i] = x[i] - constants[i].mean;
-    if (activation.kind == Activation::none) return;
-    Sum values[kWidth];
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i)
-      values[i] = centred[i] * constants[i].scale + constants[i].bias + residual[i];
-    apply_slope<Element>(activation, values, g);
+    for (int i = 0; i < kWidth; ++i) {
+      g[i] = in[0][i];
+      if constexpr (kImages > 1) centred[i] = in[1][i] - constants[i].mean;
+      values[i] = centred[i] * constants[i].scale + constants[i].bias;
+      if constexpr (kImages > 2) values[i] += in[2][i];
+    }
+    if constexpr (kImages > 1) apply_slope<Element>(p.activation, values, g);
+    use(g, centred);
+  };
+  constexpr int kLoads = kWidth > 4 ? 6 : 12;
+  if (p.residual.data) {
+    sweeper.template for_each<kLoads>(sweeper.trail(p.grad, p.x, p.residual), unpack);
+  } else if (p.x.data) {
+    sweeper.template for_each<kLoads>(sweeper.trail(p.grad, p.x), unpack);
+  } else {
+    sweeper.template for_each<kLoads>(sweeper.trail(p.grad), unpack);
   }
-};
+}
 
+/// With fixed statistics, x's gradient needs no sums, and is made here too.
 template <class Element, int kWidth>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     sum_kernel(const __grid_constant__ SweepParams p) {
   using Sum = Real<Element>;
-  using In = Inputs<Element, kWidth>;
   Sweeper<Element, kWidth> sweeper(p.sweep);
   wait_for_previous_kernel();
   admit_next_kernel();
   Standard<Sum> standards[kWidth];
   sweeper.spread(standards, [&](int channel) { return Standard<Sum>::of(p.vectors, channel); });
   Sums<Sum> sums[kWidth] = {};
-  sweeper.template for_each<(kWidth > 1 ? 3 : 8)>(
-      [&](auto spot) { return In::at(p, sweeper, spot); },
-      [&](auto spot, const In& in) {
-        Sum g[kWidth], centred[kWidth];
-        in.unpack(p.activation, standards, g, centred);
+  auto out = sweeper.trail(p.residual_grad, p.x_grad);
+  for_each_gradient(p, sweeper, standards, [&](Sum(&g)[kWidth], const Sum(&centred)[kWidth]) {
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i)
-          sums[i].plain += g[i], sums[i].weighted += g[i] * centred[i];
-        if (p.out.data) sweeper.at(p.out, spot) = Bundle<Element, kWidth>::round(g);
-      });
-  sweeper.store_part(static_cast<Sums<Sum>*>(p.sums), [&](int i) { return sums[i]; });
+    for (int i = 0; i < kWidth; ++i) sums[i].plain += g[i], sums[i].weighted += g[i] * centred[i];
+    if (!p.residual_grad.data && !p.x_grad.data) return;
+    if (p.residual_grad.data) out[0] = Bundle<Element, kWidth>::round(g);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) g[i] *= standards[i].scale;
+    if (p.x_grad.data) out[1] = Bundle<Element, kWidth>::round(g);
+    out.advance();
+  });
+  if (p.sums) sweeper.store_part(static_cast<Sums<Sum>*>(p.sums), sums);
 }
 
 struct TotalParams {
@@ -89,10 +93,9 @@ struct TotalParams {
 template <class Sum>
 __global__ void __launch_bounds__(Parts::kThreads)
     total_kernel(const __grid_constant__ TotalParams p) {
-  add_parts<Sums<Sum>>(p.parts, [&](int channel, Sums<Sum> total) {
-    // An empty batch has no deviation, and gradients of zero.
-    if (total.weighted != 0)
-      total.weighted *= Standard<Sum>::of(p.vectors, channel).inverse_deviation;
+  auto fetch = [&](int channel) { return Standard<Sum>::of(p.vectors, channel).inverse_deviation; };
+  add_parts<Sums<Sum>>(p.parts, fetch, [&](int channel, Sums<Sum> total, Sum inverse_deviation) {
+    if (total.weighted != 0) total.weighted *= inverse_deviation;  // an empty batch has none
     static_cast<Sums<Sum>*>(p.totals)[channel] = total;
     write(p.weight_grad, channel, total.weighted);
     write(p.bias_grad, channel, total.plain);
@@ -103,7 +106,6 @@ template <class Element, int kWidth>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     input_kernel(const __grid_constant__ SweepParams p) {
   using Sum = Real<Element>;
-  using In = Inputs<Element, kWidth>;
   struct Constants {
     Sum mean, scale, bias, level, tilt;
   } constants[kWidth];
@@ -111,23 +113,19 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   wait_for_previous_kernel();
   admit_next_kernel();
   sweeper.spread(constants, [&](int channel) {
-    Sums<Sum> total = p.sums ? static_cast<const Sums<Sum>*>(p.sums)[channel] : Sums<Sum>{};
+    Sums<Sum> total = static_cast<const Sums<Sum>*>(p.sums)[channel];
     auto [mean, inverse, scale, bias] = Standard<Sum>::of(p.vectors, channel);
     return Constants{mean, scale, bias, total.plain / Sum(p.count),
                      total.weighted / Sum(p.count) * inverse};
   });
-  sweeper.template for_each<(kWidth > 1 ? 3 : 8)>(
-      [&](auto spot) { return In::at(p, sweeper, spot); },
-      [&](auto spot, const In& in) {
-        Sum g[kWidth], centred[kWidth];
-        in.unpack(p.activation, constants, g, centred);
+  auto out = sweeper.trail(p.x_grad);
+  for_each_gradient(p, sweeper, constants, [&](Sum(&g)[kWidth], const Sum(&centred)[kWidth]) {
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) {
-          if (p.sums) g[i] -= constants[i].level + centred[i] * constants[i].tilt;
-          g[i] *= constants[i].scale;
-        }
-        sweeper.at(p.out, spot) = Bundle<Element, kWidth>::round(g);
-      });
+    for (int i = 0; i < kWidth; ++i)
+      g[i] = (g[i] - constants[i].level - centred[i] * constants[i].tilt) * constants[i].scale;
+    out[0] = Bundle<Element, kWidth>::round(g);
+    out.advance();
+  });
 }
 
 }  // namespace
@@ -149,34 +147,38 @@ Launches plan_backward(const Norm& n, const Device& device) {
           totals_offset = workspace.reserve(row_bytes);
   bool wants_totals = n.weight_grad || n.bias_grad || (n.is_training && n.out);
 
-  return {workspace.bytes(), [=](const Call& call) {
-            SweepParams params{sweep,
-                               sweep.access(n.grad, call),
-                               sweep.access(n.x, call),
-                               sweep.access(n.residual, call),
-                               sweep.access(n.residual_grad, call),
-                               n.vectors(call),
-                               n.activation,
-                               call.workspace + parts_offset,
-                               double(n.shape().pixels())};
-            if (wants_totals || n.residual_grad) entries[0].launch(sweep.launch(), &params, call);
-            if (wants_totals) {
-              TotalParams total{parts, params.vectors, n.weight_grad.at(call), n.bias_grad.at(call),
-                                call.workspace + totals_offset};
-              total.parts.data = params.sums;
-              entries[1].launch(parts.launch(), &total, call);
-            }
-            if (!n.out) return;
-            // Where g has been stored, reading it saves a tensor.
-            if (n.residual_grad) params.activation = Activation::of({});
-            bool is_activated = params.activation.kind != Activation::none;
-            params.grad = sweep.access(n.residual_grad ? n.residual_grad : n.grad, call, true);
-            params.x = n.is_training || is_activated ? sweep.access(n.x, call, true) : Access{};
-            params.residual = is_activated ? sweep.access(n.residual, call, true) : Access{};
-            params.out = sweep.access(n.out, call, true);
-            params.sums = n.is_training ? call.workspace + totals_offset : nullptr;
-            entries[2].launch(sweep.launch(), &params, call);
-          }};
+  auto enqueue = [=](const Call& call) {
+    bool is_activated = n.activation.kind != Activation::none;
+    auto access = [&](const Norm::Slot& slot, bool is_needed = true, bool backwards = false) {
+      return is_needed ? sweep.access(slot, call, backwards) : Access{};
+    };
+    SweepParams params{sweep,
+                       access(n.grad),
+                       access(n.x, is_activated || n.is_training || n.weight_grad),
+                       access(n.residual, is_activated),
+                       access(n.residual_grad),
+                       access(n.out, !n.is_training),
+                       n.vectors(call),
+                       n.activation,
+                       wants_totals ? call.workspace + parts_offset : nullptr,
+                       double(n.shape().pixels())};
+    entries[0].launch(sweep.launch(), &params, call);
+    if (!wants_totals) return;
+    TotalParams total{parts, params.vectors, n.weight_grad.at(call), n.bias_grad.at(call),
+                      call.workspace + totals_offset};
+    total.parts.data = params.sums;
+    entries[1].launch(parts.launch(), &total, call);
+    if (!n.is_training || !n.out) return;
+
+    // Where g has been stored, reading it saves a tensor.
+    if (n.residual_grad) params.activation = Activation::of({});
+    params.grad = access(n.residual_grad ? n.residual_grad : n.grad, true, true);
+    params.x = access(n.x, true, true), params.x_grad = access(n.out, true, true);
+    params.residual = access(n.residual, is_activated && !n.residual_grad, true);
+    params.sums = total.totals;
+    entries[2].launch(sweep.launch(), &params, call);
+  };
+  return {workspace.bytes(), enqueue};
 }
 
 }  // namespace cudakern::batch_norm

@@ -21,22 +21,21 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   Sweeper<Element, kWidth> sweeper(p.sweep);
   wait_for_previous_kernel();
   admit_next_kernel();
-  int count = 0;
-  Sum origins[kWidth] = {}, sums[kWidth] = {}, squares[kWidth] = {};
-  sweeper.template for_each<(kWidth > 1 ? 8 : 16)>([&](auto spot) { return sweeper.at(p.x, spot); },
-                                                   [&](auto, auto x) {
+  auto x = sweeper.trail(p.x);
+  auto origins = sweeper.turns() ? x[0] : Bundle<Element, kWidth>{};
+  Sum sums[kWidth] = {}, squares[kWidth] = {};
+  sweeper.template for_each<(kWidth > 4 ? 12 : 16)>(x, [&](const auto& in) {
 #pragma unroll
-                                                     for (int i = 0; i < kWidth; ++i) {
-                                                       if (count == 0) origins[i] = x[i];
-                                                       Sum distance = x[i] - origins[i];
-                                                       sums[i] += distance,
-                                                           squares[i] += distance * distance;
-                                                     }
-                                                     ++count;
-                                                   });
-  sweeper.store_part(static_cast<Moments<Sum>*>(p.parts), [&](int i) {
-    return Moments<Sum>::around(origins[i], count, sums[i], squares[i]);
+    for (int i = 0; i < kWidth; ++i) {
+      Sum distance = in[0][i] - origins[i];
+      sums[i] += distance, squares[i] += distance * distance;
+    }
   });
+  Moments<Sum> own[kWidth];
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i)
+    own[i] = Moments<Sum>::around(origins[i], sweeper.turns(), sums[i], squares[i]);
+  sweeper.store_part(static_cast<Moments<Sum>*>(p.parts), own);
 }
 
 struct MergeParams {
@@ -48,17 +47,21 @@ struct MergeParams {
 template <class Sum>
 __global__ void __launch_bounds__(Parts::kThreads)
     merge_kernel(const __grid_constant__ MergeParams p) {
-  add_parts<Moments<Sum>>(p.parts, [&](int channel, const Moments<Sum>& total) {
-    Sum share = p.momentum, count = p.count;
-    Sum mean = read<Sum>(p.running_mean, channel, 0),
-        variance = read<Sum>(p.running_variance, channel, 0);
-    write(p.mean, channel, total.mean);
-    write(p.variance, channel, total.squares / count);
-    if (count < 2) return;
-    write(p.running_mean, channel, (1 - share) * mean + share * total.mean);
-    write(p.running_variance, channel,
-          (1 - share) * variance + share * (total.squares / (count - 1)));
-  });
+  auto fetch = [&](int channel) {
+    return std::pair{read<Sum>(p.running_mean, channel, 0),
+                     read<Sum>(p.running_variance, channel, 0)};
+  };
+  add_parts<Moments<Sum>>(p.parts, fetch,
+                          [&](int channel, const Moments<Sum>& total, auto running) {
+                            auto [mean, variance] = running;
+                            Sum share = p.momentum, count = p.count;
+                            write(p.mean, channel, total.mean);
+                            write(p.variance, channel, total.squares / count);
+                            if (count < 2) return;
+                            write(p.running_mean, channel, (1 - share) * mean + share * total.mean);
+                            write(p.running_variance, channel,
+                                  (1 - share) * variance + share * (total.squares / (count - 1)));
+                          });
 }
 
 struct NormaliseParams {
@@ -72,25 +75,28 @@ template <class Element, int kWidth>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     normalise_kernel(const __grid_constant__ NormaliseParams p) {
   using Sum = Real<Element>;
-  struct Fetched {
-    Bundle<Element, kWidth> x, residual;
-  };
   Sweeper<Element, kWidth> sweeper(p.sweep);
   wait_for_previous_kernel();
   admit_next_kernel();
   Standard<Sum> standards[kWidth];
   sweeper.spread(standards, [&](int channel) { return Standard<Sum>::of(p.vectors, channel); });
-  sweeper.template for_each<(kWidth > 1 ? 6 : 12)>(
-      [&](auto spot) { return Fetched{sweeper.at(p.x, spot), sweeper.load(p.residual, spot)}; },
-      [&](auto spot, const Fetched& in) {
-        Sum values[kWidth];
+  auto out = sweeper.trail(p.out);
+  auto normalise = [&](const auto& in) {
+    Sum values[kWidth];
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) {
-          values[i] = (in.x[i] - standards[i].mean) * standards[i].scale + standards[i].bias +
-                      in.residual[i];
-        }
-        sweeper.at(p.out, spot) = activate<Element>(p.activation, values);
-      });
+    for (int i = 0; i < kWidth; ++i) {
+      values[i] = (in[0][i] - standards[i].mean) * standards[i].scale + standards[i].bias;
+      if constexpr (sizeof(in) > sizeof(in[0])) values[i] += in[1][i];
+    }
+    out[0] = activate<Element>(p.activation, values);
+    out.advance();
+  };
+  constexpr int kLoads = kWidth > 4 ? 8 : 12;
+  if (p.residual.data) {
+    sweeper.template for_each<kLoads>(sweeper.trail(p.x, p.residual), normalise);
+  } else {
+    sweeper.template for_each<kLoads>(sweeper.trail(p.x), normalise);
+  }
 }
 
 }  // namespace

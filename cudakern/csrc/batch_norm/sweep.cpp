@@ -10,19 +10,26 @@ constexpr int kFewestTurns = 4;
 
 Sweep Sweep::of(const Norm& norm) {
   const Image& lead = norm.x ? norm.x.image : norm.grad.image;
-  int64_t width = 16 / lead.element_bytes, plane = lead.plane();
+  int64_t plane = lead.plane();
   Sweep sweep{};
   sweep.along_channels = plane == 1 || (lead.channels > 1 && lead.channel_stride == 1);
-  bool is_wide =
-      norm.dtype != DType::f64 && (sweep.along_channels ? lead.channels : plane) % width == 0;
+  // The width must divide all of these.
+  int64_t multiples = (norm.dtype == DType::f64 ? 1 : 16 / lead.element_bytes) |
+                      (sweep.along_channels ? lead.channels : plane);
   for (const Norm::Slot* slot :
        {&norm.x, &norm.residual, &norm.out, &norm.grad, &norm.residual_grad}) {
     if (!*slot) continue;
     const Image& image = slot->image;
-    is_wide &= sweep.along_channels ? image.has_aligned_rows() && image.plane_stride() >= 0
-                                    : image.plane_stride() == 1 && image.alignment >= 16 &&
-                                          (image.batch_stride | image.channel_stride) % width == 0;
+    int64_t within = image.channel_stride, across = image.plane_stride();
+    sweep.has_crops |= across < 0;
+    if (!sweep.along_channels) std::swap(within, across);
+    multiples |=
+        (within != 1) | across | image.batch_stride | image.alignment / image.element_bytes;
   }
+  int64_t width = multiples & -multiples;
+  // Wide kernels count a plane's places in 32 bits.
+  bool is_wide =
+      width >= 4 && !sweep.has_crops && (sweep.along_channels ? plane : plane / width) < INT32_MAX;
   sweep.width = is_wide ? width : 1;
   sweep.channels = lead.channels;
   int64_t all_lanes = sweep.along_channels ? lead.channels / sweep.width : lead.channels;
@@ -61,6 +68,9 @@ Access Sweep::access(const Norm::Slot& slot, const Call& call, bool backwards) c
   Access found{static_cast<char*>(call.tensors[slot.index]), sign * image.batch_stride * bytes,
                sign * image.plane_stride() * (along_channels ? 1 : width) * bytes,
                image.channel_stride * bytes};
+  if (image.plane_stride() < 0) found.place_stride = 0;
+  found.step = item_step * found.item_stride + place_step * found.place_stride;
+  found.wrapping_step = found.step + found.item_stride - places * found.place_stride;
   if (backwards) found.data -= (items - 1) * found.item_stride;
   if (image.plane_stride() >= 0) {
     if (backwards) found.data -= (places - 1) * found.place_stride;

@@ -1,6 +1,8 @@
 // The device's half of Sweep, and sums over a block.
 #pragma once
 
+#include <array>
+
 #include "batch_norm/sweep.hpp"
 #include "core/activation.cuh"
 #include "core/channel_vector.cuh"
@@ -8,30 +10,38 @@
 
 namespace cudakern::batch_norm {
 
-/// Adds up the `rows` rows of a matrix in shared memory into the first, always in the same order.
-template <class Value>
-__device__ void add_rows(Value* matrix, int rows, int columns) {
-  __syncthreads();
-  while (rows > 1) {
-    int kept = (rows + 1) / 2;
-    for (int i = threadIdx.x; i < (rows - kept) * columns; i += blockDim.x) {
-      matrix[i] = matrix[i] + matrix[i + kept * columns];
+/// Adds each thread's values to those of the thread in its block's first row, always in the same
+/// order. The threads lie in `rows` rows of `lanes`.
+template <int kBlockThreads, class Value, int kCount>
+__device__ __forceinline__ void add_rows(Value (&own)[kCount], int rows, int lanes) {
+  __shared__ Value passed[kCount][kBlockThreads];
+  int row = threadIdx.x / lanes;
+  // Each row is passed on once, so its places are never written again.
+  for (int kept; rows > 1; rows = kept) {
+    kept = (rows + 1) / 2;
+    if (row >= kept && row < rows) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) passed[i][threadIdx.x] = own[i];
     }
-    rows = kept;
     __syncthreads();
+    if (row + kept < rows) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) own[i] = own[i] + passed[i][threadIdx.x + kept * lanes];
+    }
   }
 }
 
-/// Calls `finish(channel, total)` in one thread for each of this block's channels.
-template <class Value, class Finish>
-__device__ __forceinline__ void add_parts(const Parts& parts, Finish&& finish) {
+/// Calls `finish(channel, total, fetch(channel))` in one thread for each of this block's channels.
+/// The fetch comes first, so that its loads are in flight meanwhile.
+template <class Value, class Fetch, class Finish>
+__device__ __forceinline__ void add_parts(const Parts& parts, Fetch&& fetch, Finish&& finish) {
   constexpr int kLoadsInFlight = 4;
-  __shared__ Value totals[Parts::kThreads];
   int rows = Parts::kThreads / parts.lanes,
       channel = blockIdx.x * parts.lanes + threadIdx.x % parts.lanes;
   wait_for_previous_kernel();
   admit_next_kernel();
-  Value total{};
+  auto fetched = fetch(min(channel, parts.channels - 1));
+  Value total[1] = {};
   for (int first = threadIdx.x / parts.lanes; first < parts.count && channel < parts.channels;
        first += kLoadsInFlight * rows) {
     Value terms[kLoadsInFlight] = {};
@@ -41,11 +51,10 @@ __device__ __forceinline__ void add_parts(const Parts& parts, Finish&& finish) {
       if (part < parts.count)
         terms[i] = static_cast<const Value*>(parts.data)[part * parts.channels + channel];
     }
-    total = total + ((terms[0] + terms[1]) + (terms[2] + terms[3]));
+    total[0] = total[0] + ((terms[0] + terms[1]) + (terms[2] + terms[3]));
   }
-  totals[threadIdx.x] = total;
-  add_rows(totals, min(rows, parts.count), parts.lanes);
-  if (threadIdx.x < parts.lanes && channel < parts.channels) finish(channel, totals[threadIdx.x]);
+  add_rows<Parts::kThreads>(total, min(rows, parts.count), parts.lanes);
+  if (threadIdx.x < parts.lanes && channel < parts.channels) finish(channel, total[0], fetched);
 }
 
 /// A channel's y = (x - mean) * scale + bias.
@@ -64,87 +73,118 @@ struct Standard {
 /// One thread's way through a sweep.
 template <class Element, int kWidth>
 class Sweeper {
+  using Place = std::conditional_t<(kWidth > 1), uint32_t, uint64_t>;
+
  public:
   using Values = Bundle<Element, kWidth>;
 
-  struct Spot {
-    int64_t item, place;
+  /// This thread's places in some images, one after the other.
+  template <int kImages>
+  class Trail {
+   public:
+    __device__ Trail(const Sweeper& sweeper, const std::array<const Access*, kImages>& images)
+        : sweep_(sweeper.sweep_), images_(images), place_(sweeper.first_place_) {
+#pragma unroll
+      for (int i = 0; i < kImages; ++i) {
+        const Access& image = *images[i];
+        addresses_[i] =
+            image.data + (sweeper.block_channel_ + sweeper.own_) * image.channel_stride +
+            sweeper.first_item_ * image.item_stride + int64_t(place_) * image.place_stride;
+      }
+    }
+
+    __device__ __forceinline__ Values& operator[](int i) const {
+      char* address = addresses_[i];
+      if (kWidth == 1 && sweep_.has_crops && images_[i]->size[0])
+        address += offset_in_crop(*images_[i], place_);
+      __builtin_assume(__isGlobal(address));
+      return *reinterpret_cast<Values*>(address);
+    }
+
+    __device__ __forceinline__ void advance() {
+      place_ += Place(sweep_.place_step);
+      bool wraps = place_ >= Place(sweep_.places);
+      if (wraps) place_ -= Place(sweep_.places);
+#pragma unroll
+      for (int i = 0; i < kImages; ++i)
+        addresses_[i] += wraps ? images_[i]->wrapping_step : images_[i]->step;
+    }
+
+   private:
+    const Sweep& sweep_;
+    std::array<const Access*, kImages> images_;
+    char* addresses_[kImages];
+    Place place_;
   };
 
   __device__ explicit Sweeper(const Sweep& sweep)
       : sweep_(sweep),
         part_(blockIdx.x / sweep.channel_blocks),
         block_channel_(blockIdx.x % sweep.channel_blocks * sweep.block_channels()),
-        own_(sweep.along_channels ? threadIdx.x % sweep.lanes * kWidth : 0) {}
+        own_(sweep.along_channels ? threadIdx.x % sweep.lanes * kWidth : 0) {
+    int row = threadIdx.x / sweep.lanes, step = sweep.parts * sweep.block_places();
+    int64_t first = part_ * sweep.block_places() + row;
+    first_item_ = first / sweep.places, first_place_ = first % sweep.places;
+    bool is_busy = row < sweep.block_places() && block_channel_ + own_ < sweep.channels;
+    turns_ = is_busy ? (sweep.items * sweep.places - first + step - 1) / step : 0;
+  }
+
+  __device__ int turns() const { return turns_; }
+
+  template <class... Images>
+  __device__ auto trail(const Images&... images) const {
+    return Trail<sizeof...(Images)>(*this, {&images...});
+  }
 
   /// Gives each of this thread's values `constants(its channel)`. The block works them out
   /// together.
   template <class Constant, class Constants>
   __device__ __forceinline__ void spread(Constant (&own)[kWidth], Constants&& constants) const {
-    __shared__ Constant all[kWidth > 1 ? 64 * kWidth : 64];
+    __shared__ Constant all[kWidth][64];
     for (int i = threadIdx.x; i < sweep_.block_channels(); i += kThreads) {
-      all[i] = constants(min(block_channel_ + i, sweep_.channels - 1));
+      all[i % kWidth][i / kWidth] = constants(min(block_channel_ + i, sweep_.channels - 1));
     }
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) own[i] = all[sweep_.along_channels ? own_ + i : 0];
+    for (int i = 0; i < kWidth; ++i) own[i] = all[sweep_.along_channels ? i : 0][own_ / kWidth];
   }
 
-  /// Calls `use(spot, fetch(spot))` for each of this thread's spots, with several fetches in
+  /// Calls `use(values)` with the values of the `inputs` at each place, with about kLoads in
   /// flight.
-  template <int kInFlight, class Fetch, class Use>
-  __device__ __forceinline__ void for_each(Fetch&& fetch, Use&& use) const {
-    int row = threadIdx.x / sweep_.lanes;
-    if (row >= sweep_.block_places() || block_channel_ + own_ >= sweep_.channels) return;
-    int64_t first = part_ * sweep_.block_places() + row;
-    Spot next{first / sweep_.places, first % sweep_.places};
-    while (next.item < sweep_.items) {
-      Spot spot = next;
-      decltype(fetch(next)) fetched[kInFlight];
+  template <int kLoads, int kImages, class Use>
+  __device__ __forceinline__ void for_each(Trail<kImages> inputs, Use&& use) const {
+    constexpr int kTurns = kLoads / kImages;
+#pragma unroll 1
+    for (int left = turns_; left > 0; left -= kTurns) {
+      Values values[kTurns][kImages];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i, advance(next)) {
-        if (next.item < sweep_.items) fetched[i] = fetch(next);
+      for (int turn = 0; turn < kTurns; ++turn, inputs.advance()) {
+#pragma unroll
+        for (int i = 0; i < kImages; ++i) values[turn][i] = turn < left ? inputs[i] : Values{};
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i, advance(spot)) {
-        if (spot.item < sweep_.items) use(spot, fetched[i]);
-      }
+      for (int turn = 0; turn < kTurns && turn < left; ++turn) use(values[turn]);
     }
   }
 
-  __device__ __forceinline__ Values& at(const Access& image, const Spot& spot) const {
-    char* address =
-        image.data + (block_channel_ + own_) * image.channel_stride + spot.item * image.item_stride;
-    address += kWidth == 1 && image.size[0] ? offset_in_crop(image, spot.place)
-                                            : spot.place * image.place_stride;
-    __builtin_assume(__isGlobal(address));
-    return *reinterpret_cast<Values*>(address);
-  }
-
-  /// Zeros, if the image is absent.
-  __device__ __forceinline__ Values load(const Access& image, const Spot& spot) const {
-    return image.data ? at(image, spot) : Values{};
-  }
-
-  /// Adds up the threads' `own(i)` for each channel, and stores this block's part.
-  template <class Value, class Own>
-  __device__ __forceinline__ void store_part(Value* parts, Own&& own) const {
-    __shared__ Value all[kThreads * kWidth];
-    int channels = sweep_.block_channels();
+  /// Adds up the threads' values for each channel, and stores this block's part.
+  template <class Value>
+  __device__ __forceinline__ void store_part(Value* parts, Value (&own)[kWidth]) const {
+    add_rows<kThreads>(own, sweep_.block_places(), sweep_.lanes);
+    if (threadIdx.x >= sweep_.lanes || block_channel_ + own_ >= sweep_.channels) return;
+    parts += int64_t{part_} * sweep_.channels + block_channel_ + own_;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) all[threadIdx.x * kWidth + i] = own(i);
-    add_rows(all, sweep_.along_channels ? sweep_.block_places() : kThreads * kWidth, channels);
-    for (int i = threadIdx.x; i < channels && block_channel_ + i < sweep_.channels; i += kThreads) {
-      parts[int64_t{part_} * sweep_.channels + block_channel_ + i] = all[i];
+    for (int i = 1; i < kWidth; ++i) {
+      if (sweep_.along_channels) {
+        parts[i] = own[i];
+      } else {
+        own[0] = own[0] + own[i];
+      }
     }
+    parts[0] = own[0];
   }
 
  private:
-  __device__ __forceinline__ void advance(Spot& spot) const {
-    spot.item += sweep_.item_step, spot.place += sweep_.place_step;
-    if (spot.place >= sweep_.places) ++spot.item, spot.place -= sweep_.places;
-  }
-
   static __device__ __noinline__ int64_t offset_in_crop(const Access& image, int64_t place) {
     int64_t row = place / image.size[0];
     return place % image.size[0] * image.strides[0] + row % image.size[1] * image.strides[1] +
@@ -152,15 +192,21 @@ class Sweeper {
   }
 
   const Sweep& sweep_;
-  int part_, block_channel_, own_;
+  int part_, block_channel_, own_, turns_;
+  int64_t first_item_;
+  Place first_place_;
 };
 
 /// Calls `function` with a value of the element type, and the sweep's width as a constant.
 template <class Function>
 auto with_access(DType dtype, const Sweep& sweep, Function&& function) {
   return with_element(dtype, [&](auto element) {
-    constexpr int kWide = sizeof(element) == 8 ? 1 : 16 / sizeof(element);
-    if (sweep.width > 1) return function(element, std::integral_constant<int, kWide>{});
+    if constexpr (sizeof(element) == 2) {
+      if (sweep.width == 8) return function(element, std::integral_constant<int, 8>{});
+    }
+    if constexpr (sizeof(element) <= 4) {
+      if (sweep.width == 4) return function(element, std::integral_constant<int, 4>{});
+    }
     return function(element, std::integral_constant<int, 1>{});
   });
 }

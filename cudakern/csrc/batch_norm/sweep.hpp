@@ -17,13 +17,14 @@ constexpr int kThreads = 256;
 struct Access {
   char* data;  // null if it is absent
   int64_t item_stride, place_stride, channel_stride;
+  int64_t step, wrapping_step;  // to a thread's next place; the second if that passes a plane's end
   /// A crop has no one stride through its plane. A place is then an element, and these are used.
   int64_t size[2], strides[kAxes];
 };
 
 struct Sweep {
-  int width;  // 1, or 16 bytes' worth
-  bool along_channels;
+  int width;  // 1, 4 or 16 bytes' worth
+  bool along_channels, has_crops;
   int channels, lanes, channel_blocks;
   int64_t items, places;
   // Set by over().

@@ -89,10 +89,14 @@ class ChannelEpilogue {
     float origins[2], sums[2] = {}, squares[2] = {};
     int count = 0;
 
+    /// That pixel may be one that is dropped, and overflow alone.
+    static CUTLASS_DEVICE float origin_near(float value) {
+      return __shfl_sync(~0u, isfinite(value) ? value : 0, 0, 4);
+    }
+
     CUTLASS_DEVICE void add(uint32_t all_inside, int slice, const Rounded& values) {
       if (slice == 0) {
-        origins[0] = __shfl_sync(~0u, values[0], 0, 4),
-        origins[1] = __shfl_sync(~0u, values[2], 0, 4);
+        origins[0] = origin_near(values[0]), origins[1] = origin_near(values[2]);
       }
       uint32_t inside = __shfl_sync(~0u, all_inside, slice);
       count += __popc(inside);

@@ -88,122 +88,188 @@ class Courier {
 
   CUTLASS_DEVICE void run() {
     if (params_.partial_sums) return;
-    int count = params_.buffers;
-    // With buffers to spare, one store is still under way when the next starts.
-    int lag = params_.is_flat && count >= 3;
-    sm90::Position<int> position{count};
-    int prepared = 0, next = 0;
-    wait_for_previous_kernel();
-    // Chunks count from the start of the current tile.
-    for (; tiles_.has_work(); tiles_.advance(), prepared -= Chunk::kPerTile) {
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int chunk = 0; chunk < Chunk::kPerTile; ++chunk, ++position) {
-        CUTLASS_PRAGMA_NO_UNROLL
-        for (; prepared < chunk + count - lag;
-             ++prepared, next = next + 1 == count ? 0 : next + 1) {
-          if (tiles_.has_work(prepared / Chunk::kPerTile)) prepare(prepared, next);
-        }
-        Place place = locate(chunk);
-        buffers_.written[consumer_][position.index].wait(position.phase);
-        deliver(place, buffer(position.index));
-        if (threadIdx.x % 32 == 0) lag ? cute::tma_store_wait<1>() : cute::tma_store_wait<0>();
-        __syncwarp();
-      }
-    }
-    if (threadIdx.x % 32 == 0) cute::tma_store_wait<0>();  // shared memory must outlive its readers
+    if (!params_.is_flat) return serve<false>();
+    if (cute::elect_one_sync()) serve<true>();
   }
 
  private:
-  struct Place {
-    int channel, channels;  // the first, and how many are left from there
-    int pixel, phase;
+  /// A chunk of the tiles, in their order.
+  struct Cursor {
+    int tile = 0, chunk = 0;
+    int row, channel, pixel, phase;  // of the tile's first chunk
+
+    CUTLASS_DEVICE int rows_on() const {
+      return unsigned(chunk) / Chunk::kPerPass * Tiling::kPassRows;
+    }
+    CUTLASS_DEVICE int first_channel() const { return channel + rows_on(); }
+    CUTLASS_DEVICE int first_pixel() const {
+      return pixel + unsigned(chunk) % Chunk::kPerPass * Chunk::kPixels;
+    }
+    CUTLASS_DEVICE void advance() {
+      if (++chunk == Chunk::kPerTile) chunk = 0, ++tile;
+    }
   };
+
+  CUTLASS_DEVICE void locate(Cursor& cursor) const {
+    Work work = tiles_.work(cursor.tile);
+    cursor.row = Chunk::first_row(work, consumer_, 0);
+    cursor.channel = group_of(work) * params_.group_channels + cursor.row;
+    cursor.pixel = work.n * Tiling::kN, cursor.phase = phase_of(work);
+  }
+
+  CUTLASS_DEVICE int channels_left(const Cursor& cursor) const {
+    return params_.group_channels - cursor.row - cursor.rows_on();
+  }
+
+  /// One thread, if TMA does the moving, and otherwise the whole warp.
+  template <bool kByTma>
+  CUTLASS_DEVICE void serve() {
+    int count = params_.buffers;
+    // With buffers to spare, one store is still under way when the next starts.
+    int lag = kByTma && count >= 3, lead = 0, next = 0;
+    sm90::Position<int> position{count};
+    Cursor done, prepared;
+    wait_for_previous_kernel();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (; tiles_.has_work(done.tile); done.advance(), ++position, --lead) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (; lead < count - lag;
+           ++lead, prepared.advance(), next = next + 1 == count ? 0 : next + 1) {
+        if (params_.residual && tiles_.has_work(prepared.tile))
+          fetch_residual<kByTma>(prepared, next);
+        if (kByTma || lane() == 0) buffers_.ready[consumer_][next].arrive();
+      }
+      if (done.chunk == 0) locate(done);
+      auto& written = buffers_.written[consumer_][position.index];
+      if constexpr (kByTma) {
+        written.wait(position.phase);
+        for_each_box(done, position.index, [&](char* box, int channel) {
+          cute::SM90_TMA_STORE_4D::copy(&params_.out_map, box, channel, done.first_pixel(), 0, 0);
+        });
+        cute::tma_store_arrive();
+        lag ? cute::tma_store_wait<1>() : cute::tma_store_wait<0>();
+      } else {
+        Lines lines(*this, done, position.index, params_.out);
+        written.wait(position.phase);
+        lines.store();
+        __syncwarp();
+      }
+    }
+    if (kByTma) cute::tma_store_wait<0>();  // shared memory must outlive its readers
+  }
+
+  template <bool kByTma>
+  CUTLASS_DEVICE void fetch_residual(Cursor& cursor, int index) {
+    auto& ready = buffers_.ready[consumer_][index];
+    if (!kByTma || cursor.chunk == 0) locate(cursor);  // the warp has no registers to keep it in
+    if constexpr (kByTma) {
+      for_each_box(cursor, index, [&](char* box, int channel) {
+        ready.expect_transaction(Chunk::kBoxBytes);
+        cute::SM90_TMA_LOAD_4D::copy(&params_.residual_map, reinterpret_cast<uint64_t*>(&ready),
+                                     sm90::kEvictNormal, box, channel, cursor.first_pixel(), 0, 0);
+      });
+    } else {
+      Lines(*this, cursor, index, params_.residual).fetch();
+      // Holds the barrier back until this lane's copies have landed.
+      asm volatile(
+          "cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(cute::cast_smem_ptr_to_uint(&ready))
+          : "memory");
+      __syncwarp();
+    }
+  }
 
   CUTLASS_DEVICE char* buffer(int index) const {
     return buffers_.first(consumer_, params_.buffers, Chunk::kBytes) + index * Chunk::kBytes;
   }
 
-  CUTLASS_DEVICE Place locate(unsigned chunk) const {
-    Work work = tiles_.work(chunk / Chunk::kPerTile);
-    int row = Chunk::first_row(work, consumer_, chunk % Chunk::kPerTile / Chunk::kPerPass);
-    return {group_of(work) * params_.group_channels + row, params_.group_channels - row,
-            int(work.n * Tiling::kN + chunk % Chunk::kPerPass * Chunk::kPixels), phase_of(work)};
-  }
-
-  CUTLASS_DEVICE void prepare(int chunk, int index) {
-    auto& ready = buffers_.ready[consumer_][index];
-    bool leads = threadIdx.x % 32 == 0;
-    if (params_.residual) {
-      Place place = locate(chunk);
-      if (params_.is_flat) {
-        for_each_box(place, buffer(index), [&](char* box, int channel) {
-          ready.expect_transaction(Chunk::kBoxBytes);
-          cute::SM90_TMA_LOAD_4D::copy(&params_.residual_map, reinterpret_cast<uint64_t*>(&ready),
-                                       sm90::kEvictNormal, box, channel, place.pixel, 0, 0);
-        });
-      } else {
-        for_each_vector(place, buffer(index), [&](char* line, int64_t offset, bool is_inside) {
-          if (!is_inside) return;
-          asm volatile(
-              "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(cute::cast_smem_ptr_to_uint(line)),
-              "l"(params_.residual + offset)
-              : "memory");
-        });
-        // Holds the barrier back until this lane's copies have landed.
-        asm volatile(
-            "cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(cute::cast_smem_ptr_to_uint(&ready))
-            : "memory");
-      }
-      __syncwarp();
-    }
-    if (leads) ready.arrive();
-  }
-
-  CUTLASS_DEVICE void deliver(const Place& place, char* from) const {
-    if (params_.is_flat) {
-      for_each_box(place, from, [&](char* box, int channel) {
-        cute::SM90_TMA_STORE_4D::copy(&params_.out_map, box, channel, place.pixel, 0, 0);
-      });
-      if (threadIdx.x % 32 == 0) cute::tma_store_arrive();
-    } else {
-      for_each_vector(place, from, [&](char* line, int64_t offset, bool is_inside) {
-        uint4 bits = *reinterpret_cast<const uint4*>(line);
-        if (is_inside) __stwb(reinterpret_cast<uint4*>(params_.out + offset), bits);
-      });
-    }
-  }
-
   template <class Body>
-  CUTLASS_DEVICE void for_each_box(const Place& place, char* buffer, Body&& body) const {
+  CUTLASS_DEVICE void for_each_box(const Cursor& cursor, int index, Body&& body) const {
     constexpr int kWidth = kLineBytes / Chunk::kElementBytes;
     CUTLASS_PRAGMA_UNROLL
     for (int box = 0; box < Chunk::kBoxes; ++box) {
-      if (threadIdx.x % 32 == 0 && box * kWidth < place.channels) {
-        body(buffer + box * Chunk::kBoxBytes, place.channel + box * kWidth);
-      }
+      if (box * kWidth < channels_left(cursor))
+        body(buffer(index) + box * Chunk::kBoxBytes, cursor.first_channel() + box * kWidth);
     }
   }
 
-  /// Eight lanes take a line. `body` gets its address here, and its offset in the output.
-  template <class Body>
-  CUTLASS_DEVICE void for_each_vector(const Place& place, char* buffer, Body&& body) const {
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int part = 0; part < Chunk::kBytes / (32 * kLineBytes); ++part) {
-      unsigned lane = conv::lane();
-      int first = part * 32 % Chunk::kPixels,
-          byte = part * 32 / Chunk::kPixels * kLineBytes + lane % 8 * 16;
-      int mine = destination(params_, place.phase, place.pixel + first + lane);
-      bool has_channels = int(byte) < place.channels * Chunk::kElementBytes;
-      unsigned start = place.channel * Chunk::kElementBytes + byte;
+  /// A chunk's lines, four a turn: eight lanes take each. The accesses are predicated by hand,
+  /// since a branch around each would make it wait for the one before.
+  class Lines {
+    static constexpr int kTurns = Chunk::kBytes / (4 * kLineBytes), kTurnsABox = Chunk::kPixels / 4;
+    static constexpr int kInFlight =
+        Tiling::kPasses * Tiling::kN <= 256 ? 8 : 2;  // as the registers allow
+
+   public:
+    CUTLASS_DEVICE Lines(const Courier& courier, const Cursor& cursor, int index, const char* image)
+        : lane_(lane()), pitch_(courier.params_.pitch_bytes) {
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        int line = 4 * i + lane / 8, pixel = __shfl_sync(~0u, mine, line);
-        body(buffer + (part * 32 + line) * kLineBytes + (lane ^ line) % 8 * 16,
-             uint64_t{unsigned(pixel)} * unsigned(params_.pitch_bytes) + start,
-             has_channels && pixel >= 0);
+      for (int i = 0; i < Chunk::kPixels / 32; ++i) {
+        pixels_[i] =
+            destination(courier.params_, cursor.phase, cursor.first_pixel() + 32 * i + lane_);
+      }
+      bytes_left_ = courier.channels_left(cursor) * Chunk::kElementBytes - lane_ % 8 * 16;
+      image_ = image + cursor.first_channel() * Chunk::kElementBytes + lane_ % 8 * 16;
+      first_ = cute::cast_smem_ptr_to_uint(courier.buffer(index)) + lane_ / 8 * kLineBytes +
+               (lane_ ^ lane_ / 8) % 8 * 16;
+    }
+
+    CUTLASS_DEVICE void store() const {
+      CUTLASS_PRAGMA_UNROLL
+      for (int first = 0; first < kTurns; first += kInFlight) {
+        uint4 bits[kInFlight];
+        int pixels[kInFlight];
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kInFlight; ++i) {
+          auto& [x, y, z, w] = bits[i];
+          asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                       : "=r"(x), "=r"(y), "=r"(z), "=r"(w)
+                       : "r"(line(first + i))
+                       : "memory");
+          pixels[i] = pixel(first + i);
+        }
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kInFlight; ++i) {
+          auto [x, y, z, w] = bits[i];
+          asm volatile(
+              "{.reg .pred p; setp.ge.s32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::
+                  "r"(pixels[i]),
+              "l"(address(first + i, pixels[i])), "r"(x), "r"(y), "r"(z), "r"(w)
+              : "memory");
+        }
       }
     }
-  }
+
+    CUTLASS_DEVICE void fetch() const {
+      CUTLASS_PRAGMA_UNROLL
+      for (int turn = 0; turn < kTurns; ++turn) {
+        int at = pixel(turn);
+        asm volatile(
+            "{.reg .pred p; setp.ge.s32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}" ::
+                "r"(at),
+            "r"(line(turn)), "l"(address(turn, at))
+            : "memory");
+      }
+    }
+
+   private:
+    CUTLASS_DEVICE uint32_t line(int turn) const {
+      return (first_ ^ turn % 2 * 64) + turn * 4 * kLineBytes;
+    }
+
+    /// -1 if this lane has nothing to move.
+    CUTLASS_DEVICE int pixel(int turn) const {
+      int found = __shfl_sync(~0u, pixels_[turn % kTurnsABox / 8], turn % 8 * 4 + lane_ / 8);
+      return bytes_left_ > turn / kTurnsABox * kLineBytes ? found : -1;
+    }
+
+    CUTLASS_DEVICE const char* address(int turn, int pixel) const {
+      return image_ + uint64_t{unsigned(pixel)} * pitch_ + turn / kTurnsABox * kLineBytes;
+    }
+
+    unsigned lane_, pitch_, first_;
+    int pixels_[Chunk::kPixels / 32], bytes_left_;
+    const char* image_;
+  };
 
   const Params& params_;
   Buffers& buffers_;

@@ -38,7 +38,7 @@ struct Grid {
   Grid(const Shape& shape, const Convolution& c, const Device& device, int lanes,
        int wanted_segments)
       : channel_blocks(ceil_div(c.in.channels, lanes * shape.channels)),
-        block_strips(kDepthwiseThreads / lanes),
+        block_strips(shape.threads / lanes),
         strips_across(ceil_div(cells_along(shape, c, 0), shape.cells)),
         segment_cells(ceil_div(cells_along(shape, c, 1), wanted_segments)),
         segments(ceil_div(cells_along(shape, c, 1), segment_cells)),
@@ -102,7 +102,7 @@ std::vector<Arguments> DepthwiseKernel::offers(const Convolution& c, const Devic
     auto [lanes, segments] = found.empty() ? Cut{} : cut;
     found.push_back({{"lanes", lanes}, {"segments", segments}});
   }
-  return crossed(found, "ahead", {0, 3});
+  return crossed(found, "ahead", {2, 5});
 }
 
 Product DepthwiseKernel::product(const Convolution& c, const Device& device,
@@ -142,7 +142,8 @@ Product DepthwiseKernel::product(const Convolution& c, const Device& device,
   fixed.strips_across = Divisor(grid.strips_across);
   fixed.segments = Divisor(grid.segments), fixed.strips = grid.strips;
   fixed.segment_cells = grid.segment_cells, fixed.cells_down = cells_along(shape_, c, 1);
-  LaunchShape launch{unsigned(grid.workers * grid.channel_blocks), kDepthwiseThreads, 1, true};
+  LaunchShape launch{unsigned(grid.workers * grid.channel_blocks), unsigned(shape_.threads), 1,
+                     true};
 
   Product made;
   FilterSum sum{

@@ -37,7 +37,7 @@ __device__ __forceinline__ void convolve_strips(const DepthwiseParams& p) {
   for (int c = 0; c < kChannels; ++c)
     lines[c] = Line<float>::of(p.affine, min(worker.channel + c, p.channels - 1));
 #pragma unroll 4
-  for (int i = threadIdx.x; i < p.lanes * kChannels * kArea; i += kDepthwiseThreads) {
+  for (int i = threadIdx.x; i < p.lanes * kChannels * kArea; i += S::kThreads) {
     int channel = min(worker.block_channel + i / kArea, p.channels - 1), tap = i % kArea;
     staged[i / kArea][tap] = static_cast<const Element*>(
         p.filter)[p.filter_origin + channel * p.filter_channel_stride +
@@ -54,72 +54,75 @@ __device__ __forceinline__ void convolve_strips(const DepthwiseParams& p) {
 
   int count = 0;
   float origins[kChannels] = {}, distances[kChannels] = {}, squares[kChannels] = {};
-  auto finish_row = [&](const float (&sums)[kValues],
-                        const Rows<typename S::Pixel, S::kOutColumns>& out) {
+  auto finish_row = [&](bool is_plain, const float (&sums)[kValues],
+                        const Rows<S, S::kOutColumns>& out, uint32_t columns) {
     float values[kValues];
 #pragma unroll
     for (int i = 0; i < kValues; ++i) values[i] = lines[i % kChannels](sums[i]);
-    if (__builtin_expect(p.residual != nullptr, false)) {
+    if (!is_plain && p.residual) {
 #pragma unroll
       for (int column = 0; column < S::kOutColumns; ++column) {
         auto pixel =
-            out.has_column(column) ? *out.at(column, p.residual - p.out) : typename S::Pixel{};
+            columns >> column & 1 ? *out.at(column, p.residual - p.out) : typename S::Pixel{};
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) values[column * kChannels + c] += pixel[c];
       }
     }
-    bend<Element>(p.activation, values);
-    typename S::Pixel rounded[S::kOutColumns];
+    if (!is_plain) bend<Element>(p.activation, values);
 #pragma unroll
     for (int column = 0; column < S::kOutColumns; ++column) {
-      rounded[column] =
-          clamp_and_round<Element, kChannels>(p.activation, values + column * kChannels);
-      if (out.has_column(column)) *out.at(column) = rounded[column];
+      auto rounded = clamp_and_round<Element, kChannels>(p.activation, values + column * kChannels);
+      if (columns >> column & 1) *out.at(column) = rounded;
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) values[column * kChannels + c] = rounded[c];
     }
-    if (!p.partials) return;
+    if (is_plain || !p.partials) return;
 #pragma unroll
     for (int column = 0; column < S::kOutColumns; ++column) {
-      if (!out.has_column(column)) continue;
+      bool counts = columns >> column & 1;
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
-        if (column < S::kOut && count == 0) origins[c] = rounded[column][c];
-        float distance = rounded[column][c] - origins[c];
+        if (column < S::kOut && count == 0) origins[c] = values[column * kChannels + c];
+        float distance = counts ? values[column * kChannels + c] - origins[c] : 0;
         distances[c] += distance, squares[c] += distance * distance;
       }
-      ++count;
+      count += counts;
     }
   };
 
-  worker.for_each_strip(p, S::kCells, [&](int item, int along, int down, int cells) {
-    Steps<S> steps(p, worker.channel, item, along, down, cells);
-    Rows<typename S::Pixel, S::kOutColumns> out(p.out_side,
-                                                p.out + worker.channel * sizeof(Element), item,
-                                                along * S::kOut, down * S::kOut);
-    float sums[S::kLiveRows][kValues] = {};
+  auto walk = [&](auto is_plain) {
+    worker.for_each_strip(p, S::kCells, [&](int item, int along, int down, int cells) {
+      Steps<S> steps(p, worker.channel, item, along, down, cells);
+      int cell = steps.first;
+      Rows<S, S::kOutColumns> out(p.out_side, p.out, worker.channel, item, along * S::kOut,
+                                  (down + cell) * S::kOut, (cells - cell) * S::kOut);
+      float sums[S::kLiveRows][kValues] = {};
+      auto finish_cell = [&] {
+#pragma unroll
+        for (int row = 0; row < S::kOut; ++row, out.advance())
+          finish_row(is_plain, sums[row], out, cell < 0 ? 0 : out.columns());
+      };
 #pragma unroll 1
-    for (int cell = -S::kHalo; cell < cells; ++cell) {
-      typename Steps<S>::Pixels pixels;
-      if (steps.take(pixels) || S::kTaps <= 3) {
+      for (; cell < steps.end; ++cell) {
+        typename Steps<S>::Values values;
+        steps.take(values);
         shift_rows<S::kOut>(sums);
-#pragma unroll
-        for (int i = 0; i < S::kIn * S::kInColumns * kChannels; ++i) {
-          int c = i % kChannels, column = i / kChannels % S::kInColumns,
-              row = i / kChannels / S::kInColumns;
-          float value = pixels[row][column][c];
-          S::for_each_tap(row, column, [&](int live, int to, int tap_down, int tap_along) {
-            sums[live][to * kChannels + c] += value * weights[tap_down * S::kTaps + tap_along][c];
-          });
-        }
-      } else {
-        shift_rows<S::kOut>(sums);
+        steps.for_each_product(
+            values, [&](float value, int c, int live, int to, int tap_down, int tap_along) {
+              sums[live][to * kChannels + c] += value * weights[tap_down * S::kTaps + tap_along][c];
+            });
+        finish_cell();
       }
-      if (cell < 0) continue;
-#pragma unroll
-      for (int row = 0; row < S::kOut; ++row, out.advance()) {
-        if (S::kOut == 1 || out.has_row()) finish_row(sums[row], out);
-      }
-    }
-  });
+#pragma unroll 1
+      for (; cell < cells; ++cell) shift_rows<S::kOut>(sums), finish_cell();
+    });
+  };
+  // At most a clamp makes a step one run of instructions.
+  if (p.residual || p.partials || p.activation.is_curved()) {
+    walk(std::false_type{});
+  } else {
+    walk(std::true_type{});
+  }
 
   int64_t part = worker.index * p.block_strips + worker.strip;
 #pragma unroll
@@ -133,7 +136,7 @@ __device__ __forceinline__ void convolve_strips(const DepthwiseParams& p) {
 template <class S>
 __device__ __forceinline__ void correlate_strips(const DepthwiseParams& p) {
   constexpr int kChannels = S::kChannels, kTaps = S::kTaps, kPitch = round_up(kTaps * kTaps, 4);
-  __shared__ float row_sums[kTaps][kDepthwiseThreads * kChannels];
+  __shared__ float row_sums[kTaps][S::kThreads * kChannels];
   Worker worker(p, kChannels);
   wait_for_previous_kernel();
   admit_next_kernel();
@@ -142,30 +145,29 @@ __device__ __forceinline__ void correlate_strips(const DepthwiseParams& p) {
   if (worker.is_busy(p)) {
     worker.for_each_strip(p, S::kCells, [&](int item, int along, int down, int cells) {
       Steps<S> steps(p, worker.channel, item, along, down, cells);
-      Rows<typename S::Pixel, S::kCells> rows(
-          p.out_side, p.out + worker.channel * sizeof(typename S::Element), item, along, down);
+      Rows<S, S::kCells> rows(p.out_side, p.out, worker.channel, item, along, down, cells);
       typename S::Pixel next[S::kCells];
-      rows.take(next, true);
+      rows.take(next);
       float grads[S::kLiveRows][S::kCells * kChannels] = {};
-#pragma unroll 1
-      for (int left = cells - 1; left >= -S::kHalo; --left) {
+      auto take_grads = [&] {
         shift_rows<1>(grads);
 #pragma unroll
         for (int i = 0; i < S::kCells * kChannels; ++i)
           grads[S::kHalo][i] = next[i / kChannels][i % kChannels];
-        if (p.ahead && p.ahead < left) rows.prefetch(p.ahead, 0, S::kCells);
-        rows.take(next, left > 0);
-        typename Steps<S>::Pixels pixels;
-        if (!steps.take(pixels)) continue;
-#pragma unroll
-        for (int i = 0; i < S::kIn * S::kInColumns * kChannels; ++i) {
-          int c = i % kChannels, column = i / kChannels % S::kInColumns,
-              row = i / kChannels / S::kInColumns;
-          float value = pixels[row][column][c];
-          S::for_each_tap(row, column, [&](int live, int from, int tap_down, int tap_along) {
-            sums[tap_down][tap_along][c] += value * grads[live][from * kChannels + c];
-          });
-        }
+        rows.template prefetch<S::kCells>(p.ahead);
+        rows.take(next);
+      };
+#pragma unroll 1
+      for (int cell = -S::kHalo; cell < steps.first; ++cell) take_grads();
+#pragma unroll 1
+      for (int cell = steps.first; cell < steps.end; ++cell) {
+        typename Steps<S>::Values values;
+        take_grads();
+        steps.take(values);
+        steps.for_each_product(
+            values, [&](float value, int c, int live, int from, int tap_down, int tap_along) {
+              sums[tap_down][tap_along][c] += value * grads[live][from * kChannels + c];
+            });
       }
     });
   }
@@ -181,7 +183,7 @@ __device__ __forceinline__ void correlate_strips(const DepthwiseParams& p) {
     }
     __syncthreads();
 #pragma unroll 1
-    for (int i = threadIdx.x; i < kTaps * channels; i += kDepthwiseThreads) {
+    for (int i = threadIdx.x; i < kTaps * channels; i += S::kThreads) {
       int along = i % kTaps, channel = worker.block_channel + i / kTaps;
       float total = 0;
 #pragma unroll 4
@@ -196,7 +198,7 @@ __device__ __forceinline__ void correlate_strips(const DepthwiseParams& p) {
 }
 
 template <class S>
-__global__ void __launch_bounds__(kDepthwiseThreads, S::kBlocksPerSm)
+__global__ void __launch_bounds__(S::kThreads, S::kBlocksPerSm)
     depthwise_kernel(const __grid_constant__ DepthwiseParams params) {
   if constexpr (S::kPass == Pass::weight_grad) {
     correlate_strips<S>(params);
@@ -207,9 +209,10 @@ __global__ void __launch_bounds__(kDepthwiseThreads, S::kBlocksPerSm)
 
 template <class S>
 const Kernel& depthwise_variant() {
-  static const DepthwiseKernel kernel({dtype_of<typename S::Element>(), S::kPass, S::kTaps,
-                                       S::kStride, S::kChannels, S::kCells, S::kBlocksPerSm},
-                                      depthwise_kernel<S>);
+  static const DepthwiseKernel kernel(
+      {dtype_of<typename S::Element>(), S::kPass, S::kTaps, S::kStride, S::kChannels, S::kCells,
+       S::kThreads, S::kBlocksPerSm},
+      depthwise_kernel<S>);
   return kernel;
 }
 

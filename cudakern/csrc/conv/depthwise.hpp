@@ -4,7 +4,7 @@
 // Their run-time arguments:
 //   segments  the pieces into which a strip's rows are cut. More fill the GPU, but repeat a halo
 //   lanes     the threads of a block that lie along the channels. With either 0, the planner picks
-//   both ahead     how many steps early a thread asks L2 for its pixels; 0 for not at all
+//   both ahead     how many steps early a thread asks L2 for its pixels
 #pragma once
 
 #include "conv/kernel.hpp"
@@ -12,8 +12,6 @@
 #include "core/driver.hpp"
 
 namespace cudakern::conv {
-
-constexpr int kDepthwiseThreads = 256;
 
 /// A cell is one output pixel, or for a transposed convolution, stride x stride of them.
 struct DepthwiseParams {
@@ -44,7 +42,7 @@ class DepthwiseKernel : public ConvKernel {
     Pass pass;  // a forward kernel of stride 1 also runs the transposed convolution
     int taps, stride;
     int channels, cells;  // of a thread
-    int blocks_per_sm;
+    int threads, blocks_per_sm;
   };
 
   DepthwiseKernel(Shape shape, void (*function)(DepthwiseParams))

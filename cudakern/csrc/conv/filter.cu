@@ -10,7 +10,7 @@ namespace {
 using Divisor = cutlass::FastDivmod;
 
 constexpr int kThreads = 256;
-constexpr int kLoadsInFlight = 4;
+constexpr int kLoadsInFlight = 8;
 
 struct PackParams {
   FilterPack pack;
@@ -46,6 +46,7 @@ struct SumParams {
   Divisor row_quads;
   Raster columns;  // (channel in the chunk, tap in the row, chunk), row of taps
   int teams;
+  bool is_packed;  // 16-bit, in aligned rows
   const void* sums;
   char* filter;
 };
@@ -104,6 +105,15 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const SumParams params) {
     for (int other = 1; other < params.teams; ++other)
       add(team_sums[other * team_size + threadIdx.x]);
   }
+  if (is_run && params.is_packed) {
+    if (offsets[0] < 0) return;
+    auto pair = [&](int i) {
+      return sum.dtype == DType::f16 ? round_pair<f16>(total[i], total[i + 1])
+                                     : round_pair<bf16>(total[i], total[i + 1]);
+    };
+    *reinterpret_cast<uint2*>(params.filter + offsets[0] * 2) = {pair(0), pair(2)};
+    return;
+  }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (offsets[i] >= 0)
@@ -126,8 +136,13 @@ void FilterSum::enqueue(const void* sums, void* filter, const Call& call) const 
   int teams = 1;
   while (teams < 32 && teams * kLoadsInFlight < splits && teams * split_elements() < 1 << 19)
     teams *= 2;
-  SumParams params{*this, Divisor(pitch() / 4),      Raster::of({width, row_taps, chunks}), teams,
-                   sums,  static_cast<char*>(filter)};
+  SumParams params{*this,
+                   Divisor(pitch() / 4),
+                   Raster::of({width, row_taps, chunks}),
+                   teams,
+                   map.filter.element_bytes == 2 && map.filter.has_aligned_rows(),
+                   sums,
+                   static_cast<char*>(filter)};
   LaunchShape shape{unsigned(ceil_div(split_elements() / 4, kThreads / teams)), kThreads, 1, true};
   (dtype == DType::f64 ? twice : single).launch(shape, &params, call);
 }

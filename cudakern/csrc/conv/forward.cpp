@@ -60,7 +60,8 @@ void plan_filter_boxes(const TileShape& shape, const Choice& choice, int channel
   loader.filter_slice_bytes = loader.filter_slice_rows * line_bytes;
   loader.filter_tap_bytes = shape.m * choice.width;
   filter.map.box = {line_bytes / filter.map.element_bytes, loader.filter_slice_rows};
-  loader.bytes += loader.ring.rounds * loader.filter_boxes * loader.filter_slice_bytes * sharers;
+  loader.filter_bytes =
+      loader.ring.rounds * loader.filter_boxes * loader.filter_slice_bytes * sharers;
 }
 
 /// Shares the pool between the stages and the epilogue. Returns each consumer's buffers.
@@ -172,7 +173,7 @@ Product ForwardKernel::product(const Convolution& c, const Device& device,
                c.dtype == DType::f32);
 
   fixed.cluster = choice.cluster;
-  loader.bytes = image.box_bytes();
+  loader.image_bytes = image.box_bytes();
   loader.width = choice.width / element_bytes;
   loader.chunks = ceil_div(lowered.group_in, loader.width);
   loader.group_channels = lowered.group_in;

@@ -17,6 +17,7 @@ class ForwardLoader {
  public:
   using Params = ForwardLoaderParams;
   using Stages = Pool;
+  static constexpr int kProducers = 2;  // for the image, and for the filter
 
   static CUTLASS_DEVICE int stage_count(const Params& params) { return params.ring.stages; }
 
@@ -37,38 +38,20 @@ class ForwardLoader {
 
   CUTLASS_DEVICE ForwardLoader(const Params& params, const Work& work, Cluster cluster, Seat seat)
       : params_(params),
-        phase_(params.phases[phase_of(work)]),
-        image_(params.image, work.n * Tiling::kN, {seat.m, seat.column_mask(cluster)}),
-        filter_sharers_{seat.n, seat.row_mask(cluster)},
-        first_row_(work.m * Tiling::kM),
-        group_(group_of(work)) {
+        work_(work),
+        cluster_(cluster),
+        seat_(seat),
+        phase_(params.phases[phase_of(work)]) {
     if (int rest = work.first_k_tile) {
-      chunk_ = rest % params.chunks, rest /= params.chunks;
-      along_ = rest % phase_.taps[0], rest /= phase_.taps[0];
-      down_ = rest % phase_.taps[1], deep_ = rest / phase_.taps[1];
+      start_[0] = rest % params.chunks, rest /= params.chunks;
+      start_[1] = rest % phase_.taps[0], rest /= phase_.taps[0];
+      start_[2] = rest % phase_.taps[1], start_[3] = rest / phase_.taps[1];
     }
   }
 
-  CUTLASS_DEVICE int bytes() const { return params_.bytes; }
-
-  /// Stages are loaded in order, so the loader counts them itself.
-  CUTLASS_DEVICE void load(int, Pool& pool, int stage, uint64_t* full) {
-    const Params& p = params_;
-    char* to = pool.bytes + stage * p.ring.stage_bytes;
-    int channel = phase_.first_channel + chunk_ * p.width;
-    image_.load(group_ * p.group_channels + channel, phase_.offsets[0] + along_ * p.offset_steps[0],
-                phase_.offsets[1] + down_ * p.offset_steps[1],
-                phase_.offsets[2] + deep_ * p.offset_steps[2], to, full);
-
-    int tap = phase_.first_tap + along_ * p.tap_steps[0] + down_ * p.tap_steps[1] +
-              deep_ * p.tap_steps[2];
-    load_filter(channel, tap, to + p.ring.a_offset, full);
-
-    if (++chunk_ < p.chunks) return;
-    chunk_ = 0;
-    if (++along_ < phase_.taps[0]) return;
-    along_ = 0;
-    if (++down_ == phase_.taps[1]) down_ = 0, ++deep_;
+  template <class Acquire>
+  CUTLASS_DEVICE void load(int producer, Pool& pool, Acquire&& acquire) const {
+    producer == 0 ? load_image(pool, acquire) : load_filter(pool, acquire);
   }
 
  private:
@@ -84,39 +67,78 @@ class ForwardLoader {
     }
   }
 
-  /// K-major, one box spans the tile. Otherwise a box is 64 of its channels wide.
-  CUTLASS_DEVICE void load_filter(int channel, int tap, char* to, uint64_t* full) const {
+  /// Calls `body(channel, along, down, deep)` for each stage. Each starts at `first`, and goes in
+  /// `steps`.
+  template <class Body>
+  CUTLASS_DEVICE void for_each_stage(const int (&first)[4], const int (&steps)[kAxes],
+                                     Body&& body) const {
+    Wheel channel(first[0] + phase_.first_channel, params_.width, params_.chunks, start_[0]);
+    Wheel along(first[1], steps[0], phase_.taps[0], start_[1]),
+        down(first[2], steps[1], phase_.taps[1], start_[2]);
+    int deep = first[3] + start_[3] * steps[2], left = work_.k_tiles;
+    CUTLASS_PRAGMA_NO_UNROLL
+    do {
+      body(channel.value, along.value, down.value, deep);
+      deep += down.turn(along.turn(channel.turn())) ? steps[2] : 0;
+    } while (--left);
+  }
+
+  template <class Acquire>
+  CUTLASS_DEVICE void load_image(Pool& pool, Acquire& acquire) const {
     const Params& p = params_;
-    int inner = p.ring.a_k_major ? channel : first_row_;
-    int outer =
-        (p.ring.a_k_major ? first_row_ : channel) + filter_sharers_.index * p.filter_slice_rows;
-    to += filter_sharers_.index * p.filter_slice_bytes;
+    Sharers sharers{seat_.m, seat_.column_mask(cluster_)};
+    Point corner = corner_of(p.image, work_.n * Tiling::kN, sharers);
+    int first[] = {group_of(work_) * p.group_channels, phase_.offsets[0], phase_.offsets[1],
+                   phase_.offsets[2]};
+    with_image_copy(p.image, sharers, [&](auto copy) {
+      for_each_stage(first, p.offset_steps, [&](int channel, int along, int down, int deep) {
+        auto [stage, full] = acquire(p.image_bytes);
+        copy(full, pool.bytes + stage * p.ring.stage_bytes, channel, corner, along, down, deep);
+      });
+    });
+  }
+
+  /// K-major, one box spans the tile. Otherwise a box is 64 of its channels wide.
+  template <class Acquire>
+  CUTLASS_DEVICE void load_filter(Pool& pool, Acquire& acquire) const {
+    const Params& p = params_;
+    Sharers sharers{seat_.n, seat_.row_mask(cluster_)};
+    char* slice = pool.bytes + p.ring.a_offset + sharers.index * p.filter_slice_bytes;
+    int row = work_.m * Tiling::kM;
     auto by = [&](auto tma, auto... mask) {
-      int round = 0;
-      CUTLASS_PRAGMA_NO_UNROLL
-      do {
-        CUTLASS_PRAGMA_UNROLL
-        for (int box = 0; box < Tiling::kM / kBlockChannels; ++box) {
-          if (box > 0 && box >= p.filter_boxes) break;
-          tma.copy(&p.filter, full, mask..., sm90::kEvictNormal, to + box * p.ring.a_block_bytes,
-                   inner + box * kBlockChannels, outer, tap, group_);
-        }
-        to += p.filter_tap_bytes, tap += p.tap_steps[0];
-      } while (++round < p.ring.rounds);
+      for_each_stage(
+          {0, phase_.first_tap, 0, 0}, p.tap_steps,
+          [&](int channel, int along, int down, int deep) {
+            int inner = p.ring.a_k_major ? channel : row, tap = along + down + deep, round = 0;
+            int outer = (p.ring.a_k_major ? row : channel) + sharers.index * p.filter_slice_rows;
+            auto [stage, full] = acquire(p.filter_bytes);
+            char* to = slice + stage * p.ring.stage_bytes;
+            CUTLASS_PRAGMA_NO_UNROLL
+            do {
+              CUTLASS_PRAGMA_UNROLL
+              for (int box = 0; box < Tiling::kM / kBlockChannels; ++box) {
+                if (box > 0 && box >= p.filter_boxes) break;
+                tma.copy(&p.filter, full, mask..., sm90::kEvictNormal,
+                         to + box * p.ring.a_block_bytes, inner + box * kBlockChannels, outer, tap,
+                         group_of(work_));
+              }
+              to += p.filter_tap_bytes, tap += p.tap_steps[0];
+            } while (++round < p.ring.rounds);
+          });
     };
-    if (filter_sharers_.are_several()) {
-      by(cute::SM90_TMA_LOAD_MULTICAST_4D{}, filter_sharers_.mask);
+    if (sharers.are_several()) {
+      by(cute::SM90_TMA_LOAD_MULTICAST_4D{}, sharers.mask);
     } else {
       by(cute::SM90_TMA_LOAD_4D{});
     }
   }
 
   const Params& params_;
+  const Work& work_;
+  Cluster cluster_;
+  Seat seat_;
   const Phase& phase_;
-  ImageCursor image_;
-  Sharers filter_sharers_;
-  int first_row_, group_;
-  int chunk_ = 0, along_ = 0, down_ = 0, deep_ = 0;
+  int start_[4] = {};  // of a split
 };
 
 }  // namespace cudakern::conv

@@ -100,7 +100,7 @@ Product GradientKernel::product(const Convolution& c, const Device& device,
   Walker grad(grad_input.rows(), c.dims, grad_strolls, 128, kStagePixels, choice.cluster.n, false);
 
   int chunks = chunks_of(lowered, choice.width), box_taps = choice.halo ? row.taps : 1;
-  loader.image_box_bytes = loader.image_box_pitch = image.box_bytes();
+  loader.image_box_bytes = image.box_bytes();
   loader.grad_box_bytes = grad.box_bytes();
   loader.width = width;
   loader.tile_boxes = shape_.n / width / box_taps;
@@ -123,8 +123,12 @@ Product GradientKernel::product(const Convolution& c, const Device& device,
   int64_t columns = columns_of(lowered, choice.width);
   if (columns * c.out.channels >> 30) throw Refusal("needs a smaller filter");
   FilterSum sum{lowered.filter, c.dtype, choice.split, int(row.taps), chunks, width, int(columns)};
-  int64_t sums_offset = workspace.reserve(sum.bytes());
-  fixed.epilogue = {nullptr, int(c.out.channels), lowered.group_out, sum.pitch(), sum.columns};
+  bool is_whole = choice.split == 1 && width == kBlockChannels && c.dtype == shape_.dtype &&
+                  lowered.filter.is_identity() && c.filter.has_dense_rows();
+  int64_t sums_offset = is_whole ? 0 : workspace.reserve(sum.bytes());
+  fixed.epilogue = {
+      nullptr, int(c.out.channels), lowered.group_out, sum.pitch(),       sum.columns,
+      nullptr, lowered.group_in,    lowered.taps(),    Divisor(row.taps), Divisor(chunks)};
   fixed.scheduler = tiles_of(shape_, lowered, choice.width)
                         .order(choice, {int(ceil_div(image.pixels(), kStagePixels))}, device);
   fixed.cluster = choice.cluster;
@@ -135,8 +139,9 @@ Product GradientKernel::product(const Convolution& c, const Device& device,
     params.loader.grad = grad.at(grad_input.enqueue(pointers.out, call));
     params.loader.image = image.at(lowered.input.enqueue(pointers.in, call));
     params.epilogue.sums = reinterpret_cast<float*>(call.workspace + sums_offset);
+    params.epilogue.filter = is_whole ? pointers.filter : nullptr;
     entry_.launch(launch, &params, call);
-    sum.enqueue(params.epilogue.sums, pointers.filter, call);
+    if (!is_whole) sum.enqueue(params.epilogue.sums, pointers.filter, call);
   }};
 }
 

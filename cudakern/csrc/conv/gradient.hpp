@@ -1,5 +1,5 @@
 // Planning for the weight's gradient on Hopper:
-// [stage the output's gradient], [stage the input], the persistent kernel, add the splits.
+// [stage the output's gradient], [stage the input], the persistent kernel, [add the splits].
 #pragma once
 
 #include "conv/lowering.hpp"

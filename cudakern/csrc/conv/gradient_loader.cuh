@@ -17,6 +17,7 @@ class GradientLoader {
  public:
   using Params = GradientLoaderParams;
   using Stages = Pool;
+  static constexpr int kProducers = 4;  // one for A, and three that share the boxes of B
 
   static CUTLASS_DEVICE int stage_count(const Params& params) { return params.ring.stages; }
 
@@ -32,51 +33,73 @@ class GradientLoader {
                                                                 multiply);
   }
 
-  /// Boxes past the edges are not loaded. Their old bits reach only sums that nothing reads.
   CUTLASS_DEVICE GradientLoader(const Params& params, const Work& work, Cluster cluster, Seat seat)
-      : params_(params),
-        image_sharers_{seat.m, seat.column_mask(cluster)},
-        grad_sharers_{seat.n, seat.row_mask(cluster)},
-        first_box_(work.n * params.tile_boxes),
-        boxes_(max(0, min(params.tile_boxes, params.boxes - first_box_))),
-        image_channel_(group_of(work) * params.image_group_channels),
-        grad_channel_(group_of(work) * params.grad_group_channels + work.m * Tiling::kM) {
-    int rest = params.grad_group_channels - work.m * Tiling::kM;
-    blocks_ = max(0, min(kBlocks, (rest + kBlockChannels - 1) / kBlockChannels));
-  }
+      : params_(params), work_(work), cluster_(cluster), seat_(seat) {}
 
-  CUTLASS_DEVICE int bytes() const {
-    return boxes_ * params_.image_box_bytes + blocks_ * params_.grad_box_bytes;
-  }
-
-  CUTLASS_DEVICE void load(int k_tile, Pool& pool, int stage, uint64_t* full) const {
+  /// Boxes past the edges are not loaded. Their old bits reach only sums that nothing reads.
+  template <class Acquire>
+  CUTLASS_DEVICE void load(int producer, Pool& pool, Acquire&& acquire) const {
     const Params& p = params_;
-    char* to = pool.bytes + stage * p.ring.stage_bytes;
-    ImageCursor grad(p.grad, k_tile * kStagePixels, grad_sharers_);
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int block = 0; block < blocks_; ++block) {
-      grad.load(grad_channel_ + block * kBlockChannels, 0, 0, 0,
-                to + p.ring.a_offset + block * p.ring.a_block_bytes, full);
+    if (producer == 0) {
+      int row = work_.m * Tiling::kM,
+          blocks = (p.grad_group_channels - row + kBlockChannels - 1) / kBlockChannels;
+      Boxes boxes{max(0, min(kBlocks, blocks)),
+                  p.grad_box_bytes,
+                  p.ring.a_offset,
+                  {0, 1, 1, 0},
+                  {group_of(work_) * p.grad_group_channels + row, kBlockChannels, kBlocks, 0},
+                  {0, 1, 1, 0},
+                  0};
+      return load_boxes(p.grad, {seat_.n, seat_.row_mask(cluster_)}, boxes, pool, acquire);
     }
-
-    ImageCursor image(p.image, k_tile * kStagePixels, image_sharers_);
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int box = 0; box < boxes_; ++box) {
-      int rest, along, chunk, down, deep;
-      p.taps_along(rest, along, first_box_ + box);
-      p.chunks(rest, chunk, rest);
-      p.taps_down(deep, down, rest);
-      image.load(image_channel_ + chunk * p.width, along * p.offset_steps[0],
-                 down * p.offset_steps[1], deep * p.offset_steps[2], to + box * p.image_box_pitch,
-                 full);
-    }
+    int share = (p.tile_boxes + kProducers - 2) / (kProducers - 1),
+        skipped = (producer - 1) * share;
+    int first = work_.n * p.tile_boxes + skipped, rest, along, chunk, down, deep;
+    p.taps_along(rest, along, first);
+    p.chunks(rest, chunk, rest);
+    p.taps_down(deep, down, rest);
+    Boxes boxes{max(0, min(min(share, p.tile_boxes - skipped), p.boxes - first)),
+                p.image_box_bytes,
+                skipped * p.image_box_bytes,
+                {0, p.offset_steps[0], p.taps_along.divisor, along},
+                {group_of(work_) * p.image_group_channels, p.width, p.chunks.divisor, chunk},
+                {0, p.offset_steps[1], p.taps_down.divisor, down},
+                deep * p.offset_steps[2]};
+    load_boxes(p.image, {seat_.m, seat_.column_mask(cluster_)}, boxes, pool, acquire);
   }
 
  private:
+  /// One producer's part of each stage.
+  struct Boxes {
+    int count, bytes, offset;
+    Wheel along, channel, down;
+    int deep;
+  };
+
+  template <class Acquire>
+  CUTLASS_DEVICE void load_boxes(const ImageWalk& walk, Sharers sharers, const Boxes& boxes,
+                                 Pool& pool, Acquire& acquire) const {
+    with_image_copy(walk, sharers, [&](auto copy) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int k = work_.first_k_tile; k < work_.first_k_tile + work_.k_tiles; ++k) {
+        Point corner = corner_of(walk, k * kStagePixels, sharers);
+        auto [stage, full] = acquire(boxes.count * boxes.bytes);
+        Boxes at = boxes;
+        CUTLASS_PRAGMA_NO_UNROLL
+        for (at.offset += stage * params_.ring.stage_bytes; at.count > 0;
+             --at.count, at.offset += at.bytes) {
+          copy(full, pool.bytes + at.offset, at.channel.value, corner, at.along.value,
+               at.down.value, at.deep);
+          at.deep += at.down.turn(at.channel.turn(at.along.turn())) ? params_.offset_steps[2] : 0;
+        }
+      }
+    });
+  }
+
   const Params& params_;
-  Sharers image_sharers_, grad_sharers_;
-  int first_box_, boxes_, blocks_;
-  int image_channel_, grad_channel_;
+  const Work& work_;
+  Cluster cluster_;
+  Seat seat_;
 };
 
 }  // namespace cudakern::conv

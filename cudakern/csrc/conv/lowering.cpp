@@ -127,7 +127,7 @@ Walker::Walker(const Image& image, int dims, const std::array<Stroll, kAxes>& st
   int64_t pixels = image.batch * positions[0] * positions[1] * positions[2];
   if (pixels > INT32_MAX - 4096) throw Refusal("needs fewer than 2^31 - 4096 positions");
   pixels_ = pixels;
-  walk_.raster = Raster::of(positions);
+  walk_.raster = raster_ = Raster::of(positions);
   walk_.slice_pixels = round_up(ceil_div(box_pixels, sharers), 128 / width);
   walk_.slice_bytes = walk_.slice_pixels * width;
   box_bytes_ = walk_.slice_bytes * sharers;
@@ -145,7 +145,10 @@ Walker::Walker(const Image& image, int dims, const std::array<Stroll, kAxes>& st
              {image.pixel_stride()},
              {width / bytes, walk_.slice_pixels},
              rounds_to_tf32};
-  if (is_matrix) return;
+  if (is_matrix) {
+    walk_.raster = Raster::of({pixels + 2048, 1, 1}), walk_.step[0] = 1;
+    return;
+  }
 
   im2col_ = {
       bytes,         rank, {image.channels}, {}, {}, {}, {}, width / bytes, walk_.slice_pixels,

@@ -72,13 +72,14 @@ class Walker {
          int box_pixels, int sharers, bool rounds_to_tf32);
 
   int pixels() const { return pixels_; }
-  const Raster& raster() const { return walk_.raster; }
+  const Raster& raster() const { return raster_; }
   /// That arrive, which may be a little more than was asked for.
   int box_bytes() const { return box_bytes_; }
   ImageWalk at(const void* address) const;
 
  private:
   ImageWalk walk_{};
+  Raster raster_;
   TensorMapShape matrix_;
   Im2colShape im2col_;
   int pixels_, box_bytes_;

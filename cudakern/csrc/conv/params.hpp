@@ -56,7 +56,7 @@ struct ForwardLoaderParams {
   ImageWalk image;
   CUtensorMap filter;  // (inner channel, outer channel, tap, group)
   Ring ring;
-  int bytes;  // that arrive in a stage
+  int image_bytes, filter_bytes;  // that arrive in a stage
   int filter_boxes, filter_slice_rows, filter_slice_bytes, filter_tap_bytes;
   int width, chunks, group_channels;  // of the input: a stage holds `width` of them
   int tap_steps[kAxes], offset_steps[kAxes];
@@ -67,8 +67,7 @@ struct GradientLoaderParams {
   ImageWalk image, grad;
   Ring ring;
   int image_box_bytes, grad_box_bytes;  // that arrive, from all the sharers together
-  int image_box_pitch;
-  int width, tile_boxes, boxes;  // a box of the image is one tap of `width` channels
+  int width, tile_boxes, boxes;         // a box of the image is one tap of `width` channels
   cutlass::FastDivmod taps_along, chunks, taps_down;
   int offset_steps[kAxes];
   int image_group_channels, grad_group_channels;
@@ -103,6 +102,10 @@ struct ChannelEpilogueParams {
 struct PartialEpilogueParams {
   float* sums;  // (Split, Channel, Pitch)
   int channels, group_channels, pitch, columns;
+  /// If not null, the sums are whole, and go here instead: (Channel, Tap, Inner channel).
+  void* filter;
+  int inner_channels, taps;
+  cutlass::FastDivmod taps_along, chunks;
 };
 
 using ForwardParams =

@@ -1,7 +1,9 @@
-// Epilogue policy for the weight's gradient: stores one split's fp32 sums from the registers.
+// Epilogue policy for the weight's gradient: stores the sums from the registers, as one split's
+// fp32 part or, where there is no other, rounded into a channels-last filter.
 #pragma once
 
 #include "conv/scheduler.cuh"
+#include "core/pairs.cuh"
 #include "sm90/tiling.cuh"
 
 namespace cudakern::conv {
@@ -11,6 +13,7 @@ class PartialEpilogue {
  public:
   using Params = PartialEpilogueParams;
   using Courier = void;
+  static_assert(Tiling::kN % 64 == 0, "a tile is whole boxes, of any width");
   struct Storage {};
   struct Fetched {};
 
@@ -27,10 +30,11 @@ class PartialEpilogue {
   CUTLASS_DEVICE void store(const Work& work, const typename Tiling::Accumulator& sums,
                             Fetched) const {
     const Params& p = params_;
+    if (p.filter) return store_whole(work, sums);
     int first_column = work.n * Tiling::kN + threadIdx.x % 4 * 2;
     CUTLASS_PRAGMA_UNROLL
     for (int r = 0; r < 2 * Tiling::kPasses; ++r) {
-      int row = work.m * Tiling::kM + r / 2 * Tiling::kPassRows + r % 2 * 8 + first_row_;
+      int row = row_of(work, r);
       int64_t line = int64_t{work.split} * p.channels + group_of(work) * p.group_channels + row;
       float* to = p.sums + line * p.pitch + first_column;
       int columns = row < p.group_channels ? p.columns - first_column : 0;
@@ -45,6 +49,37 @@ class PartialEpilogue {
   }
 
  private:
+  CUTLASS_DEVICE int row_of(const Work& work, int r) const {
+    return work.m * Tiling::kM + r / 2 * Tiling::kPassRows + r % 2 * 8 + first_row_;
+  }
+
+  /// Each 64 columns are a run of one tap's inner channels.
+  CUTLASS_DEVICE void store_whole(const Work& work,
+                                  const typename Tiling::Accumulator& sums) const {
+    using Element = typename Tiling::Element;
+    const Params& p = params_;
+    CUTLASS_PRAGMA_UNROLL
+    for (int box = 0; box < Tiling::kN / 64; ++box) {
+      int rest, along, chunk;
+      p.taps_along(rest, along, work.n * (Tiling::kN / 64) + box);
+      p.chunks(rest, chunk, rest);
+      int tap = rest * p.taps_along.divisor + along, inner = chunk * 64 + threadIdx.x % 4 * 2;
+      CUTLASS_PRAGMA_UNROLL
+      for (int r = 0; r < 2 * Tiling::kPasses; ++r) {
+        int row = row_of(work, r),
+            columns = row < p.group_channels && tap < p.taps ? p.inner_channels - inner : 0;
+        int64_t line = int64_t{group_of(work) * p.group_channels + row} * p.taps + tap;
+        Element* to = static_cast<Element*>(p.filter) + line * p.inner_channels + inner;
+        CUTLASS_PRAGMA_UNROLL
+        for (int column = 0; column < 64; column += 8) {
+          int i = 32 * box + column / 2 + r % 2 * 2;
+          uint32_t pair = round_pair<Element>(sums(i, r / 2, 0), sums(i + 1, r / 2, 0));
+          if (column < columns) *reinterpret_cast<uint32_t*>(to + column) = pair;
+        }
+      }
+    }
+  }
+
   const Params& params_;
   int first_row_;
 };

@@ -56,50 +56,66 @@ struct Sharers {
   CUTLASS_DEVICE bool are_several() const { return mask & (mask - 1); }
 };
 
-/// This block's slice of the boxes that start at one pixel of a raster.
-class ImageCursor {
- public:
-  CUTLASS_DEVICE ImageCursor(const ImageWalk& walk, int pixel, Sharers sharers)
-      : walk_(walk), sharers_(sharers) {
-    pixel += sharers.index * walk.slice_pixels;
-    point_.item = pixel;
-    if (walk.rank == 2) return;
-    point_ = walk.raster.locate(pixel);
-    CUTLASS_PRAGMA_UNROLL
-    for (int axis = 0; axis < kAxes; ++axis) {
-      point_.at[axis] = point_.at[axis] * walk.step[axis] + walk.corner[axis];
-    }
-  }
-
-  /// What lies outside the image arrives as zeros, which is the convolution's padding.
-  CUTLASS_DEVICE void load(int channel, uint16_t along, uint16_t down, uint16_t deep, char* box,
-                           uint64_t* full) const {
-    using namespace cute;
-    const void* map = &walk_.map;
-    char* to = box + sharers_.index * walk_.slice_bytes;
-    int w = point_.at[0], h = point_.at[1], d = point_.at[2], n = point_.item;
-    auto by = [&](auto tiled, auto im2col, auto... mask) {
-      if (walk_.rank == 4) {
-        im2col.copy(map, full, mask..., to, channel, w, h, n, along, down);
-      } else if (walk_.rank == 2) {
-        tiled.copy(map, full, mask..., sm90::kEvictNormal, to, channel, n, 0, 0);
-      } else if (walk_.rank == 5) {
-        im2col.copy(map, full, mask..., to, channel, w, h, d, n, along, down, deep);
+/// Calls `loop(copy)`, where `copy(full, box, channel, corner, along, down, deep)` loads this
+/// block's slice of a box. What lies outside the image arrives as zeros, which is the convolution's
+/// padding.
+///
+/// A lone thread waits out each branch, so the choice of instruction is made outside of its loop.
+template <class Loop>
+CUTLASS_DEVICE void with_image_copy(const ImageWalk& walk, Sharers sharers, Loop&& loop) {
+  using namespace cute;
+  int slice = sharers.index * walk.slice_bytes;
+  auto with_rank = [&](auto rank, auto tiled, auto im2col, auto... mask) {
+    loop([&](uint64_t* full, char* box, int channel, const Point& at, uint16_t along, uint16_t down,
+             uint16_t deep) {
+      int w = at.at[0], h = at.at[1], d = at.at[2];
+      const void* map = &walk.map;
+      if constexpr (decltype(rank)::value == 2) {
+        tiled.copy(map, full, mask..., sm90::kEvictNormal, box + slice, channel, w, 0, 0);
+      } else if constexpr (decltype(rank)::value == 3) {
+        im2col.copy(map, full, mask..., box + slice, channel, w, at.item, along);
+      } else if constexpr (decltype(rank)::value == 4) {
+        im2col.copy(map, full, mask..., box + slice, channel, w, h, at.item, along, down);
       } else {
-        im2col.copy(map, full, mask..., to, channel, w, n, along);
+        im2col.copy(map, full, mask..., box + slice, channel, w, h, d, at.item, along, down, deep);
       }
-    };
-    if (sharers_.are_several()) {
-      by(SM90_TMA_LOAD_MULTICAST_4D{}, SM90_TMA_LOAD_IM2COL_MULTICAST{}, sharers_.mask);
-    } else {
-      by(SM90_TMA_LOAD_4D{}, SM90_TMA_LOAD_IM2COL{});
-    }
+    });
+  };
+  auto by = [&](auto... instructions) {
+    if (walk.rank == 4) return with_rank(Int<4>{}, instructions...);
+    if (walk.rank == 2) return with_rank(Int<2>{}, instructions...);
+    walk.rank == 5 ? with_rank(Int<5>{}, instructions...) : with_rank(Int<3>{}, instructions...);
+  };
+  if (sharers.are_several()) {
+    by(SM90_TMA_LOAD_MULTICAST_4D{}, SM90_TMA_LOAD_IM2COL_MULTICAST{}, sharers.mask);
+  } else {
+    by(SM90_TMA_LOAD_4D{}, SM90_TMA_LOAD_IM2COL{});
   }
+}
 
- private:
-  const ImageWalk& walk_;
-  Sharers sharers_;
-  Point point_;
+/// Where this block's slice of a box starts, for a box that starts at one pixel of the raster.
+CUTLASS_DEVICE Point corner_of(const ImageWalk& walk, int pixel, Sharers sharers) {
+  Point point = walk.raster.locate(pixel + sharers.index * walk.slice_pixels);
+  CUTLASS_PRAGMA_UNROLL
+  for (int axis = 0; axis < kAxes; ++axis)
+    point.at[axis] = point.at[axis] * walk.step[axis] + walk.corner[axis];
+  return point;
+}
+
+/// One wheel of an odometer.
+struct Wheel {
+  int value, first, end, step;
+
+  CUTLASS_DEVICE Wheel(int first, int step, int count, int start)
+      : value(first + start * step), first(first), end(first + count * step), step(step) {}
+
+  /// Moves on if `carry`. Returns whether it has come round.
+  CUTLASS_DEVICE bool turn(bool carry = true) {
+    value += carry ? step : 0;
+    carry = value == end;
+    value = carry ? first : value;
+    return carry;
+  }
 };
 
 }  // namespace cudakern::conv

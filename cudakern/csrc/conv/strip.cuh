@@ -10,12 +10,12 @@
 namespace cudakern::conv {
 
 template <class Element_, Pass kPass_, int kTaps_, int kStride_, int kChannels_, int kCells_,
-          int kBlocksPerSm_>
+          int kWarpsPerSm>
 struct Strips {
   using Element = Element_;
   static constexpr Pass kPass = kPass_;
   static constexpr int kTaps = kTaps_, kStride = kStride_, kChannels = kChannels_, kCells = kCells_;
-  static constexpr int kBlocksPerSm = kBlocksPerSm_;
+  static constexpr int kBlocksPerSm = kWarpsPerSm / 8, kThreads = 32 * kWarpsPerSm / kBlocksPerSm;
   using Pixel = Bundle<Element, kChannels>;
 
   /// A cell's side, in pixels of the input and of the output.
@@ -79,97 +79,129 @@ struct Worker {
 };
 
 /// A strip's pixels in one image, a row at a time. Those outside it read as zeros.
-template <class Pixel, int kColumns>
+///
+/// With two warps to a scheduler, a branch costs as much as dozens of products. So there is none.
+template <class S, int kColumns>
 class Rows {
+  using Pixel = typename S::Pixel;
+  static constexpr int kSectorLanes = 32 / sizeof(Pixel);
+
  public:
-  __device__ Rows(const DepthwiseParams::Side& side, const char* channel, int item, int column,
-                  int row)
-      : side_(side), row_(row + side.origin[1]) {
+  /// Only the first `rows` are wanted.
+  __device__ Rows(const DepthwiseParams::Side& side, const char* image, int channel, int item,
+                  int column, int row, int rows)
+      : side_(side), row_(row + side.origin[1]), end_(max(0, min(row_ + rows, side.height))) {
     column += side.origin[0];
-    address_ = channel + item * side.item_bytes + row_ * side.row_bytes +
-               int64_t{column} * side.column_bytes;
+    address_ = image + channel * sizeof(typename S::Element) + item * side.item_bytes +
+               row_ * side.row_bytes + int64_t{column} * side.column_bytes;
 #pragma unroll
     for (int i = 0; i < kColumns; ++i)
       columns_ |= (unsigned(column + i) < unsigned(side.width)) << i;
+    turn_ = channel / S::kChannels % kSectorLanes;
   }
 
-  __device__ bool has_row(int ahead = 0) const {
-    return unsigned(row_ + ahead) < unsigned(side_.height);
+  __device__ int row() const { return row_; }
+  __device__ int rows_left() const { return end_ - row_; }
+  __device__ void advance(int rows = 1) { row_ += rows, address_ += rows * side_.row_bytes; }
+
+  /// A bit for each column that a row has.
+  __device__ uint32_t columns(int ahead = 0) const {
+    return unsigned(row_ + ahead) < unsigned(end_) ? columns_ : 0;
   }
-  __device__ bool has_column(int i) const { return columns_ >> i & 1; }
-  __device__ Pixel* at(int i, int64_t offset = 0) const {
-    const char* address = address_ + offset + i * side_.column_bytes;
+
+  __device__ Pixel* at(unsigned column, int64_t offset = 0) const {
+    const char* address;
+    asm("mad.wide.u32 %0, %1, %2, %3;"
+        : "=l"(address)
+        : "r"(column), "r"(side_.column_bytes), "l"(address_ + offset));
     __builtin_assume(__isGlobal(address));
     return reinterpret_cast<Pixel*>(const_cast<char*>(address));
   }
-  __device__ void advance() { ++row_, address_ += side_.row_bytes; }
 
-  /// Takes the current row, if it is wanted, and moves on.
-  __device__ __forceinline__ void take(Pixel (&pixels)[kColumns], bool is_wanted) {
-    uint32_t columns = is_wanted && has_row() ? columns_ : 0;
+  /// Takes the current row, and moves on.
+  __device__ __forceinline__ void take(Pixel (&pixels)[kColumns]) {
+    uint32_t present = columns();
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) pixels[i] = columns >> i & 1 ? *at(i) : Pixel{};
+    for (int i = 0; i < kColumns; ++i) pixels[i] = present >> i & 1 ? *at(i) : Pixel{};
     advance();
   }
 
-  /// A thread's own loads are too few to keep the memory busy. Its neighbours ask for the other
-  /// columns.
-  __device__ __forceinline__ void prefetch(int ahead, int first, int count) const {
-    uint32_t columns = has_row(ahead) ? columns_ : 0;
+  /// A thread's own loads are too few to keep the memory busy, so it asks L2 for a later row. Lanes
+  /// that share a sector take a column each, and the neighbouring strips ask for those at the
+  /// sides.
+  template <int kCount>
+  __device__ __forceinline__ void prefetch(int ahead) const {
 #pragma unroll
-    for (int i = first; i < first + count; ++i) {
-      if (columns >> i & 1)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(at(i, ahead * side_.row_bytes)));
+    for (int first = 0; first < kCount; first += kSectorLanes) {
+      unsigned column = (kColumns - kCount) / 2 + min(first + turn_, kCount - 1);
+      asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p prefetch.global.L2 [%1];}" ::"r"(
+                       columns(ahead) >> column & 1),
+                   "l"(at(column, ahead * side_.row_bytes)));
     }
   }
 
  private:
   const DepthwiseParams::Side& side_;
   const char* address_;
-  int row_;
+  int row_, end_, turn_;
   uint32_t columns_ = 0;
 };
 
-/// The input of a strip's steps, loaded one step early.
+/// The input of a strip's steps, loaded one step early. Steps on padding alone are left out.
 template <class S>
 class Steps {
  public:
-  using Pixels = typename S::Pixel[S::kIn][S::kInColumns];
+  using Values = float[S::kIn][S::kInColumns][S::kChannels];
 
   __device__ Steps(const DepthwiseParams& p, int channel, int item, int along, int down, int cells)
-      : rows_(p.in_side, p.in + channel * sizeof(typename S::Element), item, along * S::kIn,
-              down * S::kIn),
-        left_(cells + S::kHalo),
-        ahead_(p.ahead) {
+      : rows_(p.in_side, p.in, channel, item, along * S::kIn, down * S::kIn,
+              (cells + S::kHalo) * S::kIn),
+        ahead_(p.ahead * S::kIn) {
+    int skipped = min(max(-rows_.row(), 0) / S::kIn, S::kHalo);
+    rows_.advance(skipped * S::kIn);
+    first = skipped - S::kHalo;
+    end = first + max((rows_.rows_left() + S::kIn - 1) / S::kIn, 0);
     load();
   }
 
-  /// Gives this step's pixels. Returns false if they are all padding.
-  __device__ __forceinline__ bool take(Pixels& pixels) {
-    bool is_real = rows_.has_row(-1) || rows_.has_row(-S::kIn);
+  /// The steps that have pixels, numbered by the cell that each completes.
+  int first, end;
+
+  __device__ __forceinline__ void take(Values& values) {
 #pragma unroll
-    for (int i = 0; i < S::kIn * S::kInColumns; ++i) {
-      pixels[i / S::kInColumns][i % S::kInColumns] = next_[i / S::kInColumns][i % S::kInColumns];
+    for (int i = 0; i < S::kIn * S::kInColumns * S::kChannels; ++i) {
+      int c = i % S::kChannels, column = i / S::kChannels % S::kInColumns,
+          row = i / S::kChannels / S::kInColumns;
+      values[row][column][c] = next_[row][column][c];
     }
     load();
-    return is_real;
+  }
+
+  /// Calls `body(value, channel, live row, output column, tap down, tap along)` for each product.
+  template <class Body>
+  static __device__ __forceinline__ void for_each_product(const Values& values, Body&& body) {
+#pragma unroll
+    for (int i = 0; i < S::kIn * S::kInColumns * S::kChannels; ++i) {
+      int c = i % S::kChannels, column = i / S::kChannels % S::kInColumns,
+          row = i / S::kChannels / S::kInColumns;
+      S::for_each_tap(row, column, [&](int live, int out, int down, int along) {
+        body(values[row][column][c], c, live, out, down, along);
+      });
+    }
   }
 
  private:
   __device__ __forceinline__ void load() {
-    constexpr int kOwn = S::kCells * S::kIn;
 #pragma unroll
     for (int row = 0; row < S::kIn; ++row) {
-      if (ahead_ && ahead_ < left_)
-        rows_.prefetch(ahead_ * S::kIn, (S::kInColumns - kOwn) / 2, kOwn);
-      rows_.take(next_[row], left_ > 0);
+      rows_.template prefetch<S::kCells * S::kIn>(ahead_);
+      rows_.take(next_[row]);
     }
-    --left_;
   }
 
-  Rows<typename S::Pixel, S::kInColumns> rows_;
-  Pixels next_;
-  int left_, ahead_;
+  Rows<S, S::kInColumns> rows_;
+  typename S::Pixel next_[S::kIn][S::kInColumns];
+  int ahead_;
 };
 
 }  // namespace cudakern::conv

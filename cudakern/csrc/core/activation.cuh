@@ -142,11 +142,13 @@ __device__ __forceinline__ void apply_slope(const Activation& activation,
     }
   };
   auto exact = [](Activation::Kind kind, Real<Element> x) { return exact_gate(kind, x); };
-  if (activation.is_clamp()) {
+  if (__builtin_expect(!activation.is_curved(), true)) {
+    // No value is above a NaN, or below one, so such a bound shuts nothing out.
+    float low = activation.is_clamp() ? 0 : NAN,
+          high = activation.kind == Activation::relu6 ? 6 : NAN;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (values[i] <= 0 || (activation.kind == Activation::relu6 && values[i] >= 6)) grads[i] = 0;
-    }
+    for (int i = 0; i < kCount; ++i)
+      grads[i] = values[i] <= low || values[i] >= high ? 0 : grads[i];
   } else if constexpr (sizeof(Element) == 2) {
     auto quick = [](Activation::Kind kind, float x) {
       if (kind == Activation::hardswish) return Gate<float>::at(kind, x, [](float) { return 0.f; });

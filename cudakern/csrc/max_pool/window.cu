@@ -161,16 +161,20 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
   });
 }
 
-/// One window's gradient and positions; zeros if there is no such window.
+/// One window's gradient and positions. If there is no such window, it gives nothing.
 template <class Element, int kWidth>
 struct Window {
   Bundle<Element, kWidth> grad{};
   uint32_t positions[(kWidth + 3) / 4] = {};
 
+  bool is_real;
+
   Window() = default;
   __device__ Window(const Params& p, const Spot& spot, int column, int row) {
     const Pool& pool = p.pool;
-    if (!holds(pool.coarse, column, row)) return;
+    // A branch around the loads would make each window wait for the one before.
+    is_real = holds(pool.coarse, column, row);
+    if (!is_real) column = row = 0;
     grad = *spot.in<decltype(grad)>(pool.coarse, static_cast<Element*>(p.coarse), column, row);
     auto* bytes = static_cast<char*>(p.positions);
     if constexpr (kWidth > 1) {
@@ -189,7 +193,7 @@ struct Window {
       uint32_t differs = kWidth == 1
                              ? positions[0] ^ position
                              : (positions[i / 4] ^ position * 0x01010101) & 0xff << i % 4 * 8;
-      if (!differs) sums[i] += grad[i];
+      if (!differs && is_real) sums[i] += grad[i];
     }
   }
 };
@@ -274,6 +278,8 @@ class WindowKernel : public Kernel {
     Params fixed{analyse(problem)};
     const Pool& pool = fixed.pool;
     const Image& written = pool.is_backward ? pool.fine : pool.coarse;
+    if (pool.is_backward && pool.coarse.plane() == 0 && written.elements())
+      throw Refusal("needs at least one window");
     if (written.elements() == 0) return {0, [](const Call&) {}};
     int64_t counts[3] = {written.channels / pool.width(), written.size[0], written.size[1]};
     for (int axis : {0, 1}) {

@@ -1,8 +1,9 @@
 // The Hopper skeleton: D = Epilogue(A * B^T), persistent and warp-specialised.
 //
-// A block stays on its SM and works through tiles. One thread of warpgroup 0, the producer, has TMA
-// fill a ring of stages. One or two consumer warpgroups multiply each stage by wgmma into
-// registers, then run the epilogue while the producer already loads the next tile.
+// A block stays on its SM and works through tiles. One thread in each of the loader's producer
+// warps, in warpgroup 0, has TMA fill a ring of stages. One or two consumer warpgroups multiply
+// each stage by wgmma into registers, then run the epilogue while the producers already load the
+// next tile.
 //
 //   | the loader's S stages | the epilogue's storage | full[S] empty[S] turn[2] |
 //
@@ -25,6 +26,12 @@
 #include "sm90/tiling.cuh"
 
 namespace cudakern::sm90 {
+
+/// A stage that a producer may now fill, and the barrier that counts its bytes.
+struct Slot {
+  int stage;
+  uint64_t* full;
+};
 
 /// A place in a ring of stages or buffers, and the phase of its barriers on this lap.
 template <class Count>
@@ -54,6 +61,11 @@ struct Skeleton {
   using Courier = typename Epilogue::Courier;
   using Position = sm90::Position<decltype(Loader::stage_count({}))>;
   static constexpr bool kHasCouriers = !std::is_void_v<Courier>;
+  static_assert(!kHasCouriers || Loader::kProducers == 2, "warpgroup 0 has four warps");
+  // Three warpgroups start with 168 registers a thread, too few for a large accumulator. Warpgroup
+  // 0 keeps this many.
+  static constexpr int kSpareRegisters =
+      kHasCouriers && Tiling::kPasses * Tiling::kN <= 256 ? 72 : 40;
   static constexpr bool kPingpong = Tiling::kSchedule == Schedule::pingpong;
 
   struct Shared {
@@ -81,19 +93,20 @@ struct Skeleton {
     }
 
     Seat seat = Seat::of_this_block(params.cluster);
-    // Three warpgroups start with 168 registers a thread, too few for a large accumulator.
     if (warp < 4) {
-      if constexpr (Tiling::kConsumers == 2) cutlass::arch::warpgroup_reg_dealloc<40>();
-      if (warp == 0 && cute::elect_one_sync()) produce(params, shared, seat);
-      if constexpr (kHasCouriers) {
-        if (warp > 0 && warp <= Tiling::kConsumers) {
-          Scheduler scheduler(params.scheduler, params.cluster, seat);
-          if (kPingpong) scheduler.keep_every_second(warp - 1);
+      if constexpr (Tiling::kConsumers == 2)
+        cutlass::arch::warpgroup_reg_dealloc<kSpareRegisters>();
+      if (int producer = (4 - warp) % 4; producer < Loader::kProducers) {
+        if (cute::elect_one_sync()) produce(params, shared, seat, producer);
+      } else if constexpr (kHasCouriers) {
+        Scheduler scheduler(params.scheduler, params.cluster, seat);
+        if (kPingpong) scheduler.keep_every_second(warp - 1);
+        if (warp <= Tiling::kConsumers)
           Courier(params.epilogue, shared.epilogue, scheduler, warp - 1).run();
-        }
       }
     } else {
-      if constexpr (Tiling::kConsumers == 2) cutlass::arch::warpgroup_reg_alloc<232>();
+      if constexpr (Tiling::kConsumers == 2)
+        cutlass::arch::warpgroup_reg_alloc<(504 - kSpareRegisters) / 2>();
       consume(params, shared, seat, warp - 4);
     }
   }
@@ -103,7 +116,7 @@ struct Skeleton {
     static_assert(Tiling::kStages <= 32, "one lane sets up each stage");
     int lane = threadIdx.x % 32;
     if (lane < Tiling::kStages) {
-      shared.full[lane].init(1);
+      shared.full[lane].init(Loader::kProducers);
       shared.empty[lane].init(4 * Tiling::kConsumersPerTile * cluster.size());
     }
     if (lane < 2) shared.turn[lane].init(4);
@@ -111,7 +124,8 @@ struct Skeleton {
     cutlass::arch::fence_barrier_init();
   }
 
-  static CUTLASS_DEVICE void produce(const Params& params, Shared& shared, Seat seat) {
+  static CUTLASS_DEVICE void produce(const Params& params, Shared& shared, Seat seat,
+                                     int producer) {
     Scheduler scheduler(params.scheduler, params.cluster, seat);
     // In the opposite phase, a new barrier reads as already empty.
     Position position{Loader::stage_count(params.loader), 1};
@@ -119,17 +133,15 @@ struct Skeleton {
     for (; scheduler.has_work(); scheduler.advance()) {
       Work work = scheduler.work();
       Loader loader(params.loader, work, params.cluster, seat);
-      int bytes = loader.bytes();
       wait_for_previous_kernel();  // here, so that the first tile's arithmetic overlaps that kernel
       if (scheduler.is_last()) admit_next_kernel();
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int k = 0; k < work.k_tiles; ++k, ++position) {
+      loader.load(producer, shared.stages, [&](int bytes) {
         int stage = position.index;
         shared.empty[stage].wait(position.phase);
         shared.full[stage].arrive_and_expect_tx(bytes);
-        loader.load(work.first_k_tile + k, shared.stages, stage,
-                    reinterpret_cast<uint64_t*>(&shared.full[stage]));
-      }
+        ++position;
+        return Slot{stage, reinterpret_cast<uint64_t*>(&shared.full[stage])};
+      });
     }
 
     // A block may not exit while others can still signal its barriers.

@@ -75,6 +75,7 @@ class TiledLoader {
 
  public:
   using Params = LoaderParams;
+  static constexpr int kProducers = 1;
 
   struct Stages {
     alignas(1024) Element a[Tiling::kStages][Tiling::kM * Tiling::kK];
@@ -108,15 +109,21 @@ class TiledLoader {
 
   /// A loader serves one item of work.
   CUTLASS_DEVICE TiledLoader(const Params& params, const Work& work, Cluster cluster, Seat seat)
-      : a_(params.a, work, work.m, seat.n, seat.row_mask(cluster)),
+      : work_(work),
+        a_(params.a, work, work.m, seat.n, seat.row_mask(cluster)),
         b_(params.b, work, work.n, seat.m, seat.column_mask(cluster)) {}
 
-  /// What arrives in each stage, from this block and from the others.
-  CUTLASS_DEVICE int bytes() const { return a_.bytes() + b_.bytes(); }
-
-  CUTLASS_DEVICE void load(int k_tile, Stages& stages, int stage, uint64_t* full) const {
-    a_.load(k_tile * Tiling::kK, stages.a[stage], full);
-    b_.load(k_tile * Tiling::kK, stages.b[stage], full);
+  /// `acquire(bytes)` waits for the next stage. The bytes are all that arrive, from other blocks
+  /// too.
+  template <class Acquire>
+  CUTLASS_DEVICE void load(int, Stages& stages, Acquire&& acquire) const {
+    int bytes = a_.bytes() + b_.bytes();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int k = 0; k < work_.k_tiles; ++k) {
+      auto [stage, full] = acquire(bytes);
+      a_.load((work_.first_k_tile + k) * Tiling::kK, stages.a[stage], full);
+      b_.load((work_.first_k_tile + k) * Tiling::kK, stages.b[stage], full);
+    }
   }
 
  private:
@@ -143,6 +150,7 @@ class TiledLoader {
     });
   }
 
+  const Work& work_;
   Operand<Tiling::kM> a_;
   Operand<Tiling::kN> b_;
 };

@@ -5,7 +5,7 @@ namespace cudakern::conv {
 
 struct conv_depthwise_bf16_2x4_forward_r7s1
     : Strips<bf16, Pass::forward, /*taps=*/7, /*stride=*/1, /*channels=*/2, /*cells=*/4,
-             /*blocks an SM=*/1> {};
+             /*warps an SM=*/8> {};
 
 const Kernel& conv_depthwise_bf16_2x4_forward_r7s1_kernel() {
   return depthwise_variant<conv_depthwise_bf16_2x4_forward_r7s1>();
@@ -13,7 +13,7 @@ const Kernel& conv_depthwise_bf16_2x4_forward_r7s1_kernel() {
 
 struct conv_depthwise_bf16_1x7_forward_r7s1
     : Strips<bf16, Pass::forward, /*taps=*/7, /*stride=*/1, /*channels=*/1, /*cells=*/7,
-             /*blocks an SM=*/1> {};
+             /*warps an SM=*/12> {};
 
 const Kernel& conv_depthwise_bf16_1x7_forward_r7s1_kernel() {
   return depthwise_variant<conv_depthwise_bf16_1x7_forward_r7s1>();

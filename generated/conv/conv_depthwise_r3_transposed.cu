@@ -5,10 +5,18 @@ namespace cudakern::conv {
 
 struct conv_depthwise_bf16_2x4_transposed_r3s2
     : Strips<bf16, Pass::transposed, /*taps=*/3, /*stride=*/2, /*channels=*/2, /*cells=*/4,
-             /*blocks an SM=*/2> {};
+             /*warps an SM=*/12> {};
 
 const Kernel& conv_depthwise_bf16_2x4_transposed_r3s2_kernel() {
   return depthwise_variant<conv_depthwise_bf16_2x4_transposed_r3s2>();
+}
+
+struct conv_depthwise_bf16_2x2_transposed_r3s2
+    : Strips<bf16, Pass::transposed, /*taps=*/3, /*stride=*/2, /*channels=*/2, /*cells=*/2,
+             /*warps an SM=*/16> {};
+
+const Kernel& conv_depthwise_bf16_2x2_transposed_r3s2_kernel() {
+  return depthwise_variant<conv_depthwise_bf16_2x2_transposed_r3s2>();
 }
 
 }  // namespace cudakern::conv

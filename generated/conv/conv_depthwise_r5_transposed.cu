@@ -1,0 +1,14 @@
+// Generated from templates/conv/depthwise.cu.j2 by `python -m codegen`. Do not edit.
+#include "conv/depthwise.cuh"
+
+namespace cudakern::conv {
+
+struct conv_depthwise_bf16_2x2_transposed_r5s2
+    : Strips<bf16, Pass::transposed, /*taps=*/5, /*stride=*/2, /*channels=*/2, /*cells=*/2,
+             /*warps an SM=*/12> {};
+
+const Kernel& conv_depthwise_bf16_2x2_transposed_r5s2_kernel() {
+  return depthwise_variant<conv_depthwise_bf16_2x2_transposed_r5s2>();
+}
+
+}  // namespace cudakern::conv

@@ -1,0 +1,127 @@
+"""What the conv family's variants accept and plan, for a described H100."""
+
+import contextlib
+
+import pytest
+import torch
+
+import cudakern as ck
+from cudakern import native
+from cudakern.bench.conv.cases import case
+from cudakern.ops.explain import query_of_call
+from cudakern.selection import selector, settings
+from cudakern.selection.choice import Choice
+from tests.conv_oracle import tf32
+from tests.gpu.conv_table import PATHS, SETTINGS
+from tests.oracle import needs_wgmma
+
+pytestmark = needs_wgmma
+
+FORWARD, GRADIENT = "conv_wgmma_sm90_bf16_128x128_pingpong", "conv_wgrad_sm90_bf16_128x128_coop"
+
+
+def asked(question, text):
+    layer = case(f"conv:{text}")
+    with layer.switches("cuda"):
+        return layer.ask(question, layer.make_inputs("meta"))
+
+
+def plan(text, choice):
+    query = asked(query_of_call, text)
+    return selector.planned(query, settings.current(), False, Choice.parse(choice), "").plan
+
+
+def test_the_gpu_tests_reach_every_variant_and_every_kind_of_argument():
+    variants, arguments = set(), set()
+    with tf32(True):
+        for dtype in SETTINGS.values():
+            for path in PATHS.values():
+                for choice in path.at(dtype).choices(path.at(dtype).inputs("meta")):
+                    variants.add(choice.variant)
+                    arguments |= {(choice.variant.split("_")[1], *each) for each in choice[1]}
+    assert variants == {variant.name for variant in ck.variants("conv2d")}
+    wanted = {"fold": 2, "halo": 1, "width": 32, "cluster_m": 2, "cluster_n": 2, "split": 2}
+    assert {("wgmma", *each) for each in wanted.items()} <= arguments
+    assert {("wgrad", *each) for each in wanted.items() if each[0] != "halo"} <= arguments
+
+
+@pytest.mark.parametrize(
+    ("text", "kernel"),
+    [
+        ("64x56x56,64,3", "wgmma"),
+        ("64x56x56,64,3,fp16,nchw,bn,relu", "wgmma"),
+        ("64x56x56,64,3,tf32,dgrad", "wgmma"),
+        ("64x56x56,64,3,tf32,wgrad", "wgrad"),
+        ("64x56x56,61/67,3,s2,dgrad", "wgmma"),
+        ("64x56x56,128,3,g32,wgrad", "wgrad"),
+        ("64x224x224,3/768,32,s32", "wgmma"),
+        ("8x40000,64,3,d512", "wgmma"),
+        ("64x56x56,96,7,dw", "depthwise"),
+        ("64x56x56,96,3,s2,dw,dgrad", "depthwise"),
+        ("64x56x56,64,3,fp32", "tile"),
+        ("64x56x56,96,9,dw,fp32", "direct"),
+    ],
+)
+def test_the_models_favourite_kind_of_kernel(text, kernel):
+    assert asked(ck.explain, text).chosen.split("_")[1] == kernel
+
+
+def test_few_channels_are_folded():
+    assert asked(ck.explain, "64x224x224,3/64,7,s2").arguments["fold"] == 1
+    assert asked(ck.explain, "64x224x224,3/768,16,s16").arguments["fold"] == 2
+
+
+@pytest.mark.parametrize("suffix", ["", ",dgrad", ",s2,dgrad", ",evalbn,residual,gelu"])
+def test_channels_last_needs_no_copies(suffix):
+    assert plan(f"8x28x28,128,3{suffix}", f"{FORWARD} width=128").workspace_bytes == 0
+
+
+def test_nchw_copies_the_input_the_filter_and_the_output():
+    image, weight = 8 * 28 * 28 * 128 * 2, 128 * 128 * 9 * 2
+    assert plan("8x28x28,128,3,nchw", FORWARD).workspace_bytes == 2 * image + weight
+
+
+def test_in_training_the_norm_is_a_part_that_takes_the_gathered_statistics():
+    (part,) = asked(ck.explain, "8x28x28,128,3,bn").parts
+    assert part.chosen == "batch_norm_sweep"
+    tiles = 8 * 28 * 28 // 128
+    assert plan("8x28x28,128,3,bn", FORWARD).workspace_bytes == tiles * 128 * 16
+
+
+@pytest.mark.parametrize(
+    ("text", "choice", "reason"),
+    [
+        ("2x9x9,64,3", f"{FORWARD} width=48", "32, 64 or 128"),
+        ("2x9x9,64,3", f"{FORWARD} cluster_m=2 cluster_n=2", "no 2 x 2"),
+        ("2x9x9,64,3", f"{FORWARD} width=128 split=10", "cannot split"),
+        ("2x9x9,64,3", f"{FORWARD} halo=1 split=2", "cannot split"),
+        ("2x9x9,64,3", f"{FORWARD} swap=1", "no argument swap"),
+        ("2x9x9,64,3,s2", f"{FORWARD} halo=1", "stride 1"),
+        ("2x9x9,64,1", f"{FORWARD} halo=1", "row of taps"),
+        ("2x9x9,64,3,g2", f"{FORWARD} fold=1", "cannot fold"),
+        ("2x99x99,64,31", f"{FORWARD} halo=1 width=128", "no room"),
+        ("2x99x99,64,3,s9", FORWARD, "strides up to 8"),
+        ("2x9x40x40,64,3,d20", FORWARD, "under 16 pixels"),
+        ("2x9x9,64,3,fp16", FORWARD, "takes bfloat16"),
+        ("2x9x9,64,3,wgrad", FORWARD, "does not compute"),
+        ("2x9x9,64,3,wgrad", f"{GRADIENT} halo=1 width=128", "one row of taps"),
+        ("2x9x9,64,3,fp32,wgrad", GRADIENT, "TF32"),
+        ("40000x256x256,8,1", FORWARD, "2\\^31"),
+    ],
+)
+def test_refusals_say_why(text, choice, reason):
+    with pytest.raises(native.core.Refusal, match=reason):
+        plan(text, choice)
+
+
+@pytest.mark.parametrize("text", ["2x33x35,24/40,3", "2x33x35,3/40,5,s2,wgrad", "2x9x9,16,3,dw"])
+def test_any_arguments_are_planned_or_refused(text):
+    """They may come from a file."""
+    generator, planned = torch.Generator().manual_seed(0), 0
+    for _, (variant, arguments) in asked(query_of_call, text).ranking:
+        for name, _ in arguments:
+            value = int(2 ** (torch.rand((), generator=generator) * 11)) - 1
+            with contextlib.suppress(native.core.Refusal):
+                plan(text, str(Choice.of(variant, dict(arguments) | {name: value})))
+                planned += 1
+    assert planned

@@ -1,0 +1,128 @@
+"""Launches the conv, batch_norm and max_pool kernels: a program to run under compute-sanitizer.
+
+    python -m tests.gpu.launch_conv [PART PARTS]
+
+With PART, it runs every PARTS-th call from that one on. Inputs are made and results are checked on
+the CPU, since the sanitizer makes PyTorch's kernels very slow. Each tensor is an allocation of its
+own, with no padding, so an overrun shows.
+"""
+
+import collections
+import functools
+import itertools
+import json
+import os
+import sys
+
+os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+
+import torch
+
+import cudakern as ck
+from cudakern.bench.report import provenance
+from tests.conv_oracle import tf32
+from tests.gpu.conv_table import PATHS, SETTINGS
+
+# Roughly the most that rounding may cost, as a share of the result's norm.
+TOLERANCE = 0.02
+
+
+def on_gpu(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda").copy_(
+        tensor
+    )
+
+
+def assert_near(found, expected, note):
+    error = (found.cpu().double() - expected.double()).norm()
+    assert error <= TOLERANCE * expected.double().norm(), note
+
+
+def launch_conv(path, choices):
+    inputs = path.inputs("cpu")
+    function, *arguments = path.call(inputs.map(on_gpu))
+    expected = function(*path.call(inputs)[1:])
+    for choice in choices:
+        with ck.force(str(choice)):
+            assert_near(function(*arguments), expected, f"{choice} {path}")
+    return [choice.variant for choice in choices]
+
+
+def runs_here(choice):
+    return "sm90" not in choice.variant or torch.cuda.get_device_capability() == (9, 0)
+
+
+def conv_calls():
+    """On each path, the choices that bring a variant together with an argument that is new to it.
+
+    A path that brings none still gets one, in turn.
+    """
+    seen = set()
+    for number, (setting, (name, path)) in enumerate(itertools.product(SETTINGS, PATHS.items())):
+        is_few = name.startswith("many") or setting != "bf16"
+        path = path.at(SETTINGS[setting])
+        offered = [each for each in path.choices(path.inputs("meta")) if runs_here(each)]
+        chosen = []
+        for choice in offered:
+            flags = {(key, min(value, 2) if key == "split" else value) for key, value in choice[1]}
+            kinds = {(choice.variant, each) for each in flags if each[0] not in ("lanes", "segments")}
+            if not (kinds | {choice.variant}) <= seen:
+                chosen.append(choice)
+                seen |= kinds | {choice.variant}
+        tuned = [each for each in offered if each.arguments]
+        if not chosen and tuned and not (is_few and number % 7):
+            chosen = [tuned[number % len(tuned)]]
+        if chosen:
+            yield functools.partial(launch_conv, path, chosen)
+
+
+def differentiated(function, *shapes, dtype, layout):
+    """Runs a function and its gradients on both devices."""
+    tensors = [torch.randn(shape).to(dtype) for shape in shapes]
+    tensors = [each.to(memory_format=layout) if each.dim() == 4 else each for each in tensors]
+    outcomes, grad = [], None
+    for move in (torch.clone, on_gpu):
+        leaves = [move(each).requires_grad_() for each in tensors]
+        result = function(*leaves)
+        grad = torch.randn_like(result) if grad is None else grad
+        outcomes.append([result.detach(), *torch.autograd.grad(result, leaves, move(grad))])
+    for expected, found in zip(*outcomes, strict=True):
+        assert_near(found, expected, f"{function} {shapes} {dtype} {layout}")
+
+
+def launch_streaming(shape, dtype, layout):
+    def norm(training, x, residual, weight, bias):
+        running = [on_gpu(each) if x.is_cuda else each for each in torch.ones(2, shape[1]).to(dtype)]
+        keywords = {"activation": "silu", "residual": residual}
+        return ck.batch_norm(x, *running, weight, bias, training, **keywords)
+
+    run = functools.partial(differentiated, dtype=dtype, layout=layout)
+    for training in (False, True):
+        run(functools.partial(norm, training), shape, shape, shape[1:2], shape[1:2])
+    for window in [(3, 2, 1), (2,), (3, 1, 1, 2)]:
+        run(lambda x, window=window: ck.max_pool2d(x, *window, ceil_mode=True), shape)
+    return ["batch_norm_sweep", "max_pool_window"]
+
+
+def streaming_calls():
+    shapes = [(3, 24, 8, 9), (2, 12, 6, 6), (2, 5, 7, 5)]
+    layouts = [torch.channels_last, torch.contiguous_format]
+    dtypes = [torch.bfloat16, torch.float32]
+    for each in itertools.product(shapes, dtypes, layouts):
+        yield functools.partial(launch_streaming, *each)
+
+
+def main(part=0, parts=1):
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # the calls are small, and several of these programs may run at once
+    print(json.dumps(provenance()))
+    counts = collections.Counter()
+    with ck.tuning("off"), tf32(True):
+        for call in [*conv_calls(), *streaming_calls()][part::parts]:
+            counts.update(call())
+    for name, count in sorted(counts.items()):
+        print(f"{name}: {count} calls right")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
