@@ -11,53 +11,69 @@ namespace cudakern::conv {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& conv_direct_kernel();
 [[gnu::weak]] const Kernel& conv_tile_kernel();
-[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_256x192_coop_kernel();
-[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x256_coop_kernel();
-[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x192_coop_kernel();
-[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x192_pingpong_kernel();
-[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x160_pingpong_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x128_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x160_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x192_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x256_coop_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_64x256_pingpong_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_64x128_pingpong_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_64x64_pingpong_kernel();
-[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_256x192_coop_kernel();
-[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_128x256_coop_kernel();
-[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_128x192_coop_kernel();
 [[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_128x128_coop_kernel();
-[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_256x64_coop_kernel();
-[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_64x256_solo_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_128x192_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_128x256_coop_kernel();
 [[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_64x192_solo_kernel();
 [[gnu::weak]] const Kernel& conv_wgrad_sm90_bf16_64x64_solo_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_forward_r3s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r3s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_4x2_forward_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_f16_128x128_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_f16_128x160_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_f16_128x192_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_f16_128x256_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_f16_64x256_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_f16_64x128_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_f16_64x64_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_f16_128x128_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_f16_128x192_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_f16_128x256_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_f16_64x192_solo_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm90_f16_64x64_solo_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_128x128_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_128x192_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_64x128_pingpong_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_4x4_forward_r3s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r3s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_4x2_forward_r3s2_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x2_forward_r3s2_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r5s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x2_forward_r5s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_forward_r5s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r5s2_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r7s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_1x7_forward_r7s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_weight_grad_r3s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r3s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_4x2_weight_grad_r3s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_4x4_weight_grad_r3s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r3s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_4x2_weight_grad_r3s2_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x2_weight_grad_r3s2_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r5s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x2_weight_grad_r5s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_weight_grad_r5s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r5s2_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_weight_grad_r7s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_1x7_weight_grad_r7s1_kernel();
-[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_transposed_r3s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x2_transposed_r3s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x2_transposed_r5s2_kernel();
-[[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_128x128_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_2x4_forward_r7s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_bf16_1x7_weight_grad_r7s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f16_4x4_forward_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f16_4x2_forward_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f16_2x7_forward_r5s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f16_2x4_forward_r5s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f16_4x4_weight_grad_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f16_4x2_weight_grad_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f16_2x7_weight_grad_r5s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f16_2x4_weight_grad_r5s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f16_2x2_transposed_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f16_2x2_transposed_r5s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f16_2x4_forward_r7s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f16_1x7_weight_grad_r7s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f32_2x4_forward_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f32_2x2_forward_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f32_1x7_forward_r5s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f32_1x4_forward_r5s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f32_2x4_weight_grad_r3s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f32_2x2_weight_grad_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f32_1x7_weight_grad_r5s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f32_1x4_weight_grad_r5s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f32_2x2_transposed_r3s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f32_2x2_transposed_r5s2_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f32_1x4_forward_r7s1_kernel();
+[[gnu::weak]] const Kernel& conv_depthwise_f32_1x7_weight_grad_r7s1_kernel();
 }  // namespace cudakern::conv
 
 namespace cudakern::matmul {
@@ -153,100 +169,132 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {1, 1}, "direct", 1, 0, conv::conv_direct_kernel},
       {"conv_tile", "conv", "portable", {"bfloat16", "float16", "float32", "float64"},
        {64, 64}, "tile", 1, 16384, conv::conv_tile_kernel},
-      {"conv_wgmma_sm90_bf16_256x192_coop", "conv", "sm90", {"bfloat16"},
-       {256, 192}, "coop", 1, 232448, conv::conv_wgmma_sm90_bf16_256x192_coop_kernel},
-      {"conv_wgmma_sm90_bf16_128x256_coop", "conv", "sm90", {"bfloat16"},
-       {128, 256}, "coop", 1, 232448, conv::conv_wgmma_sm90_bf16_128x256_coop_kernel},
-      {"conv_wgmma_sm90_bf16_128x192_coop", "conv", "sm90", {"bfloat16"},
-       {128, 192}, "coop", 1, 232448, conv::conv_wgmma_sm90_bf16_128x192_coop_kernel},
-      {"conv_wgmma_sm90_bf16_128x192_pingpong", "conv", "sm90", {"bfloat16"},
-       {128, 192}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_128x192_pingpong_kernel},
-      {"conv_wgmma_sm90_bf16_128x160_pingpong", "conv", "sm90", {"bfloat16"},
-       {128, 160}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_128x160_pingpong_kernel},
       {"conv_wgmma_sm90_bf16_128x128_pingpong", "conv", "sm90", {"bfloat16"},
        {128, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_128x128_pingpong_kernel},
+      {"conv_wgmma_sm90_bf16_128x160_pingpong", "conv", "sm90", {"bfloat16"},
+       {128, 160}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_128x160_pingpong_kernel},
+      {"conv_wgmma_sm90_bf16_128x192_coop", "conv", "sm90", {"bfloat16"},
+       {128, 192}, "coop", 1, 232448, conv::conv_wgmma_sm90_bf16_128x192_coop_kernel},
+      {"conv_wgmma_sm90_bf16_128x256_coop", "conv", "sm90", {"bfloat16"},
+       {128, 256}, "coop", 1, 232448, conv::conv_wgmma_sm90_bf16_128x256_coop_kernel},
       {"conv_wgmma_sm90_bf16_64x256_pingpong", "conv", "sm90", {"bfloat16"},
        {64, 256}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_64x256_pingpong_kernel},
       {"conv_wgmma_sm90_bf16_64x128_pingpong", "conv", "sm90", {"bfloat16"},
        {64, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_64x128_pingpong_kernel},
       {"conv_wgmma_sm90_bf16_64x64_pingpong", "conv", "sm90", {"bfloat16"},
        {64, 64}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_64x64_pingpong_kernel},
-      {"conv_wgrad_sm90_bf16_256x192_coop", "conv", "sm90", {"bfloat16", "float32"},
-       {256, 192}, "coop", 1, 232448, conv::conv_wgrad_sm90_bf16_256x192_coop_kernel},
-      {"conv_wgrad_sm90_bf16_128x256_coop", "conv", "sm90", {"bfloat16", "float32"},
-       {128, 256}, "coop", 1, 232448, conv::conv_wgrad_sm90_bf16_128x256_coop_kernel},
-      {"conv_wgrad_sm90_bf16_128x192_coop", "conv", "sm90", {"bfloat16", "float32"},
-       {128, 192}, "coop", 1, 232448, conv::conv_wgrad_sm90_bf16_128x192_coop_kernel},
       {"conv_wgrad_sm90_bf16_128x128_coop", "conv", "sm90", {"bfloat16", "float32"},
        {128, 128}, "coop", 1, 232448, conv::conv_wgrad_sm90_bf16_128x128_coop_kernel},
-      {"conv_wgrad_sm90_bf16_256x64_coop", "conv", "sm90", {"bfloat16", "float32"},
-       {256, 64}, "coop", 1, 232448, conv::conv_wgrad_sm90_bf16_256x64_coop_kernel},
-      {"conv_wgrad_sm90_bf16_64x256_solo", "conv", "sm90", {"bfloat16", "float32"},
-       {64, 256}, "solo", 1, 232448, conv::conv_wgrad_sm90_bf16_64x256_solo_kernel},
+      {"conv_wgrad_sm90_bf16_128x192_coop", "conv", "sm90", {"bfloat16", "float32"},
+       {128, 192}, "coop", 1, 232448, conv::conv_wgrad_sm90_bf16_128x192_coop_kernel},
+      {"conv_wgrad_sm90_bf16_128x256_coop", "conv", "sm90", {"bfloat16", "float32"},
+       {128, 256}, "coop", 1, 232448, conv::conv_wgrad_sm90_bf16_128x256_coop_kernel},
       {"conv_wgrad_sm90_bf16_64x192_solo", "conv", "sm90", {"bfloat16", "float32"},
        {64, 192}, "solo", 1, 232448, conv::conv_wgrad_sm90_bf16_64x192_solo_kernel},
       {"conv_wgrad_sm90_bf16_64x64_solo", "conv", "sm90", {"bfloat16", "float32"},
        {64, 64}, "solo", 1, 232448, conv::conv_wgrad_sm90_bf16_64x64_solo_kernel},
-      {"conv_depthwise_bf16_2x7_forward_r3s1", "conv", "portable", {"bfloat16"},
-       {2, 7}, "forward", 1, 2304, conv::conv_depthwise_bf16_2x7_forward_r3s1_kernel},
-      {"conv_depthwise_bf16_2x4_forward_r3s1", "conv", "portable", {"bfloat16"},
-       {2, 4}, "forward", 1, 2304, conv::conv_depthwise_bf16_2x4_forward_r3s1_kernel},
-      {"conv_depthwise_bf16_4x2_forward_r3s1", "conv", "portable", {"bfloat16"},
-       {4, 2}, "forward", 1, 4608, conv::conv_depthwise_bf16_4x2_forward_r3s1_kernel},
+      {"conv_wgmma_sm90_f16_128x128_pingpong", "conv", "sm90", {"float16"},
+       {128, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_f16_128x128_pingpong_kernel},
+      {"conv_wgmma_sm90_f16_128x160_pingpong", "conv", "sm90", {"float16"},
+       {128, 160}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_f16_128x160_pingpong_kernel},
+      {"conv_wgmma_sm90_f16_128x192_coop", "conv", "sm90", {"float16"},
+       {128, 192}, "coop", 1, 232448, conv::conv_wgmma_sm90_f16_128x192_coop_kernel},
+      {"conv_wgmma_sm90_f16_128x256_coop", "conv", "sm90", {"float16"},
+       {128, 256}, "coop", 1, 232448, conv::conv_wgmma_sm90_f16_128x256_coop_kernel},
+      {"conv_wgmma_sm90_f16_64x256_pingpong", "conv", "sm90", {"float16"},
+       {64, 256}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_f16_64x256_pingpong_kernel},
+      {"conv_wgmma_sm90_f16_64x128_pingpong", "conv", "sm90", {"float16"},
+       {64, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_f16_64x128_pingpong_kernel},
+      {"conv_wgmma_sm90_f16_64x64_pingpong", "conv", "sm90", {"float16"},
+       {64, 64}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_f16_64x64_pingpong_kernel},
+      {"conv_wgrad_sm90_f16_128x128_coop", "conv", "sm90", {"float16"},
+       {128, 128}, "coop", 1, 232448, conv::conv_wgrad_sm90_f16_128x128_coop_kernel},
+      {"conv_wgrad_sm90_f16_128x192_coop", "conv", "sm90", {"float16"},
+       {128, 192}, "coop", 1, 232448, conv::conv_wgrad_sm90_f16_128x192_coop_kernel},
+      {"conv_wgrad_sm90_f16_128x256_coop", "conv", "sm90", {"float16"},
+       {128, 256}, "coop", 1, 232448, conv::conv_wgrad_sm90_f16_128x256_coop_kernel},
+      {"conv_wgrad_sm90_f16_64x192_solo", "conv", "sm90", {"float16"},
+       {64, 192}, "solo", 1, 232448, conv::conv_wgrad_sm90_f16_64x192_solo_kernel},
+      {"conv_wgrad_sm90_f16_64x64_solo", "conv", "sm90", {"float16"},
+       {64, 64}, "solo", 1, 232448, conv::conv_wgrad_sm90_f16_64x64_solo_kernel},
+      {"conv_wgmma_sm90_tf32_128x128_pingpong", "conv", "sm90", {"float32"},
+       {128, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_tf32_128x128_pingpong_kernel},
+      {"conv_wgmma_sm90_tf32_128x192_coop", "conv", "sm90", {"float32"},
+       {128, 192}, "coop", 1, 232448, conv::conv_wgmma_sm90_tf32_128x192_coop_kernel},
+      {"conv_wgmma_sm90_tf32_64x128_pingpong", "conv", "sm90", {"float32"},
+       {64, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_tf32_64x128_pingpong_kernel},
       {"conv_depthwise_bf16_4x4_forward_r3s1", "conv", "portable", {"bfloat16"},
        {4, 4}, "forward", 1, 4608, conv::conv_depthwise_bf16_4x4_forward_r3s1_kernel},
-      {"conv_depthwise_bf16_2x4_forward_r3s2", "conv", "portable", {"bfloat16"},
-       {2, 4}, "forward", 1, 2304, conv::conv_depthwise_bf16_2x4_forward_r3s2_kernel},
       {"conv_depthwise_bf16_4x2_forward_r3s2", "conv", "portable", {"bfloat16"},
        {4, 2}, "forward", 1, 4608, conv::conv_depthwise_bf16_4x2_forward_r3s2_kernel},
-      {"conv_depthwise_bf16_2x2_forward_r3s2", "conv", "portable", {"bfloat16"},
-       {2, 2}, "forward", 1, 2304, conv::conv_depthwise_bf16_2x2_forward_r3s2_kernel},
-      {"conv_depthwise_bf16_2x4_forward_r5s1", "conv", "portable", {"bfloat16"},
-       {2, 4}, "forward", 1, 6400, conv::conv_depthwise_bf16_2x4_forward_r5s1_kernel},
-      {"conv_depthwise_bf16_2x2_forward_r5s2", "conv", "portable", {"bfloat16"},
-       {2, 2}, "forward", 1, 6400, conv::conv_depthwise_bf16_2x2_forward_r5s2_kernel},
       {"conv_depthwise_bf16_2x7_forward_r5s1", "conv", "portable", {"bfloat16"},
        {2, 7}, "forward", 1, 6400, conv::conv_depthwise_bf16_2x7_forward_r5s1_kernel},
       {"conv_depthwise_bf16_2x4_forward_r5s2", "conv", "portable", {"bfloat16"},
        {2, 4}, "forward", 1, 6400, conv::conv_depthwise_bf16_2x4_forward_r5s2_kernel},
-      {"conv_depthwise_bf16_2x4_forward_r7s1", "conv", "portable", {"bfloat16"},
-       {2, 4}, "forward", 1, 12544, conv::conv_depthwise_bf16_2x4_forward_r7s1_kernel},
-      {"conv_depthwise_bf16_1x7_forward_r7s1", "conv", "portable", {"bfloat16"},
-       {1, 7}, "forward", 1, 6272, conv::conv_depthwise_bf16_1x7_forward_r7s1_kernel},
-      {"conv_depthwise_bf16_2x7_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
-       {2, 7}, "weight_grad", 1, 9216, conv::conv_depthwise_bf16_2x7_weight_grad_r3s1_kernel},
-      {"conv_depthwise_bf16_2x4_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
-       {2, 4}, "weight_grad", 1, 6144, conv::conv_depthwise_bf16_2x4_weight_grad_r3s1_kernel},
-      {"conv_depthwise_bf16_4x2_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
-       {4, 2}, "weight_grad", 1, 18432, conv::conv_depthwise_bf16_4x2_weight_grad_r3s1_kernel},
       {"conv_depthwise_bf16_4x4_weight_grad_r3s1", "conv", "portable", {"bfloat16"},
        {4, 4}, "weight_grad", 1, 18432, conv::conv_depthwise_bf16_4x4_weight_grad_r3s1_kernel},
-      {"conv_depthwise_bf16_2x4_weight_grad_r3s2", "conv", "portable", {"bfloat16"},
-       {2, 4}, "weight_grad", 1, 9216, conv::conv_depthwise_bf16_2x4_weight_grad_r3s2_kernel},
       {"conv_depthwise_bf16_4x2_weight_grad_r3s2", "conv", "portable", {"bfloat16"},
        {4, 2}, "weight_grad", 1, 18432, conv::conv_depthwise_bf16_4x2_weight_grad_r3s2_kernel},
-      {"conv_depthwise_bf16_2x2_weight_grad_r3s2", "conv", "portable", {"bfloat16"},
-       {2, 2}, "weight_grad", 1, 6144, conv::conv_depthwise_bf16_2x2_weight_grad_r3s2_kernel},
-      {"conv_depthwise_bf16_2x4_weight_grad_r5s1", "conv", "portable", {"bfloat16"},
-       {2, 4}, "weight_grad", 1, 15360, conv::conv_depthwise_bf16_2x4_weight_grad_r5s1_kernel},
-      {"conv_depthwise_bf16_2x2_weight_grad_r5s2", "conv", "portable", {"bfloat16"},
-       {2, 2}, "weight_grad", 1, 15360, conv::conv_depthwise_bf16_2x2_weight_grad_r5s2_kernel},
       {"conv_depthwise_bf16_2x7_weight_grad_r5s1", "conv", "portable", {"bfloat16"},
        {2, 7}, "weight_grad", 1, 10240, conv::conv_depthwise_bf16_2x7_weight_grad_r5s1_kernel},
       {"conv_depthwise_bf16_2x4_weight_grad_r5s2", "conv", "portable", {"bfloat16"},
        {2, 4}, "weight_grad", 1, 10240, conv::conv_depthwise_bf16_2x4_weight_grad_r5s2_kernel},
-      {"conv_depthwise_bf16_2x4_weight_grad_r7s1", "conv", "portable", {"bfloat16"},
-       {2, 4}, "weight_grad", 1, 14336, conv::conv_depthwise_bf16_2x4_weight_grad_r7s1_kernel},
-      {"conv_depthwise_bf16_1x7_weight_grad_r7s1", "conv", "portable", {"bfloat16"},
-       {1, 7}, "weight_grad", 1, 10752, conv::conv_depthwise_bf16_1x7_weight_grad_r7s1_kernel},
-      {"conv_depthwise_bf16_2x4_transposed_r3s2", "conv", "portable", {"bfloat16"},
-       {2, 4}, "transposed", 1, 2304, conv::conv_depthwise_bf16_2x4_transposed_r3s2_kernel},
       {"conv_depthwise_bf16_2x2_transposed_r3s2", "conv", "portable", {"bfloat16"},
        {2, 2}, "transposed", 1, 2304, conv::conv_depthwise_bf16_2x2_transposed_r3s2_kernel},
       {"conv_depthwise_bf16_2x2_transposed_r5s2", "conv", "portable", {"bfloat16"},
        {2, 2}, "transposed", 1, 6400, conv::conv_depthwise_bf16_2x2_transposed_r5s2_kernel},
-      {"conv_wgmma_sm90_tf32_128x128_pingpong", "conv", "sm90", {"float32"},
-       {128, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_tf32_128x128_pingpong_kernel},
+      {"conv_depthwise_bf16_2x4_forward_r7s1", "conv", "portable", {"bfloat16"},
+       {2, 4}, "forward", 1, 12544, conv::conv_depthwise_bf16_2x4_forward_r7s1_kernel},
+      {"conv_depthwise_bf16_1x7_weight_grad_r7s1", "conv", "portable", {"bfloat16"},
+       {1, 7}, "weight_grad", 1, 10752, conv::conv_depthwise_bf16_1x7_weight_grad_r7s1_kernel},
+      {"conv_depthwise_f16_4x4_forward_r3s1", "conv", "portable", {"float16"},
+       {4, 4}, "forward", 1, 4608, conv::conv_depthwise_f16_4x4_forward_r3s1_kernel},
+      {"conv_depthwise_f16_4x2_forward_r3s2", "conv", "portable", {"float16"},
+       {4, 2}, "forward", 1, 4608, conv::conv_depthwise_f16_4x2_forward_r3s2_kernel},
+      {"conv_depthwise_f16_2x7_forward_r5s1", "conv", "portable", {"float16"},
+       {2, 7}, "forward", 1, 6400, conv::conv_depthwise_f16_2x7_forward_r5s1_kernel},
+      {"conv_depthwise_f16_2x4_forward_r5s2", "conv", "portable", {"float16"},
+       {2, 4}, "forward", 1, 6400, conv::conv_depthwise_f16_2x4_forward_r5s2_kernel},
+      {"conv_depthwise_f16_4x4_weight_grad_r3s1", "conv", "portable", {"float16"},
+       {4, 4}, "weight_grad", 1, 18432, conv::conv_depthwise_f16_4x4_weight_grad_r3s1_kernel},
+      {"conv_depthwise_f16_4x2_weight_grad_r3s2", "conv", "portable", {"float16"},
+       {4, 2}, "weight_grad", 1, 18432, conv::conv_depthwise_f16_4x2_weight_grad_r3s2_kernel},
+      {"conv_depthwise_f16_2x7_weight_grad_r5s1", "conv", "portable", {"float16"},
+       {2, 7}, "weight_grad", 1, 10240, conv::conv_depthwise_f16_2x7_weight_grad_r5s1_kernel},
+      {"conv_depthwise_f16_2x4_weight_grad_r5s2", "conv", "portable", {"float16"},
+       {2, 4}, "weight_grad", 1, 10240, conv::conv_depthwise_f16_2x4_weight_grad_r5s2_kernel},
+      {"conv_depthwise_f16_2x2_transposed_r3s2", "conv", "portable", {"float16"},
+       {2, 2}, "transposed", 1, 2304, conv::conv_depthwise_f16_2x2_transposed_r3s2_kernel},
+      {"conv_depthwise_f16_2x2_transposed_r5s2", "conv", "portable", {"float16"},
+       {2, 2}, "transposed", 1, 6400, conv::conv_depthwise_f16_2x2_transposed_r5s2_kernel},
+      {"conv_depthwise_f16_2x4_forward_r7s1", "conv", "portable", {"float16"},
+       {2, 4}, "forward", 1, 12544, conv::conv_depthwise_f16_2x4_forward_r7s1_kernel},
+      {"conv_depthwise_f16_1x7_weight_grad_r7s1", "conv", "portable", {"float16"},
+       {1, 7}, "weight_grad", 1, 10752, conv::conv_depthwise_f16_1x7_weight_grad_r7s1_kernel},
+      {"conv_depthwise_f32_2x4_forward_r3s1", "conv", "portable", {"float32"},
+       {2, 4}, "forward", 1, 4608, conv::conv_depthwise_f32_2x4_forward_r3s1_kernel},
+      {"conv_depthwise_f32_2x2_forward_r3s2", "conv", "portable", {"float32"},
+       {2, 2}, "forward", 1, 4608, conv::conv_depthwise_f32_2x2_forward_r3s2_kernel},
+      {"conv_depthwise_f32_1x7_forward_r5s1", "conv", "portable", {"float32"},
+       {1, 7}, "forward", 1, 6400, conv::conv_depthwise_f32_1x7_forward_r5s1_kernel},
+      {"conv_depthwise_f32_1x4_forward_r5s2", "conv", "portable", {"float32"},
+       {1, 4}, "forward", 1, 6400, conv::conv_depthwise_f32_1x4_forward_r5s2_kernel},
+      {"conv_depthwise_f32_2x4_weight_grad_r3s1", "conv", "portable", {"float32"},
+       {2, 4}, "weight_grad", 1, 6144, conv::conv_depthwise_f32_2x4_weight_grad_r3s1_kernel},
+      {"conv_depthwise_f32_2x2_weight_grad_r3s2", "conv", "portable", {"float32"},
+       {2, 2}, "weight_grad", 1, 9216, conv::conv_depthwise_f32_2x2_weight_grad_r3s2_kernel},
+      {"conv_depthwise_f32_1x7_weight_grad_r5s1", "conv", "portable", {"float32"},
+       {1, 7}, "weight_grad", 1, 7680, conv::conv_depthwise_f32_1x7_weight_grad_r5s1_kernel},
+      {"conv_depthwise_f32_1x4_weight_grad_r5s2", "conv", "portable", {"float32"},
+       {1, 4}, "weight_grad", 1, 7680, conv::conv_depthwise_f32_1x4_weight_grad_r5s2_kernel},
+      {"conv_depthwise_f32_2x2_transposed_r3s2", "conv", "portable", {"float32"},
+       {2, 2}, "transposed", 1, 4608, conv::conv_depthwise_f32_2x2_transposed_r3s2_kernel},
+      {"conv_depthwise_f32_2x2_transposed_r5s2", "conv", "portable", {"float32"},
+       {2, 2}, "transposed", 1, 12800, conv::conv_depthwise_f32_2x2_transposed_r5s2_kernel},
+      {"conv_depthwise_f32_1x4_forward_r7s1", "conv", "portable", {"float32"},
+       {1, 4}, "forward", 1, 12544, conv::conv_depthwise_f32_1x4_forward_r7s1_kernel},
+      {"conv_depthwise_f32_1x7_weight_grad_r7s1", "conv", "portable", {"float32"},
+       {1, 7}, "weight_grad", 1, 7168, conv::conv_depthwise_f32_1x7_weight_grad_r7s1_kernel},
       {"matmul_naive", "matmul", "portable", {"bfloat16", "float16", "float32", "float64"},
        {8, 32, 1}, "naive", 1, 0, matmul::matmul_naive_kernel},
       {"matmul_tile", "matmul", "portable", {"bfloat16", "float16", "float32", "float64"},

@@ -32,7 +32,8 @@ ACTIVATIONS = {
     None: lambda x: x,
     "relu": F.relu,
     "relu6": F.relu6,
-    "hardswish": F.hardswish,
+    # On a GPU, PyTorch's own multiplies by a sixth in fp32.
+    "hardswish": lambda x: x * F.relu6(x + 3) / 6 if x.dtype == torch.float64 else F.hardswish(x),
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
@@ -210,7 +211,10 @@ def ours(case, inputs):
 
 def pytorchs(case, inputs):
     y = inputs.x if case is None else _convolution(case, *inputs[:3])
-    y = y if inputs.norm is None else F.batch_norm(y, *inputs.norm)
+    if (norm := inputs.norm) is not None:
+        if norm.weight is None and norm.bias is not None:  # or its gradient fails on a GPU
+            norm = norm._replace(weight=torch.ones_like(norm.bias))
+        y = F.batch_norm(y, *norm)
     return ACTIVATIONS[inputs.activation](y if inputs.residual is None else y + inputs.residual)
 
 

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from codegen.families.matmul import MOST_ACCUMULATORS, PLAIN_WIDTHS, SCHEDULES
+from codegen.families.matmul import PLAIN_WIDTHS, SCHEDULES
 from codegen.variant import SHARED_BYTES_LIMIT, Variant
 
+# The epilogue copies a chunk out of them, and the couriers need registers too.
+MOST_ACCUMULATORS = 160
 PASSES = ("forward", "transposed", "weight_grad")
 
 
@@ -83,6 +85,8 @@ class Wgrad(Wgmma):
         return (self.dtype, "f32") if self.dtype == "bf16" else (self.dtype,)
 
     def faults(self) -> Iterator[str]:
+        if self.tile[-1] % 64:
+            yield f"a box of 64 columns does not divide {self.tile[-1]}"
         if self.dtype == "f32":
             yield "TF32 cannot sum over pixels; the bf16 variants take fp32 as two terms"
         yield from super().faults()
@@ -106,7 +110,7 @@ class Depthwise(_Conv):
 
     @property
     def file_stem(self) -> str:
-        return f"conv_depthwise_r{self.taps}_{self.schedule}"
+        return f"conv_depthwise_r{self.taps}s{self.stride}"
 
     @property
     def dtypes(self) -> tuple[str, ...]:

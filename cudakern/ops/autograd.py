@@ -6,6 +6,8 @@ once for each, so derivatives nest in any order.
 
 from __future__ import annotations
 
+import itertools
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+
+_Leaf = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+# Asking about a leaf that `torch.autograd.grad` takes raises an error, which is slower than most
+# kernels. So once a backward pass has shown such a leaf, its later ops count every leaf as wanted.
+_tasks_that_take_leaves: deque[int] = deque(maxlen=8)
 
 
 class Cudakern(_SingleLevelFunction):
@@ -72,15 +79,18 @@ def is_nested() -> bool:
 
 def _wanted(ctx: Any) -> list[bool]:
     """The inputs that require a gradient, less those that this backward pass does not ask for."""
-    nodes = (node for node, _ in ctx.next_functions if node is not None)
-    return [required and _will_run(next(nodes)) for required in ctx.needs_input_grad]
-
-
-def _will_run(node: Any) -> bool:
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # as for a leaf that torch.autograd.grad asks for
-        return True
+    task = torch._C._current_graph_task_id()
+    takes_leaves = task in _tasks_that_take_leaves
+    nodes = iter([node for node, _ in ctx.next_functions if node is not None])
+    wanted = list(ctx.needs_input_grad)
+    for index in itertools.compress(range(len(wanted)), wanted):
+        node = next(nodes)
+        if not (takes_leaves and type(node) is _Leaf):
+            try:
+                wanted[index] = torch._C._will_engine_execute_node(node)
+            except RuntimeError:
+                _tasks_that_take_leaves.append(task)
+    return wanted
 
 
 record: Callable[..., Any] = Cudakern.apply  # type: ignore[attr-defined]

@@ -155,6 +155,7 @@ class _Fixed(Operator):
     name = "batch_norm"
     schema = f"({_TENSORS}, float eps, str? activation) -> Tensor"
     family = FAMILY
+    has_many_tensors = True
 
     def output(self, *arguments: Any) -> Result:
         x, residual, *vectors = arguments[:6]
@@ -278,6 +279,7 @@ class _Backward(Gradient):
         "bool training, bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor)"
     )
     family = FAMILY
+    has_many_tensors = True
 
     def output(self, *arguments: Any) -> Result:
         grad, x, *rest, _, wanted = arguments

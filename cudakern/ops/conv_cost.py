@@ -63,7 +63,17 @@ class _Layer(NamedTuple):
         phases = math.prod(stride) if traits["pass"] == "transposed" else 1
         size = {"float64": 8, "float32": 4, "tf32": 4}.get(str(traits["dtype"]), 2)
         return cls(
-            pixels, width, channels_in, channels_out, groups, merged, taps, stride, dilation, phases, size
+            pixels,
+            width,
+            channels_in,
+            channels_out,
+            groups,
+            merged,
+            taps,
+            stride,
+            dilation,
+            phases,
+            size,
         )
 
     @property
@@ -113,7 +123,7 @@ def estimate(
     filled = layer.width / (ceil_div(layer.width, cells) * cells)
     busy_us = math.hypot(1.1 * memory_us, 1.2 * products_us / filled)
     # The planner's own grid is the likeliest.
-    doubt = 1 + 0.02 * (arguments["lanes"] > 0) + 0.03 * (arguments["ahead"] > 2)
+    doubt = 1 + 0.02 * (arguments["lanes"] > 0)
     return _PASS_US + busy_us * doubt + _staging_us(layer, 0, traits, device)
 
 

@@ -24,6 +24,12 @@ class Geometry(NamedTuple):
         cls, op: str, dims: int, weight: Any, stride: Any, padding: Any, dilation: Any, groups: Any
     ) -> Geometry:
         """From `F.conv2d`'s arguments."""
+        if (
+            type(stride) is type(padding) is type(dilation) is tuple
+            and len(stride) == len(padding) == len(dilation) == dims
+            and type(groups) is type(stride[0]) is type(padding[0]) is type(dilation[0]) is int
+        ):
+            return cls(stride, padding * 2, dilation, groups)  # a layer's; `check` sees the rest
         stride = checks.integers(op, "stride", stride, dims)
         dilation = checks.integers(op, "dilation", dilation, dims)
         if type(groups) is not int:
@@ -68,6 +74,8 @@ class Geometry(NamedTuple):
     def check(self, op: str, dims: int) -> None:
         if (len(self.stride), len(self.padding), len(self.dilation)) != (dims, 2 * dims, dims):
             raise ValueError(f"{op}: {self} does not have {dims} dimensions")
+        for name, values in zip(self._fields[:3], self, strict=False):
+            checks.integers(op, name, values, len(values))
         checks.at_least(op, "stride", self.stride, 1)
         checks.at_least(op, "dilation", self.dilation, 1)
         checks.at_least(op, "padding", self.padding[:dims], 0)

@@ -112,6 +112,7 @@ class Convolution(Operator):
         "str? activation, bool? channels_last) -> Tensor"
     )
     family = FAMILY
+    has_many_tensors = True
     switches = staticmethod(allows_tf32_conv)
 
     def __init__(self, dims: int, transposed: bool) -> None:
@@ -200,6 +201,7 @@ class _WeightGrad(Operator):
         "-> Tensor"
     )
     family = FAMILY
+    has_many_tensors = True
     switches = staticmethod(allows_tf32_conv)
 
     def output(self, grad: Tensor, x: Tensor, taps: Sequence[int], *options: Any) -> Result:

@@ -131,11 +131,13 @@ def enqueue(prepared: Prepared, addresses: list[int], out: Tensor | None = None)
         addresses[-1] = out.data_ptr()
     result: Any = out
     if by_products:
-        made: list[Tensor | None] = [out]
+        made: list[Any] = [out]
         for index, view in enumerate(by_products, -1 - len(by_products)):
-            each = view and torch.empty_strided(view[1], view[2], dtype=view[0], device=device)
-            addresses[index] = 0 if each is None else each.data_ptr()
-            made.append(each)
+            made.append(
+                view and torch.empty_strided(view[1], view[2], dtype=view[0], device=device)
+            )
+            if view:
+                addresses[index] = made[-1].data_ptr()
         result = tuple(made)
     if plan is None:
         return result

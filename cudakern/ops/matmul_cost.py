@@ -1,6 +1,6 @@
 """The matmul family's cost model: count what a candidate does, then price the counts.
 
-`price` uses arithmetic alone, so tools/fit_matmul_cost.py can run it on arrays to fit `FITTED`.
+`price` uses arithmetic alone, so tools/fit_cost.py can run it on arrays to fit `FITTED`.
 """
 
 from collections.abc import Mapping

@@ -50,7 +50,9 @@ def _bind(x: Any, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode
         checks.integers(_OP, "dilation", dilation, 2),
     )
     batch = x[None] if isinstance(x, Tensor) and x.dim() == 3 else x
-    return Bound(_pool, (batch, *window, bool(ceil_mode), autograd.is_needed(x)))
+    # A trace may be run with gradients later, and is checked without them.
+    keeps_positions = autograd.is_needed(x) or torch.jit.is_tracing()
+    return Bound(_pool, (batch, *window, bool(ceil_mode), keeps_positions))
 
 
 def _options(window: Window, **others: float) -> dict[str, float]:

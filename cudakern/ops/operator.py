@@ -19,11 +19,10 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from cudakern import native
-from cudakern.ops import checks
+from cudakern.ops import checks, repeat
 from cudakern.ops.autograd import is_needed, record
-from cudakern.ops.launch import View, launch
+from cudakern.ops.launch import View, enqueue, launch
 from cudakern.ops.layout import Result
-from cudakern.ops.repeat import repeat
 from cudakern.selection.registry import Family
 
 
@@ -63,6 +62,8 @@ class Operator(ABC):
     family: Family
     absent_tensors = 0
     """How many more inputs the family has, which this op never gives."""
+    has_many_tensors = False
+    """Whether it pays to compare them with an earlier call's natively: see `repeat`."""
 
     @abstractmethod
     def output(self, *arguments: Any) -> Result:
@@ -132,6 +133,21 @@ class Operator(ABC):
 
     def call(self, *arguments: Any) -> Any:
         """Take the shortest route that keeps PyTorch's behaviour."""
+        x = arguments[0]
+        if (
+            self.has_many_tensors
+            and not _is_watched()
+            and type(x) is Tensor
+            and x.is_cuda
+            and not x.is_nested
+            and forward_ad._current_level < 0
+        ):
+            if torch._C._is_any_autocast_enabled():
+                arguments = self.autocast(arguments)
+            if found := repeat.find(self, arguments, _is_plain):
+                if torch.is_grad_enabled() and _any_requires_grad(*arguments):
+                    return record(*arguments, (self, lambda _: enqueue(*found), False))
+                return enqueue(*found)
         if not _is_plain(arguments[: self.tensor_count]):
             return self._dispatch(arguments)
         if torch._C._is_any_autocast_enabled():
@@ -142,19 +158,6 @@ class Operator(ABC):
         if may_be_dual or (torch.is_grad_enabled() and _any_requires_grad(*arguments)):
             return record(*arguments, (self, compute, may_be_dual))
         return compute(arguments)
-
-    def call_with_many_tensors(self, *arguments: Any) -> Any:
-        """`call`, in less host time. The op's `autocast` must leave its tensors as they are."""
-        x = arguments[0]
-        if _is_watched() or type(x) is not Tensor or not x.is_cuda or x.is_nested:
-            return self.call(*arguments)
-        if forward_ad._current_level >= 0 or (
-            torch.is_grad_enabled() and _any_requires_grad(*arguments)
-        ):
-            return self.call(*arguments)
-        cast = self.autocast(arguments) if torch._C._is_any_autocast_enabled() else arguments
-        result = repeat(self, cast, _is_plain)
-        return self.call(*arguments) if result is None else result
 
     def call_into(self, out: Tensor, *arguments: Any) -> Tensor:
         """The `out=` form. As in PyTorch, it has no derivative and ignores autocast."""
@@ -195,11 +198,18 @@ class Operator(ABC):
 
     def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """Cast as autocast does for PyTorch's matrix products."""
-        backend = arguments[0].device.type
+        backend = "cuda" if arguments[0].is_cuda else arguments[0].device.type
         if backend == "meta" or not torch.is_autocast_enabled(backend):
             return tuple(arguments)
         dtype = torch.get_autocast_dtype(backend)
-        return tuple(each.to(dtype) if is_castable(each) else each for each in arguments)
+        return tuple(
+            [
+                each.to(dtype)
+                if each is not None and is_castable(each) and each.dtype != dtype
+                else each
+                for each in arguments
+            ]
+        )
 
     def _with_defaults(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """The dispatcher drops trailing arguments that have their defaults, and makes lists."""
@@ -291,5 +301,7 @@ def _is_plain(tensors: Sequence[Any]) -> bool:
 
 
 def is_castable(argument: object) -> bool:
-    is_float = isinstance(argument, Tensor) and argument.is_floating_point()
-    return is_float and getattr(argument, "dtype", None) != torch.float64
+    if not isinstance(argument, Tensor):
+        return False
+    dtype = argument.dtype
+    return dtype.is_floating_point and dtype != torch.float64

@@ -1,4 +1,4 @@
-"""A shorter route for a call like the last of its shape, where an op has many tensors.
+"""A shorter route for a call like an earlier one, where an op has many tensors.
 
 Reading a tensor's type, shape and strides from Python takes a microsecond or two. PyTorch's guards,
 on which `torch.compile` relies, compare all of that in one native call.
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cudakern.ops.launch import ALIGNMENT, Prepared, enqueue, prepare
+from cudakern.ops.launch import ALIGNMENT, Prepared, prepare
 from cudakern.selection import settings
 from cudakern.selection.selector import prepared_calls
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from cudakern.ops.operator import Operator
 
 _Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_MOST_ALIKE = 8  # calls that differ only in the tensors after the first, as a model's layers do
 
 
 class _Known(NamedTuple):
@@ -32,20 +33,22 @@ class _Known(NamedTuple):
     """Gives the plan's addresses, from a 0 and those of the tensors that are present."""
 
 
-def repeat(
+def find(
     operator: Operator, arguments: Sequence[Any], are_plain: Callable[[Sequence[Any]], bool]
-) -> Any:
-    """Launch a call whose first argument is a CUDA tensor; None if another is not plain."""
+) -> tuple[Prepared, list[int]] | None:
+    """`prepare`, for a call whose first argument is a CUDA tensor; None if another is not plain."""
     given = arguments[: operator.tensor_count]
     tensors = [each for each in given if each is not None]
     key = (
         *(operator, settings.current(), torch._C._get_deterministic_algorithms()),
         *(operator.switches(), given[0].shape, *map(type, given), *arguments[len(given) :]),
     )
-    if (known := prepared_calls.get(key)) and known.guards.check(*tensors):
-        found = [0, *map(Tensor.data_ptr, tensors)]
-        if math.gcd(ALIGNMENT, *found) == ALIGNMENT:
-            return enqueue(known.prepared, list(known.arrange(found)))
+    alike: tuple[_Known, ...] = prepared_calls.get(key, ())
+    for guards, prepared, arrange in alike:
+        if guards.check(*tensors):
+            found = [0, *map(Tensor.data_ptr, tensors)]
+            if math.gcd(ALIGNMENT, *found) == ALIGNMENT:
+                return prepared, list(arrange(found))
 
     if not are_plain(given):
         return None
@@ -55,5 +58,7 @@ def repeat(
         numbers = itertools.count(1)
         places = [0 if each is None else next(numbers) for each in given]
         places += [0] * (operator.address_count - len(given))
-        prepared_calls.put(key, _Known(guards, prepared, itemgetter(*places)))
-    return enqueue(prepared, addresses)
+        known = _Known(guards, prepared, itemgetter(*places))
+        # Preparing may have measured, which voids what was known.
+        prepared_calls.put(key, (known, *prepared_calls.get(key, ())[: _MOST_ALIKE - 1]))
+    return prepared, addresses

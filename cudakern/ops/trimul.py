@@ -97,7 +97,7 @@ def update(
         *weights,
         *_options(x, direction, eps, precision, gate, residual, inplace),
     )
-    call = _trimul.call_in_place if inplace else _trimul.call_with_many_tensors
+    call = _trimul.call_in_place if inplace else _trimul.call
     result: Tensor = call(*arguments)
     return result
 
@@ -155,6 +155,7 @@ class _Trimul(Operator):
         "str direction, float eps, str? precision, str gate, bool residual, bool frugal) -> Tensor"
     )
     family = FAMILY
+    has_many_tensors = True
     switches = staticmethod(allows_tf32)
 
     def bind(self, named: dict[str, Any]) -> Bound:

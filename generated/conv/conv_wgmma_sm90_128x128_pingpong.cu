@@ -10,4 +10,11 @@ const Kernel& conv_wgmma_sm90_bf16_128x128_pingpong_kernel() {
   return wgmma_kernel<conv_wgmma_sm90_bf16_128x128_pingpong, /*shared bytes=*/232448>();
 }
 
+struct conv_wgmma_sm90_f16_128x128_pingpong
+    : Forward<Tile<f16, /*channels=*/128, /*columns=*/128, sm90::Schedule::pingpong>> {};
+
+const Kernel& conv_wgmma_sm90_f16_128x128_pingpong_kernel() {
+  return wgmma_kernel<conv_wgmma_sm90_f16_128x128_pingpong, /*shared bytes=*/232448>();
+}
+
 }  // namespace cudakern::conv

@@ -10,4 +10,11 @@ const Kernel& conv_wgrad_sm90_bf16_128x256_coop_kernel() {
   return wgmma_kernel<conv_wgrad_sm90_bf16_128x256_coop, /*shared bytes=*/232448>();
 }
 
+struct conv_wgrad_sm90_f16_128x256_coop
+    : Gradient<Tile<f16, /*channels=*/128, /*columns=*/256, sm90::Schedule::coop>> {};
+
+const Kernel& conv_wgrad_sm90_f16_128x256_coop_kernel() {
+  return wgmma_kernel<conv_wgrad_sm90_f16_128x256_coop, /*shared bytes=*/232448>();
+}
+
 }  // namespace cudakern::conv

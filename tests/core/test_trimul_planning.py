@@ -95,7 +95,10 @@ def test_a_variant_that_holds_rows_says_why_it_refuses(variant):
 @every_held
 def test_a_bad_argument_is_refused(variant):
     query = query_of(c=variant.tile[1], h=variant.tile[2], dtype=variant.dtypes[0])
-    for arguments, reason in [({"emit_parts": 99}, "from 0 to"), ({"split": 2}, "no argument split")]:
+    for arguments, reason in [
+        ({"emit_parts": 99}, "from 0 to"),
+        ({"split": 2}, "no argument split"),
+    ]:
         with pytest.raises(native.core.Refusal, match=reason):
             selector.planned(query, Settings(), False, Choice.of(variant.name, arguments), "")
 

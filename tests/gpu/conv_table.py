@@ -33,7 +33,14 @@ class Path(NamedTuple):
         """A function that `explain` follows, and its arguments."""
         case, (x, weight, bias, residual, norm, activation) = self.case, inputs
         if self.epilogue is None:
-            return conv_weight_grad, residual, x, weight.shape[2:], *case.geometry, case.channels_last
+            return (
+                conv_weight_grad,
+                residual,
+                x,
+                weight.shape[2:],
+                *case.geometry,
+                case.channels_last,
+            )
         return convolve, x, weight, bias, case.geometry, case.transposed, norm, residual, activation
 
     def choices(self, inputs):

@@ -28,9 +28,9 @@ TOLERANCE = 0.02
 
 
 def on_gpu(tensor):
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda").copy_(
-        tensor
-    )
+    return torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda"
+    ).copy_(tensor)
 
 
 def assert_near(found, expected, note):
@@ -65,7 +65,9 @@ def conv_calls():
         chosen = []
         for choice in offered:
             flags = {(key, min(value, 2) if key == "split" else value) for key, value in choice[1]}
-            kinds = {(choice.variant, each) for each in flags if each[0] not in ("lanes", "segments")}
+            kinds = {
+                (choice.variant, each) for each in flags if each[0] not in ("lanes", "segments")
+            }
             if not (kinds | {choice.variant}) <= seen:
                 chosen.append(choice)
                 seen |= kinds | {choice.variant}
@@ -92,7 +94,9 @@ def differentiated(function, *shapes, dtype, layout):
 
 def launch_streaming(shape, dtype, layout):
     def norm(training, x, residual, weight, bias):
-        running = [on_gpu(each) if x.is_cuda else each for each in torch.ones(2, shape[1]).to(dtype)]
+        running = [
+            on_gpu(each) if x.is_cuda else each for each in torch.ones(2, shape[1]).to(dtype)
+        ]
         keywords = {"activation": "silu", "residual": residual}
         return ck.batch_norm(x, *running, weight, bias, training, **keywords)
 

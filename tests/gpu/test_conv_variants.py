@@ -27,7 +27,9 @@ def failures(path):
             continue
         try:
             if path.epilogue is None:
-                assert_gradients({"weight": result}, path.case, Inputs(*inputs[:2]), inputs.residual)
+                assert_gradients(
+                    {"weight": result}, path.case, Inputs(*inputs[:2]), inputs.residual
+                )
             else:
                 assert_forward(result, path.case, inputs)
             if is_training:

@@ -4,6 +4,9 @@
 // A warp has 16 channels of each pass. A lane holds channels lane / 4 and lane / 4 + 8, and pixels
 // 2 * (lane % 4) + {0, 1} of every 8. stmatrix transposes them into the courier's buffers, and
 // ldmatrix the residual out of the same places. No barrier spans the warpgroup.
+//
+// The chunks share one copy of the code. With a copy each, fetching instructions took most of the
+// time.
 #pragma once
 
 #include "conv/affine.cuh"
@@ -20,8 +23,7 @@ class ChannelEpilogue {
   using Element = typename Tiling::Element;
   using Accumulator = typename Tiling::Accumulator;
   using Chunk = Chunks<Tiling>;
-  // A longer slice would need more registers than a large tile leaves.
-  static constexpr int kSlicePixels = 32, kValues = kSlicePixels / 2;
+  static constexpr int kValues = Chunk::kPixels / 2;  // of a lane, in a chunk
   using Rounded = Bundle<std::conditional_t<sizeof(Element) == 4, float, Element>, kValues>;
   static constexpr bool kIsWide = sizeof(Element) == 4;
   static_assert(Tiling::kPasses <= 2, "a lane fetches one of its warp's channels");
@@ -50,10 +52,10 @@ class ChannelEpilogue {
     return {};
   }
 
-  CUTLASS_DEVICE void store(const Work& work, Accumulator& sums, Fetched) {
+  CUTLASS_DEVICE void store(const Work& work, const Accumulator& sums, Fetched) {
     if (params_.partial_sums) return store_partial_sums(work, sums);
     uint32_t inside = params_.moments ? pixels_inside(work) : 0;
-    CUTLASS_PRAGMA_UNROLL
+    CUTLASS_PRAGMA_NO_UNROLL
     for (int pass = 0; pass < Tiling::kPasses; ++pass) {
       Line<float> lines[2];
       CUTLASS_PRAGMA_UNROLL
@@ -63,73 +65,101 @@ class ChannelEpilogue {
                        __shfl_sync(~0u, line_.offset, holder)};
       }
       Tally tally;
-      CUTLASS_PRAGMA_UNROLL
-      for (int slice = 0; slice < Tiling::kN / kSlicePixels; ++slice) {
-        int first = slice * kSlicePixels % Chunk::kPixels;
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int chunk = 0; chunk < Chunk::kPerPass; ++chunk) {
         float values[kValues];
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < kValues; ++i)
-          values[i] = lines[i / 2 % 2](sums(slice * kValues + i, pass, 0));
-        if (first == 0) buffers_.ready[warp_ / 4][position_.index].wait(position_.phase);
-        auto rounded = finish_slice(values, first);
-        if (first + kSlicePixels == Chunk::kPixels) hand_over();
-        if (params_.moments) tally.add(inside, slice, rounded);
+        take<0, Chunk::kPerTile>(sums, pass * Chunk::kPerPass + chunk, lines, values);
+        buffers_.ready[warp_ / 4][position_.index].wait(position_.phase);
+        Rounded rounded = finish_chunk(values);
+        hand_over();
+        if (params_.moments) tally.add(inside, chunk, rounded);
       }
-      if (params_.moments) tally.store(params_, work, first_row(work, pass) + lane() / 4);
+      if (!params_.moments) continue;
+      Moments<float> own = tally.total();
+      if (lane() % 4 / 2 == pass) moments_ = moments_ + own;
     }
-    // The next wgmma counts as a reader of the old sums, which would keep their registers taken.
-    cute::clear(sums);
+    if (!params_.moments) return;
+    if (!place_) place_ = place_of_moments(work);
+    if (!params_.keeps_channels) finish();
   }
 
-  CUTLASS_DEVICE void finish() const {}
+  /// Stores the statistics gathered so far.
+  CUTLASS_DEVICE void finish() {
+    if (place_) *place_ = moments_;
+    place_ = nullptr, moments_ = {};
+  }
 
  private:
   /// Sums over a tile's pixels for a lane's two channels, as distances from the first pixel.
   struct Tally {
-    float origins[2], sums[2] = {}, squares[2] = {};
+    float origins[2] = {}, sums[2] = {}, squares[2] = {};
     int count = 0;
+
+    CUTLASS_DEVICE void add(uint32_t all_inside, int chunk, const Rounded& values) {
+      if (chunk == 0) origins[0] = origin_near(values[0]), origins[1] = origin_near(values[2]);
+      CUTLASS_PRAGMA_UNROLL
+      for (int first = 0; first < kValues; first += 16) {
+        uint32_t inside = __shfl_sync(~0u, all_inside, (chunk * kValues + first) / 16);
+        count += __popc(inside);
+        inside >>= lane() % 4 * 2;
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < 16; ++i) {
+          if (inside >> (i / 4 * 8 + i % 2) & 1) {
+            float distance = values[first + i] - origins[i / 2 % 2];
+            sums[i / 2 % 2] += distance, squares[i / 2 % 2] += distance * distance;
+          }
+        }
+      }
+    }
 
     /// That pixel may be one that is dropped, and overflow alone.
     static CUTLASS_DEVICE float origin_near(float value) {
       return __shfl_sync(~0u, isfinite(value) ? value : 0, 0, 4);
     }
 
-    CUTLASS_DEVICE void add(uint32_t all_inside, int slice, const Rounded& values) {
-      if (slice == 0) {
-        origins[0] = origin_near(values[0]), origins[1] = origin_near(values[2]);
-      }
-      uint32_t inside = __shfl_sync(~0u, all_inside, slice);
-      count += __popc(inside);
-      inside >>= lane() % 4 * 2;
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kValues; ++i) {
-        if (inside >> (i / 4 * 8 + i % 2) & 1) {
-          float distance = values[i] - origins[i / 2 % 2];
-          sums[i / 2 % 2] += distance, squares[i / 2 % 2] += distance * distance;
-        }
-      }
-    }
-
-    CUTLASS_DEVICE void store(const Params& p, const Work& work, int row) {
-      // Of four lanes, the first two each finish a channel.
-      bool second = lane() % 2;
-      auto total = [&](const float (&both)[2]) {
-        float sum = both[0], other = both[1];
-        if (second) sum = both[1], other = both[0];
-        sum += __shfl_xor_sync(~0u, other, 1);
+    /// Over the four lanes that share these channels. Even lanes get the first, and odd ones the
+    /// second.
+    CUTLASS_DEVICE Moments<float> total() const {
+      bool is_odd = lane() % 2;
+      auto add_up = [&](const float (&both)[2]) {
+        float sum =
+            (is_odd ? both[1] : both[0]) + __shfl_xor_sync(~0u, is_odd ? both[0] : both[1], 1);
         return sum + __shfl_xor_sync(~0u, sum, 2);
       };
-      float sum = total(sums), square = total(squares), offset = count ? __fdividef(sum, count) : 0;
-      row += 8 * second;
-      if (lane() % 4 >= 2 || row >= p.group_channels || work.n >= p.columns) return;
-      int64_t part = p.first_part + int64_t{phase_of(work)} * p.columns + work.n;
-      float mean = count ? (second ? origins[1] : origins[0]) + offset : 0,
-            rest = square - sum * offset;
-      static_cast<Moments<float>*>(
-          p.moments)[part * p.channels + group_of(work) * p.group_channels + row] =
-          Moments<float>{float(count), mean, rest < 0 ? 0 : rest};
+      float sum = add_up(sums), square = add_up(squares);
+      return Moments<float>::around(is_odd ? origins[1] : origins[0], count, sum, square);
     }
   };
+
+  /// Scales and shifts one chunk. Registers have no run-time index, so this branches to its own.
+  template <int kFirst, int kEnd>
+  static CUTLASS_DEVICE void take(const Accumulator& sums, int chunk, const Line<float> (&lines)[2],
+                                  float (&values)[kValues]) {
+    if constexpr (kEnd - kFirst > 1) {
+      constexpr int kMiddle = (kFirst + kEnd) / 2;
+      chunk < kMiddle ? take<kFirst, kMiddle>(sums, chunk, lines, values)
+                      : take<kMiddle, kEnd>(sums, chunk, lines, values);
+    } else {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kValues; ++i) {
+        const Line<float>& line = lines[i / 2 % 2];
+        // Or the compiler would choose among the sums by moves, and multiply afterwards.
+        asm volatile("fma.rn.f32 %0, %1, %2, %3;"
+                     : "=f"(values[i])
+                     : "f"(sums(kFirst * kValues + i)), "f"(line.scale), "f"(line.offset));
+      }
+    }
+  }
+
+  /// Each of four lanes has one of their channels. Null if that, or the tile, lies past the edge.
+  CUTLASS_DEVICE Moments<float>* place_of_moments(const Work& work) const {
+    const Params& p = params_;
+    int pass = lane() % 4 / 2, row = first_row(work, pass) + lane() % 2 * 8 + lane() / 4;
+    if (pass >= Tiling::kPasses || row >= p.group_channels || work.n >= p.columns) return nullptr;
+    int64_t part = p.first_part + int64_t{phase_of(work)} * p.columns + work.n;
+    return static_cast<Moments<float>*>(p.moments) + part * p.channels +
+           group_of(work) * p.group_channels + row;
+  }
 
   /// Lane i gets a bit for each of the tile's pixels from 32 i on, set if it is in the output.
   CUTLASS_DEVICE uint32_t pixels_inside(const Work& work) const {
@@ -157,11 +187,10 @@ class ChannelEpilogue {
     ++position_;
   }
 
-  /// Adds the residual, activates, and leaves the result in the buffer, from pixel `first_pixel`
-  /// on.
-  CUTLASS_DEVICE Rounded finish_slice(float (&values)[kValues], int first_pixel) const {
-    char* buffer = buffers_.first(warp_ / 4, params_.buffers, Chunk::kBytes) +
-                   position_.index * Chunk::kBytes + first_pixel * kLineBytes;
+  /// Adds the residual, activates, and leaves the result in the buffer.
+  CUTLASS_DEVICE Rounded finish_chunk(float (&values)[kValues]) const {
+    char* buffer =
+        buffers_.first(warp_ / 4, params_.buffers, Chunk::kBytes) + position_.index * Chunk::kBytes;
     unsigned lane = conv::lane();
     if constexpr (kIsWide) {
       auto place = [&](int i) -> float& {
@@ -229,6 +258,8 @@ class ChannelEpilogue {
   sm90::Position<int> position_;
   int tile_ = -1;
   Line<float> line_;  // of this lane's channel in tile_
+  Moments<float> moments_{};
+  Moments<float>* place_ = nullptr;
 };
 
 }  // namespace cudakern::conv

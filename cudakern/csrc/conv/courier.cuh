@@ -196,8 +196,7 @@ class Courier {
   /// since a branch around each would make it wait for the one before.
   class Lines {
     static constexpr int kTurns = Chunk::kBytes / (4 * kLineBytes), kTurnsABox = Chunk::kPixels / 4;
-    static constexpr int kInFlight =
-        Tiling::kPasses * Tiling::kN <= 256 ? 8 : 2;  // as the registers allow
+    static constexpr int kInFlight = 8;  // as the registers allow
 
    public:
     CUTLASS_DEVICE Lines(const Courier& courier, const Cursor& cursor, int index, const char* image)

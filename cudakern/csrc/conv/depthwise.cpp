@@ -102,7 +102,7 @@ std::vector<Arguments> DepthwiseKernel::offers(const Convolution& c, const Devic
     auto [lanes, segments] = found.empty() ? Cut{} : cut;
     found.push_back({{"lanes", lanes}, {"segments", segments}});
   }
-  return crossed(found, "ahead", {2, 5});
+  return found;
 }
 
 Product DepthwiseKernel::product(const Convolution& c, const Device& device,
@@ -111,7 +111,6 @@ Product DepthwiseKernel::product(const Convolution& c, const Device& device,
   Cut cut{arguments.take("lanes", 0, kMostLanes), arguments.take("segments", 0, kMostSegments)};
   if (!cut.lanes || !cut.segments) cut = ranked_cuts(shape_, c, device).begin()->second;
   fixed.lanes = cut.lanes;
-  fixed.ahead = arguments.take("ahead", 0, 16);
   Grid grid(shape_, c, device, fixed.lanes, cut.segments);
   if (grid.strips >> 30) throw Refusal("needs fewer than 2^30 strips");
   Input input(c.in, Input::Need::whole_vectors, Terms::whole, workspace);

@@ -154,7 +154,7 @@ __device__ __forceinline__ void correlate_strips(const DepthwiseParams& p) {
 #pragma unroll
         for (int i = 0; i < S::kCells * kChannels; ++i)
           grads[S::kHalo][i] = next[i / kChannels][i % kChannels];
-        rows.template prefetch<S::kCells>(p.ahead);
+        rows.template prefetch<S::kCells>(kStepsAhead);
         rows.take(next);
       };
 #pragma unroll 1

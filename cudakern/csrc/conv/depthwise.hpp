@@ -3,8 +3,8 @@
 //
 // Their run-time arguments:
 //   segments  the pieces into which a strip's rows are cut. More fill the GPU, but repeat a halo
-//   lanes     the threads of a block that lie along the channels. With either 0, the planner picks
-//   both ahead     how many steps early a thread asks L2 for its pixels
+//   lanes     the threads of a block that lie along the channels
+// With either at 0, the planner picks both.
 #pragma once
 
 #include "conv/kernel.hpp"
@@ -32,7 +32,7 @@ struct DepthwiseParams {
 
   int channels, lanes, block_strips;
   cutlass::FastDivmod channel_blocks, strips_across, segments;
-  int strips, segment_cells, cells_down, ahead;
+  int strips, segment_cells, cells_down;
 };
 
 class DepthwiseKernel : public ConvKernel {

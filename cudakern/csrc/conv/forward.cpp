@@ -207,7 +207,13 @@ Product ForwardKernel::product(const Convolution& c, const Device& device,
     sums_offset = workspace.reserve(choice.split * tiles.clusters({1, 1}) * shape_.m * shape_.n *
                                     sizeof(float));
   } else if (c.wants_moments) {
-    made.reserve_moments(phases * tiles.columns, c.out.channels, workspace);
+    int64_t rows = tiles.groups * ceil_div(tiles.group_rows, choice.cluster.m);
+    int64_t step = std::max(1, device.sm_count / choice.cluster.size()) * shape_.tiles_in_turn;
+    epilogue.keeps_channels = phases == 1 && step % rows == 0;
+    int64_t parts = epilogue.keeps_channels
+                        ? std::min(tiles.columns, step / rows * choice.cluster.n)
+                        : phases * tiles.columns;
+    made.reserve_moments(parts, c.out.channels, workspace);
   }
   std::vector<ForwardParams> launches;
   for (int first = 0; first < phases; first += kMostPhases) {

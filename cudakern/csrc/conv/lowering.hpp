@@ -27,7 +27,7 @@ namespace cudakern::conv {
 struct TileShape {
   DType dtype;
   int m, n;
-  int consumers;
+  int consumers, tiles_in_turn;  // the latter is 2 in ping-pong
   unsigned threads;
 };
 

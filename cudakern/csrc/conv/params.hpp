@@ -91,6 +91,9 @@ struct ChannelEpilogueParams {
   int channels, group_channels, pitch_bytes;
   int rows, columns;  // of tiles
   int first_part;     // of the moments
+  /// All of a consumer's tiles have the same channels, so it leaves one part, in the first one's
+  /// place.
+  bool keeps_channels;
   int buffers;
   /// The raster's pixels are the output's. Otherwise a position goes to position * scale + shift.
   bool is_flat;

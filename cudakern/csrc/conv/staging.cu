@@ -10,7 +10,7 @@ namespace cudakern::conv {
 namespace {
 
 constexpr int kThreads = 256, kTilePixels = 64, kTileVectors = 8;
-constexpr int kEach = kTilePixels * kTileVectors / kThreads;
+constexpr int kEach = kTilePixels * kTileVectors / kThreads, kFoldedEach = 3;
 
 /// Dense rows that a kernel fills.
 struct Destination {
@@ -183,28 +183,43 @@ struct FoldParams {
   Destination to;
 };
 
-/// A thread makes 16 bytes. With kUnrolls false, there is one tap a position.
-template <class Bits, bool kUnrolls>
-__global__ void __launch_bounds__(kThreads) fold_kernel(const FoldParams params) {
+/// 16 bytes of a fold with one tap a position: a row's pixels, with padding.
+template <class Bits>
+__device__ uint4 padded_vector(const FoldParams& params, Point line) {
+  const Image& image = params.image;
+  Vector<Bits> found{};
+  int channel;
+  params.pitch(line.at[0], channel, line.at[0] * found.kCount);
+  line.at[0] += params.fold.origin[0];
+  const Bits* from = static_cast<const Bits*>(params.from) + offset_of(image, line) +
+                     channel * image.channel_stride;
+  int64_t to_next_pixel = image.strides[0] - (params.fold.pitch - 1) * image.channel_stride;
+#pragma unroll
+  for (Bits& element : found.elements) {
+    if (channel < int(image.channels) && unsigned(line.at[0]) < unsigned(image.size[0]))
+      element = *from;
+    bool wraps = ++channel == params.fold.pitch;
+    from += wraps ? to_next_pixel : image.channel_stride;
+    if (wraps) channel = 0, ++line.at[0];
+  }
+  return found.whole;
+}
+
+/// 16 bytes of any fold.
+template <class Bits>
+__device__ uint4 unrolled_vector(const FoldParams& params, Point line) {
   const Image& image = params.image;
   const Fold& fold = params.fold;
-  wait_for_previous_kernel();
-  admit_next_kernel();
-  int vector = blockIdx.x * kThreads + threadIdx.x;
-  if (vector >= params.to.vectors) return;
-  Point line = params.lines.locate(vector);
   const Bits* item = static_cast<const Bits*>(params.from) + line.item * image.batch_stride;
   Vector<Bits> found{};
 #pragma unroll
   for (int i = 0; i < found.kCount; ++i) {
-    int position[kAxes] = {0, line.at[1], line.at[2]}, tap[kAxes] = {}, channel, rest;
-    params.pitch(position[0], channel, line.at[0] * found.kCount + i);
-    if constexpr (kUnrolls) {
-      params.channels(rest, channel, channel);
-      params.taps[0](rest, tap[0], rest);
-      params.taps[1](tap[2], tap[1], rest);
-    }
-    bool is_inside = channel < image.channels && tap[2] < fold.taps[2];
+    int position[kAxes] = {0, line.at[1], line.at[2]}, tap[kAxes], channel, rest;
+    params.pitch(position[0], rest, line.at[0] * found.kCount + i);
+    params.channels(rest, channel, rest);
+    params.taps[0](rest, tap[0], rest);
+    params.taps[1](tap[2], tap[1], rest);
+    bool is_inside = tap[2] < fold.taps[2];
     int64_t offset = channel * image.channel_stride;
 #pragma unroll
     for (int axis = 0; axis < kAxes; ++axis) {
@@ -215,7 +230,24 @@ __global__ void __launch_bounds__(kThreads) fold_kernel(const FoldParams params)
     }
     if (is_inside) found.elements[i] = item[offset];
   }
-  params.to.store(vector, found.whole);
+  return found.whole;
+}
+
+template <class Bits, bool kUnrolls>
+__global__ void __launch_bounds__(kThreads) fold_kernel(const __grid_constant__ FoldParams params) {
+  wait_for_previous_kernel();
+  admit_next_kernel();
+  int first = blockIdx.x * kFoldedEach * kThreads + threadIdx.x, last = params.to.vectors - 1;
+  uint4 found[kFoldedEach];
+#pragma unroll
+  for (int i = 0; i < kFoldedEach; ++i) {
+    Point line = params.lines.locate(min(first + i * kThreads, last));
+    found[i] = kUnrolls ? unrolled_vector<Bits>(params, line) : padded_vector<Bits>(params, line);
+  }
+#pragma unroll
+  for (int i = 0; i < kFoldedEach; ++i) {
+    if (first + i * kThreads <= last) params.to.store(first + i * kThreads, found[i]);
+  }
 }
 
 int64_t vector_elements(const Image& image) { return 16 / image.element_bytes; }
@@ -275,8 +307,8 @@ const void* Input::enqueue(const void* image, const Call& call) const {
                       image,
                       to};
     bool unrolls = fold.taps[0] * fold.taps[1] * fold.taps[2] > 1;
-    entries[is_wide][unrolls].launch({unsigned(ceil_div(to.vectors, kThreads)), kThreads, 1, true},
-                                     &params, call);
+    entries[is_wide][unrolls].launch(
+        {unsigned(ceil_div(to.vectors, kFoldedEach * kThreads)), kThreads, 1, true}, &params, call);
   } else {
     static const Entry narrow(to_rows_kernel<uint16_t>), wide(to_rows_kernel<uint32_t>);
     ToRowsParams params{Tiles(image_, rows_.strides[0]), image, to};

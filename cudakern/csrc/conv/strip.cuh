@@ -9,6 +9,8 @@
 
 namespace cudakern::conv {
 
+constexpr int kStepsAhead = 2;  // of the loads, at which a thread asks L2 for its pixels
+
 template <class Element_, Pass kPass_, int kTaps_, int kStride_, int kChannels_, int kCells_,
           int kWarpsPerSm>
 struct Strips {
@@ -155,8 +157,7 @@ class Steps {
 
   __device__ Steps(const DepthwiseParams& p, int channel, int item, int along, int down, int cells)
       : rows_(p.in_side, p.in, channel, item, along * S::kIn, down * S::kIn,
-              (cells + S::kHalo) * S::kIn),
-        ahead_(p.ahead * S::kIn) {
+              (cells + S::kHalo) * S::kIn) {
     int skipped = min(max(-rows_.row(), 0) / S::kIn, S::kHalo);
     rows_.advance(skipped * S::kIn);
     first = skipped - S::kHalo;
@@ -194,14 +195,13 @@ class Steps {
   __device__ __forceinline__ void load() {
 #pragma unroll
     for (int row = 0; row < S::kIn; ++row) {
-      rows_.template prefetch<S::kCells * S::kIn>(ahead_);
+      rows_.template prefetch<S::kCells * S::kIn>(kStepsAhead * S::kIn);
       rows_.take(next_[row]);
     }
   }
 
   Rows<S, S::kInColumns> rows_;
   typename S::Pixel next_[S::kIn][S::kInColumns];
-  int ahead_;
 };
 
 }  // namespace cudakern::conv

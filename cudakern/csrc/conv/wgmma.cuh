@@ -25,7 +25,8 @@ const Kernel& wgmma_kernel() {
   static_assert(sizeof(typename sm90::Skeleton<Variant>::Shared) == kSharedBytes,
                 "codegen's count of shared memory no longer matches the kernel");
   static const typename Variant::Planner kernel(
-      {dtype_of<Element>(), Tiling::kM, Tiling::kN, Tiling::kConsumers, Tiling::kThreads},
+      {dtype_of<Element>(), Tiling::kM, Tiling::kN, Tiling::kConsumers,
+       Tiling::kConsumers / Tiling::kConsumersPerTile, Tiling::kThreads},
       sm90::persistent_kernel<Variant>, kSharedBytes);
   return kernel;
 }

@@ -179,7 +179,7 @@ def test_compiles_with_a_graph_break_inside_a_chain(device):
         lambda model, x: torch.export.export(model, (x,), strict=False).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
         lambda model, x: torch.fx.symbolic_trace(model),
-        lambda model, x: torch.jit.trace(model, x, check_trace=False),
+        torch.jit.trace,
     ],
     ids=["export", "strict_export", "fx", "jit"],
 )

@@ -1,16 +1,18 @@
-"""Fit the matmul cost model to the output of sweep_matmul.py, and print the new `FITTED`."""
+"""Fit a family's cost model to the output of sweep.py, and print the new `FITTED`."""
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from cudakern.bench import gemm
+from cudakern.bench.suites import suite_for
+from cudakern.ops import conv_cost, matmul_cost
 from cudakern.ops.explain import query_of_call
-from cudakern.ops.matmul_cost import FITTED, Counts, Prices, count, price
+from cudakern.ops.matmul_cost import Counts, Prices, price
 from cudakern.selection.choice import Choice
 from cudakern.selection.devices import DESCRIBED
 from cudakern.selection.query import Candidate
@@ -19,23 +21,27 @@ from cudakern.selection.registry import built_variants
 
 Array = NDArray[np.float64]
 
+MODELS = {"matmul": matmul_cost, "conv": conv_cost}
+
 
 class Sweep:
     """The timed tensor-core candidates that this build still offers, a row each."""
 
-    def __init__(self, path: Path, gpu: str) -> None:
+    def __init__(self, family: str, path: Path, gpu: str) -> None:
+        count = MODELS[family].count
         counts: list[Counts] = []
         times: list[float] = []
         self.choices: list[Choice] = []
         self.shapes: list[slice] = []
         for line in path.read_text().splitlines():
             record = json.loads(line)
-            case = gemm.case(record["case"])
-            query = query_of_call(case.ours, *case.make_inputs("meta"), gpu=gpu)
+            (case,) = suite_for([record["case"]]).cases
+            with case.switches("cuda"):
+                query = case.ask(partial(query_of_call, gpu=gpu), case.make_inputs("meta"))
             first = len(times)
             for _, choice in query.ranking:
-                if choice.arguments and str(choice) in record["us"]:
-                    variant, arguments = built_variants()[choice.variant], dict(choice.arguments)
+                variant, arguments = built_variants()[choice.variant], dict(choice.arguments)
+                if variant.architecture == "sm90" and str(choice) in record["us"]:
                     counts.append(count(variant, arguments, query.traits, query.device))
                     times.append(record["us"][str(choice)])
                     self.choices.append(choice)
@@ -75,19 +81,21 @@ class Sweep:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("family", choices=MODELS)
     parser.add_argument("sweep", type=Path)
     parser.add_argument("--gpu", required=True, choices=DESCRIBED, help="the card that was swept")
     options = parser.parse_args()
 
-    sweep = Sweep(options.sweep, options.gpu)
-    start = np.log(FITTED)
+    sweep = Sweep(options.family, options.sweep, options.gpu)
+    fitted = MODELS[options.family].FITTED
+    start = np.log(fitted)
     limits = np.array([(1, 16) if "sharpness" in name else (1e-4, 1e4) for name in Prices._fields])
     start = start.clip(*np.log(limits).T)
     fit = least_squares(
         sweep.residuals, start, bounds=np.log(limits).T, loss="soft_l1", f_scale=0.03
     )
     prices = Prices(*(float(f"{value:.3g}") for value in np.exp(fit.x)))
-    print(f"before, {sweep.report(FITTED)}\nafter, {sweep.report(prices)}\nFITTED = {prices!r}")
+    print(f"before, {sweep.report(fitted)}\nafter, {sweep.report(prices)}\nFITTED = {prices!r}")
 
 
 if __name__ == "__main__":
