@@ -6,6 +6,7 @@ once for each, so derivatives nest in any order.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +16,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+
+from cudakern.ops.launch import circumstances
+from cudakern.ops.plain import is_watched
+from cudakern.ops.replay import replay
 
 _Leaf = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 # Asking about a leaf that `torch.autograd.grad` takes raises an error, which is slower than most
@@ -46,9 +51,17 @@ class Cudakern(_SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed, found = _wanted(ctx), ()
-        if grads[0] is not None:
-            found = ctx.operator.backward(grads[0], needed, *ctx.saved_tensors, *ctx.values)
+        needed = _wanted(ctx)
+        found: tuple[Tensor | None, ...] = ()
+        if (grad := grads[0]) is not None:
+            operator, saved, values = ctx.operator, ctx.saved_tensors, ctx.values
+            run = functools.partial(operator.backward, grad, needed, *saved, *values)
+            if operator.replays_backward and grad.is_cuda and not is_nested() and not is_watched():
+                found = replay(
+                    (*circumstances(operator), grad.shape, *needed, *values), (grad, *saved), run
+                )
+            else:
+                found = run()
         return (*found, *[None] * (len(needed) - len(found)))
 
     @staticmethod

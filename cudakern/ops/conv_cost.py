@@ -142,8 +142,12 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
     gaps = halo * (layer.taps[-1] // 2) * layer.dilation[-1]
     pixels = layer.pixels * (layer.width + gaps) // layer.width
     shared_taps = layer.taps[-1] if halo else 1
-    # TMA moves a narrow line in more than its share of the time.
-    rows, image_rows = min(channels, tile_m), tile_n / shared_taps * (128 / width) ** 0.5
+    # TMA is slow on a narrow line, above all if it splits a sector.
+    is_split = inner * element_bytes % 32 and traits["in"] == "rows" and not arguments["fold"]
+    line = (128 / width) ** 0.3 * (1.7 if is_split or arguments["fold"] == 1 else 1)
+    is_packed = arguments.get("pack", 0)
+    rows = min(channels, tile_m) * (2 if is_split and not (is_packed or is_gradient) else 1)
+    image_rows = tile_n / shared_taps * line
     if is_gradient:
         columns, stage_steps, buffer_bytes = boxes * width // 2, 1.0, 0
         steps = ceil_div(pixels * layer.element_bytes // element_bytes, 64 * split) * 1.0
@@ -179,7 +183,7 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
         is_gradient or split > 1,
         partial_bytes * 1e-6,
         _memory_us(moved, device),
-        _staging_us(layer, arguments["fold"], traits, device),
+        _staging_us(layer, arguments["fold"], traits, device) + is_packed * _PASS_US,
     )
 
 

@@ -112,7 +112,7 @@ class Convolution(Operator):
         "str? activation, bool? channels_last) -> Tensor"
     )
     family = FAMILY
-    has_many_tensors = True
+    has_many_tensors = replays_backward = True
     switches = staticmethod(allows_tf32_conv)
 
     def __init__(self, dims: int, transposed: bool) -> None:

@@ -25,7 +25,7 @@ class _ConvBatchNorm(Operator):
         "-> (Tensor, Tensor, Tensor, Tensor)"
     )
     family = conv.FAMILY
-    has_many_tensors = True
+    has_many_tensors = replays_backward = True
     switches = staticmethod(allows_tf32_conv)
 
     def output(self, *arguments: Any) -> Result:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -80,6 +82,22 @@ class Prepared(NamedTuple):
     """Whether a later call like this one may use it too."""
 
 
+Noted = tuple[Prepared, list[int], Any]
+"""A launch, its addresses, and what it made."""
+
+_noted: dict[int, list[Noted]] = {}  # by thread; nearly always empty
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[list[Noted]]:
+    """Collect this thread's launches."""
+    thread = threading.get_ident()
+    try:
+        yield _noted.setdefault(thread, [])
+    finally:
+        _noted.pop(thread, None)
+
+
 def query_for(
     operator: Operator, arguments: Sequence[Any], device: devices.Device, out: Tensor | None = None
 ) -> Query:
@@ -97,12 +115,17 @@ def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = No
     return enqueue(*prepare(operator, arguments, out), out)
 
 
+def circumstances(operator: Operator) -> tuple[object, ...]:
+    """All that a call's plan depends on, beside its arguments."""
+    is_deterministic = torch._C._get_deterministic_algorithms()
+    return operator, settings.current(), is_deterministic, operator.switches()
+
+
 def prepare(
     operator: Operator, arguments: Sequence[Any], out: Tensor | None = None
 ) -> tuple[Prepared, list[int]]:
     """The call's plan, and its tensors' addresses."""
-    active = settings.current()
-    signature = [operator, active, torch._C._get_deterministic_algorithms(), operator.switches()]
+    signature = [*circumstances(operator)]
     addresses = [0] * operator.address_count
     for index, each in enumerate(arguments if out is None else (*arguments, out)):
         if each is not None and isinstance(each, Tensor):
@@ -114,7 +137,7 @@ def prepare(
             signature.append(each)
 
     key = tuple(signature)
-    prepared = prepared_calls.get(key) or _select(operator, arguments, out, addresses, active, key)
+    prepared = prepared_calls.get(key) or _select(operator, arguments, out, addresses, key)
     return prepared, addresses
 
 
@@ -139,6 +162,8 @@ def enqueue(prepared: Prepared, addresses: list[int], out: Tensor | None = None)
             if view:
                 addresses[index] = made[-1].data_ptr()
         result = tuple(made)
+    if _noted:
+        _noted.get(threading.get_ident(), []).append((prepared, addresses, result))
     if plan is None:
         return result
     stream = torch._C._cuda_getCurrentRawStream(ordinal)
@@ -160,7 +185,6 @@ def _select(
     arguments: Sequence[Any],
     out: Tensor | None,
     addresses: list[int],
-    active: settings.Settings,
     key: object,
 ) -> Prepared:
     output, by_products = View.fresh(operator.output(*arguments)), _by_products(operator, arguments)
@@ -171,7 +195,7 @@ def _select(
     for tensor, address in zip(arguments[: operator.tensor_count], addresses, strict=False):
         if tensor is not None and tensor.numel() and not address:
             raise ValueError(f"{operator.name}: an input's memory has been freed")
-    _, _, plan, final, _ = select(query, active, addresses)
+    _, _, plan, final, _ = select(query, settings.current(), addresses)
     size = -(-plan.output_bytes // output.dtype.itemsize)
     roomy_size = size if size > math.prod(output.shape) else 0
     prepared = Prepared(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet, _has_storage
+from torch._C import DispatchKey, DispatchKeySet
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
@@ -23,6 +23,7 @@ from cudakern.ops import checks, repeat
 from cudakern.ops.autograd import is_needed, record
 from cudakern.ops.launch import View, enqueue, launch
 from cudakern.ops.layout import Result
+from cudakern.ops.plain import are_plain, is_watched
 from cudakern.selection.registry import Family
 
 
@@ -40,13 +41,7 @@ BINDERS: dict[str, Callable[[dict[str, Any]], Bound]] = {}
 
 _library = torch.library.Library("cudakern", "DEF")
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCUDA) | DispatchKeySet(DispatchKey.AutocastCPU)
-# Tracers, dispatch modes and torch.func each add a key to those that a thread starts with.
-_USUAL_KEYS = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(
-    DispatchKey.ADInplaceOrView
-)
-_UNUSUAL_BITS = ~_USUAL_KEYS.raw_repr()
 # PyTorch 2.7 lacks the native one.
 _any_requires_grad: Callable[..., bool] = getattr(torch._C, "_any_requires_grad", is_needed)
 
@@ -64,6 +59,8 @@ class Operator(ABC):
     """How many more inputs the family has, which this op never gives."""
     has_many_tensors = False
     """Whether it pays to compare them with an earlier call's natively: see `repeat`."""
+    replays_backward = False
+    """Whether `backward` may be only launches, and its saved values are hashable: see `replay`."""
 
     @abstractmethod
     def output(self, *arguments: Any) -> Result:
@@ -136,7 +133,7 @@ class Operator(ABC):
         x = arguments[0]
         if (
             self.has_many_tensors
-            and not _is_watched()
+            and not is_watched()
             and type(x) is Tensor
             and x.is_cuda
             and not x.is_nested
@@ -144,11 +141,11 @@ class Operator(ABC):
         ):
             if torch._C._is_any_autocast_enabled():
                 arguments = self.autocast(arguments)
-            if found := repeat.find(self, arguments, _is_plain):
+            if found := repeat.find(self, arguments):
                 if torch.is_grad_enabled() and _any_requires_grad(*arguments):
                     return record(*arguments, (self, lambda _: enqueue(*found), False))
                 return enqueue(*found)
-        if not _is_plain(arguments[: self.tensor_count]):
+        if not are_plain(arguments[: self.tensor_count]):
             return self._dispatch(arguments)
         if torch._C._is_any_autocast_enabled():
             arguments = self.autocast(arguments)
@@ -164,7 +161,7 @@ class Operator(ABC):
         checks.out_tensor(self.name, out, self.output(*arguments), arguments[0].device)
         tensors = [each for each in (*arguments, out) if isinstance(each, Tensor)]
         checks.not_differentiated(self.name, "out=", tensors)
-        if out.is_cuda and _is_plain(tensors) and checks.is_writable_apart(out, arguments):
+        if out.is_cuda and are_plain(tensors) and checks.is_writable_apart(out, arguments):
             torch.autograd.graph.increment_version(out)
             launch(self, arguments, out)
             return out
@@ -180,7 +177,7 @@ class Operator(ABC):
         tensors = [each for each in arguments if isinstance(each, Tensor)]
         checks.writable(self.name, self._parameters[0].name, x)
         checks.not_differentiated(self.name, "inplace=True", tensors)
-        if x.is_cuda and _is_plain(tensors) and checks.is_writable_apart(x, tensors[1:]):
+        if x.is_cuda and are_plain(tensors) and checks.is_writable_apart(x, tensors[1:]):
             torch.autograd.graph.increment_version(x)
             return launch(self, self.autocast(arguments), x)
         return x.copy_(self.call(*arguments))
@@ -276,28 +273,6 @@ def _filled(compute: Callable[[Sequence[Any]], Any], arguments: Sequence[Any]) -
     if not isinstance(found, tuple):
         return found
     return tuple(arguments[0].new_empty(0) if each is None else each for each in found)
-
-
-def _is_watched() -> bool:
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_BITS
-    )
-
-
-def _is_plain(tensors: Sequence[Any]) -> bool:
-    """Whether nothing watches this thread's ops, and each tensor is just the bits in its memory."""
-    if _is_watched():
-        return False
-    for each in tensors:
-        if type(each) in _PLAIN_TYPES:
-            # Sparse tensors and torch.func's wrappers have no storage.
-            if not _has_storage(each) or each.is_nested or each.is_neg() or each._is_zerotensor():
-                return False
-        elif each is not None:
-            return False
-    return tensors[0] is not None
 
 
 def is_castable(argument: object) -> bool:

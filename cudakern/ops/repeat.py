@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cudakern.ops.launch import ALIGNMENT, Prepared, prepare
-from cudakern.selection import settings
+from cudakern.ops.launch import ALIGNMENT, Prepared, circumstances, prepare
+from cudakern.ops.plain import are_plain
 from cudakern.selection.selector import prepared_calls
 
 if TYPE_CHECKING:
@@ -33,16 +33,20 @@ class _Known(NamedTuple):
     """Gives the plan's addresses, from a 0 and those of the tensors that are present."""
 
 
-def find(
-    operator: Operator, arguments: Sequence[Any], are_plain: Callable[[Sequence[Any]], bool]
-) -> tuple[Prepared, list[int]] | None:
+def guards_for(tensors: Sequence[Tensor]) -> Any:
+    """None if this PyTorch has none."""
+    return _Guards and _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+def remember(key: object, known: object) -> None:
+    prepared_calls.put(key, (known, *prepared_calls.get(key, ())[: _MOST_ALIKE - 1]))
+
+
+def find(operator: Operator, arguments: Sequence[Any]) -> tuple[Prepared, list[int]] | None:
     """`prepare`, for a call whose first argument is a CUDA tensor; None if another is not plain."""
     given = arguments[: operator.tensor_count]
     tensors = [each for each in given if each is not None]
-    key = (
-        *(operator, settings.current(), torch._C._get_deterministic_algorithms()),
-        *(operator.switches(), given[0].shape, *map(type, given), *arguments[len(given) :]),
-    )
+    key = (*circumstances(operator), given[0].shape, *map(type, given), *arguments[len(given) :])
     alike: tuple[_Known, ...] = prepared_calls.get(key, ())
     for guards, prepared, arrange in alike:
         if guards.check(*tensors):
@@ -53,12 +57,10 @@ def find(
     if not are_plain(given):
         return None
     prepared, addresses = prepare(operator, arguments)
-    if _Guards and prepared.final and math.gcd(ALIGNMENT, *addresses) == ALIGNMENT:
-        guards = _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    is_aligned = math.gcd(ALIGNMENT, *addresses) == ALIGNMENT
+    if prepared.final and is_aligned and (guards := guards_for(tensors)):
         numbers = itertools.count(1)
         places = [0 if each is None else next(numbers) for each in given]
         places += [0] * (operator.address_count - len(given))
-        known = _Known(guards, prepared, itemgetter(*places))
-        # Preparing may have measured, which voids what was known.
-        prepared_calls.put(key, (known, *prepared_calls.get(key, ())[: _MOST_ALIKE - 1]))
+        remember(key, _Known(guards, prepared, itemgetter(*places)))
     return prepared, addresses

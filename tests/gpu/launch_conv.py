@@ -58,9 +58,9 @@ def conv_calls():
     A path that brings none still gets one, in turn.
     """
     seen = set()
-    for number, (setting, (name, path)) in enumerate(itertools.product(SETTINGS, PATHS.items())):
+    for number, (setting, (name, given)) in enumerate(itertools.product(SETTINGS, PATHS.items())):
         is_few = name.startswith("many") or setting != "bf16"
-        path = path.at(SETTINGS[setting])
+        path = given.at(SETTINGS[setting])
         offered = [each for each in path.choices(path.inputs("meta")) if runs_here(each)]
         chosen = []
         for choice in offered:

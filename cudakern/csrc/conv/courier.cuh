@@ -75,6 +75,9 @@ class Courier {
   using Params = ChannelEpilogueParams;
 
  public:
+  /// A thread's, as far as the consumers' accumulators leave them.
+  static constexpr int kRegisters = Tiling::kPasses * Tiling::kN <= 256 ? 56 : 40;
+
   static CUTLASS_DEVICE void init_barriers(Buffers& buffers) {
     if (int lane = threadIdx.x % 32; lane < 2 * kMostBuffers) {
       buffers.ready[lane % 2][lane / 2].init(1);
@@ -196,7 +199,7 @@ class Courier {
   /// since a branch around each would make it wait for the one before.
   class Lines {
     static constexpr int kTurns = Chunk::kBytes / (4 * kLineBytes), kTurnsABox = Chunk::kPixels / 4;
-    static constexpr int kInFlight = 8;  // as the registers allow
+    static constexpr int kInFlight = kRegisters > 40 ? 8 : 4;
 
    public:
     CUTLASS_DEVICE Lines(const Courier& courier, const Cursor& cursor, int index, const char* image)

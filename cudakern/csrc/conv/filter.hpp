@@ -48,10 +48,11 @@ struct FilterPack {
   FilterMap map;
   int groups, outer, inner, taps;  // `outer` and `inner` are a group's
   bool is_swapped;
+  int box_width;  // rows are padded to whole boxes
 
   constexpr int rows() const { return is_swapped ? inner : outer; }
   constexpr int columns() const { return is_swapped ? outer : inner; }
-  constexpr int pitch() const { return round_up(columns(), 8); }
+  constexpr int pitch() const { return round_up(columns(), box_width); }
   constexpr int64_t elements() const { return int64_t{groups} * rows() * taps * pitch(); }
   void enqueue(const void* filter, void* to, const Call& call) const;
 };

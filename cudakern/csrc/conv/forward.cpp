@@ -18,7 +18,8 @@ struct Filter {
   int64_t offset;
   bool k_major;
 
-  Filter(const Convolution& c, const Lowering& lowered, WorkspaceLayout& workspace) {
+  Filter(const Convolution& c, const Lowering& lowered, int width, bool is_packed,
+         WorkspaceLayout& workspace) {
     const Image& filter = c.filter;
     int outer = c.is_transposed() ? lowered.group_in : lowered.group_out;
     int inner = c.is_transposed() ? lowered.group_out : lowered.group_in;
@@ -27,11 +28,17 @@ struct Filter {
     int64_t tap_stride = filter.plane_stride(), row_stride = filter.batch_stride;
     bool is_readable = filter.has_aligned_rows() && (tap_stride > 0 || c.taps() == 1) &&
                        (row_stride > 0 || filter.batch == 1);
-    if (is_swapped || !is_readable || !lowered.filter.is_identity()) {
-      pack = {lowered.filter, lowered.groups, outer, inner, lowered.taps(), is_swapped};
+    if (is_packed || is_swapped || !is_readable || !lowered.filter.is_identity()) {
+      pack = {lowered.filter,
+              lowered.groups,
+              outer,
+              inner,
+              lowered.taps(),
+              is_swapped,
+              k_major ? width / filter.element_bytes : kBlockChannels};
       if (pack->elements() >> 30) throw Refusal("needs a smaller filter");
       offset = workspace.reserve(pack->elements() * filter.element_bytes);
-      outer = pack->rows(), inner = pack->columns();
+      outer = pack->rows(), inner = pack->pitch();
       tap_stride = pack->pitch(), row_stride = tap_stride * lowered.taps();
     }
     map = {filter.element_bytes,
@@ -127,7 +134,16 @@ std::vector<Arguments> ForwardKernel::offers(const Convolution& c, const Device&
   if (depth <= 1024 || c.has_residual) buffers.push_back(4);
   std::vector<Arguments> found;
   auto shapes = Choice::offers(c, c.in.element_bytes, shape_.m <= 128);
-  for (const Arguments& each : crossed(shapes, "buffers", buffers)) tiles.add_clusters(each, found);
+  for (const Arguments& shape : crossed(shapes, "buffers", buffers)) {
+    bool is_ragged =
+        c.filter.channels * c.in.element_bytes % (c.is_transposed() ? 128 : shape.at("width"));
+    std::vector<int> packs{0};
+    if (is_ragged && c.filter.has_aligned_rows() && merged == 1 && !shape.at("fold") &&
+        tiles.clusters({1, 1}) > device.sm_count) {
+      packs.push_back(1);
+    }
+    for (const Arguments& each : crossed({shape}, "pack", packs)) tiles.add_clusters(each, found);
+  }
 
   std::vector<Arguments> all;
   for (const Arguments& each : found) {
@@ -148,7 +164,7 @@ Product ForwardKernel::product(const Convolution& c, const Device& device,
   int fewest_buffers = arguments.take("buffers", 1, kMostBuffers),
       element_bytes = c.in.element_bytes;
   Lowering lowered = Lowering::of(c, choice.fold, Terms::whole, workspace);
-  Filter filter(c, lowered, workspace);
+  Filter filter(c, lowered, choice.width, arguments.take("pack", 0, 1), workspace);
   Output output(c, workspace);
 
   ForwardParams fixed{};

@@ -2,8 +2,9 @@
 // [stage the input], [pack the filter], the persistent kernel, [add the splits], [unstage the
 // output].
 //
-// Beside those of conv/lowering.hpp, it has one run-time argument:
-//   buffers  the fewest that each consumer's epilogue gets. The stages take what is left.
+// Beside those of conv/lowering.hpp, it has two run-time arguments:
+//   buffers  the fewest that each consumer's epilogue gets. The stages take what is left
+//   pack     1 copies even a filter that TMA could read, since boxes that cross its edge are slow
 #pragma once
 
 #include "conv/lowering.hpp"

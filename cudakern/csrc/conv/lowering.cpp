@@ -54,7 +54,7 @@ Lowering as_matrix(const Convolution& c, Terms terms, WorkspaceLayout& workspace
     fold.taps[i] = c.axes[i].taps, fold.step[i] = c.axes[i].stride;
     fold.dilation[i] = c.axes[i].dilation, fold.origin[i] = -c.axes[i].padding;
   }
-  fold.pitch = round_up(c.taps() * c.in.channels, 8);
+  fold.pitch = round_up(c.taps() * c.in.channels, 16);
   Input input(c.in, fold, terms, workspace);
   Axis single{1, 1, 0, 1};
   return {input,

@@ -195,9 +195,9 @@ __device__ uint4 padded_vector(const FoldParams& params, Point line) {
                      channel * image.channel_stride;
   int64_t to_next_pixel = image.strides[0] - (params.fold.pitch - 1) * image.channel_stride;
 #pragma unroll
-  for (Bits& element : found.elements) {
+  for (int i = 0; i < found.kCount; ++i) {
     if (channel < int(image.channels) && unsigned(line.at[0]) < unsigned(image.size[0]))
-      element = *from;
+      found.elements[i] = *from;
     bool wraps = ++channel == params.fold.pitch;
     from += wraps ? to_next_pixel : image.channel_stride;
     if (wraps) channel = 0, ++line.at[0];
@@ -269,7 +269,10 @@ Input::Input(const Image& image, Need need, Terms terms, WorkspaceLayout& worksp
   is_fit &= need == Need::rows || image.channels % vector_elements(image) == 0;
   if (is_fit && !is_expanded && terms == Terms::whole) return;
   rows_ = copied(image, terms);
-  rows_ = rows_.in_rows(round_up(image.channels, vector_elements(rows_)));
+  // TMA is slow on rows that start or end within a 32-byte sector, so it gets the zeros too.
+  int64_t pitch = round_up(image.channels, vector_elements(rows_) * (need == Need::rows ? 2 : 1));
+  rows_ = rows_.in_rows(pitch);
+  if (need == Need::rows) rows_.channels = pitch;
   offset_ = workspace.reserve(rows_.batch * rows_.batch_stride * rows_.element_bytes);
 }
 

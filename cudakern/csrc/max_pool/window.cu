@@ -139,9 +139,9 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
 #pragma unroll 4
         for (int s = first_tap; s < along.size; ++s) {
           int column = left + s * along.dilation, row = top + r * down.dilation;
-          maxima.take(
-              holds(pool.fine, column, row) ? *spot.in<Values>(pool.fine, x, column, row) : least,
-              r * along.size + s);
+          Values next = least;
+          if (holds(pool.fine, column, row)) next = *spot.in<Values>(pool.fine, x, column, row);
+          maxima.take(next, r * along.size + s);
         }
       }
     }

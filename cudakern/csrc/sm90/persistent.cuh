@@ -64,7 +64,10 @@ struct Skeleton {
   static_assert(!kHasCouriers || Loader::kProducers == 2, "warpgroup 0 has four warps");
   // Three warpgroups start with 168 registers a thread, too few for a large accumulator. Warpgroup
   // 0 keeps this many.
-  static constexpr int kSpareRegisters = kHasCouriers ? 56 : 40;
+  static constexpr int kSpareRegisters = [] {
+    if constexpr (kHasCouriers) return Courier::kRegisters;
+    return 40;
+  }();
   static constexpr bool kPingpong = Tiling::kSchedule == Schedule::pingpong;
 
   struct Shared {

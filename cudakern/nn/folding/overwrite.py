@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cudakern.ops.operator import _is_plain
+from cudakern.ops.plain import are_plain
 from cudakern.ops.trimul import update
 
 PATIENCE = 500
@@ -43,7 +43,7 @@ def update_over(
     arguments = mask, weights, direction, eps, None, "output", residual
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (z, *weights)):
         result = update(z.clone() if must_write else z, *arguments)  # backward reads the old z
-    elif not _is_plain((z,)):
+    elif not are_plain((z,)):
         result = update(z, *arguments)
     elif shortages and _is_short(z):
         return update(z, *arguments, inplace=True)
