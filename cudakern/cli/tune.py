@@ -73,6 +73,8 @@ def _tune(case: Case) -> dict[Key, Choice]:
         return {}
     winners = {}
     for query in (call, *(part for part, _ in select(call, settings.current()).parts)):
+        if not query.family.is_raced(query.traits):
+            continue
         entry = cache.load(query.key)
         if entry is None or entry.mode != "full":
             raise RuntimeError(f"too little GPU memory is free to measure {case.label}")

@@ -74,7 +74,7 @@ class Geometry(NamedTuple):
     def check(self, op: str, dims: int) -> None:
         if (len(self.stride), len(self.padding), len(self.dilation)) != (dims, 2 * dims, dims):
             raise ValueError(f"{op}: {self} does not have {dims} dimensions")
-        for name, values in zip(self._fields[:3], self, strict=False):
+        for name, values in zip(self._fields, self[:3], strict=False):
             checks.integers(op, name, values, len(values))
         checks.at_least(op, "stride", self.stride, 1)
         checks.at_least(op, "dilation", self.dilation, 1)

@@ -51,7 +51,8 @@ def _bind(x: Any, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode
     )
     batch = x[None] if isinstance(x, Tensor) and x.dim() == 3 else x
     # A trace may be run with gradients later, and is checked without them.
-    keeps_positions = autograd.is_needed(x) or torch.jit.is_tracing()
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    keeps_positions = autograd.is_needed(x) or is_traced
     return Bound(_pool, (batch, *window, bool(ceil_mode), keeps_positions))
 
 

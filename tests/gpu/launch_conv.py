@@ -104,12 +104,12 @@ def launch_streaming(shape, dtype, layout):
     for training in (False, True):
         run(functools.partial(norm, training), shape, shape, shape[1:2], shape[1:2])
     for window in [(3, 2, 1), (2,), (3, 1, 1, 2)]:
-        run(lambda x, window=window: ck.max_pool2d(x, *window, ceil_mode=True), shape)
+        run(lambda x, window=window: ck.max_pool2d(x, *window, ceil_mode=len(window) != 3), shape)
     return ["batch_norm_sweep", "max_pool_window"]
 
 
 def streaming_calls():
-    shapes = [(3, 24, 8, 9), (2, 12, 6, 6), (2, 5, 7, 5)]
+    shapes = [(3, 24, 9, 16), (2, 12, 6, 6), (2, 5, 7, 5)]
     layouts = [torch.channels_last, torch.contiguous_format]
     dtypes = [torch.bfloat16, torch.float32]
     for each in itertools.product(shapes, dtypes, layouts):

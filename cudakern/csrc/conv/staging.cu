@@ -193,13 +193,14 @@ __device__ uint4 padded_vector(const FoldParams& params, Point line) {
   line.at[0] += params.fold.origin[0];
   const Bits* from = static_cast<const Bits*>(params.from) + offset_of(image, line) +
                      channel * image.channel_stride;
-  int64_t to_next_pixel = image.strides[0] - (params.fold.pitch - 1) * image.channel_stride;
+  int offset = 0, channel_step = image.channel_stride;
+  int pixel_step = int(image.strides[0]) - (params.fold.pitch - 1) * channel_step;
 #pragma unroll
   for (int i = 0; i < found.kCount; ++i) {
     if (channel < int(image.channels) && unsigned(line.at[0]) < unsigned(image.size[0]))
-      found.elements[i] = *from;
+      found.elements[i] = from[offset];
     bool wraps = ++channel == params.fold.pitch;
-    from += wraps ? to_next_pixel : image.channel_stride;
+    offset += wraps ? pixel_step : channel_step;
     if (wraps) channel = 0, ++line.at[0];
   }
   return found.whole;
@@ -283,7 +284,10 @@ Input::Input(const Image& image, const Fold& fold, Terms terms, WorkspaceLayout&
   rows_ = rows_.in_rows(rows_.channels = fold.pitch);
   rows_.strides[1] = line, rows_.strides[2] = line * fold.size[1];
   rows_.batch_stride = rows_.strides[2] * fold.size[2];
-  if (line >> 30 || rows_.batch * rows_.batch_stride >> 32)
+  bool unrolls = fold.taps[0] * fold.taps[1] * fold.taps[2] > 1;
+  int64_t reach =
+      unrolls ? 0 : 8 * (image.strides[0] + fold.pitch * image.channel_stride);  // of a vector
+  if (line >> 30 || reach >> 31 || rows_.batch * rows_.batch_stride >> 32)
     throw Refusal("cannot fold so large an image");
   offset_ = workspace.reserve(rows_.batch * rows_.batch_stride * rows_.element_bytes);
 }

@@ -30,6 +30,18 @@ int Pool::known_side() const {
   return dtype != DType::f64 && (axes[0].size == 2 || axes[0].size == 3) ? axes[0].size : 0;
 }
 
+bool Pool::has_runs() const {
+  auto is_fit = [](const Image& image, int run) {
+    int64_t multiples =
+        image.size[0] | image.strides[1] | image.channel_stride | image.batch_stride;
+    return image.strides[0] == 1 && multiples % run == 0 &&
+           image.alignment >= std::min(16, run * image.element_bytes);
+  };
+  return known_side() && axes[0].padding == known_side() - 2 &&
+         fine.size[0] == 2 * coarse.size[0] && is_fit(fine, 2 * kRun) && is_fit(coarse, kRun) &&
+         (!has_positions || is_fit(positions, kRun));
+}
+
 Pool analyse(const Problem& problem) {
   const auto& tensors = problem.tensors;
   require(tensors.size() == 3 && tensors[0] && tensors[2], "wrong number of tensors");
@@ -65,7 +77,7 @@ Traits traits(const Problem& problem) {
   Pool p = analyse(problem);
   return {{"pass", p.is_backward ? "backward" : "forward"},
           {"dtype", dtype_name(p.dtype)},
-          {"access", p.width() > 1 ? "vectors" : "scalars"}};
+          {"access", p.width() > 1 || p.has_runs() ? "vectors" : "scalars"}};
 }
 
 }  // namespace cudakern::max_pool

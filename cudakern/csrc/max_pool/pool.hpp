@@ -11,6 +11,8 @@
 
 namespace cudakern::max_pool {
 
+constexpr int kRun = 4;
+
 struct Axis {
   int size, stride, padding, dilation;
 };
@@ -26,6 +28,9 @@ struct Pool {
   int width() const;
   /// The side of a square window at stride 2 that has kernels of its own, 2 or 3; otherwise 0.
   int known_side() const;
+  /// Whether such a window halves rows that are contiguous, aligned, and whole runs of kRun
+  /// windows.
+  bool has_runs() const;
 };
 
 /// Throws std::invalid_argument if the tensors do not fit together.
