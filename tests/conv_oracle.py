@@ -9,6 +9,7 @@ A case of None stands for `batch_norm` alone. Every result is held to a rounding
 """
 
 import contextlib
+import functools
 import math
 import warnings
 from dataclasses import dataclass
@@ -262,31 +263,51 @@ def check_weight_gradient(case, inputs, note="", rule=True):
     return _check_one_gradient("weight", case, inputs, note, rule)
 
 
-@torch.no_grad()
 def assert_forward(result, case, inputs, note="", rule=True):
+    forward_check(case, inputs, note, rule)(result)
+
+
+@torch.no_grad()
+def forward_check(case, inputs, note="", rule=True):
+    """A function that checks a result, for callers that have many."""
+    where = f"{_describe(case, inputs, note)}: the result"
+    has_peer = rule and not _unit(case, inputs.x)
+    exact, error = exactly(case, inputs), _analyse(case, inputs).result.error
+
+    @functools.cache
     def peers():
         with _backend(cudnn=True):
             return pytorchs(case, inputs.map(_copy))
 
-    where = f"{_describe(case, inputs, note)}: the result"
-    assert result.dtype == inputs.x.dtype, f"{where} is {result.dtype}"
-    has_peer = rule and not _unit(case, inputs.x)
-    error = _analyse(case, inputs).result.error
-    _assert_near(result, exactly(case, inputs), error, peers if has_peer else None, where)
+    @torch.no_grad()
+    def check(result):
+        assert result.dtype == inputs.x.dtype, f"{where} is {result.dtype}"
+        _assert_near(result, exact, error, peers if has_peer else None, where)
+
+    return check
+
+
+def assert_statistics(updated, case, inputs, note=""):
+    """`updated` is the norm after one training step. `inputs` has copies from before it."""
+    statistics_check(case, inputs, note)(updated)
 
 
 @torch.no_grad()
-def assert_statistics(updated, case, inputs, note=""):
-    """`updated` is the norm after one training step. `inputs` has copies from before it."""
+def statistics_check(case, inputs, note=""):
     exact, steps, norm = inputs.map(_double), _analyse(case, inputs), inputs.norm
     with _backend(cudnn=False):
         pytorchs(case, exact)
     count = steps.inner.value.numel() // steps.inner.value.shape[1]
-    for index, batch in enumerate([steps.mean, steps.var.scaled(count / (count - 1))]):
-        old = _per_channel(norm[index], inputs.x)
-        error = (old + (batch - old).scaled(norm.momentum)).rounded(norm[index].dtype).error
-        where = f"{_describe(case, inputs, note)}: {Norm._fields[index]}"
-        _assert_near(updated[index], exact.norm[index], error.flatten(), None, where)
+
+    @torch.no_grad()
+    def check(updated):
+        for index, batch in enumerate([steps.mean, steps.var.scaled(count / (count - 1))]):
+            old = _per_channel(norm[index], inputs.x)
+            error = (old + (batch - old).scaled(norm.momentum)).rounded(norm[index].dtype).error
+            where = f"{_describe(case, inputs, note)}: {Norm._fields[index]}"
+            _assert_near(updated[index], exact.norm[index], error.flatten(), None, where)
+
+    return check
 
 
 def assert_gradients(found, case, inputs, grad, note="", rule=True):

@@ -17,12 +17,17 @@ def as_reference() -> AbstractContextManager[None]:
     return _switches(False, False)
 
 
+def unused() -> AbstractContextManager[None]:
+    """For one step of a whole model, where making cuDNN's plans takes longer than doing without."""
+    return _switches(False, False, enabled=False)
+
+
 @contextlib.contextmanager
-def _switches(benchmark: bool, tf32: bool) -> Iterator[None]:
+def _switches(benchmark: bool, tf32: bool, enabled: bool = True) -> Iterator[None]:
     backend = torch.backends.cudnn
-    before = backend.benchmark, backend.allow_tf32
-    backend.benchmark, backend.allow_tf32 = benchmark, tf32
+    before = backend.benchmark, backend.allow_tf32, backend.enabled
+    backend.benchmark, backend.allow_tf32, backend.enabled = benchmark, tf32, enabled
     try:
         yield
     finally:
-        backend.benchmark, backend.allow_tf32 = before
+        backend.benchmark, backend.allow_tf32, backend.enabled = before

@@ -59,7 +59,7 @@ def test_the_check_sees_a_fault_in_the_first_layer(text, device):
     [
         ("cnn-resnet50", "training_loop_against_eager"),
         ("cnn-resnet50-compile", "inference_against_compiled"),
-        ("cnn-models", "lowest_loop_ratio"),
+        ("cnn-mobilenets", "lowest_loop_ratio"),
     ],
 )
 def test_a_suites_summary(any_gpu, monkeypatch, tmp_path, name, figure):

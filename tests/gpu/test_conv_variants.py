@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cudakern as ck
-from tests.conv_oracle import Inputs, assert_forward, assert_gradients, assert_statistics, tf32
+from tests.conv_oracle import Inputs, assert_gradients, forward_check, statistics_check, tf32
 from tests.gpu.conv_table import PATHS, SETTINGS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned")]
@@ -14,6 +14,8 @@ def failures(path):
     """A line for each choice that is wrong. A result with the bits of a right one is right."""
     inputs, right, found = path.inputs("cuda"), [], []
     is_training = bool(inputs.norm and inputs.norm.training)
+    check_result = path.epilogue is not None and forward_check(path.case, inputs)
+    check_statistics = is_training and statistics_check(path.case, inputs)
     for choice in path.choices(inputs):
         own = inputs
         if is_training:
@@ -31,9 +33,9 @@ def failures(path):
                     {"weight": result}, path.case, Inputs(*inputs[:2]), inputs.residual
                 )
             else:
-                assert_forward(result, path.case, inputs)
+                check_result(result)
             if is_training:
-                assert_statistics(own.norm, path.case, inputs)
+                check_statistics(own.norm)
             right.append(outcome)
         except AssertionError as error:
             found.append(f"{choice}: {error}")

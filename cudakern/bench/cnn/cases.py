@@ -106,11 +106,11 @@ class _Run:
             return torch.autograd.grad(loss, list(model.parameters()))
 
     def _sample(self, *inputs: Any) -> Samples:
-        """The reference is in fp32 and NCHW, so that a model's rows share cuDNN's plans for it."""
+        """The reference is in fp32."""
         images, labels, accelerated, eager = inputs
         count = len(images) if self.training else _CHECKED_IMAGES
         wide = copy.deepcopy(eager).to(dtype=torch.float32, memory_format=torch.contiguous_format)
-        with cudnn.as_reference():
+        with cudnn.unused():
             exact = self._step(wide, images[:count].float().contiguous(), labels, casts=False)
         found = *(self._step(each, images, labels) for each in (accelerated, eager)), exact
         ours, peers, exact = (

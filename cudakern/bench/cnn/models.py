@@ -82,7 +82,7 @@ def _gather_statistics(model: nn.Module, images: Tensor) -> None:
         return
     for norm in norms:
         norm.momentum = 1.0
-    with cudnn.as_reference():
+    with cudnn.unused():
         model.train()(images)
     for norm, momentum in norms.items():
         norm.momentum = momentum

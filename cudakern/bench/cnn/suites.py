@@ -33,14 +33,14 @@ def _with_loop_time(rows: Sequence[Row]) -> Row:
 
 
 _RESNET = "torchvision/resnet50,b128,nhwc"
-# Those in a line have much the same layers, which are tuned once.
-_MODELS = """
-    torchvision/resnet50 timm/resnet50 transformers/resnet
-    torchvision/convnext_tiny timm/convnext_tiny transformers/convnext
-    torchvision/mobilenet_v3_large timm/mobilenetv3_large_100
-    transformers/mobilenet_v2
-    timm/tf_efficientnet_b0
-"""
+_KINDS = {
+    "ResNets": "torchvision/resnet50 timm/resnet50 transformers/resnet",
+    "ConvNeXts": "torchvision/convnext_tiny timm/convnext_tiny transformers/convnext",
+    "MobileNets": """
+        torchvision/mobilenet_v3_large timm/mobilenetv3_large_100 transformers/mobilenet_v2
+        timm/tf_efficientnet_b0
+    """,
+}
 
 SUITES = {
     "cnn-resnet50": Suite(
@@ -53,9 +53,11 @@ SUITES = {
         _cases(f"{_RESNET},compile"),
         summarise=_inference_and_training,
     ),
-    "cnn-models": Suite(
-        "ResNets, ConvNeXts and MobileNets against eager PyTorch, device and loop time",
-        _cases(_MODELS),
+} | {
+    f"cnn-{kind.lower()}": Suite(
+        f"three libraries' {kind} against eager PyTorch, device and loop time",
+        _cases(models),
         summarise=_with_loop_time,
-    ),
+    )
+    for kind, models in _KINDS.items()
 }

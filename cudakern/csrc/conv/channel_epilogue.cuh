@@ -183,7 +183,9 @@ class ChannelEpilogue {
   CUTLASS_DEVICE void hand_over() {
     cute::tma_store_fence();  // TMA reads through the async proxy
     __syncwarp();
-    if (cute::elect_one_sync()) buffers_.written[warp_ / 4][position_.index].arrive();
+    if (Chunk::kArrivalsAWarp > 1 || cute::elect_one_sync()) {
+      buffers_.written[warp_ / 4][position_.index].arrive();
+    }
     ++position_;
   }
 

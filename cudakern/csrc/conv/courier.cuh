@@ -46,6 +46,8 @@ struct Chunks {
   static constexpr int kBoxes = kBlockChannels * kElementBytes / kLineBytes;
   static constexpr int kBoxBytes = kPixels * kLineBytes, kBytes = kBoxes * kBoxBytes;
   static constexpr int kPerPass = Tiling::kN / kPixels, kPerTile = kPerPass * Tiling::kPasses;
+  /// racecheck watches fp32's plain stores, and does not follow one lane that arrives for its warp.
+  static constexpr int kArrivalsAWarp = kBoxes > 1 ? 32 : 1;
   static_assert(Tiling::kN % kPixels == 0, "a tile is whole chunks");
 
   /// A consumer's first channel in a pass, within its group.
@@ -80,8 +82,8 @@ class Courier {
 
   static CUTLASS_DEVICE void init_barriers(Buffers& buffers) {
     if (int lane = threadIdx.x % 32; lane < 2 * kMostBuffers) {
-      buffers.ready[lane % 2][lane / 2].init(1);
-      buffers.written[lane % 2][lane / 2].init(4);
+      buffers.ready[lane % 2][lane / 2].init(Chunk::kArrivalsAWarp);
+      buffers.written[lane % 2][lane / 2].init(4 * Chunk::kArrivalsAWarp);
     }
   }
 
@@ -140,7 +142,15 @@ class Courier {
            ++lead, prepared.advance(), next = next + 1 == count ? 0 : next + 1) {
         if (params_.residual && tiles_.has_work(prepared.tile))
           fetch_residual<kByTma>(prepared, next);
-        if (kByTma || lane() == 0) buffers_.ready[consumer_][next].arrive();
+        auto& ready = buffers_.ready[consumer_][next];
+        if (kByTma) {
+          asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(
+                           cute::cast_smem_ptr_to_uint(&ready)),
+                       "n"(Chunk::kArrivalsAWarp)
+                       : "memory");
+        } else if (lane() < Chunk::kArrivalsAWarp) {
+          ready.arrive();
+        }
       }
       if (done.chunk == 0) locate(done);
       auto& written = buffers_.written[consumer_][position.index];

@@ -17,12 +17,14 @@ struct PackParams {
   Raster places;  // (column, tap, row), group
   const void* from;
   void* to;
+  bool follows_copy;
 };
 
 template <class Bits>
 __global__ void __launch_bounds__(kThreads) pack_kernel(const PackParams params) {
   const FilterPack& pack = params.pack;
-  wait_for_previous_kernel();
+  // The copy admits this kernel only once all before it have ended.
+  if (!params.follows_copy) wait_for_previous_kernel();
   admit_next_kernel();
   int first = blockIdx.x * kThreads * kLoadsInFlight + threadIdx.x, count = pack.elements();
   Bits found[kLoadsInFlight];
@@ -39,6 +41,7 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const PackParams params)
     if (first + i * kThreads < count)
       static_cast<Bits*>(params.to)[first + i * kThreads] = found[i];
   }
+  wait_for_previous_kernel();  // the next kernel waits only for this one
 }
 
 struct SumParams {
@@ -123,9 +126,9 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const SumParams params) {
 
 }  // namespace
 
-void FilterPack::enqueue(const void* filter, void* to, const Call& call) const {
+void FilterPack::enqueue(const void* filter, void* to, bool follows_copy, const Call& call) const {
   static const Entry narrow(pack_kernel<uint16_t>), wide(pack_kernel<uint32_t>);
-  PackParams params{*this, Raster::of({pitch(), taps, rows()}), filter, to};
+  PackParams params{*this, Raster::of({pitch(), taps, rows()}), filter, to, follows_copy};
   LaunchShape shape{unsigned(ceil_div(elements(), kThreads * kLoadsInFlight)), kThreads, 1, true};
   (map.filter.element_bytes == 2 ? narrow : wide).launch(shape, &params, call);
 }

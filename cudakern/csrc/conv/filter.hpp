@@ -54,7 +54,8 @@ struct FilterPack {
   constexpr int columns() const { return is_swapped ? outer : inner; }
   constexpr int pitch() const { return round_up(columns(), box_width); }
   constexpr int64_t elements() const { return int64_t{groups} * rows() * taps * pitch(); }
-  void enqueue(const void* filter, void* to, const Call& call) const;
+  /// `follows_copy`: the kernel before is this plan's own, so the pack may run beside it.
+  void enqueue(const void* filter, void* to, bool follows_copy, const Call& call) const;
 };
 
 /// Adds up partial sums of shape (split, outer channel, pitch), always in the same order, and

@@ -48,9 +48,9 @@ struct Filter {
            c.dtype == DType::f32};
   }
 
-  CUtensorMap enqueue(const void* address, const Call& call) const {
+  CUtensorMap enqueue(const void* address, bool follows_copy, const Call& call) const {
     if (!pack) return map.encode(address);
-    pack->enqueue(address, call.workspace + offset, call);
+    pack->enqueue(address, call.workspace + offset, follows_copy, call);
     return map.encode(call.workspace + offset);
   }
 };
@@ -242,8 +242,8 @@ Product ForwardKernel::product(const Convolution& c, const Device& device,
 
   made.enqueue = [=, parts = made.parts, moments_offset = made.moments_offset](
                      const Pointers& pointers, const Call& call) {
-    CUtensorMap filter_map = filter.enqueue(pointers.filter, call);
     ImageWalk walk = image.at(lowered.input.enqueue(pointers.in, call));
+    CUtensorMap filter_map = filter.enqueue(pointers.filter, lowered.input.is_copied(), call);
     auto [out, residual] = output.begin(pointers, call);
     for (ForwardParams params : launches) {
       ChannelEpilogueParams& last = params.epilogue;

@@ -183,23 +183,28 @@ struct FoldParams {
   Destination to;
 };
 
-/// 16 bytes of a fold with one tap a position: a row's pixels, with padding.
-template <class Bits>
+/// 16 bytes of a fold with one tap a position: a row's pixels, with padding. kPitch may be 0, for
+/// any.
+template <class Bits, int kPitch>
 __device__ uint4 padded_vector(const FoldParams& params, Point line) {
   const Image& image = params.image;
   Vector<Bits> found{};
-  int channel;
-  params.pitch(line.at[0], channel, line.at[0] * found.kCount);
+  int pitch = kPitch ? kPitch : params.fold.pitch, channel = 0;
+  if constexpr (kPitch > 0) {
+    line.at[0] *= found.kCount / kPitch;
+  } else {
+    params.pitch(line.at[0], channel, line.at[0] * found.kCount);
+  }
   line.at[0] += params.fold.origin[0];
   const Bits* from = static_cast<const Bits*>(params.from) + offset_of(image, line) +
                      channel * image.channel_stride;
   int offset = 0, channel_step = image.channel_stride;
-  int pixel_step = int(image.strides[0]) - (params.fold.pitch - 1) * channel_step;
+  int pixel_step = int(image.strides[0]) - (pitch - 1) * channel_step;
 #pragma unroll
   for (int i = 0; i < found.kCount; ++i) {
     if (channel < int(image.channels) && unsigned(line.at[0]) < unsigned(image.size[0]))
       found.elements[i] = from[offset];
-    bool wraps = ++channel == params.fold.pitch;
+    bool wraps = ++channel == pitch;
     offset += wraps ? pixel_step : channel_step;
     if (wraps) channel = 0, ++line.at[0];
   }
@@ -234,7 +239,8 @@ __device__ uint4 unrolled_vector(const FoldParams& params, Point line) {
   return found.whole;
 }
 
-template <class Bits, bool kUnrolls>
+/// kPitch is as for padded_vector(), or -1 to unroll.
+template <class Bits, int kPitch>
 __global__ void __launch_bounds__(kThreads) fold_kernel(const __grid_constant__ FoldParams params) {
   wait_for_previous_kernel();
   admit_next_kernel();
@@ -243,7 +249,8 @@ __global__ void __launch_bounds__(kThreads) fold_kernel(const __grid_constant__ 
 #pragma unroll
   for (int i = 0; i < kFoldedEach; ++i) {
     Point line = params.lines.locate(min(first + i * kThreads, last));
-    found[i] = kUnrolls ? unrolled_vector<Bits>(params, line) : padded_vector<Bits>(params, line);
+    found[i] = kPitch < 0 ? unrolled_vector<Bits>(params, line)
+                          : padded_vector<Bits, std::max(kPitch, 0)>(params, line);
   }
 #pragma unroll
   for (int i = 0; i < kFoldedEach; ++i) {
@@ -298,9 +305,12 @@ const void* Input::enqueue(const void* image, const Call& call) const {
   Destination to{call.workspace + offset_, terms_,
                  image_.batch * rows_.batch_stride / vector_elements(image_)};
   if (fold_) {
-    static const Entry entries[2][2] = {
-        {Entry(fold_kernel<uint16_t, false>), Entry(fold_kernel<uint16_t, true>)},
-        {Entry(fold_kernel<uint32_t, false>), Entry(fold_kernel<uint32_t, true>)}};
+    // 4 is the pitch of an RGB stem.
+    static const Entry entries[2][3] = {
+        {Entry(fold_kernel<uint16_t, 0>), Entry(fold_kernel<uint16_t, 4>),
+         Entry(fold_kernel<uint16_t, -1>)},
+        {Entry(fold_kernel<uint32_t, 0>), Entry(fold_kernel<uint32_t, 4>),
+         Entry(fold_kernel<uint32_t, -1>)}};
     using Divisor = cutlass::FastDivmod;
     const Fold& fold = *fold_;
     Raster lines =
@@ -314,7 +324,7 @@ const void* Input::enqueue(const void* image, const Call& call) const {
                       image,
                       to};
     bool unrolls = fold.taps[0] * fold.taps[1] * fold.taps[2] > 1;
-    entries[is_wide][unrolls].launch(
+    entries[is_wide][unrolls ? 2 : fold.pitch == 4].launch(
         {unsigned(ceil_div(to.vectors, kFoldedEach * kThreads)), kThreads, 1, true}, &params, call);
   } else {
     static const Entry narrow(to_rows_kernel<uint16_t>), wide(to_rows_kernel<uint32_t>);

@@ -34,6 +34,7 @@ class Input {
 
   /// The image as the kernel finds it.
   const Image& rows() const { return rows_; }
+  bool is_copied() const { return offset_ >= 0; }
   const void* enqueue(const void* image, const Call& call) const;
 
  private:

@@ -63,11 +63,12 @@ struct Split {
 
     static CUTLASS_DEVICE void prefetch(const Params& params) { Base::prefetch(params.terms[0]); }
 
+    static CUTLASS_DEVICE auto stage_count(const Params&) { return cute::Int<Tiling::kStages>{}; }
+
     template <class Function>
-    static CUTLASS_DEVICE void with_majors(const Params& params, Function&& multiply) {
-      cute::C<sm90::Major::K> k;
-      cute::C<sm90::Major::MN> mn;
-      params.terms[0].a.k_major ? multiply(k, k) : multiply(mn, mn);
+    static CUTLASS_DEVICE void with_product(const Params& params, Stages& stages, int consumer,
+                                            Function&& multiply) {
+      Base::with_product(params.terms[0], stages, consumer, multiply);
     }
   };
 

@@ -51,9 +51,15 @@ def assert_same(before, after, x, *args, **kwargs):
     expected = results(before, x, *args, **kwargs)
     with launches() as seen:
         found = results(after, x, *args, **kwargs)
-    assert_close(found, expected)
+    assert_close(found, expected, **tolerances(x, seen))
     assert found["y"].stride() == expected["y"].stride()
     return seen
+
+
+def tolerances(x, chains):
+    """On a GPU, PyTorch's hardswish multiplies by fp32's sixth even in float64."""
+    is_coarse = x.is_cuda and any("hardswish" in each for each in chains)
+    return {"rtol": 1e-4, "atol": 1e-4} if is_coarse else {}
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ from tests.nn.fusion.compare import (
     launches,
     randomised,
     results,
+    tolerances,
 )
 
 CLASSES = 64
@@ -139,7 +140,7 @@ def test_fuses_every_chain_and_gives_the_same_results(device, name):
     # Without gradients, the norm is the convolution's epilogue.
     x = images(device, 2, 3, 32, 32).contiguous(memory_format=torch.channels_last)
     with torch.inference_mode():
-        assert_close(after.eval()(x), before.eval()(x))
+        assert_close(after.eval()(x), before.eval()(x), **tolerances(x, expected))
 
 
 @pytest.mark.gpu
