@@ -5,6 +5,7 @@
 namespace cudakern::batch_norm {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& batch_norm_sweep_kernel();
+[[gnu::weak]] const Kernel& batch_norm_cluster_sm90_kernel();
 }  // namespace cudakern::batch_norm
 
 namespace cudakern::conv {
@@ -165,6 +166,8 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
   static const std::vector<Variant> table = {
       {"batch_norm_sweep", "batch_norm", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "sweep", 1, 0, batch_norm::batch_norm_sweep_kernel},
+      {"batch_norm_cluster_sm90", "batch_norm", "sm90", {"bfloat16", "float16", "float32", "float64"},
+       {256}, "cluster", 1, 0, batch_norm::batch_norm_cluster_sm90_kernel},
       {"conv_direct", "conv", "portable", {"bfloat16", "float16", "float32", "float64"},
        {1, 1}, "direct", 1, 0, conv::conv_direct_kernel},
       {"conv_tile", "conv", "portable", {"bfloat16", "float16", "float32", "float64"},

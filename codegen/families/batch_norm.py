@@ -1,4 +1,4 @@
-"""The batch_norm family's variant."""
+"""The batch_norm family's variants."""
 
 from codegen.families.streaming import Streaming
 
@@ -7,4 +7,13 @@ class Sweep(Streaming):
     op = "batch_norm"
 
 
-KINDS = {"streaming": Sweep}
+class Cluster(Sweep):
+    architecture = "sm90"
+    template = "cluster.cu.j2"
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}_{self.architecture}"
+
+
+KINDS = {"streaming": Sweep, "cluster": Cluster}

@@ -1,4 +1,4 @@
-"""A family's only variant, where its kernels run at the memory's speed and need no choice."""
+"""A variant whose kernels run at the memory's speed, in every float type."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from cudakern import native
 from cudakern.ops import autograd, checks, itemwise, norm_checks, recompute
+from cudakern.ops.batch_norm_cost import estimate, is_raced
 from cudakern.ops.gradient import Gradient
 from cudakern.ops.launch import View, core_problem
 from cudakern.ops.layout import Result, suggests_channels_last
 from cudakern.ops.operator import BINDERS, Bound, Operator, is_castable
 from cudakern.reference import batch_norm as reference
-from cudakern.selection.registry import register_family, streaming_family
+from cudakern.selection.registry import Family, register_family
 
-FAMILY = register_family(streaming_family("batch_norm"))
+FAMILY = register_family(Family("batch_norm", ("batch_norm",), ("pixels",), estimate, is_raced))
 
 _TENSORS = "Tensor x, Tensor? residual, Tensor? mean, Tensor? var, Tensor? weight, Tensor? bias"
 

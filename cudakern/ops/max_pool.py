@@ -16,9 +16,10 @@ from cudakern.ops.layout import Result, suggests_channels_last
 from cudakern.ops.operator import BINDERS, Bound, Operator
 from cudakern.reference import max_pool as reference
 from cudakern.reference.max_pool import Window
-from cudakern.selection.registry import register_family, streaming_family
+from cudakern.selection.registry import Family, register_family
 
-FAMILY = register_family(streaming_family("max_pool", "max_pool2d"))
+# It has one variant, so there is nothing to estimate or to race.
+FAMILY = register_family(Family("max_pool", ("max_pool2d",), (), lambda *_: 0.0, lambda _: False))
 
 Size = int | Sequence[int]
 

@@ -46,11 +46,6 @@ class Family:
 FAMILIES: dict[str, Family] = {}
 
 
-def streaming_family(op: str, *functions: str) -> Family:
-    """A family with one variant, whose kernels run at the memory's speed and need no choice."""
-    return Family(op, functions or (op,), (), lambda *_: 0.0, is_raced=lambda _: False)
-
-
 def register_family(family: Family) -> Family:
     FAMILIES[family.op] = family
     return family

@@ -149,7 +149,7 @@ def test_a_family_needs_its_record(root, capsys):
 
 def test_list_shows_the_variants_and_bears_a_closed_pipe(capsys):
     assert main(["--list"]) == 0
-    assert capsys.readouterr().out.startswith("matmul_naive ")
+    assert "\nmatmul_naive " in capsys.readouterr().out
     reader, writer = os.pipe()
     os.close(reader)
     command = [sys.executable, "-m", "codegen", "--list"]

@@ -20,11 +20,19 @@ import torch
 
 import cudakern as ck
 from cudakern.bench.report import provenance
+from cudakern.selection.choice import Choice
+from cudakern.selection.registry import built_variants
 from tests.conv_oracle import tf32
 from tests.gpu.conv_table import PATHS, SETTINGS
 
 # Roughly the most that rounding may cost, as a share of the result's norm.
 TOLERANCE = 0.02
+# Each takes what those before it refuse.
+NORMS = (
+    "batch_norm_cluster_sm90 cluster=4 lanes=2",
+    "batch_norm_cluster_sm90 cluster=1",
+    "batch_norm_sweep",
+)
 
 
 def on_gpu(tensor):
@@ -49,7 +57,10 @@ def launch_conv(path, choices):
 
 
 def runs_here(choice):
-    return "sm90" not in choice.variant or torch.cuda.get_device_capability() == (9, 0)
+    is_built = choice.variant in built_variants()
+    return is_built and (
+        "sm90" not in choice.variant or torch.cuda.get_device_capability() == (9, 0)
+    )
 
 
 def conv_calls():
@@ -101,11 +112,13 @@ def launch_streaming(shape, dtype, layout):
         return ck.batch_norm(x, *running, weight, bias, training, **keywords)
 
     run = functools.partial(differentiated, dtype=dtype, layout=layout)
-    for training in (False, True):
-        run(functools.partial(norm, training), shape, shape, shape[1:2], shape[1:2])
+    choices = [each for each in map(Choice.parse, NORMS) if runs_here(each)]
+    for count, training in itertools.product(range(len(choices)), (False, True)):
+        with ck.force(*map(str, choices[count:])):
+            run(functools.partial(norm, training), shape, shape, shape[1:2], shape[1:2])
     for window in [(3, 2, 1), (2,), (3, 1, 1, 2)]:
         run(lambda x, window=window: ck.max_pool2d(x, *window, ceil_mode=len(window) != 3), shape)
-    return ["batch_norm_sweep", "max_pool_window"]
+    return [*(choice.variant for choice in choices), "max_pool_window"]
 
 
 def streaming_calls():

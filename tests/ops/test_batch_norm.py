@@ -15,8 +15,29 @@ from tests.conv_views import VIEWS, significant_strides, with_idle_strides
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
+CLUSTER = "batch_norm_cluster_sm90"
+
 both_modes = pytest.mark.parametrize("training", [False, True], ids=["eval", "training"])
 both_layouts = pytest.mark.parametrize("channels_last", [True, False], ids=["last", "first"])
+
+
+@pytest.fixture(
+    params=["cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("sweep", "cluster"))]
+)
+def device(request):
+    """On a GPU each variant has a turn. The sweep takes whatever the clusters refuse."""
+    if request.param == "cpu":
+        yield "cpu"
+        return
+    choices = []
+    if request.param == "cluster":
+        if CLUSTER not in [
+            each.name for each in ck.variants()
+        ] or torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip(f"needs {CLUSTER}, and a Hopper GPU")
+        choices = [f"{CLUSTER} cluster=4 lanes=2", f"{CLUSTER} cluster=2"]
+    with ck.force(*choices, "batch_norm_sweep"):
+        yield "cuda"
 
 
 @pytest.fixture

@@ -82,12 +82,18 @@ Norm analyse(const Problem& problem) {
 
 Traits traits(const Problem& problem) {
   Norm n = analyse(problem);
-  return {{"pass", n.is_backward   ? "backward"
-                   : n.is_training ? "training"
-                                   : "fixed"},
+  Sweep sweep = Sweep::of(n);
+  bool is_read_twice = n.has_totals() && n.is_training && n.out;
+  return {{"pass", n.is_backward ? "backward" : "forward"},
+          {"launches", int64_t{1 + (n.has_totals() || n.moments >= 0) + is_read_twice}},
+          {"totals", int64_t{n.has_totals()}},
+          {"images", int64_t{bool(n.x) + bool(n.residual) + bool(n.out) + bool(n.grad) +
+                             bool(n.residual_grad)}},
           {"dtype", dtype_name(n.dtype)},
           {"channels", n.shape().channels},
-          {"access", Sweep::of(n).width > 1 ? "vectors" : "scalars"}};
+          {"pixels", n.shape().pixels()},
+          {"along", sweep.along_channels ? "channels" : "pixels"},
+          {"width", int64_t{sweep.width}}};
 }
 
 const Kernel& sweep_kernel() {

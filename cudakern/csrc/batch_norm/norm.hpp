@@ -50,6 +50,11 @@ struct Norm {
   int64_t parts = 0;
 
   const Image& shape() const { return is_backward ? grad.image : x.image; }
+  /// Whether it adds up each channel's values itself.
+  bool has_totals() const {
+    return is_backward ? weight_grad || bias_grad || (is_training && out)
+                       : is_training && moments < 0;
+  }
   Vectors vectors(const Call& call) const {
     return {mean.at(call), variance.at(call), weight.at(call), bias.at(call), eps};
   }
@@ -60,7 +65,7 @@ Norm analyse(const Problem& problem);
 
 Traits traits(const Problem& problem);
 
-/// The family's one variant.
+/// The variant that takes every problem.
 const Kernel& sweep_kernel();
 
 }  // namespace cudakern::batch_norm

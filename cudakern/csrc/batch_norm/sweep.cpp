@@ -6,6 +6,12 @@ namespace {
 constexpr int kMostLanes = 32;  // more would mean more partial sums for each channel
 constexpr int kFewestTurns = 4;
 
+Sweep with_steps(Sweep sweep) {
+  sweep.item_step = sweep.parts * sweep.block_places() / sweep.places;
+  sweep.place_step = sweep.parts * sweep.block_places() % sweep.places;
+  return sweep;
+}
+
 }  // namespace
 
 Sweep Sweep::of(const Norm& norm) {
@@ -32,7 +38,7 @@ Sweep Sweep::of(const Norm& norm) {
       width >= 4 && !sweep.has_crops && (sweep.along_channels ? plane : plane / width) < INT32_MAX;
   sweep.width = is_wide ? width : 1;
   sweep.channels = lead.channels;
-  int64_t all_lanes = sweep.along_channels ? lead.channels / sweep.width : lead.channels;
+  int64_t all_lanes = sweep.all_lanes();
   int64_t most = !sweep.along_channels                   ? 1
                  : is_wide && all_lanes > 2 * kMostLanes ? kMostLanes
                                                          : 2 * kMostLanes;
@@ -43,9 +49,9 @@ Sweep Sweep::of(const Norm& norm) {
   return sweep;
 }
 
-Sweep Sweep::over(const Device& device, int blocks_per_sm) const {
+Sweep Sweep::over(const Device& device) const {
   // As many blocks as fill the GPU once; with many channels, as fill it evenly a few times.
-  int64_t resident = device.sm_count * blocks_per_sm;
+  int64_t resident = device.sm_count * kBlocksPerSm;
   int64_t most = std::max<int64_t>(1, items * places / (block_places() * kFewestTurns));
   auto fill = [&](int64_t count) {
     return double(count * channel_blocks) / round_up(count * channel_blocks, resident);
@@ -56,9 +62,14 @@ Sweep Sweep::over(const Device& device, int blocks_per_sm) const {
     int64_t count = std::clamp<int64_t>(waves * resident / channel_blocks, 1, most);
     if (waves == 1 || fill(count) > 1.06 * fill(sweep.parts)) sweep.parts = count;
   }
-  sweep.item_step = sweep.parts * block_places() / places;
-  sweep.place_step = sweep.parts * block_places() % places;
-  return sweep;
+  return with_steps(sweep);
+}
+
+Sweep Sweep::in_clusters(int lanes, int parts) const {
+  Sweep sweep = *this;
+  sweep.lanes = lanes, sweep.parts = parts, sweep.is_clustered = true;
+  sweep.channel_blocks = ceil_div(all_lanes(), lanes);
+  return with_steps(sweep);
 }
 
 Access Sweep::access(const Norm::Slot& slot, const Call& call, bool backwards) const {

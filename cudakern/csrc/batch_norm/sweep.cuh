@@ -65,7 +65,12 @@ struct Standard {
   static __device__ Standard of(const Vectors& v, int channel) {
     Real mean = read<Real>(v.mean, channel, 0), variance = read<Real>(v.variance, channel, 1);
     Real weight = read<Real>(v.weight, channel, 1), bias = read<Real>(v.bias, channel, 0);
-    Real inverse = v.variance.data ? 1 / sqrt(variance + Real(v.eps)) : 1;
+    return from(mean, v.variance.data ? variance + Real(v.eps) : 1, weight, bias);
+  }
+
+  /// `variance` includes eps.
+  static __device__ Standard from(Real mean, Real variance, Real weight, Real bias) {
+    Real inverse = 1 / sqrt(variance);
     return {mean, inverse, inverse * weight, bias};
   }
 };
@@ -119,8 +124,10 @@ class Sweeper {
 
   __device__ explicit Sweeper(const Sweep& sweep)
       : sweep_(sweep),
-        part_(blockIdx.x / sweep.channel_blocks),
-        block_channel_(blockIdx.x % sweep.channel_blocks * sweep.block_channels()),
+        part_(sweep.is_clustered ? blockIdx.x % sweep.parts : blockIdx.x / sweep.channel_blocks),
+        block_channel_(
+            (sweep.is_clustered ? blockIdx.x / sweep.parts : blockIdx.x % sweep.channel_blocks) *
+            sweep.block_channels()),
         own_(sweep.along_channels ? threadIdx.x % sweep.lanes * kWidth : 0) {
     int row = threadIdx.x / sweep.lanes, step = sweep.parts * sweep.block_places();
     int64_t first = part_ * sweep.block_places() + row;
@@ -130,10 +137,19 @@ class Sweeper {
   }
 
   __device__ int turns() const { return turns_; }
+  __device__ int part() const { return part_; }
+  __device__ int block_channel() const { return block_channel_; }
 
   template <class... Images>
   __device__ auto trail(const Images&... images) const {
     return Trail<sizeof...(Images)>(*this, {&images...});
+  }
+
+  /// Starts this thread's first values on their way to L2, while it waits for its constants. That
+  /// is safe even while the kernel before is writing them.
+  template <class... Images>
+  __device__ __forceinline__ void prefetch(const Images&... images) const {
+    if constexpr (kWidth > 1) (prefetch_turns(images), ...);
   }
 
   /// Gives each of this thread's values `constants(its channel)`. The block works them out
@@ -167,24 +183,41 @@ class Sweeper {
     }
   }
 
-  /// Adds up the threads' values for each channel, and stores this block's part.
+  /// Stores this block's totals in `parts`, which is (part, channel).
   template <class Value>
-  __device__ __forceinline__ void store_part(Value* parts, Value (&own)[kWidth]) const {
+  __device__ __forceinline__ void store_part(void* parts, Value (&own)[kWidth]) const {
+    add_up(own, static_cast<Value*>(parts) + int64_t{part_} * sweep_.channels + block_channel_);
+  }
+
+  /// Adds up the threads' values for each of this block's channels.
+  template <class Value>
+  __device__ __forceinline__ void add_up(Value (&own)[kWidth], Value* totals) const {
     add_rows<kThreads>(own, sweep_.block_places(), sweep_.lanes);
     if (threadIdx.x >= sweep_.lanes || block_channel_ + own_ >= sweep_.channels) return;
-    parts += int64_t{part_} * sweep_.channels + block_channel_ + own_;
+    totals += own_;
 #pragma unroll
     for (int i = 1; i < kWidth; ++i) {
       if (sweep_.along_channels) {
-        parts[i] = own[i];
+        totals[i] = own[i];
       } else {
         own[0] = own[0] + own[i];
       }
     }
-    parts[0] = own[0];
+    totals[0] = own[0];
   }
 
  private:
+  __device__ __forceinline__ void prefetch_turns(const Access& image) const {
+    constexpr int kTurns = 4;
+    if (!image.data) return;
+    auto places = trail(image);
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn, places.advance()) {
+      if (turn < turns_)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(&places[0])));
+    }
+  }
+
   static __device__ __noinline__ int64_t offset_in_crop(const Access& image, int64_t place) {
     int64_t row = place / image.size[0];
     return place % image.size[0] * image.strides[0] + row % image.size[1] * image.strides[1] +

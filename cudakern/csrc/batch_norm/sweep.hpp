@@ -11,7 +11,7 @@
 
 namespace cudakern::batch_norm {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kBlocksPerSm = 2;
 
 /// An image by (item, place in the plane, channel). Strides are in bytes.
 struct Access {
@@ -27,16 +27,21 @@ struct Sweep {
   bool along_channels, has_crops;
   int channels, lanes, channel_blocks;
   int64_t items, places;
-  // Set by over().
+  // Set by over() or in_clusters().
   int parts;                      // blocks with the same channels
+  bool is_clustered;              // they are neighbours, and make a cluster
   int64_t item_step, place_step;  // from one of a thread's turns to the next
 
   static Sweep of(const Norm& norm);
-  Sweep over(const Device& device, int blocks_per_sm) const;
+  Sweep over(const Device& device) const;
+  Sweep in_clusters(int lanes, int parts) const;
 
   constexpr int block_places() const { return kThreads / lanes; }
   constexpr int block_channels() const { return along_channels ? lanes * width : 1; }
-  LaunchShape launch() const { return {unsigned(parts * channel_blocks), kThreads, 1, true}; }
+  constexpr int all_lanes() const { return along_channels ? channels / width : channels; }
+  LaunchShape launch() const {
+    return {unsigned(parts * channel_blocks), kThreads, unsigned(is_clustered ? parts : 1), true};
+  }
   Access access(const Norm::Slot& slot, const Call& call, bool backwards = false) const;
 };
 
