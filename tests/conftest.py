@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 import torch
@@ -8,6 +10,8 @@ from cudakern.selection import selector
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers' thread pools would spin on each other
+    torch.set_num_threads(1)
 
 
 def pytest_report_header():

@@ -61,7 +61,7 @@ def test_none_needs_no_extension():
 def test_ops_narrow_the_build():
     assert read_request(OPS, {"CUDAKERN_OPS": "conv"}).ops == ("conv",)
     units = kernel_units(read_request(OPS, {"CUDAKERN_OPS": "conv", "CUDAKERN_ARCHS": "9.0"}))
-    assert units and all(unit.op is None for unit in units)
+    assert {unit.op for unit in units} == {"conv", None}
 
 
 def test_a_family_brings_those_that_it_hands_work_to():

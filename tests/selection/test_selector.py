@@ -116,7 +116,7 @@ def test_explain_follows_autocast_and_checks_its_arguments():
     x = torch.ones(64, 64)
     with torch.autocast("cpu", torch.float16):
         assert "dtype=float16" in ck.explain(ck.linear, x, x).key
-    with pytest.raises(TypeError, match=r"must be one of cudakern\.matmul"):
+    with pytest.raises(TypeError, match=r"must be one of .*cudakern\.matmul"):
         ck.explain(torch.matmul, x, x)
     with pytest.raises(ValueError, match="weight has shape"):
         ck.explain(ck.linear, x, x[0])

@@ -6,7 +6,7 @@ from tests.oracle import run_python
 def test_the_esmfold2_example(tmp_path):
     arguments = ["--residues", "21", "--layers", "1", "--json", str(tmp_path / "figures.json")]
     printed = run_python(f"""
-        import runpy, sys
+        import runpy, sys, tests.cpu_torchvision
         sys.argv[1:] = {arguments}
         runpy.run_path("examples/esmfold2_pair_stack.py", run_name="__main__")
     """)
