@@ -1,4 +1,7 @@
-"""The batch_norm family's cost model: a price for each launch, and the time for the bytes."""
+"""The batch_norm family's cost model. It only has to order the candidates for small tensors.
+
+The constants are a least-squares fit to training passes of 0.4 to 51 MB in bf16, on an H100.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,10 +11,12 @@ import torch
 from cudakern.selection.devices import Device
 from cudakern.selection.registry import Traits, Variant
 
-_LAUNCH_MICROSECONDS = 3.8
-_EXCHANGE_MICROSECONDS = 2.0
-_BANDWIDTH_SHARE = 0.88
-_SM_BYTES_A_MICROSECOND = 40e3
+_LAUNCH_US = 3.3
+_EXCHANGE_US = 3.5
+_BANDWIDTH_SHARE = 0.47  # of the peak, counting each tensor once
+_ACCESS_US = 0.47e-3  # one thread's load or store, in a block that has an SM to itself
+_SHARED_SM = 0.67  # the same, beside another block
+_LINE_BYTES = 5  # what starting a pixel's line costs
 _LARGEST_RACED_BYTES = 64 << 20  # no L2 holds more, and then there is one candidate
 
 
@@ -22,19 +27,24 @@ def is_raced(traits: Traits) -> bool:
 def estimate(
     variant: Variant, arguments: Mapping[str, int], traits: Traits, device: Device
 ) -> float:
-    """Microseconds. A second sweep finds its inputs in L2, and is left out for both variants."""
-    moved = _image_bytes(traits) * int(traits["images"])
-    memory = moved / (_BANDWIDTH_SHARE * device.bytes_per_second / 1e6)
+    """Microseconds: the launches, and the longer of the memory's time and the busiest SM's."""
+    channels, pixels, width, images = (
+        int(traits[name]) for name in ("channels", "pixels", "width", "images")
+    )
+    memory = 1e6 * images * _image_bytes(traits) / (_BANDWIDTH_SHARE * device.bytes_per_second)
+    channel_us = (2 * images - 1) * pixels / width * _ACCESS_US
     if variant.schedule == "sweep":
-        return int(traits["launches"]) * _LAUNCH_MICROSECONDS + memory
+        busiest = channel_us * channels / device.sm_count * _SHARED_SM
+        return int(traits["launches"]) * _LAUNCH_US + max(memory, busiest)
 
-    channels = 1
+    owned = 1
     if traits["along"] == "channels":
-        channels = arguments["lanes"] * int(traits["width"])
-        memory *= 1 + 12 / (channels * _element_bytes(traits))  # short lines waste some of a burst
-    blocks = math.ceil(int(traits["channels"]) / channels) * arguments["cluster"]
-    busiest = math.ceil(blocks / device.sm_count) * moved / blocks / _SM_BYTES_A_MICROSECOND
-    return _LAUNCH_MICROSECONDS + _EXCHANGE_MICROSECONDS + max(memory, busiest)
+        owned = arguments["lanes"] * width
+        channel_us *= 1 + _LINE_BYTES / (owned * _element_bytes(traits))
+    blocks = math.ceil(channels / owned) * arguments["cluster"]
+    turns = max(1, math.ceil(blocks / device.sm_count) * _SHARED_SM)
+    busiest = turns * channel_us * owned / arguments["cluster"]
+    return _LAUNCH_US + _EXCHANGE_US + max(memory, busiest)
 
 
 def _element_bytes(traits: Traits) -> int:
