@@ -75,7 +75,7 @@ Stopwatch::Stopwatch(const Problem& problem, const Device& device,
   copies_offset_ = scratch.bytes();
   copy_bytes_ = copy.bytes();
   copies_ = std::min(ceil_div(2 * device.l2_bytes, std::max<int64_t>(copy_bytes_, 1)), kMostCopies);
-  if (copies_ == 1 && !makes_up_inputs) copies_ = 0;
+  if (copy_bytes_ == 0 || (copies_ == 1 && !makes_up_inputs)) copies_ = 0;
 }
 
 void Stopwatch::load(const std::vector<void*>& tensors, void* scratch, cudaStream_t stream) {
