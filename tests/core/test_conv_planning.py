@@ -63,6 +63,8 @@ def test_the_gpu_tests_reach_every_variant_and_every_kind_of_argument():
     ],
 )
 def test_the_models_favourite_kind_of_kernel(text, kernel):
+    if native.build().starter and (kernel == "depthwise" or "tf32,dgrad" in text):
+        pytest.skip("the starter set has no such variant")
     assert asked(ck.explain, text).chosen.split("_")[1] == kernel
 
 
