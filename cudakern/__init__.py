@@ -5,7 +5,8 @@ from cudakern.nn.convert import accelerate
 from cudakern.ops.batch_norm import batch_norm
 from cudakern.ops.conv import conv1d, conv2d, conv3d, conv_transpose2d
 from cudakern.ops.explain import explain
-from cudakern.ops.matmul import linear, matmul
+from cudakern.ops.linear import linear
+from cudakern.ops.matmul import matmul
 from cudakern.ops.max_pool import max_pool2d
 from cudakern.ops.trimul import trimul
 from cudakern.selection.registry import variants

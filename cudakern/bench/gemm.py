@@ -7,7 +7,8 @@ from torch import Tensor
 
 from cudakern.bench.case import Case, Stage
 from cudakern.bench.suite import texts
-from cudakern.ops.matmul import linear, matmul
+from cudakern.ops.linear import linear
+from cudakern.ops.matmul import matmul
 
 SHAPE_GRAMMAR = "MxNxK[,nt|nn|tn|tt][,bf16|fp16|fp32|fp64][,bias][,grad]"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.half, "fp32": torch.float, "fp64": torch.double}

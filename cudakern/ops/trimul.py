@@ -13,7 +13,8 @@ from cudakern import native
 from cudakern.ops import checks, recompute, trimul_checks
 from cudakern.ops.launch import View, allows_tf32, core_problem
 from cudakern.ops.layout import Result
-from cudakern.ops.matmul import linear, matmul
+from cudakern.ops.linear import linear
+from cudakern.ops.matmul import matmul
 from cudakern.ops.operator import Bound, Operator
 from cudakern.ops.trimul_cost import estimate
 from cudakern.reference import trimul as reference

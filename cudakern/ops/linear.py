@@ -1,0 +1,3 @@
+from cudakern.ops.matmul import linear
+
+__all__ = ["linear"]
