@@ -5,9 +5,13 @@ from cudakern.nn.convert import accelerate
 from cudakern.ops.batch_norm import batch_norm
 from cudakern.ops.conv import conv1d, conv2d, conv3d, conv_transpose2d
 from cudakern.ops.explain import explain
+from cudakern.ops.gated_linear import gated_linear
+from cudakern.ops.grouped_mm import grouped_mm
 from cudakern.ops.linear import linear
 from cudakern.ops.matmul import matmul
 from cudakern.ops.max_pool import max_pool2d
+from cudakern.ops.quantize import quantize_rows
+from cudakern.ops.scaled_mm import scaled_mm
 from cudakern.ops.trimul import trimul
 from cudakern.selection.registry import variants
 from cudakern.selection.settings import force, tuning
@@ -25,10 +29,14 @@ __all__ = [
     "conv_transpose2d",
     "explain",
     "force",
+    "gated_linear",
+    "grouped_mm",
     "linear",
     "matmul",
     "max_pool2d",
     "nn",
+    "quantize_rows",
+    "scaled_mm",
     "triangle_multiplicative_update",
     "trimul",
     "tuning",

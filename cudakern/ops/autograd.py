@@ -38,7 +38,8 @@ class Cudakern(_SingleLevelFunction):
         by_products = ()
         if operator.result_count > 1:
             by_products = result[1:]
-            ctx.mark_non_differentiable(*[each for each in by_products if each is not None])
+            if not operator.differentiates_by_products:
+                ctx.mark_non_differentiable(*[each for each in by_products if each is not None])
             ctx.set_materialize_grads(False)
         tensors, ctx.values = operator.save(ctx.needs_input_grad, *arguments, *by_products)
         ctx.save_for_backward(*tensors)
@@ -53,7 +54,10 @@ class Cudakern(_SingleLevelFunction):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         needed = _wanted(ctx)
         found: tuple[Tensor | None, ...] = ()
-        if (grad := grads[0]) is not None:
+        if ctx.operator.differentiates_by_products:
+            if any(each is not None for each in grads):
+                found = ctx.operator.backward(grads, needed, *ctx.saved_tensors, *ctx.values)
+        elif (grad := grads[0]) is not None:
             operator, saved, values = ctx.operator, ctx.saved_tensors, ctx.values
             run = functools.partial(operator.backward, grad, needed, *saved, *values)
             if operator.replays_backward and grad.is_cuda and not is_nested() and not is_watched():
@@ -73,6 +77,8 @@ class Cudakern(_SingleLevelFunction):
                 for each in ctx.saved_tensors
             ]
             result = ctx.operator.jvp(tangents[: len(primals)], *primals, *ctx.options)
+        if ctx.operator.differentiates_by_products:
+            return result
         return (result, *[None] * (ctx.operator.result_count - 1))
 
 

@@ -51,6 +51,15 @@ class View(NamedTuple):
     def fresh(cls, result: Result) -> View:
         return cls(result.dtype, result.shape, result.strides)
 
+    @property
+    def transposed(self) -> View:
+        return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def expanded(self, shape: tuple[int, ...]) -> View:
+        """Broadcast to `shape`."""
+        own = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
+        return self._replace(shape=shape, strides=(*[0] * (len(shape) - len(own)), *own))
+
     def for_core(self, written: bool = False) -> native.core.Tensor:
         dtype = str(self.dtype).removeprefix("torch.")
         return native.core.Tensor(dtype, self.shape, self.strides, self.alignment, written)

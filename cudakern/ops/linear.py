@@ -1,3 +1,197 @@
-from cudakern.ops.matmul import linear
+"""`linear`: a plain op for the product and its bias, and a fused one for all that follows them."""
 
-__all__ = ["linear"]
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from cudakern import native
+from cudakern.ops import autograd, checks, itemwise
+from cudakern.ops.activated import Activated
+from cudakern.ops.activation_grad import activation_grad
+from cudakern.ops.launch import View, allows_tf32, core_problem
+from cudakern.ops.layout import Result
+from cudakern.ops.matmul import FAMILY, Form, batch_first, matmul, rows
+from cudakern.ops.operator import BINDERS, Bound, Operator
+from cudakern.reference import activation_grad as composed
+from cudakern.reference import matmul as reference
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias + residual)`, in one kernel.
+
+    `x` is [..., K], `weight` [N, K] and `bias` [N]. `residual` broadcasts to the result, [..., N].
+    """
+    if activation is None and residual is None:
+        result: Tensor = _plain.call(x, weight, bias)
+        return result
+    return _fused.apply(x, weight, bias, residual, activation)
+
+
+def product_shape(op: str, x: Tensor, weight: Tensor, bias: Any, of: str = "") -> tuple[int, ...]:
+    """Check the tensors of `x @ weight.T + bias`. `of` starts the names of the last two."""
+    given = {f"{of}weight": weight} | ({} if bias is None else {f"{of}bias": bias})
+    checks.alike_tensors(op, checks.FLOATS, x=x, **given)
+    if weight.dim() != 2:
+        raise ValueError(f"{op}: {of}weight has shape {tuple(weight.shape)}; it must be [N, K]")
+    n, k = weight.shape
+    if x.dim() == 0 or x.shape[-1] != k:
+        raise ValueError(
+            f"{op}: x has shape {tuple(x.shape)}; with a weight of shape {(n, k)} "
+            f"it must be [..., {k}]"
+        )
+    if bias is not None and (bias.dim() != 1 or bias.shape[0] != n):
+        raise ValueError(
+            f"{op}: {of}bias has shape {tuple(bias.shape)}; with a weight of shape {(n, k)} "
+            f"it must be [{n}]"
+        )
+    return (*x.shape[:-1], n)
+
+
+def read_by_gradients(needed: Sequence[bool], x: Tensor, weight: Tensor) -> list[Tensor | None]:
+    return [x if needed[1] else None, weight if needed[0] else None]
+
+
+def product_gradients(
+    grad: Tensor, needed: Sequence[bool], x: Any, weight: Any
+) -> tuple[Tensor | None, ...]:
+    """Those of `x`, the weight and the bias."""
+    of_x = matmul(grad, weight) if needed[0] else None
+    flat = rows(grad) if needed[1] or needed[2] else grad
+    of_weight = matmul(flat.mT, rows(x)) if needed[1] else None
+    of_bias = matmul(flat.new_ones(flat.shape[0]), flat) if needed[2] else None
+    return of_x, of_weight, of_bias
+
+
+def product_tangent(tangents: Sequence[Tensor | None], x: Tensor, weight: Tensor) -> Tensor:
+    """From those of `x`, the weight and the bias, which may all be None."""
+    dx, dweight, dbias = tangents
+    if dx is not None:
+        return linear(dx, weight, dbias, residual=None if dweight is None else linear(x, dweight))
+    if dweight is not None:
+        return linear(x, dweight, dbias)
+    zeros = x.new_zeros(*x.shape[:-1], weight.shape[0])
+    return zeros if dbias is None else zeros + dbias
+
+
+class _Plain(Operator):
+    name = "linear"
+    schema = "(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor"
+    family = FAMILY
+    reference = staticmethod(reference.linear)
+    switches = staticmethod(allows_tf32)
+
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Result:
+        return Result(product_shape("linear", x, weight, bias), x.dtype)
+
+    def problem(self, out: View, x: View, weight: View, bias: View | None) -> native.core.Problem:
+        return core_problem((x, weight.transposed, bias), (out,), {"tf32": allows_tf32()})
+
+    def save(
+        self, needed: Sequence[bool], x: Tensor, weight: Tensor, _: object
+    ) -> tuple[Sequence[Tensor | None], Sequence[object]]:
+        return read_by_gradients(needed, x, weight), ()
+
+    def backward(
+        self, grad: Tensor, needed: Sequence[bool], *saved: Any
+    ) -> tuple[Tensor | None, ...]:
+        return product_gradients(grad, needed, *saved)
+
+    def jvp(
+        self, tangents: Sequence[Tensor | None], x: Tensor, weight: Tensor, _: object
+    ) -> Tensor:
+        return product_tangent(tangents, x, weight)
+
+    def vmap(
+        self, dims: Sequence[int | None], x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, int]:
+        if dims[1] is None and dims[2] is None:
+            return self.call(batch_first(x, dims[0]), weight, bias), 0
+        x, weight = batch_first(x, dims[0]), batch_first(weight, dims[1])
+        bias = None if bias is None else batch_first(bias, dims[2])
+        shape, *_ = self.output(
+            checks.one_item(x),
+            checks.one_item(weight),
+            None if bias is None else checks.one_item(bias),
+        )
+        result = matmul(x.reshape(x.shape[0], math.prod(shape[:-1]), x.shape[-1]), weight.mT)
+        result = result if bias is None else result + bias.unsqueeze(1)
+        return result.reshape(result.shape[0], *shape), 0
+
+
+class _Fused(Activated):
+    form = Form.LINEAR
+    function = "linear"
+    tensors = "Tensor x, Tensor weight, Tensor? bias, Tensor? residual"
+    exact_sums = staticmethod(reference.linear_sums)
+    finish = staticmethod(reference.activate)
+
+    def shape(self, x: Tensor, weight: Tensor, bias: Any, residual: Any) -> tuple[int, ...]:
+        shape = product_shape("linear", x, weight, bias)
+        if residual is not None:
+            checks.alike_tensors("linear", checks.FLOATS, x=x, residual=residual)
+            pairs = zip(reversed(residual.shape), reversed(shape), strict=False)
+            if residual.dim() > len(shape) or any(own != n and own != 1 for own, n in pairs):
+                raise ValueError(
+                    f"linear: residual has shape {tuple(residual.shape)}; "
+                    f"it must broadcast to the result's, {shape}"
+                )
+        return shape
+
+    def operands(self, out: View, *views: Any) -> Sequence[View | None]:
+        x, weight, bias, residual = views
+        return x, weight.transposed, bias, residual and residual.expanded(out.shape)
+
+    def read_by(self, needed: Sequence[bool], *tensors: Any) -> Sequence[Tensor | None]:
+        return read_by_gradients(needed, *tensors[:2])
+
+    def sums_grad(self, grad: Any, of_kept: Any, kept: Any, activation: str | None) -> Tensor:
+        if grad is not None and activation is not None:
+            through = composed.activation_grad if autograd.is_nested() else activation_grad
+            grad = through(grad, kept, activation)
+        found: Tensor = of_kept if grad is None else grad if of_kept is None else grad + of_kept
+        return found
+
+    def gradients(
+        self, of_sums: Tensor, needed: Sequence[bool], *tensors: Any
+    ) -> tuple[Tensor | None, ...]:
+        return *product_gradients(of_sums, needed, *tensors[:2]), of_sums if needed[3] else None
+
+    def sums_tangent(self, tangents: Sequence[Tensor | None], *tensors: Any) -> Tensor:
+        found = product_tangent(tangents[:3], *tensors[:2])
+        return found if tangents[3] is None else found + tangents[3]
+
+    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
+        x, weight, bias, residual, activation = arguments
+        if dims[0] is None or dims[1] is not None or dims[2] is not None:
+            return itemwise.vmap(self, dims, arguments)
+        x = batch_first(x, dims[0])
+        if residual is None:
+            self.shape(checks.one_item(x), weight, bias, None)
+        else:
+            residual = batch_first(residual, dims[3])
+            self.shape(checks.one_item(x), weight, bias, checks.one_item(residual))
+            residual = residual[(slice(None), *[None] * (x.dim() - residual.dim()))]
+        return self.call_on_batch(x, weight, bias, residual, activation)
+
+
+_plain, _fused = _Plain(), _Fused("fused_linear")
+
+
+def _bind(named: dict[str, Any]) -> Bound:
+    if named["activation"] is None and named["residual"] is None:
+        return _plain.bind({name: named[name] for name in ("x", "weight", "bias")})
+    return _fused.bind(named)
+
+
+BINDERS["linear"] = _bind

@@ -1,7 +1,8 @@
-"""`matmul` and `linear`: two ways to describe one family's problem, with their derivatives."""
+"""`matmul`, and the family of variants that every matrix product runs on."""
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from cudakern import native
 from cudakern.ops import checks
-from cudakern.ops.launch import View, core_problem
+from cudakern.ops.launch import View, allows_tf32, core_problem
 from cudakern.ops.layout import Result
 from cudakern.ops.matmul_cost import estimate
 from cudakern.ops.operator import Operator
@@ -19,8 +20,25 @@ from cudakern.reference import matmul as reference
 from cudakern.selection.registry import Family, register_family
 
 FAMILY = register_family(
-    Family("matmul", ("matmul", "linear"), bucketed=("batch", "m", "n", "k"), estimate=estimate)
+    Family(
+        "matmul",
+        ("matmul", "linear", "gated_linear", "scaled_mm", "grouped_mm"),
+        bucketed=("batch", "m", "n", "k"),
+        estimate=estimate,
+    )
 )
+
+
+class Form(enum.IntEnum):
+    """Which tensors a problem has, as in csrc/matmul/forms.hpp."""
+
+    PLAIN = 0
+    LINEAR = 1
+    GATED = 2
+    GATED_PAIR = 3
+    SCALED = 4
+    GROUPED = 5
+    GROUPED_GRADIENT = 6
 
 
 def matmul(
@@ -28,8 +46,9 @@ def matmul(
 ) -> Tensor:
     """The matrix product, by `torch.matmul`'s rules for vectors, batches and broadcasting.
 
-    `out_dtype=torch.float32` keeps the unrounded sums of 16-bit inputs. `out` must have the
-    result's shape and dtype; it may have any strides, and may overlap an input.
+    int8 inputs give their exact product in int32. `out_dtype=torch.float32` keeps the unrounded
+    sums of 16-bit inputs. `out` must have the result's shape and dtype; it may have any strides,
+    and may overlap an input.
     """
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"matmul: out_dtype is {out_dtype!r}; it must be a torch.dtype or None")
@@ -39,30 +58,27 @@ def matmul(
     return result
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, for `x` of shape [..., K], `weight` [N, K] and `bias` [N]."""
-    result: Tensor = _linear.call(x, weight, bias)
-    return result
-
-
 class _Matmul(Operator):
     name = "matmul"
     schema = "(Tensor a, Tensor b, ScalarType? out_dtype=None) -> Tensor"
     absent_tensors = 1  # the bias
     family = FAMILY
     reference = staticmethod(reference.matmul)
+    switches = staticmethod(allows_tf32)
 
     def output(self, a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> Result:
-        checks.alike_tensors("matmul", checks.FLOATS, a=a, b=b)
+        checks.alike_tensors("matmul", (*checks.FLOATS, torch.int8), a=a, b=b)
+        usual = torch.int32 if a.dtype == torch.int8 else a.dtype
         widens = out_dtype == torch.float32 and a.dtype in (torch.bfloat16, torch.float16)
-        if out_dtype not in (None, a.dtype) and not widens:
+        if out_dtype not in (None, usual) and not widens:
             raise TypeError(
-                f"matmul: out_dtype is {out_dtype}; it must be the inputs' {a.dtype}, "
-                "or torch.float32 for 16-bit inputs"
+                f"matmul: out_dtype is {out_dtype}; for inputs of {a.dtype} it must be {usual}"
+                + (" or torch.float32" if a.dtype.itemsize == 2 else "")
             )
 
         def mismatch(rule: str) -> ValueError:
-            return ValueError(f"matmul: a has shape {_shape(a)} and b has {_shape(b)}; {rule}")
+            shapes = f"a has shape {tuple(a.shape)} and b has {tuple(b.shape)}"
+            return ValueError(f"matmul: {shapes}; {rule}")
 
         if a.dim() == 0 or b.dim() == 0:
             raise mismatch("each needs at least one dimension")
@@ -71,10 +87,12 @@ class _Matmul(Operator):
         if (batch := _broadcast(a.shape[:-2], b.shape[:-2])) is None:
             raise mismatch("their batch dimensions must be equal or 1")
         shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
-        return Result(shape, out_dtype or a.dtype)
+        return Result(shape, out_dtype or usual)
 
     def problem(self, out: View, a: View, b: View, _: object) -> native.core.Problem:
-        return core_problem((a, b, None), (out,), {})
+        # PyTorch's products with a vector never use TF32, and nor does its sum for a bias.
+        has_vector = len(a.shape) == 1 or len(b.shape) == 1
+        return core_problem((a, b, None), (out,), {"tf32": allows_tf32() and not has_vector})
 
     def save(
         self, needed: Sequence[bool], a: Tensor, b: Tensor, _: object
@@ -113,7 +131,7 @@ class _Matmul(Operator):
     def vmap(
         self, dims: Sequence[int | None], a: Tensor, b: Tensor, out_dtype: torch.dtype | None
     ) -> tuple[Tensor, int]:
-        a, b = _batch_first(a, dims[0]), _batch_first(b, dims[1])
+        a, b = batch_first(a, dims[0]), batch_first(b, dims[1])
         shape = self.output(checks.one_item(a), checks.one_item(b), out_dtype).shape
         a = a.unsqueeze(-2) if a.dim() == 2 else a
         b = b.unsqueeze(-1) if b.dim() == 2 else b
@@ -123,83 +141,7 @@ class _Matmul(Operator):
         return result.reshape(result.shape[0], *shape), 0
 
 
-class _Linear(Operator):
-    name = "linear"
-    schema = "(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor"
-    family = FAMILY
-    reference = staticmethod(reference.linear)
-
-    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Result:
-        given = {} if bias is None else {"bias": bias}
-        checks.alike_tensors("linear", checks.FLOATS, x=x, weight=weight, **given)
-        if weight.dim() != 2:
-            raise ValueError(f"linear: weight has shape {_shape(weight)}; it must be [N, K]")
-        n, k = weight.shape
-        if x.dim() == 0 or x.shape[-1] != k:
-            raise ValueError(
-                f"linear: x has shape {_shape(x)}; with a weight of shape {_shape(weight)} "
-                f"it must be [..., {k}]"
-            )
-        if bias is not None and (bias.dim() != 1 or bias.shape[0] != n):
-            raise ValueError(
-                f"linear: bias has shape {_shape(bias)}; with a weight of shape {_shape(weight)} "
-                f"it must be [{n}]"
-            )
-        return Result((*x.shape[:-1], n), x.dtype)
-
-    def problem(self, out: View, x: View, weight: View, bias: View | None) -> native.core.Problem:
-        transposed = weight._replace(shape=weight.shape[::-1], strides=weight.strides[::-1])
-        return core_problem((x, transposed, bias), (out,), {})
-
-    def save(
-        self, needed: Sequence[bool], x: Tensor, weight: Tensor, _: object
-    ) -> tuple[Sequence[Tensor | None], Sequence[object]]:
-        return (x if needed[1] else None, weight if needed[0] else None), ()
-
-    def backward(
-        self, grad: Tensor, needed: Sequence[bool], *saved: Any
-    ) -> tuple[Tensor | None, ...]:
-        x, weight = saved
-        grad_x = matmul(grad, weight) if needed[0] else None
-        rows = _rows(grad) if needed[1] or needed[2] else grad
-        grad_weight = matmul(rows.mT, _rows(x)) if needed[1] else None
-        grad_bias = matmul(rows.new_ones(rows.shape[0]), rows) if needed[2] else None
-        return grad_x, grad_weight, grad_bias
-
-    def jvp(
-        self, tangents: Sequence[Tensor | None], x: Tensor, weight: Tensor, _: object
-    ) -> Tensor:
-        dx, dweight, dbias = tangents
-        if dx is not None:
-            return linear(dx, weight, dbias) + (0 if dweight is None else linear(x, dweight))
-        if dweight is not None:
-            return linear(x, dweight, dbias)
-        assert dbias is not None
-        return dbias.expand(*x.shape[:-1], -1).clone()
-
-    def vmap(
-        self, dims: Sequence[int | None], x: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, int]:
-        if dims[1] is None and dims[2] is None:
-            return self.call(_batch_first(x, dims[0]), weight, bias), 0
-        x, weight = _batch_first(x, dims[0]), _batch_first(weight, dims[1])
-        bias = None if bias is None else _batch_first(bias, dims[2])
-        shape, *_ = self.output(
-            checks.one_item(x),
-            checks.one_item(weight),
-            None if bias is None else checks.one_item(bias),
-        )
-        result = matmul(x.reshape(x.shape[0], math.prod(shape[:-1]), x.shape[-1]), weight.mT)
-        result = result if bias is None else result + bias.unsqueeze(1)
-        return result.reshape(result.shape[0], *shape), 0
-
-
 _matmul = _Matmul()
-_linear = _Linear()
-
-
-def _shape(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(tensor.shape)
 
 
 def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
@@ -211,7 +153,8 @@ def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
     return tuple(y if x == 1 else x for x, y in pairs)
 
 
-def _rows(tensor: Tensor) -> Tensor:
+def rows(tensor: Tensor) -> Tensor:
+    """[..., K] as a matrix. Any dimension may be empty."""
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
@@ -220,8 +163,9 @@ def _summed_product(left: Tensor, right: Tensor, batch: tuple[int, ...]) -> Tens
     if batch or left.dim() == right.dim() == 2:
         return matmul(left, right).sum_to_size(*batch, left.shape[-2], right.shape[-1])
     # One matrix served every batch item, so the items line up along K, and round only once.
-    return matmul(_rows(left.mT).mT, _rows(right))
+    return matmul(rows(left.mT).mT, rows(right))
 
 
-def _batch_first(tensor: Tensor, dim: int | None) -> Tensor:
+def batch_first(tensor: Tensor, dim: int | None) -> Tensor:
+    """For `vmap`. A tensor that is not mapped over gets a batch of one."""
     return tensor.unsqueeze(0) if dim is None else tensor.movedim(dim, 0)

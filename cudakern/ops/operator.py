@@ -49,7 +49,7 @@ _any_requires_grad: Callable[..., bool] = getattr(torch._C, "_any_requires_grad"
 class Operator(ABC):
     """An op. Its tensors come first among its arguments, and may be None.
 
-    It has one output. An op with by-products, which have no derivatives, returns those after it.
+    It has one output. An op with by-products returns those after it.
     """
 
     name: str
@@ -59,6 +59,8 @@ class Operator(ABC):
     """How many more inputs the family has, which this op never gives."""
     has_many_tensors = False
     """Whether it pays to compare them with an earlier call's natively: see `repeat`."""
+    differentiates_by_products = False
+    """If so, `backward` takes a gradient or None for each result, and `jvp` gives each tangent."""
     replays_backward = False
     """Whether `backward` may be only launches, and its saved values are hashable: see `replay`."""
 
@@ -88,13 +90,11 @@ class Operator(ABC):
         """The tensors, and the other values, from which `backward` finds the needed gradients."""
 
     @abstractmethod
-    def backward(
-        self, grad: Tensor, needed: Sequence[bool], *saved: Any
-    ) -> tuple[Tensor | None, ...]:
+    def backward(self, grad: Any, needed: Sequence[bool], *saved: Any) -> tuple[Tensor | None, ...]:
         """A gradient, or None, for each tensor."""
 
     @abstractmethod
-    def jvp(self, tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
+    def jvp(self, tangents: Sequence[Tensor | None], *arguments: Any) -> Any:
         """The output's tangent. At least one of the tensors has a tangent."""
 
     @abstractmethod
