@@ -1,0 +1,10 @@
+"""The activation_grad family's variant."""
+
+from codegen.families.streaming import Streaming
+
+
+class Pointwise(Streaming):
+    op = "activation_grad"
+
+
+KINDS = {"streaming": Pointwise}

@@ -1,0 +1,41 @@
+#include "activation_grad/gradient.hpp"
+
+namespace cudakern::activation_grad {
+
+Gradient analyse(const Problem& problem) {
+  const auto& tensors = problem.tensors;
+  if (tensors.size() != 3 || !tensors[0] || !tensors[1] || !tensors[2] || !tensors[0]->rank()) {
+    throw std::invalid_argument("activation_grad: it takes three tensors of shape [..., N]");
+  }
+  const Tensor &grad = *tensors[0], &kept = *tensors[1], &out = *tensors[2];
+  if (grad.dtype > DType::f64 || kept.dtype != grad.dtype || out.dtype != grad.dtype) {
+    throw std::invalid_argument("activation_grad: the tensors need one float type");
+  }
+  Gradient g{grad.dtype, Activation::of(problem), option(problem, "gated") != 0};
+  std::vector<int64_t> kept_shape = grad.shape, out_shape = grad.shape;
+  if (g.is_gated) kept_shape.insert(kept_shape.begin(), 2), out_shape.back() *= 2;
+  if (kept.shape != kept_shape || out.shape != out_shape || !Rows::of(out).is_dense()) {
+    throw std::invalid_argument("activation_grad: the shapes must fit, and out be contiguous");
+  }
+  int width = 16 / dtype_bytes(g.dtype);
+  g.is_wide = grad.shape.back() % width == 0 && out.alignment >= 16;
+  g.up_offset = g.is_gated ? kept.strides[0] : 0;
+  auto input = [&](const Tensor& tensor, int first_dim) {
+    Rows rows = Rows::of(tensor, first_dim);
+    return Input{g.is_wide && rows.has_runs(width) && tensor.alignment >= 16, rows};
+  };
+  g.grad = input(grad, 0), g.kept = input(kept, g.is_gated);
+  g.kept.is_wide &= g.up_offset % width == 0;
+  return g;
+}
+
+Traits traits(const Problem& problem) {
+  Gradient g = analyse(problem);
+  return {{"form", g.is_gated ? "gated" : "plain"},
+          {"dtype", dtype_name(g.dtype)},
+          {"access", g.grad.is_wide && g.kept.is_wide ? "vectors"
+                     : g.is_wide                      ? "mixed"
+                                                      : "scalars"}};
+}
+
+}  // namespace cudakern::activation_grad

@@ -1,0 +1,68 @@
+// An activation's value and slope together. For 16-bit types the exact forms would be slower than
+// the memory, so they have quick ones, whose gates are within 1e-5 of their size in both tails.
+#pragma once
+
+#include "core/activation.cuh"
+
+namespace cudakern::activation_grad {
+
+__device__ __forceinline__ float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float quick_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// gelu's gate. Its tail over its density is smooth, and a fit to that is good to 5e-6.
+__device__ __forceinline__ Gate<float> quick_normal(float x) {
+  float density = 0.39894228f * quick_exp2(x * x * -0.72134752f);
+  float t = quick_inverse(1 + 0.31f * fabsf(x)), ratio = -0.185298816f;
+#pragma unroll
+  for (float c : {0.452279814f, 0.0395151746f, 0.334431172f, 0.301909086f, 0.310471938f}) {
+    ratio = ratio * t + c;
+  }
+  float tail = density * t * ratio;
+  return {x < 0 ? tail : 1 - tail, density};
+}
+
+/// The gate of gelu_tanh, silu and sigmoid: 1 / (1 + 2^(c0 x + c1 x^3)).
+__device__ __forceinline__ Gate<float> quick_logistic(const float (&c)[5], float x) {
+  float cubic = c[1] * fminf(x * x, 1e4f);  // past that the gate is flat, and 0 * inf is NaN
+  float tail = quick_exp2(-fabsf(x * (c[0] + cubic)));
+  float larger = quick_inverse(1 + tail), smaller = tail * larger;
+  return {x < 0 ? smaller : larger, smaller * larger * (c[0] + 3 * cubic) * float(-M_LN2)};
+}
+
+/// Multiplies `grads` by the slope at `values`, and replaces those by their activations.
+template <class Element, int kCount>
+__device__ __forceinline__ void differentiate(const Activation& activation,
+                                              Real<Element> (&values)[kCount],
+                                              Real<Element> (&grads)[kCount]) {
+  Activation::Kind kind = activation.kind;
+  auto by_gate = [&](auto gate_at) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      auto [gate, slope] = gate_at(values[i]);
+      grads[i] *= kind == Activation::sigmoid ? slope : gate + values[i] * slope;
+      values[i] = kind == Activation::sigmoid ? gate : gate * values[i];
+    }
+  };
+  if (!activation.is_curved()) {
+    apply_slope<Element>(activation, values, grads);
+#pragma unroll
+    for (auto& x : values) x = clamp(activation, x);
+  } else if constexpr (sizeof(Element) > 2) {
+    by_gate([&](Real<Element> x) { return exact_gate(kind, x); });
+  } else if (kind == Activation::hardswish) {
+    by_gate([](float x) { return Gate<float>::at(Activation::hardswish, x, quick_exp2); });
+  } else if (kind == Activation::gelu) {
+    by_gate([](float x) { return quick_normal(x); });
+  } else {
+    by_gate([&](float x) { return quick_logistic(activation.exponent, x); });
+  }
+}
+
+}  // namespace cudakern::activation_grad

@@ -1,0 +1,79 @@
+// Planning, and the kernel's instances.
+#include "core/arguments.hpp"
+#include "core/driver.hpp"
+#include "quantize/held.cuh"
+
+namespace cudakern::quantize {
+namespace {
+
+// The bundles that a thread holds. With few, more threads fit on an SM and the code is shorter.
+constexpr int kFew = 2, kMany = 8, kScalars = 16;
+constexpr int kThreads = 256;  // where a block takes several rows
+
+template <class Element>
+const Entry* entry_for(int held) {
+  constexpr int kWidth = 16 / sizeof(Element);
+  static const Entry few(rows_kernel<Element, kWidth, kFew>),
+      many(rows_kernel<Element, kWidth, kMany>), scalars(rows_kernel<Element, 1, kScalars>);
+  return held == kFew ? &few : held == kMany ? &many : &scalars;
+}
+
+/// Threads hold all that they can, which keeps the most loads in flight. They hold less where that
+/// would leave SMs idle, or give a row too few threads to access memory in long runs.
+int lanes_for(const Quantization& q, const Device& device) {
+  bool is_wide = q.width > 1;
+  int64_t bundles = q.rows.length / q.width;
+  int64_t share = std::min(ceil_div(q.rows.count * bundles, device.sm_count * kMostThreads),
+                           ceil_div(bundles, is_wide ? 32 : 8));
+  int64_t lanes = ceil_div(bundles, std::clamp<int64_t>(share, kFew, is_wide ? kMany : kScalars));
+  if (lanes > 32) return static_cast<int>(std::min<int64_t>(round_up(lanes, 32), kMostThreads));
+  int power = 1;
+  while (power < lanes) power *= 2;
+  return power;
+}
+
+class HeldKernel : public Kernel {
+ public:
+  std::vector<Arguments> candidates(const Problem& problem, const Device&) const override {
+    analyse(problem);
+    return {Arguments{}};
+  }
+
+  Launches plan(const Problem& problem, const Device& device,
+                const Arguments& arguments) const override {
+    ArgumentReader(arguments).finish();
+    Quantization q = analyse(problem);
+    if (q.rows.count == 0) return {0, [](const Call&) {}};
+    int64_t bundles = q.rows.length / q.width;
+    int lanes = lanes_for(q, device);
+    int held = q.width == 1 ? kScalars : bundles <= lanes * kFew ? kFew : kMany;
+    unsigned threads = lanes > 32 ? lanes : kThreads;
+
+    Params fixed{};
+    fixed.problem = q;
+    fixed.lanes = lanes;
+    fixed.rows_per_block = threads / lanes;
+    while (1 << fixed.row_shift < lanes) ++fixed.row_shift;
+    fixed.last_chunk = std::max<int64_t>(bundles - 1, 0) / (lanes * held) * (lanes * held);
+    LaunchShape shape{blocks_for(q.rows.count, fixed.rows_per_block), threads, 1, true};
+    const Entry* entry = q.input == DType::f16    ? entry_for<f16>(held)
+                         : q.input == DType::bf16 ? entry_for<bf16>(held)
+                                                  : entry_for<f32>(held);
+    return {0, [=](const Call& call) {
+              Params params = fixed;
+              params.x = call.tensors[0];
+              params.values = static_cast<uint8_t*>(call.tensors[1]);
+              params.scales = static_cast<float*>(call.tensors[2]);
+              entry->launch(shape, &params, call);
+            }};
+  }
+};
+
+}  // namespace
+
+const Kernel& held_kernel() {
+  static const HeldKernel kernel;
+  return kernel;
+}
+
+}  // namespace cudakern::quantize
