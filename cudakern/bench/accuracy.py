@@ -17,14 +17,10 @@ class Accuracy(NamedTuple):
 
 
 def judge(ours: Tensor, peers: Tensor, exact: Tensor) -> Accuracy:
-    rounding = torch.finfo(ours.dtype).eps / 2
-    norm, peak = exact.norm().item(), exact.abs().max().item()
-
-    def errors(result: Tensor) -> tuple[float, float]:
-        difference = result.double() - exact
-        return difference.norm().item(), difference.abs().max().item()
-
-    (our_l2, our_peak), (peer_l2, peer_peak) = errors(ours), errors(peers)
+    rounding = torch.finfo(ours.dtype).eps / 2 if ours.is_floating_point() else 0
+    parts = exact, ours.double() - exact, peers.double() - exact
+    figures = torch.stack([x for each in parts for x in (each.norm(), each.abs().max())])
+    norm, peak, our_l2, our_peak, peer_l2, peer_peak = figures.tolist()  # one wait for the GPU
     accurate = (
         our_l2 <= 2 * peer_l2 + rounding * norm and our_peak <= 2 * peer_peak + rounding * peak
     )

@@ -40,7 +40,9 @@ class Case:
     """Fresh random inputs on a device."""
     stages: tuple[Stage, ...]
     has_floor: bool = True
-    """Whether a card's 16-bit ceiling bounds the stages' arithmetic."""
+    """Whether the ceiling of a card's tensor cores bounds the stages' arithmetic."""
+    rate: float = 1
+    """That ceiling for the case's dtype, as a multiple of the 16-bit one."""
     switches: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     """Sets autocast and the like for a device, for as long as the case runs."""
     packages: tuple[str, ...] = ()

@@ -17,6 +17,7 @@ _FORMATS = {
     "us": ".1f",
     "peer_us": ".1f",
     "ratio": ".3f",
+    "cublaslt_fused_ratio": ".3f",
     "cudnn_fused_ratio": ".3f",
     "compiled_ratio": ".3f",
     "loop_us": ".1f",

@@ -14,6 +14,7 @@ from cudakern.bench import timing
 from cudakern.bench.case import Case, Inputs
 from cudakern.bench.speed import Row
 from cudakern.ops.explain import explain, query_of_call
+from cudakern.ops.launch import noting
 from cudakern.selection import race, selector
 from cudakern.selection.choice import Choice
 from cudakern.selection.settings import current, force, tuning
@@ -41,7 +42,7 @@ def sweep(case: Case, inputs: Inputs, margin: float) -> dict[Choice, float]:
     best = query.ranking[0].estimate
     field = [choice for estimate, choice in query.ranking if estimate <= margin * best]
     plans = {each: selector.planned(query, current(), False, each, "").plan for each in field}
-    lap = race.stopwatch(query, (), plans)
+    lap = race.stopwatch(query, _addresses(case, inputs), plans)
     launches = race.launches_per_lap(min(lap(field, 1)))
     rounds = [lap(field, launches), lap(field[::-1], launches)[::-1], lap(field, launches)]
     return {choice: statistics.median(times) for choice, *times in zip(field, *rounds, strict=True)}
@@ -86,8 +87,17 @@ def summary(rows: Sequence[Row]) -> Row:
     }
 
 
+def _addresses(case: Case, inputs: Inputs) -> Sequence[int]:
+    """None, so that the stopwatch makes inputs up, unless offsets among them decide the work."""
+    if not any(isinstance(x, torch.Tensor) and x.dtype == torch.int32 for x in inputs):
+        return ()
+    with tuning("off"), noting() as launches:
+        case.ask(lambda function, *args, **keywords: function(*args, **keywords), inputs)
+    return launches[-1][1]
+
+
 def _chosen(case: Case, inputs: Inputs) -> tuple[Choice, str]:
-    explanation = explain(case.ours, *inputs)
+    explanation = case.ask(explain, inputs)
     return Choice.of(explanation.chosen, explanation.arguments), explanation.source
 
 

@@ -65,7 +65,7 @@ def floor(case: Case, device: devices.Device) -> float | None:
     if device.capability not in _FLOPS_PER_SM or not case.has_floor:
         return None
     bandwidth = _BANDWIDTH_SHARE * device.bytes_per_second
-    ceiling = _FLOPS_PER_SM[device.capability] * device.sm_count
+    ceiling = _FLOPS_PER_SM[device.capability] * device.sm_count * case.rate
     return 1e6 * sum(max(moved / bandwidth, flops / ceiling) for flops, moved in case.stages)
 
 

@@ -3,7 +3,6 @@
 import fnmatch
 from collections.abc import Sequence
 
-from cudakern.bench import gemm, selection, speed
 from cudakern.bench.case import Case
 from cudakern.bench.cnn import cases as cnn_cases
 from cudakern.bench.cnn import suites as cnn
@@ -11,30 +10,25 @@ from cudakern.bench.conv import batch_norm, max_pool
 from cudakern.bench.conv import cases as conv_cases
 from cudakern.bench.conv import shape as conv_shape
 from cudakern.bench.conv import suites as conv
+from cudakern.bench.gemm import dense, grouped, llama, quantize, scaled
+from cudakern.bench.gemm import suites as gemm
 from cudakern.bench.suite import Suite
 from cudakern.bench.trimul import cases as trimul_cases
 from cudakern.bench.trimul import shape as trimul_shape
 from cudakern.bench.trimul import suites as trimul
 
 SUITES = {
-    "gemm": Suite("linear against cuBLAS, device time", gemm.FORWARD),
-    "gemm-backward": Suite("the same shapes in the backward pass's layouts", gemm.BACKWARD),
-    "gemm-models": Suite("Llama 3 8B's and BERT-base's layers", gemm.MODELS),
-    "gemm-unseen": Suite("shapes that no shipped table holds", gemm.UNSEEN),
-    "host": Suite("small calls in an eager loop, so host time", gemm.SMALL, speed.loop_row),
-    "selection": Suite(
-        "the selector against the best variant, on the unseen shapes",
-        gemm.UNSEEN,
-        selection.selection_row,
-        selection.summary,
-        plotted="auto_over_best",
-    ),
+    **gemm.SUITES,
     **trimul.SUITES,
     **conv.SUITES,
     **cnn.SUITES,
 }
 GRAMMARS = (
-    gemm.SHAPE_GRAMMAR,
+    dense.GRAMMAR,
+    scaled.GRAMMAR,
+    grouped.GRAMMAR,
+    *quantize.GRAMMARS,
+    llama.GRAMMAR,
     trimul_shape.GRAMMAR,
     conv_shape.GRAMMAR,
     batch_norm.GRAMMAR,
@@ -42,6 +36,7 @@ GRAMMARS = (
     cnn_cases.GRAMMAR,
 )
 _PARSERS = {
+    **gemm.PARSERS,
     trimul_shape.PREFIX: trimul_cases.case,
     conv_shape.PREFIX: conv_cases.case,
     batch_norm.PREFIX: batch_norm.case,
@@ -66,7 +61,7 @@ def suite_for(words: Sequence[str]) -> Suite:
         elif word[:1].isalpha() or "*" in word:
             cases += [case for suite in suites_named([word]).values() for case in suite.cases]
         else:
-            cases.append(gemm.case(word))
+            cases.append(dense.case(word))
     return Suite(f"{' '.join(words)}, device time", cases)
 
 

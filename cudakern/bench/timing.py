@@ -28,7 +28,8 @@ _HOST_CALLS = 20  # few enough that the queue of launches never fills
 def rotating_inputs(case: Case) -> list[Inputs]:
     """Sets of random inputs that total three times the L2, so that none is still there."""
     first = case.make_inputs("cuda")
-    size = sum(each.nbytes for each in first if each is not None)
+    size = sum(each.nbytes for each in first if isinstance(each, torch.Tensor))
+    size = min(size, case.moved_bytes)  # some inputs may be the peer's alone
     l2_bytes = torch.cuda.get_device_properties(first[0].device).L2_cache_size
     count = min(math.ceil(3 * l2_bytes / max(size, 1)), _MOST_SETS)
     return [first, *(case.make_inputs("cuda") for _ in range(count - 1))]

@@ -43,7 +43,7 @@ def test_the_demo_without_a_gpu(no_gpu, capsys):
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out
     assert "No CUDA GPU" in printed and "An H100 would choose" in printed
-    assert len(re.findall(r"^\d.* matmul_wgmma_sm90", printed, re.MULTILINE)) == len(gemm.DEMO)
+    assert len(re.findall(r"^\d.* matmul_wgmma_sm90", printed, re.MULTILINE)) == len(DEMO["matmul"])
     assert printed.count(" trimul_") == len(DEMO["trimul"])
 
 
@@ -53,10 +53,10 @@ def test_the_demo_without_a_gpu(no_gpu, capsys):
         ("bench", "needs a CUDA GPU"),
         ("tune 8x8x8", "needs a CUDA GPU"),
         ("bench gem", "no suite is named 'gem'; there are gemm"),
-        ("tune 8x8", "'8x8' is not a shape; write MxNxK"),
-        ("tune 0x8x8", "sizes from 1 up"),
+        ("tune 8x8", "'8x8' is not a shape: the sizes must be 3 numbers"),
+        ("tune 0x8x8", "from 1 up, not '0x8x8'; write MxNxK"),
         ("tune 8x8x8,nn,tn", "is not a shape"),
-        ("tune 8x8x8,int8", "is not a shape"),
+        ("tune 8x8x8,int4", "is not a shape"),
         ("tune trimul:701,128/128,incoming,fp16", "needs a CUDA GPU"),
         ("tune trimul:0", "'trimul:0' is not a shape; write trimul:[Bx]N"),
         ("tune trimul:64,fp16,tf32", "is not a shape"),

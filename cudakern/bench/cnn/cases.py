@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from cudakern.bench import accuracy, cudnn, speed, timing
 from cudakern.bench.case import Case, Inputs, Samples
 from cudakern.bench.cnn import models
-from cudakern.bench.conv.words import Words
 from cudakern.bench.speed import Row
+from cudakern.bench.words import Words
 from cudakern.nn.convert import accelerate
 
 PREFIX = "cnn:"

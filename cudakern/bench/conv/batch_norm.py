@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.bench import bandwidth, cudnn
+from cudakern.bench import bandwidth, cudnn, slices
 from cudakern.bench.case import Case, Inputs, Samples, Stage
-from cudakern.bench.conv import eager, slices
-from cudakern.bench.conv.words import STORAGE_GRAMMAR, Storage, Words
+from cudakern.bench.conv import eager
+from cudakern.bench.conv.storage import STORAGE_GRAMMAR, Storage
+from cudakern.bench.words import Words
 from cudakern.ops.batch_norm import batch_norm, gradients
 
 PREFIX = "bn:"
@@ -28,7 +29,7 @@ def case(text: str) -> Case:
     """The case for text such as "bn:128x56x56,256,train,residual,relu". Its vectors are fp32."""
     words = Words(text, GRAMMAR)
     batch, *size = words.sizes("batch and size", {2, 3, 4})
-    shape, storage = (batch, *words.sizes("channels", {1}), *size), words.storage(len(size))
+    shape, storage = (batch, *words.sizes("channels", {1}), *size), Storage.read(words, len(size))
     kind = _Backward if words.flag("backward") else _Forward
     calls = kind(
         shape, storage, words.flag("train"), words.flag("residual"), words.one_of(["relu"])

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cudakern.bench import cudnn, speed
+from cudakern.bench import cudnn, slices, speed
 from cudakern.bench.case import Case, Samples
-from cudakern.bench.conv import eager, slices
+from cudakern.bench.conv import eager
 from cudakern.bench.conv.shape import Shape
-from cudakern.bench.conv.slices import widened
+from cudakern.bench.slices import widened
 from cudakern.bench.speed import Row
 from cudakern.bench.timing import FEW_ROUNDS, Contender
 from cudakern.ops.batch_norm import Norm

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.bench import bandwidth
+from cudakern.bench import bandwidth, slices
 from cudakern.bench.case import Case, Inputs, Samples, Stage
-from cudakern.bench.conv import slices
-from cudakern.bench.conv.words import STORAGE_GRAMMAR, Storage, Words
+from cudakern.bench.conv.storage import STORAGE_GRAMMAR, Storage
+from cudakern.bench.words import Words
 from cudakern.ops.max_pool import max_pool2d
 
 PREFIX = "pool:"
@@ -29,7 +29,7 @@ def case(text: str) -> Case:
     batch, *size = words.sizes("batch and size", {3})
     shape, taps = (batch, *words.sizes("channels", {1}), *size), words.along("window", 2)
     window = taps, words.option("stride", taps), words.option("padding", (0, 0), least=0), (1, 1)
-    storage, mode = words.storage(2), words.one_of(["train", "backward"])
+    storage, mode = Storage.read(words, 2), words.one_of(["train", "backward"])
     words.finish()
     sizes = [(n + 2 * p - r) // s + 1 for n, r, s, p in zip(size, *window[:3], strict=True)]
     if min(sizes) < 1:

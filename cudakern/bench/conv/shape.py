@@ -12,7 +12,8 @@ import torch
 from cudakern.bench import cudnn
 from cudakern.bench.case import Inputs, Stage
 from cudakern.bench.conv.batch_norm import random_vectors
-from cudakern.bench.conv.words import STORAGE_GRAMMAR, Storage, Words
+from cudakern.bench.conv.storage import STORAGE_GRAMMAR, Storage
+from cudakern.bench.words import Words
 from cudakern.ops.conv_geometry import Geometry
 from cudakern.reference.activation import ACTIVATIONS
 
@@ -56,7 +57,7 @@ class Shape:
         halves = [r % 2 * (r // 2) * gap for r, gap in zip(taps, dilation, strict=True)]
         padding = words.option("padding", halves, least=0)
         groups = c if words.flag("dw") else words.option("groups", [1])[0]
-        transposed, storage = words.flag("transposed"), words.storage(len(size))
+        transposed, storage = words.flag("transposed"), Storage.read(words, len(size))
         gradient, norm = words.one_of(["dgrad", "wgrad"]), words.one_of(["bn", "evalbn"])
         epilogue = words.flag("bias"), norm, words.flag("residual"), words.one_of(ACTIVATIONS)
         words.finish()

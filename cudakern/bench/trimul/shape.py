@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cudakern.bench import cublas
 from cudakern.bench.case import Inputs, Stage
 
 PREFIX = "trimul:"
@@ -89,14 +90,13 @@ class Shape:
 
     @contextlib.contextmanager
     def switches(self, device: str) -> Iterator[None]:
-        allowed = torch.backends.cuda.matmul.allow_tf32
-        torch.backends.cuda.matmul.allow_tf32 = self.setting in ("tf32", "gpumode")
         is_cast = self.setting in ("mixed", "autocast")
-        try:
-            with torch.no_grad(), torch.autocast(device, torch.bfloat16, enabled=is_cast):
-                yield
-        finally:
-            torch.backends.cuda.matmul.allow_tf32 = allowed
+        with (
+            cublas.tf32(self.setting in ("tf32", "gpumode")),
+            torch.no_grad(),
+            torch.autocast(device, torch.bfloat16, enabled=is_cast),
+        ):
+            yield
 
     def make_inputs(self, device: str) -> Inputs:
         """x, the mask and the twelve parameters, in the order that `trimul` takes them."""

@@ -1,34 +1,7 @@
-"""What the texts of convolutions, norms and pools share: sizes, then options in any order."""
-
-from __future__ import annotations
+"""What the texts of cases share: sizes, then options in any order."""
 
 import re
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
-
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.half, "tf32": torch.float, "fp32": torch.float}
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-STORAGE_GRAMMAR = f"[,{'|'.join(_DTYPES)}][,nchw]"
-
-
-class Storage(NamedTuple):
-    precision: str
-    channels_last: bool
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return _DTYPES[self.precision]
-
-    def empty(self, shape: Sequence[int], device: str | torch.device) -> Tensor:
-        layout = _CHANNELS_LAST[len(shape)] if self.channels_last else torch.contiguous_format
-        return torch.empty(shape, dtype=self.dtype, device=device, memory_format=layout)
-
-    def normal(self, shape: Sequence[int], device: str, std: float = 1) -> Tensor:
-        return self.empty(shape, device).normal_(0, std)
 
 
 class Words:
@@ -37,7 +10,7 @@ class Words:
     def __init__(self, text: str, grammar: str) -> None:
         self.label = text.lower().replace(" ", "")
         self._text, self._grammar = text, grammar
-        self._left = self.label.partition(":")[2].split(",")
+        self._left = self.label.split(":", 1)[-1].split(",")
 
     def error(self, reason: str) -> ValueError:
         return ValueError(f"{self._text!r} is not a shape: {reason}; write {self._grammar}")
@@ -72,10 +45,6 @@ class Words:
     def flag(self, name: str) -> bool:
         return self.one_of([name]) is not None
 
-    def storage(self, dims: int) -> Storage:
-        """The defaults are bf16 and channels-last, a layout that PyTorch does not have in 1-D."""
-        return Storage(self.one_of(_DTYPES) or "bf16", not self.flag("nchw") and dims > 1)
-
     def finish(self) -> None:
         if self._left:
             raise self.error(f"{self._left[0]!r} is no option")
@@ -84,7 +53,7 @@ class Words:
         self, name: str, word: str, counts: Collection[int], separator: str, least: int
     ) -> tuple[int, ...]:
         parts = word.split(separator)
-        if len(parts) in counts and all(re.fullmatch("[0-9]{1,9}", each) for each in parts):
+        if len(parts) in counts and all(re.fullmatch("[0-9]{1,10}", each) for each in parts):
             numbers = tuple(map(int, parts))
             if min(numbers) >= least:
                 return numbers

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _CHANNELS = 16
+_ROWS = 1024
 
 
 def items(x: Tensor) -> Tensor:
@@ -18,6 +19,11 @@ def channels(count: int, device: torch.device) -> Tensor:
     return _spread(count, _CHANNELS, device)
 
 
+def rows(x: Tensor) -> Tensor:
+    """Indices of a matrix's rows: enough to meet most of a product's tiles."""
+    return _spread(x.shape[0], _ROWS, x.device)
+
+
 def widened(tensor: Tensor | None, dim: int = 0, indices: Tensor | None = None) -> Any:
     """These slices of a tensor, or all of it, as a contiguous copy in float64. None stays None."""
     if tensor is None:
@@ -27,4 +33,5 @@ def widened(tensor: Tensor | None, dim: int = 0, indices: Tensor | None = None) 
 
 
 def _spread(size: int, count: int, device: torch.device) -> Tensor:
-    return torch.linspace(size - 1, 0, min(count, size), device=device).round().long()
+    places = torch.linspace(size - 1, 0, min(count, size), dtype=torch.float64, device=device)
+    return places.round().long()

@@ -1,0 +1,99 @@
+"""`grouped_mm`'s cases: the forward pass or one gradient. The peer is `torch._grouped_mm`."""
+
+import itertools
+import random
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cudakern.bench import slices
+from cudakern.bench.case import Case, Inputs, Samples, Stage
+from cudakern.bench.gemm.operands import HALVES, matrix
+from cudakern.bench.words import Words
+from cudakern.ops.grouped_mm import grouped_mm
+
+PREFIX = "grouped:"
+GRAMMAR = f"{PREFIX}TxNxK[,gGROUPS][,nt|nn][,{'|'.join(HALVES)}][,even][,dgrad|wgrad]"
+
+_SPREAD = 16
+"""The most by which two groups' shares of the rows differ."""
+
+
+def case(text: str) -> Case:
+    """The case for text such as "grouped:16384x2048x1408,g64,wgrad".
+
+    T rows are shared among experts that take K features to N. The defaults are 8 uneven groups,
+    bf16, and nt: weights stored as [G, N, K]. "dgrad" is the rows' gradient, and "wgrad" the
+    weights'.
+    """
+    words = Words(text, GRAMMAR)
+    (t, n, k), (count,) = words.sizes("sizes", {3}), words.option("groups", [8])
+    letter, dtype = (words.one_of(["nt", "nn"]) or "nt")[1], HALVES[words.one_of(HALVES) or "bf16"]
+    is_even, gradient = words.flag("even"), words.one_of(["dgrad", "wgrad"])
+    words.finish()
+    if count > 1 << 16 or t >= 1 << 31:
+        raise words.error("it may have up to 65536 groups, and under 2^31 rows")
+    ends = group_ends(t, count, is_even)
+    groups = [slice(*each) for each in itertools.pairwise([0, *ends])]
+
+    def make_inputs(device: str) -> Inputs:
+        offsets = torch.tensor(ends, dtype=torch.int32, device=device)
+        if gradient == "wgrad":  # it has the weights' layout
+            widths = (n, k) if letter == "t" else (k, n)
+            return *(matrix((t, each), "n", dtype, device) for each in widths), offsets
+        b = matrix((count, k, n), letter, dtype, device)
+        b = b.mT if gradient else b
+        return matrix((t, b.shape[1]), "n", dtype, device), b, offsets
+
+    def exact_rows(a: Tensor, b: Tensor) -> Tensor:
+        return torch.cat([a[rows].double() @ each for rows, each in zip(groups, b, strict=True)])
+
+    def exact_weights(a: Tensor, grad: Tensor) -> Tensor:
+        return torch.stack([a[rows].double().T @ grad[rows] for rows in groups])
+
+    ours, peer, exact = (
+        (grouped_weight_grad, _peers_weight_grad, exact_weights)
+        if gradient == "wgrad"
+        else (grouped_mm, _peers_product, exact_rows)
+    )
+    weights = count if gradient == "wgrad" else sum(each.stop > each.start for each in groups)
+    moved = (t * (n + k) + weights * n * k) * dtype.itemsize
+    sample = partial(_sample, ours, peer, exact)
+    return Case(words.label, ours, peer, make_inputs, (Stage(2 * t * n * k, moved),), sample=sample)
+
+
+def group_ends(rows: int, count: int, is_even: bool = False) -> list[int]:
+    """The same on every run, and multiples of nothing in particular."""
+    draw = random.Random(0)
+    shares = [1 if is_even else _SPREAD ** draw.random() for _ in range(count)]
+    totals = list(itertools.accumulate(shares))
+    return [round(rows * total / totals[-1]) for total in totals]
+
+
+def grouped_weight_grad(a: Tensor, grad: Tensor, offsets: Tensor) -> Tensor:
+    """The op that autograd calls, under the name by which `explain` knows it."""
+    result: Tensor = torch.ops.cudakern.grouped_weight_grad(a, grad, offsets)
+    return result
+
+
+def _peers_product(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return torch._grouped_mm(a, b, offsets)
+
+
+def _peers_weight_grad(a: Tensor, grad: Tensor, offsets: Tensor) -> Tensor:
+    return torch._grouped_mm(a.T, grad, offsets)
+
+
+def _sample(
+    ours: Callable[..., Tensor],
+    peer: Callable[..., Tensor],
+    exact: Callable[..., Tensor],
+    *inputs: Any,
+) -> Samples:
+    left, right, _ = inputs
+    columns = slices.channels(right.shape[-1], right.device)
+    expected = exact(left, slices.widened(right, -1, columns))
+    return Samples(ours(*inputs)[..., columns], peer(*inputs)[..., columns], expected)

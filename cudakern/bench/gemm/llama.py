@@ -1,0 +1,102 @@
+"""One of transformers' Llama decoder layers in bf16 inference, accelerated and as it comes."""
+
+import copy
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cudakern.bench import accuracy, cublas, speed, timing
+from cudakern.bench.case import Case, Inputs, Samples
+from cudakern.bench.speed import Row
+from cudakern.bench.words import Words
+from cudakern.nn.convert import accelerate
+
+PREFIX = "llama:"
+GRAMMAR = f"{PREFIX}TOKENS[,hHIDDEN][,iINTERMEDIATE][,qQUERY_HEADS][,kKEY_HEADS][,compile]"
+
+
+class _Inputs(NamedTuple):
+    """The layers are among them, so that they last only as long as their row."""
+
+    x: Tensor
+    rotation: tuple[Tensor, Tensor]
+    accelerated: nn.Module
+    eager: nn.Module
+
+
+def case(text: str) -> Case:
+    """For text such as "llama:4096", one causal sequence. The defaults are Llama 3 8B's sizes.
+
+    With "compile", `torch.compile` joins the race.
+    """
+    words = Words(text, GRAMMAR)
+    (tokens,) = words.sizes("tokens", {1})
+    sizes = {"hidden size": 4096, "intermediate size": 14336, "query heads": 32, "key heads": 8}
+    hidden, intermediate, heads, key_heads = (words.option(x, [sizes[x]])[0] for x in sizes)
+    compiles = words.flag("compile")
+    words.finish()
+    if hidden % (2 * heads) or heads % key_heads:
+        raise words.error("the heads must have an even size, and share the key heads evenly")
+    options = {
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+    }
+    return Case(
+        words.label,
+        lambda x, rotation, accelerated, _: _step(accelerated, x, rotation),
+        lambda x, rotation, _, eager: _step(eager, x, rotation),
+        partial(_make_inputs, tokens, options),
+        stages=(),
+        has_floor=False,
+        switches=lambda _: cublas.tf32(False),
+        packages=("transformers",),
+        sample=_sample,
+        measure=partial(_row, compiles),
+        is_one_call=False,
+    )
+
+
+@torch.no_grad()
+def _make_inputs(tokens: int, options: dict[str, int], device: str) -> Inputs:
+    from transformers.models.llama import modeling_llama as llama  # noqa: PLC0415  # optional
+
+    config = llama.LlamaConfig(**options, attn_implementation="sdpa")
+    with torch.device(device):
+        layer = llama.LlamaDecoderLayer(config, layer_idx=0).eval()
+        for each in layer.parameters():  # so that each branch adds as much as x holds
+            each.normal_(0, each.shape[1] ** -0.5 if each.dim() == 2 else 1)
+        x = torch.randn(1, tokens, config.hidden_size, dtype=torch.bfloat16)
+        rotation = llama.LlamaRotaryEmbedding(config).to(device)(x, torch.arange(tokens)[None])
+    layer.bfloat16()
+    return _Inputs(x, rotation, accelerate(copy.deepcopy(layer)), layer)
+
+
+@torch.no_grad()
+def _step(layer: Any, x: Tensor, rotation: tuple[Tensor, ...]) -> Tensor:
+    result = layer(x, position_embeddings=rotation)
+    y: Tensor = result[0] if isinstance(result, tuple) else result  # a tuple in older versions
+    return y
+
+
+def _sample(*inputs: Any) -> Samples:
+    """The reference is in fp32."""
+    x, rotation, accelerated, eager = inputs
+    exact = _step(copy.deepcopy(eager).float(), x.float(), tuple(y.float() for y in rotation))
+    return Samples(_step(accelerated, x, rotation), _step(eager, x, rotation), exact.double())
+
+
+def _row(compiles: bool, case: Case) -> Row:
+    """One set of inputs is enough, since the weights clear the L2."""
+    inputs = _Inputs(*case.make_inputs("cuda"))
+    verdict = accuracy.check_case(case, inputs)
+    rivals: dict[str, timing.Contender] = {}
+    if compiles:
+        compiled = torch.compile(inputs.eager)
+        rivals["compiled"] = lambda x, rotation, *_: _step(compiled, x, rotation)
+    times = timing.device_times([case.ours, case.peer, case.peer, *rivals.values()], [inputs])
+    columns = speed.race_columns(times) | speed.rival_columns(rivals, times)
+    return {"case": case.label, **columns, **verdict}

@@ -1,0 +1,96 @@
+"""The cases of `quantize_rows`, and of the W8A8 layer that feeds its result to `scaled_mm`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cudakern.bench import bandwidth, slices
+from cudakern.bench.case import Case, Inputs, Samples, Stage
+from cudakern.bench.gemm import eager
+from cudakern.bench.gemm.operands import BYTE_RATE, BYTES, matrix
+from cudakern.bench.words import Words
+from cudakern.nn.w8a8 import W8A8Linear
+from cudakern.ops.quantize import quantize_rows
+from cudakern.ops.scaled_mm import scaled_mm
+
+PREFIX, LAYER_PREFIX = "quantize:", "w8a8:"
+GRAMMARS = (f"{PREFIX}MxK[,{'|'.join(BYTES)}]", f"{LAYER_PREFIX}MxNxK[,int8|e4m3][,bias]")
+
+
+def case(text: str) -> Case:
+    """For text such as "quantize:4096x14336,e4m3": bf16 to that dtype, by default int8.
+
+    The peer is the same formula in eager PyTorch, and the error is that of the rows restored.
+    """
+    words = Words(text, GRAMMARS[0])
+    (m, k), dtype = words.sizes("sizes", {2}), BYTES[words.one_of(BYTES) or "int8"]
+    words.finish()
+
+    def bind(x: Tensor) -> partial[Any]:
+        return partial(quantize_rows, x, dtype)
+
+    def sample(x: Tensor) -> Samples:
+        rows, found = slices.rows(x), (quantize_rows(x, dtype), eager.quantize_rows(x, dtype))
+        ours, peers = (values.float()[rows] * scales[rows] for values, scales in found)
+        return Samples(ours, peers, slices.widened(x, 0, rows))
+
+    return Case(
+        words.label,
+        lambda x: quantize_rows(x, dtype)[0],
+        lambda x: eager.quantize_rows(x, dtype)[0],
+        lambda device: (matrix((m, k), "n", torch.bfloat16, device),),
+        (_quantising(m, k),),
+        bind=bind,
+        sample=sample,
+        measure=bandwidth.share_row,
+    )
+
+
+def layer_case(text: str) -> Case:
+    """For text such as "w8a8:32x4096x4096,e4m3". The peer is `F.linear` in bf16.
+
+    The accuracy rule is against the same quantisation in eager PyTorch.
+    """
+    words = Words(text, GRAMMARS[1])
+    m, n, k = words.sizes("sizes", {3})
+    dtype, has_bias = BYTES[words.one_of(["int8", "e4m3"]) or "int8"], words.flag("bias")
+    words.finish()
+
+    def make_inputs(device: str) -> Inputs:
+        original = nn.Linear(k, n, has_bias, device, torch.bfloat16).requires_grad_(False)
+        x = matrix((m, k), "n", torch.bfloat16, device)
+        return x, original.weight, original.bias, W8A8Linear.from_linear(original, dtype)
+
+    def operands(quantize: Callable[..., Any], x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+        (a, scale_a), (b, scale_b) = quantize(x, dtype), quantize(weight, dtype)
+        return a, b.T, scale_a, scale_b.T
+
+    def bind(x: Tensor, weight: Tensor, bias: Tensor | None, _: nn.Module) -> partial[Tensor]:
+        a, b, scale_a, scale_b = operands(quantize_rows, x, weight)
+        return partial(scaled_mm, a, b, scale_a, scale_b, bias)
+
+    def sample(x: Tensor, weight: Tensor, bias: Tensor | None, layer: nn.Module) -> Samples:
+        rows = slices.rows(x)
+        a, b, scale_a, scale_b = operands(eager.quantize_rows, x[rows], weight)
+        quantised = eager.scaled_sums(a.float() @ b.float(), scale_a, scale_b, bias).to(x.dtype)
+        exact = F.linear(*map(slices.widened, (x[rows], weight, bias)))
+        return Samples(layer(x)[rows], quantised, exact, F.linear(x, weight, bias)[rows])
+
+    return Case(
+        words.label,
+        lambda x, weight, bias, layer: layer(x),
+        lambda x, weight, bias, _: F.linear(x, weight, bias),
+        make_inputs,
+        (_quantising(m, k), Stage(2 * m * n * k, (m + n) * k + 2 * m * n)),
+        rate=BYTE_RATE,
+        bind=bind,
+        sample=sample,
+    )
+
+
+def _quantising(m: int, k: int) -> Stage:
+    return Stage(0, m * (3 * k + 4))
