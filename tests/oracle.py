@@ -14,7 +14,16 @@ from cudakern.bench.accuracy import judge
 
 ROOT = Path(__file__).resolve().parent.parent
 LAYOUTS = ("nt", "nn", "tn", "tt")
-WGMMA = [variant for variant in ck.variants("matmul") if variant.architecture == "sm90"]
+
+
+def kind_of(variant):
+    """Such as "bf16", "tf32x3" or "fp8fast" for a wgmma variant; else "grouped" or "simt"."""
+    _, kernel, *rest = variant.name.split("_")
+    return {"wgmma": "".join(rest[1:2]), "grouped": "grouped"}.get(kernel, "simt")
+
+
+WGMMA = [variant for variant in ck.variants("matmul") if kind_of(variant) in ("bf16", "f16")]
+"""The tensor-core variants for plain 16-bit products."""
 needs_wgmma = pytest.mark.skipif(not WGMMA, reason="needs a build with CUDAKERN_ARCHS=9.0")
 
 
@@ -23,14 +32,17 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def guarded(*shape, dtype=torch.bfloat16, device="cuda", offset=8, pitch_step=8):
-    """Random values, with NaN before and after every row and matrix."""
+    """Random values, with NaN before and after every row and matrix. Integers have -1 for NaN."""
     *outer, columns = shape
     pitch = -(-(columns + 2 * offset) // pitch_step) * pitch_step
-    buffer = torch.full(
-        [size + 2 for size in outer] + [pitch], torch.nan, dtype=dtype, device=device
-    )
+    guard = torch.nan if dtype.is_floating_point else -1
+    buffer = torch.full([size + 2 for size in outer] + [pitch], guard, dtype=dtype, device=device)
     inner = buffer[(*(slice(1, -1) for _ in outer), slice(offset, offset + columns))]
-    return inner.normal_()
+    if not dtype.is_floating_point:
+        return inner.random_(-128, 128)
+    return (
+        inner.copy_(torch.randn(shape, device=device)) if dtype.itemsize == 1 else inner.normal_()
+    )
 
 
 def operands(m, n, k, layout="nt", batch=(), **options):
@@ -47,7 +59,11 @@ def operands(m, n, k, layout="nt", batch=(), **options):
 def assert_guards_intact(tensor):
     """All of the buffer behind `guarded()`'s view is still NaN, except the view itself."""
     buffer = tensor._base
-    assert buffer.isnan().sum().item() == buffer.numel() - tensor.numel()
+    if tensor.is_floating_point():
+        intact = buffer.isnan().sum()
+    else:
+        intact = (buffer == -1).sum() - (tensor == -1).sum()
+    assert intact.item() == buffer.numel() - tensor.numel(), "the padding around it has changed"
 
 
 def assert_product(result, a, b, bias=None, note=""):

@@ -56,6 +56,11 @@ class Bounded:
         most = ((self.value - self.error).clamp_min(0) + offset).rsqrt()
         return Bounded(value, most * (1 + 4 * self.eps) - value, self.eps)
 
+    def activated(self, function):
+        """No activation is steeper than 1.5. In fp32, a kernel may approximate its formula."""
+        formula = 8 * self.eps * (1 + self.largest) + 2e-5 * (self.eps > 1e-10)
+        return Bounded(function(self.value), 1.5 * self.error + formula, self.eps)
+
     def sum(self, dims):
         count = self.value.numel() // max(self.value.sum(dims).numel(), 1)
         error = self.error + count * self.eps * self.largest

@@ -1,66 +1,79 @@
-"""Launches every variant down each of its paths: a program to run under compute-sanitizer.
+"""Launches every matmul variant on every form: a program to run under compute-sanitizer.
 
-Inputs are made and results are checked on the CPU, since the sanitizer makes PyTorch's kernels
-very slow. Each tensor is an allocation of its own, with no padding, so an overrun shows.
+    python -m tests.gpu.launch_all [PART PARTS]
+
+With PART, it runs every PARTS-th call from that one on. Inputs are made and results are checked on
+the CPU, since the sanitizer makes PyTorch's kernels very slow. Each tensor is an allocation of its
+own, with no padding after it, so an overrun shows.
 """
 
+import collections
 import json
 import os
+import sys
 
 os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 
 import torch
 
-import cudakern as ck
 from cudakern.bench.report import provenance
+from tests.gpu.matmul_calls import Gated, Grouped, Linear, Pair, Plain, Scaled
+from tests.gpu.matmul_subjects import FP8, SUBJECTS
 
-# M, N, K, layout, batch, the rest of the call, and the arguments of a tensor-core variant.
+_GROUPS = (0, 1, 140, 140, 147, 290)
+
+# Each with the arguments of a tensor-core variant.
 CALLS = [
-    (256, 256, 256, "nt", (), "bias", ""),
-    (137, 264, 200, "nt", (), "bias", "cluster_m=2 cluster_n=2"),
-    (200, 72, 77, "tn", (2,), "", "cluster_m=2 raster=1 swizzle=2"),
-    (137, 264, 200, "nn", (), "bias", "swap=1"),
-    (5, 1001, 1032, "nt", (), "bias", "swap=1 cluster_m=4"),
-    (35, 41, 1027, "nn", (), "bias", "split=3 cluster_n=2"),
-    (72, 40, 1024, "tt", (2,), "wide", "split=4 swap=1"),
-    (67, 44, 64, "nn", (), "wide", "cluster_n=4"),
-    (67, 45, 61, "tn", (), "wide", ""),
-    (8, 16, 8, "nt", (420,), "", ""),  # over three tiles an SM
+    (Plain((200, 72, 77), "tn", batch=(2,), out=None), "cluster_m=2 raster=1 swizzle=2"),
+    (Plain((72, 40, 1024), "tt", batch=(2,), wide=True, out=None), "split=4 swap=1"),
+    (Plain((67, 44, 64), "nn", wide=True, out=None), "cluster_n=4"),
+    (Plain((67, 45, 61), "tn", aligned=False, wide=True, out=None), "split=1"),
+    (Plain((8, 16, 16), batch=(420,), out=None), "split=1"),  # over three tiles an SM
+    (Linear((256, 256, 256), activation="gelu", residual="aligned", kept=True), "split=1"),
+    (Linear((137, 264, 208), residual="aligned"), "cluster_m=2 cluster_n=2"),
+    (Linear((137, 264, 200), "nn", activation="silu", residual="transposed", kept=True), "swap=1"),
+    (Linear((5, 1001, 1032), residual="row"), "swap=1 cluster_m=4"),
+    (Linear((35, 41, 1027), "nn", activation="gelu", residual="column", kept=True), "split=3"),
+    (Linear((67, 131, 77), aligned=False, activation="silu", residual="unaligned"), "cluster_n=2"),
+    (Gated((137, 136, 208), kept=True), "cluster_m=2"),
+    (Gated((67, 45, 77), "tn", aligned=False, kept=True), "cluster_n=2"),
+    (Pair((137, 72, 80), unbiased="gate", up="transposed"), "cluster_m=1"),
+    (Scaled((256, 256, 256), bias=torch.bfloat16), "split=1"),
+    (Scaled((137, 264, 208), b_dtype=FP8[1], bias=torch.float32), "cluster_m=2 cluster_n=2"),
+    (Scaled((5, 1001, 1040), b_dtype=FP8[0], bias=torch.float16), "swap=1 cluster_m=4"),
+    (Scaled((35, 41, 1027), "nn", scales="m", out_dtype=torch.float32), "split=3"),
+    (Scaled((67, 131, 77), "tt", aligned=False, scales="n", out_dtype=torch.half), "cluster_n=2"),
+    (Grouped((290, 136, 72), offsets=_GROUPS), "cluster_m=1"),
+    (Grouped((430, 264, 136), "nn", offsets=_GROUPS), "cluster_m=2 swizzle=2"),
+    (Grouped((301, 45, 77), "tn", aligned=False, offsets=_GROUPS), "cluster_n=2"),
+    (Grouped((150, 72, 72), offsets=(-5, 9, 3, -(1 << 31), (1 << 31) - 1, 4, 900)), "cluster_m=2"),
 ]
 
 
-def matrix(batch, rows, columns, letter, dtype):
-    """Small integers, so that every sum is exact in any order."""
-    shape = (*batch, columns, rows) if letter == "t" else (*batch, rows, columns)
-    values = torch.randint(-2, 3, shape).to(dtype)
-    return values.mT if letter == "t" else values
+def on_gpu(tensor):
+    """A dense copy that ends where its allocation does. An unaligned tensor stays unaligned."""
+    strides, offset = torch.empty_like(tensor).stride(), int(tensor.data_ptr() % 16 > 0)
+    buffer = torch.empty(offset + tensor.numel(), dtype=tensor.dtype)
+    buffer.as_strided(tensor.shape, strides, offset).copy_(tensor)
+    return buffer.cuda().as_strided(tensor.shape, strides, offset)
 
 
-def launch(variant, dtype, call):
-    m, n, k, layout, batch, rest, arguments = call
-    a, b = matrix(batch, m, k, layout[0], dtype), matrix(batch, k, n, layout[1], dtype)
-    bias = matrix((), 1, n, "n", dtype)[0] * (rest == "bias")
-    out_dtype = torch.float32 if rest == "wide" and dtype.itemsize == 2 else dtype
-    name = f"{variant.name} {arguments}".strip() if variant.architecture == "sm90" else variant.name
-    with ck.force(name):
-        if rest == "bias":
-            result = ck.linear(a.cuda(), b.T.cuda(), bias.cuda())
-        else:
-            result = ck.matmul(a.cuda(), b.cuda(), out_dtype=out_dtype)
-    assert torch.equal(result.cpu(), (a.float() @ b.float() + bias).to(out_dtype)), (name, call)
-
-
-def main():
+def main(part=0, parts=1):
     torch.manual_seed(0)
-    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    torch.set_num_threads(1)  # the calls are small, and several of these programs may run at once
     print(json.dumps(provenance()))
-    for variant in ck.variants("matmul"):
-        if is_hopper or variant.architecture == "portable":
-            for dtype in variant.dtypes:
-                for call in CALLS:
-                    launch(variant, dtype, call)
-            print(f"{variant.name}: {len(CALLS) * len(variant.dtypes)} calls right", flush=True)
+    choices = collections.defaultdict(list)
+    for call, arguments in CALLS[part::parts]:
+        for subject in SUBJECTS:
+            if subject.runs_here and type(call) in subject.forms:
+                choices[subject.fit(call)] += subject.choices(call, [arguments])
+    faults = [line for call, each in choices.items() for line in call.faults(each, "cpu", on_gpu)]
+    if faults:
+        sys.exit("\n".join(faults))
+    counts = collections.Counter(name.split()[0] for each in choices.values() for name in each)
+    for name, count in sorted(counts.items()):
+        print(f"{name}: {count} calls right")
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -4,37 +4,79 @@ import pytest
 import torch
 
 import cudakern as ck
+from tests.gpu.matmul_calls import Gated, Linear, Plain, Scaled
 from tests.oracle import assert_product
 
 pytestmark = pytest.mark.gpu
+
+ROWS = (1 << 24) + 1000
+PARTS = (slice(0, 500), slice(ROWS // 2 - 500, ROWS // 2 + 500), slice(-2000, None))
 
 
 def forced_or_chosen(name):
     return ck.force(name) if name else ck.tuning("off")
 
 
+def check_parts(call, inputs, by_rows):
+    """`by_rows` are the places of the inputs that have a row for each of the result's."""
+    results = call.run(*inputs)
+    for part in PARTS:
+        sliced = [each[part] if index in by_rows else each for index, each in enumerate(inputs)]
+        for name, expected in call.expected(*sliced).items():
+            fault = expected.fault(results[name].detach()[..., part, :])
+            assert not fault, f"{call}: {name}, in rows {part}, {fault}"
+
+
+def check_fused(x):
+    weight = torch.randn(256, 128, dtype=x.dtype, device="cuda") / 8
+    size, bias = (ROWS, 128, 128), weight[:, 0].contiguous()
+    linear = Linear(size, activation="gelu", residual="aligned", kept=True)
+    check_parts(linear, (x, weight[:128], bias[:128], x), by_rows={0, 3})
+    check_parts(Gated(size, kept=True), (x, weight, bias), by_rows={0})
+
+
+def check_eight_bits(x):
+    a, size = x.view(torch.int8)[:, :128], (ROWS, 128, 128)
+    b = torch.randint(-128, 128, (128, 128), dtype=torch.int8, device="cuda").T
+    check_parts(Plain(size, dtype=torch.int8, out=None), (a, b), by_rows={0})
+    scales = (torch.rand(count, device="cuda") for count in size[:2])
+    check_parts(Scaled(size, dtype=torch.int8), (a, b, *scales, None), by_rows={0, 2})
+
+
+def check_grouped(x):
+    b = torch.randn(3, 128, 128, dtype=x.dtype, device="cuda")
+    ends = [ROWS // 2 - 500, ROWS - 2000, ROWS - 100]
+    y = ck.grouped_mm(x, b, torch.tensor(ends, dtype=torch.int32, device="cuda"))
+    for group, part in enumerate([*PARTS[:2], slice(-2000, -100)]):
+        assert_product(y[part], x[part], b[group], note=f"group {group}")
+    assert not y[-100:].any()
+
+
 @pytest.mark.large
 def test_more_than_two_billion_elements():
     """One test, so that parallel workers do not hold several of these tensors at once."""
-    rows = (1 << 24) + 1000
-    x = torch.randn(rows, 128, dtype=torch.bfloat16, device="cuda")
+    x = torch.randn(ROWS, 128, dtype=torch.bfloat16, device="cuda")
     weight = torch.randn(128, 128, dtype=torch.bfloat16, device="cuda")
     for name in (None, "matmul_tile", "matmul_naive"):
         for a, b in [(x, weight), (x[:, 1:], weight[:-1]), (x[:, :8], weight[:8, :127])]:
             with forced_or_chosen(name):
                 y = ck.matmul(a, b)
-            for part in (
-                slice(0, 500),
-                slice(rows // 2 - 500, rows // 2 + 500),
-                slice(-2000, None),
-            ):
+            for part in PARTS:
                 assert_product(y[part], a[part], b, note=name)
             del y
+        for check in (check_fused, check_eight_bits, check_grouped):
+            with forced_or_chosen(name):
+                check(x)
 
     # Along K, only the last rows count, so an offset that wraps finds zeros.
     x[:-300] = 0
     with ck.tuning("off"):
         assert_product(ck.matmul(x.T, x), x[-300:].T, x[-300:])
+        b = torch.zeros(2, 128, 128, dtype=x.dtype, device="cuda", requires_grad=True)
+        offsets = torch.tensor([ROWS - 300, ROWS], dtype=torch.int32, device="cuda")
+        (of_b,) = torch.autograd.grad(ck.grouped_mm(x, b, offsets), b, x)
+    assert not of_b[0].any()
+    assert_product(of_b[1], x[-300:].T, x[-300:])
     del x, a
     torch.cuda.empty_cache()
 

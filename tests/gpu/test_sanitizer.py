@@ -25,8 +25,9 @@ def sanitized(tool, program, *arguments):
     return result.stdout
 
 
-def test_memcheck_is_clean_on_every_matmul_variant():
-    assert "matmul_tile: " in sanitized("memcheck", "launch_all")
+@pytest.mark.parametrize("part", range(4))
+def test_memcheck_is_clean_on_every_matmul_variant(part):
+    assert "matmul_tile: " in sanitized("memcheck", "launch_all", str(part), "4")
 
 
 @pytest.mark.parametrize("tool", CLEAN)

@@ -1,0 +1,65 @@
+"""Each matmul variant with each of its dtypes, and the calls that such a pair takes."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+import cudakern as ck
+from cudakern.selection.choice import Choice
+from cudakern.selection.registry import Variant
+from tests.gpu.matmul_calls import Gated, Grouped, Linear, Pair, Plain, Scaled
+from tests.oracle import kind_of
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class Subject(NamedTuple):
+    variant: Variant
+    dtype: torch.dtype
+
+    def __str__(self):
+        return f"{self.variant.name}-{str(self.dtype).removeprefix('torch.')}"
+
+    @property
+    def kind(self):
+        return kind_of(self.variant)
+
+    @property
+    def runs_here(self):
+        return self.kind == "simt" or torch.cuda.get_device_capability() == (9, 0)
+
+    @property
+    def forms(self):
+        if self.dtype.itemsize == 1:
+            return (Scaled,) if self.dtype in FP8 else (Plain, Scaled)
+        if self.kind == "simt":
+            return Plain, Linear, Gated, Pair, Grouped
+        if self.kind == "grouped":
+            return (Grouped,)
+        return (Plain, Linear) if self.variant.tile[1] % 64 else (Plain, Linear, Gated, Pair)
+
+    def fit(self, call):
+        """The call in this dtype, with the switch and the least K that the variant needs."""
+        call = replace(call, dtype=self.dtype, tf32=self.kind == "tf32")
+        if self.kind == "tf32x3":
+            return replace(call, size=(*call.size[:2], max(call.size[2], 64)))
+        if isinstance(call, Scaled) and self.dtype in FP8:
+            return replace(call, fast=call.fast or self.kind == "fp8fast")
+        return replace(call, b_dtype=None, fast=False) if isinstance(call, Scaled) else call
+
+    def choices(self, call, arguments):
+        """The variant with each set of arguments, less those that it lacks for this call."""
+        lacks = {"swap", "split"} if isinstance(call, Gated | Pair) else set()
+        lacks |= {"swap", "split", "raster"} if self.kind == "grouped" else set()
+        found = []
+        for each in arguments:
+            name, given = Choice.parse(f"{self.variant.name} {each}".strip())
+            given = {key: value for key, value in given if key not in lacks}
+            found.append(name if self.kind == "simt" else str(Choice.of(name, given)))
+        return list(dict.fromkeys(found))
+
+
+SUBJECTS = [
+    Subject(variant, dtype) for variant in ck.variants("matmul") for dtype in variant.dtypes
+]

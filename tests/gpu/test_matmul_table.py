@@ -1,0 +1,40 @@
+"""The table that drives the matmul variants' tests, tried on CPU tensors and the references."""
+
+import dataclasses
+
+import pytest
+
+import cudakern as ck
+from tests.gpu.matmul_calls import Linear
+from tests.gpu.matmul_subjects import SUBJECTS
+from tests.gpu.matmul_table import JOBS, calls_for
+
+
+def small_calls(subject, job):
+    small = subject._replace(variant=dataclasses.replace(subject.variant, tile=(8, 16, 16)))
+    return [call for call, arguments in calls_for(small, job) if arguments]
+
+
+@pytest.mark.parametrize(
+    "subject", [each for each in SUBJECTS if each.variant.name == "matmul_tile"], ids=str
+)
+def test_the_references_pass_and_one_wrong_element_fails(subject):
+    calls = [call for job in JOBS for call in small_calls(subject, job)]
+    assert {type(call) for call in calls} == set(subject.forms)
+    for call in calls:
+        inputs = call.inputs("cpu")
+        results = call.run(*inputs)
+        for name, expected in call.expected(*inputs).items():
+            result = results[name].detach().clone()
+            assert not (fault := expected.fault(result)), f"{call}: {name} {fault}"
+            result[(0,) * result.dim()] += 1 + int(result.abs().nan_to_num().max() / 5)
+            assert expected.fault(result).startswith("has 1 of "), f"{call}: {name}"
+
+
+def test_a_failure_tells_the_choice_the_call_and_the_error(monkeypatch):
+    call = Linear((40, 48, 64), activation="gelu")
+    assert not [*call.faults(["matmul_tile"], "cpu")]
+    monkeypatch.setattr(ck, "linear", lambda x, weight, bias, **_: x @ weight.T + bias)
+    (line,) = call.faults(["matmul_tile"], "cpu")
+    assert line.startswith("matmul_tile: Linear(size=(40, 48, 64), activation='gelu'): the result")
+    assert "relative L2 error" in line
