@@ -168,11 +168,15 @@ def calls_for(subject, job):
             yield subject.fit(call), arguments
 
 
+def query_for(call):
+    """The selector's question for the call on an H100."""
+    bound = call.bind(*call.inputs("meta"))
+    with tf32(call.tf32):
+        return query_of_call(bound.func, *bound.args, **bound.keywords)
+
+
 def choices_for(subject, call, arguments):
     if arguments is not None:
         return subject.choices(call, arguments)
-    bound = call.bind(*call.inputs("meta"))
-    with tf32(call.tf32):
-        ranking = query_of_call(bound.func, *bound.args, **bound.keywords).ranking
-    name = subject.variant.name
+    name, ranking = subject.variant.name, query_for(call).ranking
     return [str(choice) for _, choice in ranking if choice.variant == name] or [name]

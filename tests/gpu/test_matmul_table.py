@@ -1,13 +1,16 @@
 """The table that drives the matmul variants' tests, tried on CPU tensors and the references."""
 
 import dataclasses
+import itertools
 
 import pytest
 
 import cudakern as ck
+from cudakern import native
+from cudakern.selection.choice import Choice
 from tests.gpu.matmul_calls import Linear
 from tests.gpu.matmul_subjects import SUBJECTS
-from tests.gpu.matmul_table import JOBS, calls_for
+from tests.gpu.matmul_table import JOBS, calls_for, choices_for, query_for
 
 
 def small_calls(subject, job):
@@ -29,6 +32,21 @@ def test_the_references_pass_and_one_wrong_element_fails(subject):
             assert not (fault := expected.fault(result)), f"{call}: {name} {fault}"
             result[(0,) * result.dim()] += 1 + int(result.abs().nan_to_num().max() / 5)
             assert expected.fault(result).startswith("has 1 of "), f"{call}: {name}"
+
+
+@pytest.mark.parametrize("kind", sorted({each.kind for each in SUBJECTS} - {"simt", "f16"}))
+def test_the_least_and_the_largest_tile_of_a_kind_accept_their_calls(kind):
+    alike = sorted((x for x in SUBJECTS if x.kind == kind), key=lambda x: x.variant.tile)
+    refusals = []
+    for subject, job in itertools.product({alike[0], alike[-1]}, JOBS):
+        for call, arguments in calls_for(subject, job):
+            query = query_for(call)
+            for choice in choices_for(subject, call, arguments):
+                try:
+                    query.plan(Choice.parse(choice))
+                except native.core.Refusal as refusal:
+                    refusals.append(f"{choice}: {call}: {refusal}")
+    assert not refusals, "\n".join(refusals[:10])
 
 
 def test_a_failure_tells_the_choice_the_call_and_the_error(monkeypatch):
