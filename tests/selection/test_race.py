@@ -64,4 +64,4 @@ def test_the_model_tells_kinds_of_problem_apart(tables):
     assert skinny.tile[1] <= 32
     assert modelled("256x256x65536")[1]["split"] >= 4
     assert modelled("4095x4097x4099")[0].architecture == "sm90"
-    assert modelled("2048x2048x2048,fp32")[0].name == "matmul_tile"
+    assert modelled("2048x2048x2048,fp64")[0].name == "matmul_tile"
