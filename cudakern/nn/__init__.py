@@ -5,6 +5,7 @@ from cudakern.nn.conv_batch_norm import ConvBatchNorm2d
 from cudakern.nn.linear import Linear
 from cudakern.nn.max_pool import MaxPool2d
 from cudakern.nn.trimul import TriangleMultiplication
+from cudakern.nn.w8a8 import W8A8Linear
 
 __all__ = [
     "Conv1d",
@@ -15,4 +16,5 @@ __all__ = [
     "Linear",
     "MaxPool2d",
     "TriangleMultiplication",
+    "W8A8Linear",
 ]

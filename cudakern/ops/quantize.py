@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from cudakern import native
 from cudakern.ops import checks
+from cudakern.ops.gradient import Gradient
 from cudakern.ops.launch import View, core_problem
 from cudakern.ops.layout import Result
 from cudakern.ops.operator import Operator
 from cudakern.reference import quantize as reference
 from cudakern.selection.registry import Family, register_family
 
+INPUTS = (torch.bfloat16, torch.float16, torch.float32)
+
 _OP = "quantize_rows"
-_INPUTS = (torch.bfloat16, torch.float16, torch.float32)
-_NO_DERIVATIVE = f"{_OP} has no derivative; detach x, or call it under no_grad()"
+_NO_DERIVATIVE = (
+    f"{_OP} has no derivative, so it and W8A8Linear are for inference only; "
+    "detach the input, or train with the float layer"
+)
 
 # It has one variant, so there is nothing to estimate or to race.
 FAMILY = register_family(Family("quantize", (_OP,), (), lambda *_: 0.0, lambda _: False))
@@ -50,7 +55,7 @@ class _QuantizeRows(Operator):
     family = FAMILY
 
     def output(self, x: Tensor, dtype: torch.dtype) -> Result:
-        checks.typed_tensor(_OP, "x", x, _INPUTS)
+        checks.typed_tensor(_OP, "x", x, INPUTS)
         check_dtype(_OP, dtype)
         if x.dim() == 0:
             raise ValueError(f"{_OP}: x has shape (); it must be [..., K]")
@@ -71,12 +76,12 @@ class _QuantizeRows(Operator):
     def save(
         self, needed: Sequence[bool], x: Tensor, *_: Any
     ) -> tuple[Sequence[Tensor | None], Sequence[object]]:
-        return (), ()
+        return (), (x.shape[-1], x.dtype)
 
     def backward(
         self, grad: Tensor, needed: Sequence[bool], *saved: Any
     ) -> tuple[Tensor | None, ...]:
-        raise NotImplementedError(_NO_DERIVATIVE)
+        return (_backward.call(grad, *saved),)
 
     def jvp(self, tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
         raise NotImplementedError(_NO_DERIVATIVE)
@@ -88,4 +93,21 @@ class _QuantizeRows(Operator):
         return self.call(batch, dtype), (0, 0)
 
 
-_quantize = _QuantizeRows()
+class _Backward(Gradient):
+    """Raises when it runs, not when traced: `torch.compile` traces passes that no one may take."""
+
+    name = "quantize_rows_backward"
+    schema = "(Tensor grad, SymInt length, ScalarType dtype) -> Tensor"
+    family = FAMILY
+
+    def output(self, grad: Tensor, length: int, dtype: torch.dtype) -> Result:
+        return Result((*grad.shape[:-1], length), dtype)
+
+    def reference(self, *_: Any) -> NoReturn:
+        raise NotImplementedError(_NO_DERIVATIVE)
+
+    def problem(self, out: View, *_: Any) -> NoReturn:
+        raise NotImplementedError(_NO_DERIVATIVE)
+
+
+_quantize, _backward = _QuantizeRows(), _Backward()

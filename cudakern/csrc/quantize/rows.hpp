@@ -48,6 +48,9 @@ struct Rows {
 
   constexpr int64_t start(int64_t row) const {
     int64_t offset = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
     for (int i = 0; i != last_mode; ++i) {
       int64_t outer = row / modes[i].size;
       offset += (row - outer * modes[i].size) * modes[i].stride;

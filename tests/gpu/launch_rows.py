@@ -1,0 +1,58 @@
+"""Launches each path of the quantiser and the activations' gradients, for compute-sanitizer.
+
+Inputs are made and results are checked on the CPU, since the sanitizer makes PyTorch's kernels
+very slow. Each tensor is an allocation of its own, with no padding, so an overrun shows.
+"""
+
+import itertools
+import os
+
+os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+
+import torch
+
+from cudakern.ops.checks import FLOATS
+from cudakern.ops.quantize import INPUTS
+from cudakern.reference.activation import ACTIVATIONS
+from tests.row_oracle import LARGEST, VIEWS, check_gradient, check_quantize
+
+# Rows to a warp, a warp or a block to a row, and rows of several chunks; whole bundles or not.
+LENGTHS = [0, 1, 7, 8, 72, 77, 512, 1032, 20_008, 20_001, 70_008]
+
+
+def on_gpu(view):
+    """With the view's strides and offset, in memory that ends where it does."""
+    offset, pairs = view.storage_offset(), zip(view.shape, view.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in pairs)
+    memory = view.as_strided((offset + span,), (1,), 0).cuda()
+    return memory.as_strided(view.shape, view.stride(), offset)
+
+
+def launch_quantize():
+    for length, source, dtype in itertools.product(LENGTHS, INPUTS, LARGEST):
+        check_quantize(torch.randn(3, length).to(source).cuda(), dtype)
+    for view in VIEWS.values():
+        check_quantize(on_gpu(view(torch.randn(2, 3, 13, 40).bfloat16())), torch.int8)
+
+
+def launch_gradients():
+    activations = itertools.cycle(ACTIVATIONS)
+    for halves in [(), (2,)]:
+        for dtype, length, activation in itertools.product(FLOATS, (72, 77), ACTIVATIONS):
+            grad, kept = torch.randn(31, length), torch.randn(*halves, 31, length)
+            check_gradient(grad.to(dtype).cuda(), kept.to(dtype).cuda(), activation)
+        for view, length in itertools.product(VIEWS.values(), (40, 13)):
+            grad, kept = torch.randn(2, 3, 5, length), torch.randn(*halves, 2, 3, 5, length)
+            check_gradient(on_gpu(view(grad.half())), on_gpu(view(kept.half())), next(activations))
+
+
+def main():
+    torch.manual_seed(0)
+    launch_quantize()
+    print("quantize_held: right", flush=True)
+    launch_gradients()
+    print("activation_grad_pointwise: right", flush=True)
+
+
+if __name__ == "__main__":
+    main()
