@@ -80,8 +80,8 @@ class Activated(Operator):
 
     def bind(self, named: dict[str, Any]) -> Bound:
         arguments = tuple(named[each.name] for each in self._parameters)
-        self.output(*arguments)
-        return Bound(self._suited(arguments), self.autocast(arguments))
+        is_tensor = isinstance(arguments[0], Tensor)
+        return Bound(self._suited(arguments), self.autocast(arguments) if is_tensor else arguments)
 
     def output(self, *arguments: Any) -> Result:
         norm_checks.activation(self.function, arguments[-1])

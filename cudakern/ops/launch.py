@@ -124,17 +124,17 @@ def launch(operator: Operator, arguments: Sequence[Any], out: Tensor | None = No
     return enqueue(*prepare(operator, arguments, out), out)
 
 
-def circumstances(operator: Operator) -> tuple[object, ...]:
+def circumstances(operator: Operator, may_be_fp32: bool = True) -> tuple[object, ...]:
     """All that a call's plan depends on, beside its arguments."""
     is_deterministic = torch._C._get_deterministic_algorithms()
-    return operator, settings.current(), is_deterministic, operator.switches()
+    return operator, settings.current(), is_deterministic, may_be_fp32 and operator.switches()
 
 
 def prepare(
     operator: Operator, arguments: Sequence[Any], out: Tensor | None = None
 ) -> tuple[Prepared, list[int]]:
     """The call's plan, and its tensors' addresses."""
-    signature = [*circumstances(operator)]
+    signature = [*circumstances(operator, arguments[0].dtype is torch.float32)]
     addresses = [0] * operator.address_count
     for index, each in enumerate(arguments if out is None else (*arguments, out)):
         if each is not None and isinstance(each, Tensor):

@@ -102,7 +102,7 @@ class Operator(ABC):
         """The result for inputs that are batched along `dims`, and its batch dimension."""
 
     switches: Callable[[], object] = type(None)
-    """Reads those of PyTorch's global settings on which `problem` depends."""
+    """Reads those of PyTorch's global settings on which an fp32 `problem` depends."""
 
     def __init__(self) -> None:
         _library.define(self.name + self.schema, tags=(torch.Tag.pt2_compliant_tag,))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cudakern.reference.activation import ACTIVATIONS
+from cudakern.reference.batch_norm import widened
 
 
 def matmul(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -22,8 +23,7 @@ def linear_sums(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
 ) -> Tensor:
     """What goes into the activation, not yet rounded."""
-    wide = torch.promote_types(x.dtype, torch.float32)
-    sums = F.linear(x.to(wide), weight.to(wide), None if bias is None else bias.to(wide))
+    sums = F.linear(widened(x), widened(weight), None if bias is None else widened(bias))
     return sums if residual is None else sums + residual
 
 
@@ -61,17 +61,19 @@ def scaled_mm(
 def grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     out = a.new_zeros(a.shape[0], b.shape[2])
     for group, rows in enumerate(_groups(offsets, a.shape[0])):
-        out[rows] = a[rows] @ b[group]
+        out[rows] = widened(a[rows]) @ widened(b[group])
     return out
 
 
 def grouped_weight_grad(a: Tensor, grad: Tensor, offsets: Tensor) -> Tensor:
     out = a.new_empty(offsets.shape[0], a.shape[1], grad.shape[1])
     for group, rows in enumerate(_groups(offsets, a.shape[0])):
-        out[group] = a[rows].mT @ grad[rows]
+        out[group] = widened(a[rows]).mT @ widened(grad[rows])
     return out
 
 
 def _groups(offsets: Tensor, rows: int) -> list[slice]:
+    if offsets.is_meta:
+        return []
     ends = itertools.accumulate(offsets.clamp(0).tolist(), max, initial=0)
     return [slice(start, min(end, rows)) for start, end in itertools.pairwise(ends)]

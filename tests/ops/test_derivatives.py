@@ -12,6 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cudakern as ck
 from cudakern.bench.accuracy import judge
+from tests.gemm_peers import CALLS as FUSED_CALLS
+
+pytestmark = pytest.mark.usefixtures("untuned")
 
 CALLS = [
     (ck.matmul, torch.matmul, [(3,), (3,)]),
@@ -24,6 +27,7 @@ CALLS = [
     (ck.linear, F.linear, [(3,), (4, 3), (4,)]),
     (ck.linear, F.linear, [(2, 2, 3), (4, 3), (4,)]),
     (ck.linear, F.linear, [(2, 3), (4, 3)]),
+    *FUSED_CALLS.values(),
 ]
 ONE_A_PRODUCT = {torch.ops.cudakern.matmul: lambda *_, **__: 1}
 every_call = pytest.mark.parametrize(("ours", "peer", "shapes"), CALLS)

@@ -6,6 +6,17 @@ import pytest
 import torch
 
 import cudakern as ck
+from cudakern.ops.gated_linear import gated_pair
+
+
+def scaled(t, **changed):
+    given = {"a": t(3, 4).char(), "b": t(4, 6).char(), "scale_a": t(3), "scale_b": t(6)}
+    return ck.scaled_mm(**given | changed)
+
+
+def grouped(t, **changed):
+    return ck.grouped_mm(**{"a": t(5, 4), "b": t(2, 4, 6), "offsets": t(2).int()} | changed)
+
 
 BAD_CALLS = [
     (lambda t: ck.matmul(t(3, 4), t(5, 6)), ValueError, r"a has shape \(3, 4\) and b has \(5, 6\)"),
@@ -37,6 +48,50 @@ BAD_CALLS = [
     (lambda t: ck.linear(t(3, 4), t(6, 4), t(6).double()), TypeError, "bias has dtype"),
     (lambda t: ck.linear(t(3, 4), t(6, 4), 1.0), TypeError, "bias is a float"),
     (lambda t: ck.linear(t(3, 4), None), TypeError, "weight is a NoneType"),
+    (lambda t: ck.linear(t(3, 4).char(), t(6, 4).char()), TypeError, "x has dtype torch.int8"),
+    (lambda t: ck.linear(t(3, 4), t(6, 4), activation="tanh"), ValueError, "'tanh'.*\"silu\""),
+    (lambda t: ck.linear(t(3, 4), t(6, 4), activation=[]), ValueError, r"activation is \[\]"),
+    (lambda t: ck.linear(t(3, 4), t(6, 5), activation="relu"), ValueError, "^linear: x has shape"),
+    (lambda t: ck.linear(t(3, 4), t(6, 4), residual=t(3, 5)), ValueError, r"\(3, 5\).*\(3, 6\)"),
+    (lambda t: ck.linear(t(3, 4), t(6, 4), residual=t(1, 3, 6)), ValueError, "must broadcast"),
+    (lambda t: ck.linear(t(1, 4), t(6, 4), residual=t(3, 6)), ValueError, "must broadcast"),
+    (lambda t: ck.linear(t(3, 4), t(6, 4), residual=t(6).half()), TypeError, "residual has dtype"),
+    (lambda t: ck.linear(t(3, 4), t(6, 4), residual=1.0), TypeError, "residual is a float"),
+    (lambda t: ck.gated_linear(t(3, 4), t(5, 4)), ValueError, r"\(5, 4\); it must be \[2N, K\]"),
+    (lambda t: ck.gated_linear(t(3, 4), t(6, 4), t(3)), ValueError, r"bias has shape.*\[6\]"),
+    (lambda t: ck.gated_linear(t(3, 5), t(6, 4)), ValueError, "gated_linear: x has shape"),
+    (lambda t: ck.gated_linear(t(3, 4), None), TypeError, "weight is a NoneType"),
+    (lambda t: ck.gated_linear(None, t(6, 4)), TypeError, "x is a NoneType"),
+    (lambda t: ck.gated_linear(t(3, 4), t(6, 4), activation=1), ValueError, "activation is 1"),
+    (lambda t: gated_pair(t(3, 4), t(6, 4), t(5, 4)), ValueError, "up_weight has.*gate_weight's"),
+    (lambda t: gated_pair(t(3, 4), t(6, 4), t(6, 4), None, t(5)), ValueError, "up_bias has shape"),
+    (lambda t: ck.matmul(t(3, 3).char(), t(3, 3)), TypeError, "must have one dtype"),
+    (
+        lambda t: ck.matmul(t(3, 3).char(), t(3, 3).char(), out_dtype=torch.int8),
+        TypeError,
+        "out_dtype is torch.int8.*must be torch.int32$",
+    ),
+    (lambda t: scaled(t, a=t(3, 4)), TypeError, "a has dtype torch.float32.*float8_e5m2"),
+    (lambda t: scaled(t, b=t(4, 6).to(torch.float8_e5m2)), TypeError, "both be int8, or both fp8"),
+    (lambda t: scaled(t, a=t(2, 3, 4).char()), ValueError, r"must be \[M, K\] and \[K, N\]"),
+    (lambda t: scaled(t, b=t(6, 4).char()), ValueError, r"b has \(6, 4\)"),
+    (lambda t: scaled(t, scale_a=t(1, 3)), ValueError, r"scale_a has shape \(1, 3\).*\[3, 1\]"),
+    (lambda t: scaled(t, scale_b=t(3)), ValueError, r"scale_b has shape \(3,\).*\[1, 6\]"),
+    (lambda t: scaled(t, scale_a=t(3).half()), TypeError, "scale_a has dtype torch.float16"),
+    (lambda t: scaled(t, scale_b=0.5), TypeError, "scale_b is a float"),
+    (lambda t: scaled(t, scale_b=t().to("meta")), ValueError, "scale_b is on meta"),
+    (lambda t: scaled(t, bias=t(3)), ValueError, r"bias has shape \(3,\); it must be \[6\]"),
+    (lambda t: scaled(t, bias=t(6).double()), TypeError, "bias has dtype torch.float64"),
+    (lambda t: scaled(t, out_dtype=torch.int32), TypeError, "out_dtype is torch.int32"),
+    (lambda t: scaled(t, fast_accumulation="yes"), TypeError, "fast_accumulation is 'yes'"),
+    (lambda t: grouped(t, b=t(4, 6)), ValueError, r"must be \[T, K\] and \[G, K, N\]"),
+    (lambda t: grouped(t, a=t(5, 3)), ValueError, r"a has shape \(5, 3\) and b has \(2, 4, 6\)"),
+    (lambda t: grouped(t, a=t(5, 4).half()), TypeError, "must have one dtype"),
+    (lambda t: grouped(t, offsets=t(2).long()), TypeError, "offsets has dtype torch.int64.*int32"),
+    (lambda t: grouped(t, offsets=t(3).int()), ValueError, r"offsets has shape \(3,\).*\[2\]"),
+    (lambda t: grouped(t, offsets=t(2, 1).int()), ValueError, r"must be \[G\]"),
+    (lambda t: grouped(t, offsets=[2, 5]), TypeError, "offsets is a list"),
+    (lambda t: grouped(t, offsets=t(2).int().to("meta")), ValueError, "offsets is on meta"),
 ]
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import cudakern as ck
 from tests.oracle import assert_guards_intact, assert_product, guarded, operands
+from tests.strides import laid_out, strided
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -82,20 +83,6 @@ def test_views(device, dtype, view):
 
 
 @st.composite
-def strided(draw, shape):
-    """Steps that make a view of `shape`: an order of the modes, a step for each, and an offset."""
-    order = draw(st.permutations(range(len(shape))))
-    steps = draw(
-        st.lists(st.sampled_from([1, 1, 1, 2, 0]), min_size=len(shape), max_size=len(shape))
-    )
-    strides, size = [0] * len(shape), 1
-    for mode in order:
-        strides[mode] = size * steps[mode]
-        size *= shape[mode] * max(1, steps[mode])
-    return shape, strides, draw(st.sampled_from([0, 0, 8, 3])), size
-
-
-@st.composite
 def problems(draw):
     m, n, k = (draw(st.sampled_from([1, 2, 8, 17, 64, 72, 129])) for _ in "mnk")
     batch = draw(st.lists(st.sampled_from([1, 2, 3]), max_size=4))
@@ -109,12 +96,7 @@ def problems(draw):
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(problem=problems(), dtype=st.sampled_from(DTYPES[:3]))
 def test_any_strides(problem, dtype):
-    def view(shape, strides, offset, size):
-        buffer = torch.full([offset + size + 8], torch.nan, dtype=dtype, device="cuda")
-        distinct = [extent if stride else 1 for extent, stride in zip(shape, strides, strict=True)]
-        return buffer.as_strided(distinct, strides, offset).normal_().expand(shape)
-
-    a, b = (view(*each) for each in problem)
+    a, b = (laid_out(torch.randn(each[0], dtype=dtype, device="cuda"), *each) for each in problem)
     with ck.tuning("off"):
         assert_product(ck.matmul(a, b), a, b)
 
@@ -165,3 +147,26 @@ def test_weights_changed_in_place_are_seen(device):
     ck.linear(x, weight.T)
     weight.data.normal_()
     assert_product(ck.linear(x, weight.T), x, weight)
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+def test_int8_is_exact(device, aligned):
+    step = 16 if aligned else 1
+    for shapes in [*SHAPES, ((1, 4100), (4100, 33)), ((16, 256), (256, 136))]:
+        a, b = (
+            guarded(*shape, dtype=torch.int8, device=device, offset=step, pitch_step=step)
+            for shape in shapes
+        )
+        for right in (b, b.mT.contiguous().mT) if b.dim() > 1 else (b,):
+            with ck.tuning("off"):
+                result = ck.matmul(a, right)
+            assert result.dtype == torch.int32 and result.is_contiguous()
+            assert torch.equal(result.double(), a.double() @ b.double()), shapes
+
+
+def test_int8_sums_are_exact_beyond_the_integers_of_fp32(device):
+    k = 2**17 - 1  # the longest at which no sum can overflow
+    a = torch.tensor([[-128], [127]], dtype=torch.int8, device=device).repeat(1, k)
+    out = torch.zeros(2, 2, dtype=torch.int32, device=device)
+    ck.matmul(a, a.T, out_dtype=torch.int32, out=out)
+    assert out.tolist() == [[x * y * k for y in (-128, 127)] for x in (-128, 127)]

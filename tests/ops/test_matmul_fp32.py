@@ -1,0 +1,105 @@
+"""fp32 products follow PyTorch's TF32 switch. Where Hopper's variants exist, they are forced."""
+
+import contextlib
+
+import pytest
+import torch
+
+import cudakern as ck
+from cudakern.bench.accuracy import judge
+from cudakern.bench.cublas import tf32
+from tests.gpu.matmul_verdict import Expected
+from tests.oracle import kind_of, meta, operands
+
+pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
+switch = pytest.mark.parametrize("allowed", [False, True])
+
+
+def names(*kinds):
+    return [each.name for each in ck.variants("matmul") if kind_of(each) in kinds]
+
+
+def on_tensor_cores(device):
+    is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    found = names("tf32", "tf32x3") if is_hopper else []
+    return ck.force(*found) if found else contextlib.nullcontext()
+
+
+def assert_fp32_product(a, b, allowed):
+    with tf32(False):
+        expected = Expected.of_product(a, b, allowed).rounded()
+    with tf32(allowed), on_tensor_cores(a.device.type):
+        assert (fault := expected.fault(ck.matmul(a, b))) is None, fault
+
+
+@switch
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+@pytest.mark.parametrize("k", [64, 1000, 9001])
+def test_accuracy(device, allowed, layout, k):
+    assert_fp32_product(*operands(130, 72, k, layout, dtype=torch.float32, device=device), allowed)
+
+
+@switch
+@pytest.mark.parametrize("powers", [(100, -100), (-100, 100), (55, 55), (-50, -50)])
+def test_huge_and_tiny_magnitudes(device, allowed, powers):
+    a, b = operands(64, 72, 128, dtype=torch.float32, device=device)
+    assert_fp32_product(a * 2.0 ** powers[0], b * 2.0 ** powers[1], allowed)
+
+
+def test_the_largest_float_does_not_round_to_infinity(device):
+    a, b = operands(64, 72, 128, dtype=torch.float32, device=device)
+    a[3, 5] = torch.finfo(torch.float32).max
+    with tf32(False), on_tensor_cores(device):
+        result = ck.matmul(a, b.mul_(2.0**-20))
+    torch.testing.assert_close(result[3].double(), a[3].double() @ b.double(), atol=0, rtol=1e-5)
+
+
+@switch
+def test_infinities_keep_their_sign_and_their_row_or_column(device, allowed):
+    a, b = operands(70, 72, 136, dtype=torch.float32, device=device)
+    b[5, :8] = 1  # which TF32 holds exactly, so that a split leaves zeros
+    a[3, 5], a[64, 135], b[7, 71] = torch.inf, torch.nan, -torch.inf
+    exact = a.double() @ b.double()
+    with tf32(allowed), on_tensor_cores(device):
+        result = ck.matmul(a, b)
+    assert torch.equal(result.isfinite(), exact.isfinite())
+    assert torch.equal(result[exact.isinf()].double(), exact[exact.isinf()])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "function", [ck.linear, ck.gated_linear, lambda x, weight: ck.matmul(x, weight.T)]
+)
+def test_the_switch_is_followed_from_call_to_call(function):
+    if torch.cuda.get_device_capability() != (9, 0) or not names("tf32"):
+        pytest.skip("needs Hopper's TF32 variants")
+    x, weight = torch.randn(2, 256, 256, device="cuda")
+    exact = function(x.double(), weight.double())
+    with on_tensor_cores("cuda"):
+        for allowed in (False, True, False, True):
+            with tf32(allowed):
+                error = (function(x, weight) - exact).norm() / exact.norm()
+            assert (1e-5 < error < 3e-3) if allowed else error < 2e-6
+
+
+def test_a_biass_gradient_is_never_rounded_to_tf32(device):
+    x, weight, bias = (torch.randn(s, device=device) for s in [(512, 8), (2048, 8), 2048])
+    upstream = torch.randn(512, 2048, device=device)
+    with tf32(True):
+        (found,) = torch.autograd.grad(ck.linear(x, weight, bias.requires_grad_()), bias, upstream)
+    exact = upstream.double().sum(0)
+    assert judge(found, exact, exact).error < 2e-6
+
+
+@pytest.mark.skipif(not names("tf32"), reason="needs a build with Hopper's TF32 variants")
+def test_only_the_switch_admits_the_tf32_variants():
+    matrix, vector = meta(512, 512, dtype=torch.float32), meta(512, dtype=torch.float32)
+
+    def admits(function, x):
+        return not set(names("tf32")).isdisjoint(ck.explain(function, x, matrix).candidates)
+
+    for allowed in (False, True):
+        with tf32(allowed):
+            assert admits(ck.matmul, matrix) == admits(ck.linear, matrix) == allowed
+            assert admits(ck.gated_linear, matrix) == allowed
+            assert not admits(ck.matmul, vector)
