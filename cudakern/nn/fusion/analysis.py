@@ -10,10 +10,10 @@ from torch import fx
 from cudakern.nn.conv import Convolution
 from cudakern.nn.fusion import links
 from cudakern.nn.fusion.effects import Effects, Memory, is_unknown
-from cudakern.nn.fusion.owner import can_own
+from cudakern.nn.fusion.owner import Owner
 from cudakern.nn.fusion.plan import Chain, Guard, Plan, switches_of
 from cudakern.nn.fusion.tracer import Call, Trace, is_metadata
-from cudakern.nn.overlay import original_class
+from cudakern.nn.overlay import can_overlay, original_class
 
 
 class _Run(NamedTuple):
@@ -158,7 +158,7 @@ def _chain(trace: Trace, runs: Sequence[_Run], length: int) -> tuple[torch.nn.Mo
                 of_link[key] = Guard(paths[key], kind, len(module._modules), switches)
     conv = paths[id(runs[0].nodes[0].meta["calls"][-1].module)]
     chain = Chain(conv, tuple(names), tuple(tuple(each.values()) for each in guards))
-    return (owner, chain) if can_own(owner) else None
+    return (owner, chain) if can_overlay(owner, Owner) else None
 
 
 def _owner_call(first: fx.Node, last: fx.Node) -> Call:

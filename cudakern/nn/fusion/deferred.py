@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ def convolve_or_defer(
         and x.dim() == weight.dim()
         and active.region == region()
     ):
-        pending = Pending((x, weight, bias, geometry, transposed), active)
+        pending = _Convolution((x, weight, bias, geometry, transposed), active)
         return Deferred(pending, 0)  # type: ignore[return-value]
     return convolve(x, weight, bias, geometry, transposed)
 
@@ -72,8 +73,8 @@ def resolved(values: Any) -> Any:
     return tree_map_only(Deferred, _tensor, values)
 
 
-class Pending:
-    """One call of a convolution, and the links that it has collected.
+class Pending(ABC):
+    """One call of a convolution or of another product, and the links that it has collected.
 
     Each link that is not in place makes a new value. Values are numbered from 0, the convolution's
     own. The launch gives the last one, and is alone in updating running statistics. If the model
@@ -91,9 +92,8 @@ class Pending:
         "versions",
     )
 
-    def __init__(
-        self, product: tuple[Tensor, Tensor, Tensor | None, Geometry, bool], active: Active
-    ) -> None:
+    def __init__(self, product: tuple[Any, ...], active: Active) -> None:
+        """`product` has the op's arguments, of which the input and the weight come first."""
         x, weight = product[:2]
         self.product, self.active = product, active
         self.backend = "cuda" if x.is_cuda else "cpu"
@@ -104,13 +104,18 @@ class Pending:
         self.versions = [(x, _version(x)), (weight, _version(weight))]
         active.waiting.append(self)
 
-    def shape(self) -> tuple[int, ...]:
-        x, weight, _, geometry, transposed = self.product
-        op = f"conv{'_transpose' * transposed}{len(geometry.stride)}d"
-        return geometry.result_shape(op, x.shape, weight.shape, transposed)
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def run(self, norm: Norm | None, residual: Tensor | None, activation: str | None) -> Tensor: ...
+
+    @abstractmethod
+    def has_layout_of_result(self, residual: Tensor) -> bool: ...
 
     def dtype(self) -> torch.dtype:
-        given, cast = self.product[0].dtype, self.context[1]
+        given: torch.dtype = self.product[0].dtype
+        cast = self.context[1]
         return given if cast is None or given == torch.float64 else cast
 
     def take(self, value: Deferred, link: links.Link, is_second_term: bool) -> Any:
@@ -184,23 +189,36 @@ class Pending:
                 )
         if is_repeat and norm and norm.training:
             norm = norm._replace(running_mean=None, running_var=None)
-        return convolve(*self.product, norm, residual, activation)
+        return self.run(norm, residual, activation)
 
     def _adds(self, residual: Any, is_second_term: bool) -> bool:
-        x, weight = self.product[:2]
         if (
             type(residual) not in _PLAIN_TYPES
             or residual.dtype != self.dtype()
-            or residual.device != x.device
+            or residual.device != self.product[0].device
             or residual.layout != torch.strided
             or residual.shape != self.shape()
         ):
             return False
-        if not is_second_term:
-            return True
-        # A sum takes the layout of its first term, and the fused op that of the convolution.
-        dense = residual.movedim(1, -1) if gives_channels_last(x, weight) else residual
-        return bool(dense.is_contiguous())
+        # A sum takes the layout of its first term, and the fused op that of the product.
+        return not is_second_term or self.has_layout_of_result(residual)
+
+
+class _Convolution(Pending):
+    __slots__ = ()
+    product: tuple[Tensor, Tensor, Tensor | None, Geometry, bool]
+
+    def shape(self) -> tuple[int, ...]:
+        x, weight, _, geometry, transposed = self.product
+        op = f"conv{'_transpose' * transposed}{len(geometry.stride)}d"
+        return geometry.result_shape(op, x.shape, weight.shape, transposed)
+
+    def run(self, norm: Norm | None, residual: Tensor | None, activation: str | None) -> Tensor:
+        return convolve(*self.product, norm, residual, activation)
+
+    def has_layout_of_result(self, residual: Tensor) -> bool:
+        dense = residual.movedim(1, -1) if gives_channels_last(*self.product[:2]) else residual
+        return dense.is_contiguous()
 
 
 class Deferred:
@@ -233,7 +251,8 @@ class Deferred:
         return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
-        return self._pending.tensors.get(self._number, self._pending.product[0]).dim()
+        x: Tensor = self._pending.product[0]
+        return self._pending.tensors.get(self._number, x).dim()
 
     ndim = property(dim)
 
@@ -243,7 +262,8 @@ class Deferred:
 
     @property
     def device(self) -> torch.device:
-        return self._pending.product[0].device
+        x: Tensor = self._pending.product[0]
+        return x.device
 
     @property
     def is_cuda(self) -> bool:

@@ -1,6 +1,5 @@
 """The class that a chain's owner takes on: its own, with the chains active during its forward."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -12,8 +11,8 @@ from torch.utils._device import DeviceContext
 from cudakern.nn.customisation import has_global_hooks
 from cudakern.nn.fusion.context import region
 from cudakern.nn.fusion.deferred import Active, Pending, resolved, thread
-from cudakern.nn.fusion.plan import Plan, are_unchanged, call_switches, submodule
-from cudakern.nn.overlay import Overlay, overlay_class
+from cudakern.nn.fusion.plan import Chain, Plan, are_unchanged, call_switches, submodule
+from cudakern.nn.overlay import Overlay, wrapping_class
 
 _compiler_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", type(None))
 
@@ -25,33 +24,15 @@ class Owner(Overlay):
     """None if the forward takes one argument."""
 
 
-def can_own(module: torch.nn.Module) -> bool:
-    """A class that copies or saves itself in its own way would lose ours, or we would lose its."""
-    methods = "__deepcopy__", "__reduce__", "__reduce_ex__"
-    return isinstance(module, Owner) or not (
-        isinstance(module, Overlay)
-        or any(name in vars(base) for base in type(module).__mro__[:-1] for name in methods)
-    )
-
-
 def owner_class(original: type[torch.nn.Module]) -> Any:
-    def forward(self: Owner, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return original.forward(self, *args, **kwargs)
-        return _run(self, original.forward, args, kwargs)
-
-    # torch.compile limits its recompilations for each code object.
-    forward.__code__ = forward.__code__.replace()
     signature = inspect.signature(original.forward)
     kinds = [each.kind for each in signature.parameters.values()]
     takes_one = kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD] * 2
-    return overlay_class(
+    return wrapping_class(
         original,
         Owner,
         (blank, (original,)),
-        __module__=original.__module__,  # transformers finds a model's settings by it
-        # The signature stays, since trainers choose a batch's columns by it.
-        forward=functools.update_wrapper(forward, original.forward),
+        _run,
         _fusion_signature=None if takes_one else signature,
     )
 
@@ -65,12 +46,22 @@ def _run(
     owner: Owner, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     plan = owner._fusion_plans[bool(owner.training)]
-    if plan is None or _is_watched() or not _is_as_planned(owner, plan, args, kwargs):
+    if plan is None or is_watched() or not _is_as_planned(owner, plan, args, kwargs):
         return forward(owner, *args, **kwargs)
+    return run_with_chains(owner, plan.chains, forward, args, kwargs)
+
+
+def run_with_chains(
+    owner: torch.nn.Module,
+    chains: tuple[Chain, ...],
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
     waiting: list[Pending] = []
     outer, here = thread.active, region()
     active = dict(outer)
-    for chain in plan.chains:
+    for chain in chains:
         if links := chain.usable_links(owner):
             active[id(submodule(owner, chain.conv))] = Active(links, here, waiting)
     thread.active = active
@@ -94,7 +85,7 @@ def _is_as_planned(owner: Owner, plan: Plan, args: tuple[Any, ...], kwargs: dict
         return False
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     """Whether a hook, a tracer or a mode would meet the deferred values."""
     # Between graph breaks, the compiler may skip this frame and yet take the next.
     if has_global_hooks() or torch._C._get_tracing_state() or _compiler_callback() is not None:

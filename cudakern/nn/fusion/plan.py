@@ -37,16 +37,8 @@ class Chain(NamedTuple):
     def usable_links(self, owner: torch.nn.Module) -> tuple[str, ...]:
         """Those before the first module that has gained a hook, or has changed."""
         for index, guards in enumerate(self.guards):
-            for path, kind, children, switches in guards:
-                module = submodule(owner, path)
-                found = type(module)
-                if (
-                    (found is not kind and vars(found).get("_original") is not kind)
-                    or is_intercepted(module)
-                    or len(module._modules) != children
-                    or (switches and not are_unchanged(switches, module))
-                ):
-                    return self.links[:index]
+            if not all_hold(guards, owner):
+                return self.links[:index]
         return self.links
 
 
@@ -56,6 +48,20 @@ class Plan(NamedTuple):
     calls: frozenset[tuple[object, ...]]
     """The ways in which the owner was called, by `call_switches`."""
     chains: tuple[Chain, ...]
+
+
+def all_hold(guards: Sequence[Guard], owner: torch.nn.Module) -> bool:
+    for path, kind, children, switches in guards:
+        module = submodule(owner, path)
+        found = type(module)
+        if (
+            (found is not kind and vars(found).get("_original") is not kind)
+            or is_intercepted(module)
+            or len(module._modules) != children
+            or (switches and not are_unchanged(switches, module))
+        ):
+            return False
+    return True
 
 
 def submodule(module: Any, path: Path) -> Any:

@@ -205,7 +205,7 @@ class Trace(fx.proxy.TracerBase):
             start = len(self.log)
             # The inputs may share memory, so each is taken for a view of one value.
             memory = self.create_proxy("placeholder", "inputs", (), {})
-            inputs = [memory[index] for index in range(_input_count(module))]
+            inputs = [memory[index] for index in range(input_count(module))]
             self._results.append(self._call(module, *inputs))
             self._covered.update(
                 id(call.module)
@@ -267,7 +267,7 @@ def _has_our_forward(module: torch.nn.Module) -> bool:
     return type(module).forward.__module__.startswith("cudakern.")
 
 
-def _input_count(module: torch.nn.Module) -> int:
+def input_count(module: torch.nn.Module) -> int:
     """The forward's first parameter is an input, and so is any other that has no default."""
     others = list(_signature(type(module).forward).parameters.values())[2:]
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD

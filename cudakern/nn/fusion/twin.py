@@ -10,7 +10,7 @@ from torch import Tensor
 
 # Hooks must not fire, and plans and compiled code must not run.
 _KEPT = frozenset(("_parameters", "_buffers", "_modules"))
-_DROPPED = {*vars(torch.nn.Module()), "_compiled_call_impl", "_fusion_plans"} - _KEPT
+_DROPPED = {*vars(torch.nn.Module()), "_compiled_call_impl", "_fusion_plans", "_mlp_plans"} - _KEPT
 
 
 def is_sealed(module: torch.nn.Module) -> bool:
