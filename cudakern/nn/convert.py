@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from cudakern.nn import conv, folding, linear, max_pool
+from cudakern.nn import conv, folding, linear, max_pool, mlp
 from cudakern.nn.fusion.install import fuse
 
 _log = logging.getLogger("cudakern")
@@ -24,7 +24,8 @@ _ADOPTERS = {
 def accelerate(model: _Model, *, only: str | None = None) -> _Model:
     """Convert the supported layers of `model` in place, and return it.
 
-    A convolution also takes on the batch norm, residual and activation that follow it.
+    A convolution also takes on the batch norm, residual and activation that follow it, and a
+    linear layer of an MLP its activation, its gate or its residual.
 
     `only` limits that to the layers of one op: "linear", "trimul", "conv" or "max_pool".
     Parameters, `state_dict` keys, hooks and tied weights stay as they are. The logger "cudakern"
@@ -46,6 +47,8 @@ def accelerate(model: _Model, *, only: str | None = None) -> _Model:
             _log.info("accelerate left %s alone: %s", name or "the model", outcome)
         converted += outcome is True
     _log.info("accelerate converted %d layers", converted)
+    if only in (None, "linear") and any(isinstance(m, linear.Linear) for m in model.modules()):
+        mlp.fuse(model)
     if only in (None, "conv") and any(isinstance(m, conv.Convolution) for m in model.modules()):
         _log.info("accelerate fused %d chains for evaluation and %d for training", *fuse(model))
     return model
