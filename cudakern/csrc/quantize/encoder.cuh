@@ -66,10 +66,11 @@ class Encoder {
 
  private:
   /// x / scale, rounded correctly: one step on the exact remainder mends the product with the
-  /// rounded inverse. `boost_` keeps that remainder from underflow, and its sign keeps a zero's.
+  /// rounded inverse. `boost_` keeps that remainder from underflow. The step would lose a zero's
+  /// sign.
   __device__ __forceinline__ float divide(float x) const {
     float dividend = __fmul_rn(x, boost_), guess = __fmul_rn(dividend, inverse_);
-    return __fmaf_rn(-__fmaf_rn(guess, divisor_, -dividend), inverse_, guess);
+    return copysignf(__fmaf_rn(__fmaf_rn(-guess, divisor_, dividend), inverse_, guess), x);
   }
 
   float scale_, boost_, divisor_, inverse_;

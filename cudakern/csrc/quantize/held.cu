@@ -6,8 +6,6 @@
 namespace cudakern::quantize {
 namespace {
 
-// The bundles that a thread holds. With few, more threads fit on an SM and the code is shorter.
-constexpr int kFew = 2, kMany = 8, kScalars = 16;
 constexpr int kThreads = 256;  // where a block takes several rows
 
 template <class Element>

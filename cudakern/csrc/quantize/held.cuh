@@ -12,6 +12,9 @@
 namespace cudakern::quantize {
 
 constexpr int kMostThreads = 1024;
+// The bundles that a thread holds. kFew is for rows of one chunk: its code is shorter, and more of
+// its threads fit on an SM.
+constexpr int kFew = 2, kMany = 8, kScalars = 16;
 
 struct Params {
   const void* x;
@@ -72,6 +75,7 @@ __global__ void __launch_bounds__(kMostThreads) rows_kernel(const __grid_constan
   int own_row = threadIdx.x >> p.row_shift, lane = threadIdx.x - own_row * p.lanes;
   int chunk_size = p.lanes * kHeld;
   int64_t step = kWidth > 1 ? kWidth : rows.step;  // from one bundle to the next
+  int64_t last_chunk = kHeld == kFew ? 0 : p.last_chunk;
   wait_for_previous_kernel();
   admit_next_kernel();
 
@@ -93,7 +97,7 @@ __global__ void __launch_bounds__(kMostThreads) rows_kernel(const __grid_constan
 
     // Backwards, so that the chunk which stays is a full one.
     Peak<Element, kWidth> peak;
-    int64_t chunk = p.last_chunk;
+    int64_t chunk = last_chunk;
     for (;; chunk -= chunk_size) {
       load(chunk);
 #pragma unroll
@@ -109,7 +113,7 @@ __global__ void __launch_bounds__(kMostThreads) rows_kernel(const __grid_constan
       for (int i = 0; i < kHeld; ++i, to += p.lanes * kWidth) {
         if (i * p.lanes < reach) encoder.store(held[i], p.problem.output, to);
       }
-      if (chunk == p.last_chunk) break;
+      if (chunk == last_chunk) break;
     }
   }
 }
