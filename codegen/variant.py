@@ -8,8 +8,16 @@ from typing import ClassVar
 # Shared memory that one block may use. A portable variant must fit the smallest card, sm_86.
 SHARED_BYTES_LIMIT = {"sm90": 227 * 1024, "portable": 99 * 1024}
 
-# The names of core/element.cuh, and PyTorch's.
-DTYPE_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
+# The kernels' names, and PyTorch's.
+DTYPE_NAMES = {
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "f32": "float32",
+    "f64": "float64",
+    "i8": "int8",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+}
 
 
 class TemplateError(Exception):

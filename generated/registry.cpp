@@ -2,6 +2,11 @@
 #include "core/registry.hpp"
 
 // The symbols are weak, so a build may leave out any file and its rows read as not built.
+namespace cudakern::activation_grad {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& activation_grad_pointwise_kernel();
+}  // namespace cudakern::activation_grad
+
 namespace cudakern::batch_norm {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& batch_norm_sweep_kernel();
@@ -99,6 +104,11 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x32x128_solo_s9_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x16x128_solo_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x16x256_solo_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_grouped_sm90_bf16_128x256x64_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_grouped_sm90_bf16_128x192x64_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_grouped_sm90_bf16_128x128x64_pingpong_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_grouped_sm90_bf16_64x256x64_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_grouped_sm90_bf16_64x128x64_pingpong_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x192x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x160x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x128x64_pingpong_s6_kernel();
@@ -117,12 +127,50 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x32x128_solo_s9_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x16x128_solo_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x16x256_solo_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_128x256x64_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_128x192x64_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_128x128x64_pingpong_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_64x256x64_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_64x128x64_pingpong_s8_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_128x256x128_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_128x192x128_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_128x128x128_pingpong_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x128x128_pingpong_s8_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8fast_128x256x128_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8fast_128x192x128_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8fast_128x128x128_pingpong_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8fast_64x128x128_pingpong_s8_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_128x256x32_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_128x192x32_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_128x128x32_pingpong_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x128x32_pingpong_s8_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_256x128x128_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_128x192x128_coop_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_128x128x128_coop_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_128x64x128_coop_s8_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x128x64_coop_s3_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x64x64_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x64x128_solo_s12_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x32x128_solo_s16_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x16x128_solo_s10_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_64x64x128_solo_s12_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_64x32x128_solo_s16_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_64x16x128_solo_s10_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x64x32_solo_s12_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x32x32_solo_s16_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x16x32_solo_s10_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_64x32x64_solo_s8_kernel();
 }  // namespace cudakern::matmul
 
 namespace cudakern::max_pool {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& max_pool_window_kernel();
 }  // namespace cudakern::max_pool
+
+namespace cudakern::quantize {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& quantize_held_kernel();
+}  // namespace cudakern::quantize
 
 namespace cudakern::trimul {
 [[gnu::weak]] Traits traits(const Problem&);
@@ -152,10 +200,12 @@ namespace cudakern::trimul {
 
 const std::vector<cudakern::Family>& cudakern::families() {
   static const std::vector<Family> table = {
+      {"activation_grad", activation_grad::traits},
       {"batch_norm", batch_norm::traits},
       {"conv", conv::traits},
       {"matmul", matmul::traits},
       {"max_pool", max_pool::traits},
+      {"quantize", quantize::traits},
       {"trimul", trimul::traits},
   };
   return table;
@@ -164,6 +214,8 @@ const std::vector<cudakern::Family>& cudakern::families() {
 const std::vector<cudakern::Variant>& cudakern::variants() {
   // name, op, architecture, dtypes, tile, schedule, stages, bytes of shared memory, kernel
   static const std::vector<Variant> table = {
+      {"activation_grad_pointwise", "activation_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {256}, "pointwise", 1, 0, activation_grad::activation_grad_pointwise_kernel},
       {"batch_norm_sweep", "batch_norm", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "sweep", 1, 0, batch_norm::batch_norm_sweep_kernel},
       {"batch_norm_cluster_sm90", "batch_norm", "sm90", {"bfloat16", "float16", "float32", "float64"},
@@ -298,9 +350,9 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {1, 4}, "forward", 1, 12544, conv::conv_depthwise_f32_1x4_forward_r7s1_kernel},
       {"conv_depthwise_f32_1x7_weight_grad_r7s1", "conv", "portable", {"float32"},
        {1, 7}, "weight_grad", 1, 7168, conv::conv_depthwise_f32_1x7_weight_grad_r7s1_kernel},
-      {"matmul_naive", "matmul", "portable", {"bfloat16", "float16", "float32", "float64"},
+      {"matmul_naive", "matmul", "portable", {"bfloat16", "float16", "float32", "float64", "int8", "float8_e4m3fn", "float8_e5m2"},
        {8, 32, 1}, "naive", 1, 0, matmul::matmul_naive_kernel},
-      {"matmul_tile", "matmul", "portable", {"bfloat16", "float16", "float32", "float64"},
+      {"matmul_tile", "matmul", "portable", {"bfloat16", "float16", "float32", "float64", "int8", "float8_e4m3fn", "float8_e5m2"},
        {64, 64, 32}, "tile", 1, 34816, matmul::matmul_tile_kernel},
       {"matmul_wgmma_sm90_bf16_128x192x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
        {128, 192, 64}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_bf16_128x192x64_pingpong_s5_kernel},
@@ -338,6 +390,16 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 16, 128}, "solo", 5, 105472, matmul::matmul_wgmma_sm90_bf16_64x16x128_solo_s5_kernel},
       {"matmul_wgmma_sm90_bf16_64x16x256_solo_s5", "matmul", "sm90", {"bfloat16"},
        {64, 16, 256}, "solo", 5, 207872, matmul::matmul_wgmma_sm90_bf16_64x16x256_solo_s5_kernel},
+      {"matmul_grouped_sm90_bf16_128x256x64_coop_s4", "matmul", "sm90", {"bfloat16"},
+       {128, 256, 64}, "coop", 4, 230400, matmul::matmul_grouped_sm90_bf16_128x256x64_coop_s4_kernel},
+      {"matmul_grouped_sm90_bf16_128x192x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
+       {128, 192, 64}, "pingpong", 5, 222208, matmul::matmul_grouped_sm90_bf16_128x192x64_pingpong_s5_kernel},
+      {"matmul_grouped_sm90_bf16_128x128x64_pingpong_s6", "matmul", "sm90", {"bfloat16"},
+       {128, 128, 64}, "pingpong", 6, 230400, matmul::matmul_grouped_sm90_bf16_128x128x64_pingpong_s6_kernel},
+      {"matmul_grouped_sm90_bf16_64x256x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
+       {64, 256, 64}, "pingpong", 5, 222208, matmul::matmul_grouped_sm90_bf16_64x256x64_pingpong_s5_kernel},
+      {"matmul_grouped_sm90_bf16_64x128x64_pingpong_s8", "matmul", "sm90", {"bfloat16"},
+       {64, 128, 64}, "pingpong", 8, 230400, matmul::matmul_grouped_sm90_bf16_64x128x64_pingpong_s8_kernel},
       {"matmul_wgmma_sm90_f16_128x192x64_pingpong_s5", "matmul", "sm90", {"float16"},
        {128, 192, 64}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_f16_128x192x64_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_f16_128x160x64_pingpong_s5", "matmul", "sm90", {"float16"},
@@ -374,8 +436,76 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 16, 128}, "solo", 5, 105472, matmul::matmul_wgmma_sm90_f16_64x16x128_solo_s5_kernel},
       {"matmul_wgmma_sm90_f16_64x16x256_solo_s5", "matmul", "sm90", {"float16"},
        {64, 16, 256}, "solo", 5, 207872, matmul::matmul_wgmma_sm90_f16_64x16x256_solo_s5_kernel},
+      {"matmul_grouped_sm90_f16_128x256x64_coop_s4", "matmul", "sm90", {"float16"},
+       {128, 256, 64}, "coop", 4, 230400, matmul::matmul_grouped_sm90_f16_128x256x64_coop_s4_kernel},
+      {"matmul_grouped_sm90_f16_128x192x64_pingpong_s5", "matmul", "sm90", {"float16"},
+       {128, 192, 64}, "pingpong", 5, 222208, matmul::matmul_grouped_sm90_f16_128x192x64_pingpong_s5_kernel},
+      {"matmul_grouped_sm90_f16_128x128x64_pingpong_s6", "matmul", "sm90", {"float16"},
+       {128, 128, 64}, "pingpong", 6, 230400, matmul::matmul_grouped_sm90_f16_128x128x64_pingpong_s6_kernel},
+      {"matmul_grouped_sm90_f16_64x256x64_pingpong_s5", "matmul", "sm90", {"float16"},
+       {64, 256, 64}, "pingpong", 5, 222208, matmul::matmul_grouped_sm90_f16_64x256x64_pingpong_s5_kernel},
+      {"matmul_grouped_sm90_f16_64x128x64_pingpong_s8", "matmul", "sm90", {"float16"},
+       {64, 128, 64}, "pingpong", 8, 230400, matmul::matmul_grouped_sm90_f16_64x128x64_pingpong_s8_kernel},
+      {"matmul_wgmma_sm90_i8_128x256x128_coop_s4", "matmul", "sm90", {"int8"},
+       {128, 256, 128}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_i8_128x256x128_coop_s4_kernel},
+      {"matmul_wgmma_sm90_i8_128x192x128_pingpong_s5", "matmul", "sm90", {"int8"},
+       {128, 192, 128}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_i8_128x192x128_pingpong_s5_kernel},
+      {"matmul_wgmma_sm90_i8_128x128x128_pingpong_s6", "matmul", "sm90", {"int8"},
+       {128, 128, 128}, "pingpong", 6, 230400, matmul::matmul_wgmma_sm90_i8_128x128x128_pingpong_s6_kernel},
+      {"matmul_wgmma_sm90_i8_64x128x128_pingpong_s8", "matmul", "sm90", {"int8"},
+       {64, 128, 128}, "pingpong", 8, 230400, matmul::matmul_wgmma_sm90_i8_64x128x128_pingpong_s8_kernel},
+      {"matmul_wgmma_sm90_fp8fast_128x256x128_coop_s4", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {128, 256, 128}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_fp8fast_128x256x128_coop_s4_kernel},
+      {"matmul_wgmma_sm90_fp8fast_128x192x128_pingpong_s5", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {128, 192, 128}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_fp8fast_128x192x128_pingpong_s5_kernel},
+      {"matmul_wgmma_sm90_fp8fast_128x128x128_pingpong_s6", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {128, 128, 128}, "pingpong", 6, 230400, matmul::matmul_wgmma_sm90_fp8fast_128x128x128_pingpong_s6_kernel},
+      {"matmul_wgmma_sm90_fp8fast_64x128x128_pingpong_s8", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {64, 128, 128}, "pingpong", 8, 230400, matmul::matmul_wgmma_sm90_fp8fast_64x128x128_pingpong_s8_kernel},
+      {"matmul_wgmma_sm90_tf32_128x256x32_coop_s4", "matmul", "sm90", {"float32"},
+       {128, 256, 32}, "coop", 4, 197632, matmul::matmul_wgmma_sm90_tf32_128x256x32_coop_s4_kernel},
+      {"matmul_wgmma_sm90_tf32_128x192x32_pingpong_s5", "matmul", "sm90", {"float32"},
+       {128, 192, 32}, "pingpong", 5, 205824, matmul::matmul_wgmma_sm90_tf32_128x192x32_pingpong_s5_kernel},
+      {"matmul_wgmma_sm90_tf32_128x128x32_pingpong_s6", "matmul", "sm90", {"float32"},
+       {128, 128, 32}, "pingpong", 6, 197632, matmul::matmul_wgmma_sm90_tf32_128x128x32_pingpong_s6_kernel},
+      {"matmul_wgmma_sm90_tf32_64x128x32_pingpong_s8", "matmul", "sm90", {"float32"},
+       {64, 128, 32}, "pingpong", 8, 197632, matmul::matmul_wgmma_sm90_tf32_64x128x32_pingpong_s8_kernel},
+      {"matmul_wgmma_sm90_fp8_256x128x128_coop_s4", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {256, 128, 128}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_fp8_256x128x128_coop_s4_kernel},
+      {"matmul_wgmma_sm90_fp8_128x192x128_coop_s5", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {128, 192, 128}, "coop", 5, 222208, matmul::matmul_wgmma_sm90_fp8_128x192x128_coop_s5_kernel},
+      {"matmul_wgmma_sm90_fp8_128x128x128_coop_s6", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {128, 128, 128}, "coop", 6, 230400, matmul::matmul_wgmma_sm90_fp8_128x128x128_coop_s6_kernel},
+      {"matmul_wgmma_sm90_fp8_128x64x128_coop_s8", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {128, 64, 128}, "coop", 8, 214016, matmul::matmul_wgmma_sm90_fp8_128x64x128_coop_s8_kernel},
+      {"matmul_wgmma_sm90_tf32x3_128x128x64_coop_s3", "matmul", "sm90", {"float32"},
+       {128, 128, 64}, "coop", 3, 197632, matmul::matmul_wgmma_sm90_tf32x3_128x128x64_coop_s3_kernel},
+      {"matmul_wgmma_sm90_tf32x3_128x64x64_coop_s4", "matmul", "sm90", {"float32"},
+       {128, 64, 64}, "coop", 4, 197632, matmul::matmul_wgmma_sm90_tf32x3_128x64x64_coop_s4_kernel},
+      {"matmul_wgmma_sm90_i8_64x64x128_solo_s12", "matmul", "sm90", {"int8"},
+       {64, 64, 128}, "solo", 12, 205824, matmul::matmul_wgmma_sm90_i8_64x64x128_solo_s12_kernel},
+      {"matmul_wgmma_sm90_i8_64x32x128_solo_s16", "matmul", "sm90", {"int8"},
+       {64, 32, 128}, "solo", 16, 201728, matmul::matmul_wgmma_sm90_i8_64x32x128_solo_s16_kernel},
+      {"matmul_wgmma_sm90_i8_64x16x128_solo_s10", "matmul", "sm90", {"int8"},
+       {64, 16, 128}, "solo", 10, 105472, matmul::matmul_wgmma_sm90_i8_64x16x128_solo_s10_kernel},
+      {"matmul_wgmma_sm90_fp8_64x64x128_solo_s12", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {64, 64, 128}, "solo", 12, 205824, matmul::matmul_wgmma_sm90_fp8_64x64x128_solo_s12_kernel},
+      {"matmul_wgmma_sm90_fp8_64x32x128_solo_s16", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {64, 32, 128}, "solo", 16, 201728, matmul::matmul_wgmma_sm90_fp8_64x32x128_solo_s16_kernel},
+      {"matmul_wgmma_sm90_fp8_64x16x128_solo_s10", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {64, 16, 128}, "solo", 10, 105472, matmul::matmul_wgmma_sm90_fp8_64x16x128_solo_s10_kernel},
+      {"matmul_wgmma_sm90_tf32_64x64x32_solo_s12", "matmul", "sm90", {"float32"},
+       {64, 64, 32}, "solo", 12, 197632, matmul::matmul_wgmma_sm90_tf32_64x64x32_solo_s12_kernel},
+      {"matmul_wgmma_sm90_tf32_64x32x32_solo_s16", "matmul", "sm90", {"float32"},
+       {64, 32, 32}, "solo", 16, 197632, matmul::matmul_wgmma_sm90_tf32_64x32x32_solo_s16_kernel},
+      {"matmul_wgmma_sm90_tf32_64x16x32_solo_s10", "matmul", "sm90", {"float32"},
+       {64, 16, 32}, "solo", 10, 103424, matmul::matmul_wgmma_sm90_tf32_64x16x32_solo_s10_kernel},
+      {"matmul_wgmma_sm90_tf32x3_64x32x64_solo_s8", "matmul", "sm90", {"float32"},
+       {64, 32, 64}, "solo", 8, 197632, matmul::matmul_wgmma_sm90_tf32x3_64x32x64_solo_s8_kernel},
       {"max_pool_window", "max_pool", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "window", 1, 0, max_pool::max_pool_window_kernel},
+      {"quantize_held", "quantize", "portable", {"bfloat16", "float16", "float32"},
+       {256}, "held", 1, 0, quantize::quantize_held_kernel},
       {"trimul_plain", "trimul", "portable", {"bfloat16", "float16", "float32", "float64"},
        {16, 128, 128}, "plain", 1, 16640, trimul::trimul_plain_kernel},
       {"trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4", "trimul", "sm90", {"bfloat16", "float32"},

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from codegen.variant import SHARED_BYTES_LIMIT, Variant
 
@@ -15,31 +16,57 @@ BARRIER_BYTES = 1024
 PLAIN_WIDTHS = (16, 32, 64, 96, 128, 192, 256)
 
 
+class Arithmetic(NamedTuple):
+    """See the enum in csrc/matmul/params.hpp."""
+
+    dtypes: tuple[str, ...]
+    element_bytes: int
+    promotes: bool = False
+    """Whether each stage's sum is made in accumulators of its own, and then added."""
+
+
+ARITHMETICS = {
+    "bf16": Arithmetic(("bf16",), 2),
+    "f16": Arithmetic(("f16",), 2),
+    "i8": Arithmetic(("i8",), 1),
+    "fp8": Arithmetic(("e4m3", "e5m2"), 1, promotes=True),
+    "fp8fast": Arithmetic(("e4m3", "e5m2"), 1),
+    "tf32": Arithmetic(("f32",), 4),
+    "tf32x3": Arithmetic(("f32",), 4, promotes=True),
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Wgmma(Variant):
-    """The Hopper skeleton with a bias epilogue. It takes A and B in either order."""
+    """The Hopper skeleton with a fused epilogue. `dtype` is a key of `ARITHMETICS`."""
 
     op = "matmul"
     architecture = "sm90"
     template = "wgmma.cu.j2"
+    kernel: ClassVar[str] = "wgmma"
+    """Its header."""
 
     dtype: str
 
     @property
     def name(self) -> str:
-        return f"matmul_wgmma_sm90_{self.dtype}_{self._shape}"
+        return f"matmul_{self.kernel}_sm90_{self.dtype}_{self._shape}"
 
     @property
     def file_stem(self) -> str:
-        return f"matmul_wgmma_sm90_{self._shape}"
+        """Types of one width share a file."""
+        width = {1: "8bit_", 2: "", 4: "32bit_"}[self._arithmetic.element_bytes]
+        return f"matmul_{self.kernel}_sm90_{width}{self._shape}"
 
     @property
     def dtypes(self) -> tuple[str, ...]:
-        return (self.dtype,)
+        return self._arithmetic.dtypes if self.dtype in ARITHMETICS else ()
 
     @property
     def store_buffers(self) -> int:
-        """Each warp's buffers for TMA stores: as many as a tile fills, if there is room."""
+        """Each warp's buffers for 16-bit results: as many as a tile fills, if there is room."""
+        if self._arithmetic.element_bytes == 4:
+            return 0
         m, n, _ = self.tile
         chunks = m // (64 * SCHEDULES[self.schedule][1]) * n // self._store_width
         room = SHARED_BYTES_LIMIT["sm90"] - BARRIER_BYTES - self._stage_bytes
@@ -54,8 +81,8 @@ class Wgmma(Variant):
         return self.tile[1] not in PLAIN_WIDTHS
 
     def faults(self) -> Iterator[str]:
-        if self.dtype not in ("bf16", "f16"):
-            yield "only bf16 and f16 wgmma takes operands in either order"
+        if self.dtype not in ARITHMETICS:
+            yield f"the dtype must be one of {', '.join(ARITHMETICS)}"
         if self.schedule not in SCHEDULES:
             yield f"the schedule must be one of {', '.join(SCHEDULES)}"
         if len(self.tile) != 3:
@@ -66,14 +93,20 @@ class Wgmma(Variant):
             yield f"the MMA atom's {rows} rows in a {self.schedule} block do not divide M = {m}"
         if n % 16:
             yield f"the MMA atom's steps of 16 columns do not divide N = {n}"
-        if k % 64:
-            yield f"a swizzled row of 64 elements does not divide K = {k}"
+        if k % (row := 128 // self._arithmetic.element_bytes):
+            yield f"a swizzled row of {row} elements does not divide K = {k}"
+        if self.dtype == "tf32x3" and k != 2 * row:
+            yield f"a stage holds a row of each of two terms, so K must be {2 * row}"
         if max(self.tile) > 256:
             yield "a TMA box and an MMA atom span at most 256 elements"
-        if (accumulators := m // rows * n // 2) > MOST_ACCUMULATORS:
+        if (accumulators := (m // rows + self._arithmetic.promotes) * n // 2) > MOST_ACCUMULATORS:
             yield f"needs {accumulators} accumulator registers a thread, of {MOST_ACCUMULATORS}"
         if not 2 <= self.stages <= 32:
             yield "the pipeline needs 2 to 32 stages"
+
+    @property
+    def _arithmetic(self) -> Arithmetic:
+        return ARITHMETICS[self.dtype]
 
     @property
     def _shape(self) -> str:
@@ -82,7 +115,7 @@ class Wgmma(Variant):
     @property
     def _stage_bytes(self) -> int:
         m, n, k = self.tile
-        return self.stages * (m + n) * k * 2
+        return self.stages * (m + n) * k * self._arithmetic.element_bytes
 
     @property
     def _store_width(self) -> int:
@@ -92,6 +125,18 @@ class Wgmma(Variant):
     def _store_bytes(self) -> int:
         """One buffer of 16 rows for each consumer warp."""
         return 4 * SCHEDULES[self.schedule][0] * 16 * self._store_width * 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grouped(Wgmma):
+    """The same skeleton, over groups whose offsets are on the GPU."""
+
+    kernel = "grouped"
+
+    def faults(self) -> Iterator[str]:
+        if self.dtype not in ("bf16", "f16"):
+            yield "only bf16 and f16 wgmma takes operands in either order, as the gradient needs"
+        yield from super().faults()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +154,7 @@ class Simt(Variant):
 
     @property
     def dtypes(self) -> tuple[str, ...]:
-        return ("bf16", "f16", "f32", "f64")
+        return ("bf16", "f16", "f32", "f64", "i8", "e4m3", "e5m2")
 
     @property
     def shared_bytes(self) -> int:
@@ -136,4 +181,4 @@ class Simt(Variant):
             yield f"needs {self.shared_bytes} bytes of static shared memory, of 49152"
 
 
-KINDS = {"wgmma": Wgmma, "simt": Simt}
+KINDS = {"wgmma": Wgmma, "grouped": Grouped, "simt": Simt}

@@ -11,7 +11,9 @@ from cudakern.selection.registry import Traits, Variant
 
 
 class Counts(NamedTuple):
-    """A step is 64 elements of K. Unless said, the counts are those of one block."""
+    """A step is 128 bytes of K, which take the tensor cores as long in any dtype.
+
+    Unless said, the counts are those of one block."""
 
     steps: float
     """Of one tile, or of one split of it."""
@@ -68,7 +70,11 @@ class Prices(NamedTuple):
     sharpness: float
 
 
-_DIRECT_STORE_PENALTY = 2  # a guess: the sweep has no unaligned or fp32 outputs
+# The sweep has only plain 16-bit products, so these are guesses, which a race corrects.
+_DIRECT_STORE_PENALTY = 2
+_FUSION_STORES = {"activation": 2, "residual": 2, "kept": 1}  # each costs as much as this many
+_PROMOTION_PENALTY = 0.1
+_ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int32": 4}  # others have 1
 
 FITTED = Prices(
     launch=2.2,
@@ -96,40 +102,49 @@ def estimate(
 ) -> float:
     if variant.architecture == "portable":
         return _simt(variant, traits, device)
-    return price(count(variant, arguments, traits, device), FITTED) + _packing(traits, device)
+    return price(count(variant, arguments, traits, device), FITTED) + _packing(
+        variant, traits, device
+    )
 
 
 def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device: Device) -> Counts:
     batch, m, n, k = _sizes(traits)
+    in_bytes, out_bytes = (_ELEMENT_BYTES.get(str(traits[x]), 1) for x in ("dtype", "out_dtype"))
+    halves = 2 if "up" in traits else 1
+    moved = batch * (in_bytes * (m + halves * n) * k + out_bytes * m * n)
+    terms = 2 if "tf32x3" in variant.name else 1
     tile_m, tile_n, tile_k = variant.tile
-    cluster_m, cluster_n, split = arguments["cluster_m"], arguments["cluster_n"], arguments["split"]
-    if arguments["swap"]:
-        m, n = n, m
+    cluster_m, cluster_n = arguments["cluster_m"], arguments["cluster_n"]
+    swap, split = arguments.get("swap", 0), arguments.get("split", 1)
+    m, n = (n, m) if swap else (m, halves * n)
     cluster = cluster_m * cluster_n
-    items = batch * ceil_div(m, tile_m * cluster_m) * ceil_div(n, tile_n * cluster_n) * split
-    # As resident_clusters() in csrc/matmul/wgmma.cpp.
+    tile_rows = batch * ceil_div(m, tile_m * cluster_m)
+    if traits.get("groups") == "m":  # a group's last tile is half full, on average
+        tile_rows = max(tile_rows, batch * m // (tile_m * cluster_m) + batch // 2)
+    items = tile_rows * ceil_div(n, tile_n * cluster_n) * split
+    # As resident_clusters() in csrc/matmul/tiles.cpp.
     resident = max(1, (device.sm_count * 10 // 11 if cluster == 4 else device.sm_count) // cluster)
     waves = ceil_div(items, resident)
     rows, columns = min(m, tile_m), min(n, tile_n)
-    is_wide = traits["out_dtype"] == "float32"
-    by_tma = split == 1 and not is_wide and traits["out"] != "strided"
-    is_transposed = by_tma and traits["out"] != ("rows", "columns")[arguments["swap"]]
-    moved = batch * 2 * ((m + n) * k + m * n * (1 + is_wide))
+    by_tma = split == 1 and out_bytes == 2 and traits["out"] != "strided"
+    stores = 1 + sum([cost for part, cost in _FUSION_STORES.items() if part in traits])
+    stage_steps = tile_k * in_bytes / 128
+    products = (terms + 1) / 2 + ("_fp8_" in variant.name) * _PROMOTION_PENALTY
     return Counts(
-        ceil_div(k, tile_k * split) * tile_k / 64,
+        ceil_div(k * terms, tile_k * split) * stage_steps,
         waves,
         items * cluster / (waves * device.sm_count),
-        tile_m * tile_n,
-        rows * columns,
-        tile_m / 64 * (64 + tile_n),
+        tile_m * tile_n * products,
+        rows * columns / halves * (stores if split == 1 else 1),
+        tile_m / 64 * (64 + tile_n) * products,
         rows + columns,
         rows / cluster_n + columns / cluster_m,
-        tile_k / 64,
+        stage_steps,
         variant.stages,
         variant.schedule == "pingpong",
         variant.schedule == "solo",
         split == 1 and not by_tma,
-        is_transposed,
+        by_tma and traits["out"] != ("rows", "columns")[swap],
         split > 1,
         (split > 1) * split * batch * m * n * 4e-6,
         1e6 * moved / device.bytes_per_second,
@@ -169,23 +184,30 @@ def _soft_max(sharpness: float, *times: float) -> float:
     return total
 
 
-def _packing(traits: Traits, device: Device) -> float:
+def _packing(variant: Variant, traits: Traits, device: Device) -> float:
     """Every tensor-core variant pays this alike; it only weighs against the SIMT ones."""
     batch, m, n, k = _sizes(traits)
-    packed = [rows for rows, name in ((m, "a"), (n, "b")) if traits[name] == "strided"]
-    return sum([2 + 1e6 * batch * rows * k * 6 / device.bytes_per_second for rows in packed])
+    size = _ELEMENT_BYTES.get(str(traits["dtype"]), 1)
+    in_place = () if "tf32x3" in variant.name else ("k-major", "mn-major")[: 1 + (size == 2)]
+    operands = (m, "a"), (n, "b"), (n, "up")
+    packed = [rows for rows, name in operands if name in traits and traits[name] not in in_place]
+    return sum([2 + 3e6 * batch * rows * k * size / device.bytes_per_second for rows in packed])
 
 
 def _simt(variant: Variant, traits: Traits, device: Device) -> float:
     """Rough: a block's time for one element of K, two blocks an SM, and no fit."""
     batch, m, n, k = _sizes(traits)
     tile_m, tile_n, tile_k = variant.tile
-    tiles = batch * ceil_div(m, tile_m) * ceil_div(n, tile_n)
+    tiles = batch * ceil_div(m, tile_m) * ceil_div(n, tile_n) * (1 + ("up" in traits))
     return 3 + max(1, tiles / (2 * device.sm_count)) * (0.5 + ceil_div(k, tile_k) * tile_k * 0.06)
 
 
 def _sizes(traits: Traits) -> tuple[int, int, int, int]:
-    return int(traits["batch"]), int(traits["m"]), int(traits["n"]), int(traits["k"])
+    """Groups count as a batch of even ones."""
+    sizes = {name: int(traits[name]) for name in ("batch", "m", "n", "k")}
+    if shared := str(traits.get("groups", "")):
+        sizes[shared] = ceil_div(sizes[shared], max(sizes["batch"], 1))
+    return sizes["batch"], sizes["m"], sizes["n"], sizes["k"]
 
 
 def ceil_div(value: int, step: int) -> int:

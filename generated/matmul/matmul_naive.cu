@@ -9,11 +9,14 @@ const Kernel& matmul_naive_kernel() {
   using V = matmul_naive;
   static const SimtKernel kernel(V::kTileM, V::kTileN, V::kThreads, {
       simt_instance<V, bf16, bf16>(),
-      simt_instance<V, bf16, f32>(),
       simt_instance<V, f16, f16>(),
-      simt_instance<V, f16, f32>(),
       simt_instance<V, f32, f32>(),
       simt_instance<V, f64, f64>(),
+      simt_instance<V, i8, i8>(),
+      simt_instance<V, e4m3, e4m3>(),
+      simt_instance<V, e4m3, e5m2>(),
+      simt_instance<V, e5m2, e4m3>(),
+      simt_instance<V, e5m2, e5m2>(),
   });
   return kernel;
 }

@@ -6,20 +6,18 @@ namespace cudakern::matmul {
 
 using cute::Int;
 
-// A and B each K-major or MN-major, chosen at run time.
 struct matmul_wgmma_sm90_bf16_128x160x64_pingpong_s5
-    : Wgmma<sm90::Tiling<bf16, cute::Shape<Int<128>, Int<160>, Int<64>>,
-                         sm90::Schedule::pingpong, /*stages=*/5>,
+    : Wgmma<Tiling<Arithmetic::bf16, cute::Shape<Int<128>, Int<160>, Int<64>>,
+                   sm90::Schedule::pingpong, /*stages=*/5>,
             /*store buffers=*/5> {};
 
 const Kernel& matmul_wgmma_sm90_bf16_128x160x64_pingpong_s5_kernel() {
   return wgmma_kernel<matmul_wgmma_sm90_bf16_128x160x64_pingpong_s5, /*shared bytes=*/226304>();
 }
 
-// A and B each K-major or MN-major, chosen at run time.
 struct matmul_wgmma_sm90_f16_128x160x64_pingpong_s5
-    : Wgmma<sm90::Tiling<f16, cute::Shape<Int<128>, Int<160>, Int<64>>,
-                         sm90::Schedule::pingpong, /*stages=*/5>,
+    : Wgmma<Tiling<Arithmetic::f16, cute::Shape<Int<128>, Int<160>, Int<64>>,
+                   sm90::Schedule::pingpong, /*stages=*/5>,
             /*store buffers=*/5> {};
 
 const Kernel& matmul_wgmma_sm90_f16_128x160x64_pingpong_s5_kernel() {

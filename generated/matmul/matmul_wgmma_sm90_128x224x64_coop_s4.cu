@@ -6,20 +6,18 @@ namespace cudakern::matmul {
 
 using cute::Int;
 
-// A and B each K-major or MN-major, chosen at run time.
 struct matmul_wgmma_sm90_bf16_128x224x64_coop_s4
-    : Wgmma<sm90::Tiling<bf16, cute::Shape<Int<128>, Int<224>, Int<64>>,
-                         sm90::Schedule::coop, /*stages=*/4>,
+    : Wgmma<Tiling<Arithmetic::bf16, cute::Shape<Int<128>, Int<224>, Int<64>>,
+                   sm90::Schedule::coop, /*stages=*/4>,
             /*store buffers=*/6> {};
 
 const Kernel& matmul_wgmma_sm90_bf16_128x224x64_coop_s4_kernel() {
   return wgmma_kernel<matmul_wgmma_sm90_bf16_128x224x64_coop_s4, /*shared bytes=*/230400>();
 }
 
-// A and B each K-major or MN-major, chosen at run time.
 struct matmul_wgmma_sm90_f16_128x224x64_coop_s4
-    : Wgmma<sm90::Tiling<f16, cute::Shape<Int<128>, Int<224>, Int<64>>,
-                         sm90::Schedule::coop, /*stages=*/4>,
+    : Wgmma<Tiling<Arithmetic::f16, cute::Shape<Int<128>, Int<224>, Int<64>>,
+                   sm90::Schedule::coop, /*stages=*/4>,
             /*store buffers=*/6> {};
 
 const Kernel& matmul_wgmma_sm90_f16_128x224x64_coop_s4_kernel() {

@@ -5,20 +5,18 @@ namespace cudakern::matmul {
 
 using cute::Int;
 
-// A and B each K-major or MN-major, chosen at run time.
 struct matmul_wgmma_sm90_bf16_64x128x64_pingpong_s8
-    : Wgmma<sm90::Tiling<bf16, cute::Shape<Int<64>, Int<128>, Int<64>>,
-                         sm90::Schedule::pingpong, /*stages=*/8>,
+    : Wgmma<Tiling<Arithmetic::bf16, cute::Shape<Int<64>, Int<128>, Int<64>>,
+                   sm90::Schedule::pingpong, /*stages=*/8>,
             /*store buffers=*/2> {};
 
 const Kernel& matmul_wgmma_sm90_bf16_64x128x64_pingpong_s8_kernel() {
   return wgmma_kernel<matmul_wgmma_sm90_bf16_64x128x64_pingpong_s8, /*shared bytes=*/230400>();
 }
 
-// A and B each K-major or MN-major, chosen at run time.
 struct matmul_wgmma_sm90_f16_64x128x64_pingpong_s8
-    : Wgmma<sm90::Tiling<f16, cute::Shape<Int<64>, Int<128>, Int<64>>,
-                         sm90::Schedule::pingpong, /*stages=*/8>,
+    : Wgmma<Tiling<Arithmetic::f16, cute::Shape<Int<64>, Int<128>, Int<64>>,
+                   sm90::Schedule::pingpong, /*stages=*/8>,
             /*store buffers=*/2> {};
 
 const Kernel& matmul_wgmma_sm90_f16_64x128x64_pingpong_s8_kernel() {

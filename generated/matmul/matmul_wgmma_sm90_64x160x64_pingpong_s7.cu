@@ -6,20 +6,18 @@ namespace cudakern::matmul {
 
 using cute::Int;
 
-// A and B each K-major or MN-major, chosen at run time.
 struct matmul_wgmma_sm90_bf16_64x160x64_pingpong_s7
-    : Wgmma<sm90::Tiling<bf16, cute::Shape<Int<64>, Int<160>, Int<64>>,
-                         sm90::Schedule::pingpong, /*stages=*/7>,
+    : Wgmma<Tiling<Arithmetic::bf16, cute::Shape<Int<64>, Int<160>, Int<64>>,
+                   sm90::Schedule::pingpong, /*stages=*/7>,
             /*store buffers=*/3> {};
 
 const Kernel& matmul_wgmma_sm90_bf16_64x160x64_pingpong_s7_kernel() {
   return wgmma_kernel<matmul_wgmma_sm90_bf16_64x160x64_pingpong_s7, /*shared bytes=*/226304>();
 }
 
-// A and B each K-major or MN-major, chosen at run time.
 struct matmul_wgmma_sm90_f16_64x160x64_pingpong_s7
-    : Wgmma<sm90::Tiling<f16, cute::Shape<Int<64>, Int<160>, Int<64>>,
-                         sm90::Schedule::pingpong, /*stages=*/7>,
+    : Wgmma<Tiling<Arithmetic::f16, cute::Shape<Int<64>, Int<160>, Int<64>>,
+                   sm90::Schedule::pingpong, /*stages=*/7>,
             /*store buffers=*/3> {};
 
 const Kernel& matmul_wgmma_sm90_f16_64x160x64_pingpong_s7_kernel() {

@@ -5,20 +5,18 @@ namespace cudakern::matmul {
 
 using cute::Int;
 
-// A and B each K-major or MN-major, chosen at run time.
 struct matmul_wgmma_sm90_bf16_64x64x128_pingpong_s6
-    : Wgmma<sm90::Tiling<bf16, cute::Shape<Int<64>, Int<64>, Int<128>>,
-                         sm90::Schedule::pingpong, /*stages=*/6>,
+    : Wgmma<Tiling<Arithmetic::bf16, cute::Shape<Int<64>, Int<64>, Int<128>>,
+                   sm90::Schedule::pingpong, /*stages=*/6>,
             /*store buffers=*/1> {};
 
 const Kernel& matmul_wgmma_sm90_bf16_64x64x128_pingpong_s6_kernel() {
   return wgmma_kernel<matmul_wgmma_sm90_bf16_64x64x128_pingpong_s6, /*shared bytes=*/214016>();
 }
 
-// A and B each K-major or MN-major, chosen at run time.
 struct matmul_wgmma_sm90_f16_64x64x128_pingpong_s6
-    : Wgmma<sm90::Tiling<f16, cute::Shape<Int<64>, Int<64>, Int<128>>,
-                         sm90::Schedule::pingpong, /*stages=*/6>,
+    : Wgmma<Tiling<Arithmetic::f16, cute::Shape<Int<64>, Int<64>, Int<128>>,
+                   sm90::Schedule::pingpong, /*stages=*/6>,
             /*store buffers=*/1> {};
 
 const Kernel& matmul_wgmma_sm90_f16_64x64x128_pingpong_s6_kernel() {

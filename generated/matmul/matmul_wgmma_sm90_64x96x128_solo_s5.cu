@@ -5,20 +5,18 @@ namespace cudakern::matmul {
 
 using cute::Int;
 
-// A and B each K-major or MN-major, chosen at run time.
 struct matmul_wgmma_sm90_bf16_64x96x128_solo_s5
-    : Wgmma<sm90::Tiling<bf16, cute::Shape<Int<64>, Int<96>, Int<128>>,
-                         sm90::Schedule::solo, /*stages=*/5>,
+    : Wgmma<Tiling<Arithmetic::bf16, cute::Shape<Int<64>, Int<96>, Int<128>>,
+                   sm90::Schedule::solo, /*stages=*/5>,
             /*store buffers=*/3> {};
 
 const Kernel& matmul_wgmma_sm90_bf16_64x96x128_solo_s5_kernel() {
   return wgmma_kernel<matmul_wgmma_sm90_bf16_64x96x128_solo_s5, /*shared bytes=*/218112>();
 }
 
-// A and B each K-major or MN-major, chosen at run time.
 struct matmul_wgmma_sm90_f16_64x96x128_solo_s5
-    : Wgmma<sm90::Tiling<f16, cute::Shape<Int<64>, Int<96>, Int<128>>,
-                         sm90::Schedule::solo, /*stages=*/5>,
+    : Wgmma<Tiling<Arithmetic::f16, cute::Shape<Int<64>, Int<96>, Int<128>>,
+                   sm90::Schedule::solo, /*stages=*/5>,
             /*store buffers=*/3> {};
 
 const Kernel& matmul_wgmma_sm90_f16_64x96x128_solo_s5_kernel() {

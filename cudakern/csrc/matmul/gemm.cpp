@@ -7,10 +7,6 @@
 namespace cudakern::matmul {
 namespace {
 
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(std::string("matmul: ") + message);
-}
-
 /// A tensor's modes, last first. Modes that it lacks have extent 1, as in broadcasting.
 class Modes {
  public:
@@ -31,11 +27,11 @@ class Modes {
   std::vector<std::pair<int64_t, int64_t>> modes_;
 };
 
-/// Absorbs into `inner` each mode that continues it in all three tensors.
+/// Absorbs into `inner` each mode that continues it in all the tensors.
 void absorb(Mode& inner, std::vector<Mode>& modes) {
   auto continues = [&](const Mode& mode) {
     return mode.a == inner.a * inner.extent && mode.b == inner.b * inner.extent &&
-           mode.out == inner.out * inner.extent;
+           mode.out == inner.out * inner.extent && mode.residual == inner.residual * inner.extent;
   };
   for (auto next = std::find_if(modes.begin(), modes.end(), continues); next != modes.end();
        next = std::find_if(modes.begin(), modes.end(), continues)) {
@@ -69,11 +65,6 @@ void lengthen_rows(Mode& rows, std::vector<Mode>& batch) {
   batch.erase(std::remove_if(batch.begin(), batch.end(), is_unit), batch.end());
 }
 
-int alignment_after_step(int alignment, int64_t stride, DType dtype) {
-  while (stride * dtype_bytes(dtype) % alignment) alignment /= 2;
-  return alignment;
-}
-
 bool is_tma_stride(int64_t stride, DType dtype) {
   int64_t bytes = stride * dtype_bytes(dtype);
   return bytes % kTmaAlignment == 0 && bytes < kTmaStrideLimit;
@@ -87,65 +78,164 @@ bool is_tma_matrix(int64_t rows, int64_t columns, const Strides& strides, int al
          is_tma_stride(strides.batch[0], dtype) && is_tma_stride(strides.batch[1], dtype);
 }
 
-}  // namespace
-
-Analysis analyse(const Problem& problem) {
-  const auto& tensors = problem.tensors;
-  require(tensors.size() == 4 && tensors[0] && tensors[1] && tensors[3],
-          "takes the tensors a, b, an optional bias, and out");
-  const Tensor &a = *tensors[0], &b = *tensors[1], &out = *tensors[3];
-  const auto& bias = tensors[2];
+/// Fills in the Gemm, the residual's strides and the outer modes, by torch.matmul's rules.
+void analyse_product(Analysis& analysis) {
+  auto& parts = analysis.cast.parts;
+  const Tensor &a = *parts[kA], &b = *parts[kB], &out = *parts[kOut];
   require(a.rank() >= 1 && b.rank() >= 1, "a and b need at least one dimension");
-  require(a.dtype == b.dtype && (!bias || bias->dtype == a.dtype), "the inputs' dtypes differ");
+  require(!parts[kResidual] || parts[kResidual]->shape == out.shape,
+          "the residual must have out's shape");
 
   Modes in_a(a), in_b(b), in_out(out);  // (K, M, ...), (N, K, ...), (N, M, ...)
-  if (b.rank() == 1) in_b.insert_unit(0), in_out.insert_unit(0);
-  if (a.rank() == 1) in_a.insert_unit(1), in_out.insert_unit(1);
+  Modes in_residual(parts[kResidual] ? *parts[kResidual] : out);
+  if (b.rank() == 1) in_b.insert_unit(0), in_out.insert_unit(0), in_residual.insert_unit(0);
+  if (a.rank() == 1) in_a.insert_unit(1), in_out.insert_unit(1), in_residual.insert_unit(1);
   int64_t n = in_b.extent(0), k = in_a.extent(0);
   require(in_b.extent(1) == k, "a and b differ in K");
   require(in_out.size() == std::max(in_a.size(), in_b.size()) && in_out.extent(0) == n &&
               in_out.extent(1) == in_a.extent(1),
           "out has the wrong shape");
-  require(!bias || (bias->rank() == 1 && bias->shape[0] == n), "the bias must have shape [N]");
 
   std::vector<Mode> batch;
   for (int i = 2; i < in_out.size(); ++i) {
     int64_t extent = in_a.extent(i) == 1 ? in_b.extent(i) : in_a.extent(i);
     require(in_out.extent(i) == extent && (in_b.extent(i) == 1 || in_b.extent(i) == extent),
             "the batch dimensions do not broadcast to those of out");
-    if (extent != 1) batch.push_back({extent, in_a.stride(i), in_b.stride(i), in_out.stride(i)});
+    if (extent == 1) continue;
+    batch.push_back(
+        {extent, in_a.stride(i), in_b.stride(i), in_out.stride(i), in_residual.stride(i)});
   }
-  Mode rows{in_a.extent(1), in_a.stride(1), 0, in_out.stride(1)};
+  Mode rows{in_a.extent(1), in_a.stride(1), 0, in_out.stride(1), in_residual.stride(1)};
   if (rows.extent > 1) absorb(rows, batch);
   batch = coalesce(std::move(batch));
   lengthen_rows(rows, batch);
-  if (batch.size() < 2) batch.resize(2, Mode{1, 0, 0, 0});
+  if (batch.size() < 2) batch.resize(2, Mode{1});
 
-  Analysis analysis{{},          a.dtype,     out.dtype,     bias.has_value(),
-                    a.alignment, b.alignment, out.alignment, {batch.begin() + 2, batch.end()}};
   analysis.gemm = {rows.extent,
                    n,
                    k,
                    {batch[0].extent, batch[1].extent},
                    {rows.a, in_a.stride(0), {batch[0].a, batch[1].a}},
                    {in_b.stride(0), in_b.stride(1), {batch[0].b, batch[1].b}},
-                   {rows.out, in_out.stride(0), {batch[0].out, batch[1].out}},
-                   bias ? bias->strides[0] : 0,
-                   false};
+                   {rows.out, in_out.stride(0), {batch[0].out, batch[1].out}}};
+  analysis.fusion.residual_strides = {
+      rows.residual, in_residual.stride(0), {batch[0].residual, batch[1].residual}};
+  analysis.outer = {batch.begin() + 2, batch.end()};
   for (const Mode& mode : analysis.outer) {
-    analysis.a_alignment = alignment_after_step(analysis.a_alignment, mode.a, a.dtype);
-    analysis.b_alignment = alignment_after_step(analysis.b_alignment, mode.b, b.dtype);
-    analysis.out_alignment = alignment_after_step(analysis.out_alignment, mode.out, out.dtype);
+    for (auto [role, stride] :
+         {std::pair{kA, mode.a}, {kB, mode.b}, {kOut, mode.out}, {kResidual, mode.residual}}) {
+      if (auto& part = parts[role])
+        part->alignment = alignment_after_step(part->alignment, stride, part->dtype);
+    }
   }
-  auto last_use = problem.options.find("last_use");
-  analysis.is_last_use = last_use != problem.options.end() && last_use->second;
+}
+
+void analyse_groups(Analysis& analysis) {
+  const auto& parts = analysis.cast.parts;
+  bool of_rows = analysis.cast.form == Form::grouped;
+  require(parts[kA]->rank() == 2 && parts[kB]->rank() == 2 + of_rows &&
+              parts[kOut]->rank() == 3 - of_rows && parts[kOffsets]->rank() == 1,
+          "a grouped product's tensors have the wrong number of dimensions");
+  Modes a(*parts[kA]), b(*parts[kB]), out(*parts[kOut]), offsets(*parts[kOffsets]);
+  require(a.extent(0) == b.extent(1), "a and b differ in K");
+  require(out.extent(0) == b.extent(0) && out.extent(1) == a.extent(1), "out has the wrong shape");
+  require(offsets.extent(0) == (of_rows ? b : out).extent(2), "each group needs one offset");
+  analysis.gemm = {a.extent(1),
+                   b.extent(0),
+                   a.extent(0),
+                   {offsets.extent(0), 1},
+                   {a.stride(1), a.stride(0)},
+                   {b.stride(0), b.stride(1), {b.stride(2)}},
+                   {out.stride(1), out.stride(0), {out.stride(2)}}};
+  analysis.groups = {of_rows ? Groups::of_rows : Groups::of_depth, nullptr, offsets.stride(0)};
+}
+
+void analyse_fusion(Analysis& analysis) {
+  auto& parts = analysis.cast.parts;
+  Fusion& fusion = analysis.fusion;
+  auto vector = [&](Role role, int64_t length) -> ChannelVector {
+    if (!parts[role]) return {};
+    require(parts[role]->shape == std::vector{length},
+            "a bias and scale_b must have shape [N], and scale_a [M]");
+    return {nullptr, parts[role]->strides[0] * dtype_bytes(parts[role]->dtype), parts[role]->dtype};
+  };
+  require(!parts[kScaleA] || (parts[kA]->rank() == 2 && parts[kB]->rank() == 2),
+          "a scaled product takes matrices");
+  fusion.row_scale = vector(kScaleA, analysis.gemm.m);
+  fusion.column_scale = vector(kScaleB, analysis.gemm.n);
+  fusion.bias = vector(kBias, analysis.gemm.n);
+  fusion.up_bias = vector(kUpBias, analysis.gemm.n);
+  fusion.out_dtype = parts[kOut]->dtype;
+  if ((fusion.is_gated = analysis.has(kUp))) {
+    require(parts[kB]->rank() == 2 && parts[kUp]->shape == parts[kB]->shape,
+            "gate and up must be matrices of one shape");
+    Modes up(*parts[kUp]);
+    analysis.up = {up.stride(0), up.stride(1)};
+  }
+  if (auto& kept = parts[kKept]) {
+    Modes like(*kept), out(*parts[kOut]);
+    bool is_alike = like.size() == out.size() + fusion.is_gated &&
+                    like.extent(out.size()) == 1 + fusion.is_gated;
+    for (int i = 0; i < out.size(); ++i)
+      is_alike &= like.extent(i) == out.extent(i) && like.stride(i) == out.stride(i);
+    require(is_alike, "kept must have out's shape and strides, twice over if gated");
+    parts[kOut]->alignment = std::min(
+        parts[kOut]->alignment, fusion.is_gated ? kept->after(0, 1).alignment : kept->alignment);
+  }
+}
+
+/// The addresses at one place in the outer modes, whose steps are in elements.
+Pointers pointers_at(const Analysis& analysis, const Call& call, const Mode& steps) {
+  auto address = [&](Role role, int64_t elements = 0) -> void* {
+    const auto& part = analysis.cast.parts[role];
+    if (!part) return nullptr;
+    return static_cast<char*>(call.tensors[part->index]) + part->offset +
+           elements * dtype_bytes(part->dtype);
+  };
+  Pointers found{address(kA, steps.a),     address(kB, steps.b), address(kUp),
+                 address(kOut, steps.out), analysis.fusion,      analysis.groups};
+  Fusion& fusion = found.fusion;
+  fusion.row_scale.data = address(kScaleA), fusion.column_scale.data = address(kScaleB);
+  fusion.bias.data = address(kBias), fusion.up_bias.data = address(kUpBias);
+  fusion.residual = address(kResidual, steps.residual);
+  if ((fusion.kept[0] = address(kKept, steps.out)) && fusion.is_gated) {
+    fusion.kept[1] = address(kKept, steps.out + analysis.cast.parts[kKept]->strides[0]);
+  }
+  found.groups.offsets = static_cast<const int32_t*>(address(kOffsets));
+  return found;
+}
+
+}  // namespace
+
+Fusion Fusion::swapped() const {
+  Fusion turned = *this;
+  std::swap(turned.row_scale, turned.column_scale);
+  turned.bias_by_row = !bias_by_row;
+  turned.residual_strides = residual_strides.transposed();
+  return turned;
+}
+
+bool Analysis::has_usual_out_dtype() const {
+  DType in = dtype(kA), out = dtype(kOut);
+  if (cast.form == Form::scaled) return true;
+  if (in == DType::i8) return out == DType::i32;
+  return in <= DType::f64 && (out == in || (in <= DType::bf16 && out == DType::f32));
+}
+
+Analysis analyse(const Problem& problem) {
+  Analysis analysis{cast(problem)};
+  analysis.has(kOffsets) ? analyse_groups(analysis) : analyse_product(analysis);
+  analyse_fusion(analysis);
+  analysis.fusion.activation = Activation::of(problem);
+  analysis.allows_tf32 = analysis.dtype(kA) == DType::f32 && option(problem, "tf32");
+  analysis.is_fast = is_fp8(analysis.dtype(kA)) && option(problem, "fast");
+  analysis.is_last_use = option(problem, "last_use");
   return analysis;
 }
 
 Order operand_order(int64_t rows, int64_t k, const Strides& strides, int alignment, DType dtype) {
-  Strides transposed{strides.column, strides.row, {strides.batch[0], strides.batch[1]}};
   bool along_k = is_tma_matrix(rows, k, strides, alignment, dtype);
-  bool along_rows = is_tma_matrix(k, rows, transposed, alignment, dtype);
+  bool along_rows = is_tma_matrix(k, rows, strides.transposed(), alignment, dtype);
   return along_k ? Order::k_major : along_rows ? Order::mn_major : Order::strided;
 }
 
@@ -157,51 +247,24 @@ bool has_aligned_rows(const Gemm& gemm, int alignment, DType dtype) {
 Launches repeat_over_outer_modes(const Analysis& analysis, int64_t workspace_bytes,
                                  std::function<void(const Pointers&, const Call&)> enqueue) {
   const Gemm& gemm = analysis.gemm;
-  int64_t repeats = gemm.m && gemm.n && gemm.batch[0] && gemm.batch[1] ? 1 : 0;
+  // Rows that no group has are still written.
+  bool has_items = (gemm.batch[0] && gemm.batch[1]) || analysis.groups.mode == Groups::of_rows;
+  int64_t repeats = gemm.m && gemm.n && has_items ? 1 : 0;
   for (const Mode& mode : analysis.outer) repeats *= mode.extent;
-  int in_bytes = dtype_bytes(analysis.dtype), out_bytes = dtype_bytes(analysis.out_dtype);
 
   return {workspace_bytes, [=, enqueue = std::move(enqueue)](const Call& call) {
             for (int64_t repeat = 0; repeat < repeats; ++repeat) {
-              auto* a = static_cast<const char*>(call.tensors[0]);
-              auto* b = static_cast<const char*>(call.tensors[1]);
-              auto* out = static_cast<char*>(call.tensors[3]);
+              Mode steps{};
               int64_t rest = repeat;
               for (const Mode& mode : analysis.outer) {
                 int64_t index = rest % mode.extent;
                 rest /= mode.extent;
-                a += index * mode.a * in_bytes;
-                b += index * mode.b * in_bytes;
-                out += index * mode.out * out_bytes;
+                steps.a += index * mode.a, steps.b += index * mode.b;
+                steps.out += index * mode.out, steps.residual += index * mode.residual;
               }
-              enqueue({a, b, analysis.has_bias ? call.tensors[2] : nullptr, out}, call);
+              enqueue(pointers_at(analysis, call, steps), call);
             }
           }};
-}
-
-Traits traits(const Problem& problem) {
-  Analysis analysis = analyse(problem);
-  const Gemm& gemm = analysis.gemm;
-  auto order = [&](int64_t rows, const Strides& strides, int alignment) -> std::string {
-    const char* names[] = {"k-major", "mn-major", "strided"};
-    return names[int(operand_order(rows, gemm.k, strides, alignment, analysis.dtype))];
-  };
-  auto writable = [&](const Gemm& view) {
-    return has_aligned_rows(view, analysis.out_alignment, analysis.out_dtype);
-  };
-  std::string out = writable(gemm) ? "rows" : writable(gemm.swapped()) ? "columns" : "strided";
-  Traits found{{"dtype", dtype_name(analysis.dtype)},
-               {"out_dtype", dtype_name(analysis.out_dtype)},
-               {"a", order(gemm.m, gemm.a, analysis.a_alignment)},
-               {"b", order(gemm.n, gemm.b, analysis.b_alignment)},
-               {"out", out},
-               {"bias", int64_t{analysis.has_bias}},
-               {"batch", gemm.batch[0] * gemm.batch[1]},
-               {"m", gemm.m},
-               {"n", gemm.n},
-               {"k", gemm.k}};
-  if (analysis.is_last_use) found["last_use"] = int64_t{1};  // plain calls' keys are stored without
-  return found;
 }
 
 }  // namespace cudakern::matmul

@@ -1,50 +1,90 @@
-// The matmul family's view of a problem.
-//
-// Its tensors are (a, b, bias, out), shaped by torch.matmul's rules; the bias, of shape [N], is
-// optional. analyse() reduces any ranks and strides to a batched GEMM with two batch modes.
-// The option last_use says that nothing will read a and b again, so they may leave L2 first.
+// The matmul family's view of a problem. analyse() reduces any form, ranks and strides to a batched
+// GEMM with two batch modes, and what is to become of its sums.
 #pragma once
 
+#include "core/activation.hpp"
+#include "core/image.hpp"
 #include "core/kernel.hpp"
+#include "matmul/forms.hpp"
 
 namespace cudakern::matmul {
 
 /// In elements. A is (M, K), B is (N, K), the output is (M, N). A mode of extent 1 has stride 0.
 struct Strides {
   int64_t row, column, batch[2];
-};
 
-/// out = A * B^T + bias, for each of batch[0] x batch[1] items. Kernels take this by value.
-struct Gemm {
-  int64_t m, n, k, batch[2];
-  Strides a, b, out;
-  int64_t bias_stride;
-  bool bias_by_row;
-
-  /// The same sums with A and B exchanged, written through the transposed output.
-  Gemm swapped() const {
-    Strides transposed{out.column, out.row, {out.batch[0], out.batch[1]}};
-    return {n, m, k, {batch[0], batch[1]}, b, a, transposed, bias_stride, !bias_by_row};
+  Strides transposed() const { return {column, row, {batch[0], batch[1]}}; }
+  constexpr int64_t at(int64_t m, int64_t n, int64_t inner, int64_t outer) const {
+    return m * row + n * column + inner * batch[0] + outer * batch[1];
   }
 };
 
-struct Pointers {
-  const void *a, *b, *bias;
-  void* out;
+/// out = A * B^T, for each of batch[0] x batch[1] items. Kernels take this by value.
+struct Gemm {
+  int64_t m, n, k, batch[2];
+  Strides a, b, out;
+
+  /// The same sums with A and B exchanged, written through the transposed output.
+  Gemm swapped() const { return {n, m, k, {batch[0], batch[1]}, b, a, out.transposed()}; }
 };
 
-/// A mode along which the three tensors step together.
+/// What becomes of a sum: activation(sum * scales + bias + residual), times up + up_bias if gated.
+/// What is absent has a null address.
+struct Fusion {
+  ChannelVector row_scale, column_scale, bias, up_bias;
+  bool bias_by_row, is_gated;
+  DType out_dtype;  // the residual's and kept's too
+  const void* residual;
+  Strides residual_strides;
+  Activation activation;
+  void* kept[2];  // with out's strides
+
+  Fusion swapped() const;
+};
+
+/// The batch's items are groups, which share out either M or K. A group ends at its offset, or at
+/// the nearest place between the end of the one before and the end of all.
+struct Groups {
+  enum Mode { none, of_rows, of_depth } mode;
+  const int32_t* offsets;
+  int64_t stride;
+
+  template <class Index>
+  constexpr Index end(Index group, Index start, Index length) const {
+    Index offset = offsets[group * stride];
+    return offset < start ? start : offset > length ? length : offset;
+  }
+};
+
+/// One call's addresses.
+struct Pointers {
+  const void *a, *b, *up;
+  void* out;
+  Fusion fusion;
+  Groups groups;
+};
+
+/// A mode along which the tensors step together.
 struct Mode {
-  int64_t extent, a, b, out;
+  int64_t extent, a, b, out, residual;
 };
 
 struct Analysis {
+  Cast cast;
   Gemm gemm;
-  DType dtype, out_dtype;
-  bool has_bias;
-  int a_alignment, b_alignment, out_alignment;  // in bytes, over all the outer modes
-  std::vector<Mode> outer;                      // batch modes beyond two, looped over by the host
-  bool is_last_use = false;
+  Strides up;
+  Fusion fusion;  // without addresses
+  Groups groups;
+  std::vector<Mode> outer;  // batch modes beyond two, looped over by the host
+  bool allows_tf32, is_fast, is_last_use;
+
+  bool has(Role role) const { return cast.parts[role].has_value(); }
+  DType dtype(Role role) const { return cast.parts[role]->dtype; }
+  /// In bytes, over all the outer modes. Out's is that of kept too.
+  int alignment(Role role) const { return cast.parts[role]->alignment; }
+  /// Whether kernels write out's dtype: the inputs', float32 for 16-bit ones, int32 for int8, or
+  /// what goes with scales.
+  bool has_usual_out_dtype() const;
 };
 
 /// Throws std::invalid_argument if the tensors do not make a matrix product.
@@ -61,7 +101,5 @@ bool has_aligned_rows(const Gemm& gemm, int alignment, DType dtype);
 /// Wraps the launches for one Gemm in the loop over the outer modes.
 Launches repeat_over_outer_modes(const Analysis& analysis, int64_t workspace_bytes,
                                  std::function<void(const Pointers&, const Call&)> enqueue);
-
-Traits traits(const Problem& problem);
 
 }  // namespace cudakern::matmul

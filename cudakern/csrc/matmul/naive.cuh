@@ -10,25 +10,26 @@ namespace cudakern::matmul {
 
 template <int kM, int kN>
 struct Naive {
-  static constexpr int kTileM = kM, kTileN = kN, kThreads = kM * kN;
+  static constexpr int kTileM = kM, kTileN = kN, kThreads = kM * kN, kOutputs = 1;
 
-  template <class In, class Out>
-  static __device__ void compute(const Gemm& gemm, const SimtTile<In, Out>& tile) {
+  static __device__ int row(int) { return threadIdx.x / kN; }
+  static __device__ int column(int) { return threadIdx.x % kN; }
+
+  template <class A, class B>
+  static __device__ void multiply(Rows<A> a, Rows<B> b, int64_t depth, Sum<A> (&sums)[kOutputs]) {
     // One long chain of additions loses digits, so sum in a type wider than the result.
-    using Sum = std::conditional_t<sizeof(Out) == 2, float, double>;
+    using Wide = std::conditional_t<std::is_same_v<A, i8>, int64_t, double>;
 
-    int64_t m = tile.m + threadIdx.x / kN;
-    int64_t n = tile.n + threadIdx.x % kN;
-    if (m >= gemm.m || n >= gemm.n) return;
+    int m = row(0), n = column(0);
+    if (m >= a.rows || n >= b.rows) return;
 
-    Sum sum = 0;
-    for (int64_t k = 0; k < gemm.k; ++k) {
-      Sum a = Sum(tile.a[m * gemm.a.row + k * gemm.a.column]);
-      Sum b = Sum(tile.b[n * gemm.b.row + k * gemm.b.column]);
-      sum += a * b;
+    Wide sum = 0;
+    for (int64_t k = 0; k < depth; ++k) {
+      Wide left = Sum<A>(a.first[m * a.row_stride + k * a.k_stride]);
+      Wide right = Sum<B>(b.first[n * b.row_stride + k * b.k_stride]);
+      sum += left * right;
     }
-    if (tile.bias) sum += Sum(tile.bias[n * gemm.bias_stride]);
-    tile.out[m * gemm.out.row + n * gemm.out.column] = Out(sum);
+    sums[0] = Sum<A>(sum);
   }
 };
 

@@ -1,69 +1,170 @@
-// Each thread gathers 8 elements of a line and writes them as 16 bytes; the padding is zero.
+// Each thread gathers one 32-byte sector of a line and writes it whole; the padding is zero.
+//
+// A block covers some sectors of some lines. Neighbouring threads follow the source's smaller
+// stride, so a transposition needs no shared memory.
 #include "core/driver.hpp"
 #include "core/overlap.cuh"
+#include "cutlass/fast_math.h"
 #include "matmul/passes.hpp"
 
 namespace cudakern::matmul {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kVector = 8;
+constexpr int kThreadBits = 8, kThreads = 1 << kThreadBits;
+constexpr int kSectorBytes = 32;
 
 struct PackParams {
   Pack::Shape shape;
-  int64_t vectors;
-  const uint16_t* from;
+  cutlass::FastDivmodU64 blocks_along, blocks_down, inner_batch;
+  int64_t blocks;
+  int sector_bits;  // a block has 2^sector_bits sectors of each of its lines
+  bool transposes;
+  const void* from;
   uint4* to;
 };
 
+struct Sector {
+  uint32_t words[8];
+
+  __device__ void store(uint4* to) const {
+    to[0] = {words[0], words[1], words[2], words[3]};
+    to[1] = {words[4], words[5], words[6], words[7]};
+  }
+};
+
+/// From any address, by the three aligned 16-byte loads that cover it.
+__device__ Sector load_shifted(const void* from) {
+  int skew = reinterpret_cast<uintptr_t>(from) % 16;
+  auto* aligned = reinterpret_cast<const uint4*>(static_cast<const char*>(from) - skew);
+  uint4 x = aligned[0], y = aligned[1], z = aligned[2];
+  uint32_t words[12] = {x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w, z.x, z.y, z.z, z.w};
+#pragma unroll
+  for (int i = 0; i < 10; ++i) words[i] = skew & 8 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < 9; ++i) words[i] = skew & 4 ? words[i + 1] : words[i];
+  Sector sector;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sector.words[i] = __funnelshift_r(words[i], words[i + 1], skew * 8);
+  return sector;
+}
+
+template <class Bits>
+__device__ Sector gather(const Bits* from, int64_t stride, int count) {
+  constexpr int kEach = 4 / sizeof(Bits);
+  Sector sector{};
+#pragma unroll
+  for (int i = 0; i < 8 * kEach; ++i, from += stride) {
+    sector.words[i / kEach] |= uint32_t(i < count ? *from : 0) << i % kEach * 8 * sizeof(Bits);
+  }
+  return sector;
+}
+
+/// Leaves the high terms in `sector`, and gives the low ones. Both are rounded to TF32.
+__device__ Sector split_off_low_terms(Sector& sector) {
+  auto rounded = [](uint32_t bits) { return (bits + 0x1000) & 0xffffe000; };
+  Sector low;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    float value = __uint_as_float(sector.words[i]),
+          high = __uint_as_float(rounded(sector.words[i]));
+    if (!isfinite(high)) high = __uint_as_float(sector.words[i] & 0xffffe000);
+    // A high term meets the other operand's low ones, which may be 0 or of either sign. So an
+    // infinity goes in the low term, which meets only the high ones.
+    if (!isfinite(value)) high = copysignf(1, value);
+    sector.words[i] = __float_as_uint(high);
+    low.words[i] = isnan(value) ? 0x7fc00000 : rounded(__float_as_uint(value - high));
+  }
+  return low;
+}
+
+template <class Bits, int kTerms>
 __global__ void __launch_bounds__(kThreads) pack_kernel(const PackParams params) {
+  constexpr int kElements = kSectorBytes / sizeof(Bits);
   const Pack::Shape& shape = params.shape;
+  int line_bits = kThreadBits - params.sector_bits;
+  int fast_bits = params.transposes ? line_bits : params.sector_bits;
+  int fast = threadIdx.x & ((1 << fast_bits) - 1), slow = threadIdx.x >> fast_bits;
   wait_for_previous_kernel();
   admit_next_kernel();
-  for (int64_t vector = blockIdx.x * int64_t{kThreads} + threadIdx.x; vector < params.vectors;
-       vector += gridDim.x * int64_t{kThreads}) {
-    int64_t line = vector * kVector / shape.pitch, first = vector * kVector - line * shape.pitch;
-    int64_t item = line / shape.lines;
-    const uint16_t* from = params.from + (line - item * shape.lines) * shape.from.row +
-                           item % shape.batch[0] * shape.from.batch[0] +
-                           item / shape.batch[0] * shape.from.batch[1];
-    auto element = [&](int i) -> uint32_t {
-      return first + i < shape.length ? from[(first + i) * shape.from.column] : 0;
-    };
-    auto pair = [&](int i) { return element(i) | element(i + 1) << 16; };
-    params.to[vector] = {pair(0), pair(2), pair(4), pair(6)};
+  for (uint64_t block = blockIdx.x; block < params.blocks; block += gridDim.x) {
+    uint64_t rest, along, down, item, inner, outer;
+    params.blocks_along(rest, along, block);
+    params.blocks_down(item, down, rest);
+    params.inner_batch(outer, inner, item);
+    int64_t line = (down << line_bits) + (params.transposes ? fast : slow);
+    int64_t first = ((along << params.sector_bits) + (params.transposes ? slow : fast)) * kElements;
+    if (line >= shape.lines || first >= shape.pitch) continue;
+
+    auto* from = static_cast<const Bits*>(params.from) + shape.from.at(line, first, inner, outer);
+    // The aligned loads reach up to 16 bytes to either side, and must stay within the line.
+    bool is_inside =
+        shape.from.column == 1 && first > 0 && first + kElements * 3 / 2 <= shape.length;
+    Sector sector =
+        is_inside ? load_shifted(from)
+                  : gather(from, shape.from.column, min(shape.length - first, int64_t{kElements}));
+    int64_t element = (item * shape.lines + line) * shape.pitch + first;
+    if constexpr (kTerms == 2) {
+      element += element / Pack::kTermRun * Pack::kTermRun;
+      split_off_low_terms(sector).store(params.to + (element + Pack::kTermRun) / 4);
+    }
+    sector.store(params.to + element / (kElements / 2));
   }
+}
+
+/// The least power of two that is at least `count`, up to 2^most.
+int bits_for(int64_t count, int most) {
+  int bits = 0;
+  while (bits < most && (1 << bits) < count) ++bits;
+  return bits;
 }
 
 }  // namespace
 
-Pack::Pack(int64_t rows, int64_t k, const int64_t (&batch)[2], const Strides& strides)
-    : along_k_(rows == 1 || (k > 1 && strides.column <= strides.row)) {
-  shape_.lines = along_k_ ? rows : k;
-  shape_.length = along_k_ ? k : rows;
+Pack::Pack(int64_t rows, int64_t k, const int64_t (&batch)[2], const Strides& strides,
+           int element_bytes, bool k_major, int terms)
+    : element_bytes_(element_bytes), terms_(terms), k_major_(k_major) {
+  shape_.lines = k_major ? rows : k;
+  shape_.length = k_major ? k : rows;
   // Lines that start on a cache line load faster, but that would inflate short ones.
-  shape_.pitch = round_up(shape_.length, shape_.length > 256 ? 64 : kVector);
-  shape_.from = strides;
-  if (!along_k_) std::swap(shape_.from.row, shape_.from.column);
+  bool is_long = terms > 1 || shape_.length * element_bytes > 512;
+  shape_.pitch = round_up(shape_.length, (is_long ? 128 : kSectorBytes) / element_bytes);
+  shape_.from = k_major ? strides : strides.transposed();
   for (int mode : {0, 1}) shape_.batch[mode] = strides.batch[mode] ? batch[mode] : 1;
 }
 
 int64_t Pack::bytes() const {
-  return shape_.batch[1] * shape_.batch[0] * shape_.lines * shape_.pitch * sizeof(uint16_t);
+  return shape_.batch[1] * shape_.batch[0] * shape_.lines * shape_.pitch * terms_ * element_bytes_;
 }
 
 Strides Pack::strides() const {
-  int64_t matrix = shape_.lines * shape_.pitch;
-  return {along_k_ ? shape_.pitch : 1,
-          along_k_ ? 1 : shape_.pitch,
-          {shape_.batch[0] > 1 ? matrix : 0, shape_.batch[1] > 1 ? matrix * shape_.batch[0] : 0}};
+  int64_t pitch = shape_.pitch * terms_, matrix = shape_.lines * pitch;
+  Strides lines{
+      pitch,
+      1,
+      {shape_.batch[0] > 1 ? matrix : 0, shape_.batch[1] > 1 ? matrix * shape_.batch[0] : 0}};
+  return k_major_ ? lines : lines.transposed();
 }
 
 void Pack::enqueue(const void* from, void* to, const Call& call) const {
-  static const Entry entry(pack_kernel);
-  PackParams params{shape_, bytes() / int64_t{sizeof(uint4)}, static_cast<const uint16_t*>(from),
+  static const Entry entries[] = {Entry(pack_kernel<uint8_t, 1>), Entry(pack_kernel<uint16_t, 1>),
+                                  Entry(pack_kernel<uint32_t, 1>), Entry(pack_kernel<uint32_t, 2>)};
+  int64_t sectors = shape_.pitch * element_bytes_ / kSectorBytes;
+  bool transposes = shape_.lines > 1 && shape_.from.row < shape_.from.column;
+  int sector_bits = bits_for(
+      sectors, std::max(transposes ? 3 : 5, kThreadBits - bits_for(shape_.lines, kThreadBits)));
+  int64_t along = ceil_div(sectors, 1 << sector_bits),
+          down = ceil_div(shape_.lines, kThreads >> sector_bits);
+  PackParams params{shape_,
+                    along,
+                    down,
+                    shape_.batch[0],
+                    along * down * shape_.batch[0] * shape_.batch[1],
+                    sector_bits,
+                    transposes,
+                    from,
                     static_cast<uint4*>(to)};
-  entry.launch({blocks_for(params.vectors, kThreads), kThreads, 1, true}, &params, call);
+  entries[element_bytes_ / 2 + terms_ - 1].launch({blocks_for(params.blocks, 1), kThreads, 1, true},
+                                                  &params, call);
 }
 
 }  // namespace cudakern::matmul

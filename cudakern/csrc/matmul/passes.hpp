@@ -6,31 +6,37 @@
 
 namespace cudakern::matmul {
 
-/// Copies a 16-bit operand that TMA cannot read into aligned rows.
+/// Copies an operand into aligned lines that TMA can read, in the order that the tensor cores need.
 class Pack {
  public:
-  Pack(int64_t rows, int64_t k, const int64_t (&batch)[2], const Strides& strides);
+  /// An fp32 value may be split into two TF32 terms. A line then has runs of this many high terms,
+  /// each followed by their low ones.
+  static constexpr int kTermRun = 32;
+
+  Pack(int64_t rows, int64_t k, const int64_t (&batch)[2], const Strides& strides,
+       int element_bytes, bool k_major, int terms);
 
   int64_t bytes() const;
-  /// The copy's strides. It stays broadcast along batch modes, and keeps the faster mode first.
+  /// The copy's strides. It stays broadcast along batch modes.
   Strides strides() const;
   void enqueue(const void* from, void* to, const Call& call) const;
 
   struct Shape {
-    int64_t lines, length, pitch, batch[2];
-    Strides from;  // row: between lines; column: along a line
+    int64_t lines, length, pitch, batch[2];  // the pitch counts one term
+    Strides from;                            // row: between lines; column: along a line
   };
 
  private:
   Shape shape_;
-  bool along_k_;
+  int element_bytes_, terms_;
+  bool k_major_;
 };
 
-/// Adds up the fp32 partial sums of a GEMM that was split along K, always in the same order, then
-/// adds the bias and rounds. The partial sums are (Split, Batch1, Batch0, M, Pitch).
+/// Adds up the 32-bit partial sums of a GEMM that was split along K, always in the same order, and
+/// finishes them. The partial sums are (Split, Batch1, Batch0, M, Pitch).
 struct Reduce {
   Gemm gemm;
-  DType dtype, out_dtype;
+  bool is_integer;
   int splits;
 
   constexpr int64_t pitch() const { return round_up(gemm.n, 4); }
@@ -41,7 +47,7 @@ struct Reduce {
   Strides partial_strides() const {
     return {pitch(), 1, {gemm.m * pitch(), gemm.batch[0] * gemm.m * pitch()}};
   }
-  void enqueue(const void* partials, const void* bias, void* out, const Call& call) const;
+  void enqueue(const void* partials, const Fusion& fusion, void* out, const Call& call) const;
 };
 
 }  // namespace cudakern::matmul

@@ -1,50 +1,94 @@
-// What the SIMT kernels share: the walk over tiles, and their registration.
+// What the SIMT kernels share: the walk over groups and tiles, the finish, and their registration.
 #pragma once
 
-#include "core/element.cuh"
+#include "matmul/elements.cuh"
+#include "matmul/finish.cuh"
 #include "matmul/simt.hpp"
 
 namespace cudakern::matmul {
 
-/// One tile's corner, and its batch item's matrices.
-template <class In, class Out>
-struct SimtTile {
-  int64_t m, n;
-  const In *a, *b, *bias;
-  Out* out;
+/// A tile's part of an operand: `rows` rows that may go on past the tile, from its first.
+template <class Element>
+struct Rows {
+  const Element* first;
+  int64_t rows, row_stride, k_stride;
 };
 
-/// Calls `body` on each of this block's tiles. Offsets are 64-bit and the grid is flat, so neither
-/// the number of elements nor that of batch items is limited.
-template <class In, class Out, int kTileM, int kTileN, class Body>
-__device__ void for_each_tile(const SimtParams& params, Body&& body) {
-  const auto& [gemm, pointers] = params;
-  int64_t rows = ceil_div(gemm.m, kTileM), columns = ceil_div(gemm.n, kTileN);
-  int64_t tiles = rows * columns * gemm.batch[0] * gemm.batch[1];
-  for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    int64_t item = tile / (rows * columns);
-    int64_t inner = item % gemm.batch[0], outer = item / gemm.batch[0];
-    auto offset = [=](const Strides& s) { return inner * s.batch[0] + outer * s.batch[1]; };
-    body(SimtTile<In, Out>{tile / columns % rows * kTileM, tile % columns * kTileN,
-                           static_cast<const In*>(pointers.a) + offset(gemm.a),
-                           static_cast<const In*>(pointers.b) + offset(gemm.b),
-                           static_cast<const In*>(pointers.bias),
-                           static_cast<Out*>(pointers.out) + offset(gemm.out)});
+/// Not inlined: it is long, and a thread has many outputs.
+template <class Sum>
+__device__ __noinline__ void finish(const SimtParams& params, int64_t m, int64_t n, int64_t inner,
+                                    int64_t outer, Sum sum, Sum up) {
+  Finish<Sum>(params.gemm, params.pointers.fusion, m, n, inner, outer)
+      .store(params.pointers.out, sum, up);
+}
+
+/// A range of M or of K.
+struct Range {
+  int64_t start, end;
+};
+
+template <class Variant, class A, class B>
+__device__ void compute_tile(const SimtParams& params, Range rows, Range depth, int64_t n,
+                             int64_t inner, int64_t outer) {
+  const auto& [gemm, up_strides, pointers] = params;
+  Rows<A> a{static_cast<const A*>(pointers.a) + gemm.a.at(rows.start, depth.start, inner, outer),
+            rows.end - rows.start, gemm.a.row, gemm.a.column};
+  Sum<A> sums[Variant::kOutputs], ups[Variant::kOutputs] = {};
+#pragma unroll 1
+  for (int is_up = pointers.fusion.is_gated;; is_up = false) {
+    const Strides& strides = is_up ? up_strides : gemm.b;
+    auto* first = static_cast<const B*>(is_up ? pointers.up : pointers.b);
+    Rows<B> b{first + strides.at(n, depth.start, inner, outer), gemm.n - n, strides.row,
+              strides.column};
+    Variant::multiply(a, b, depth.end - depth.start, sums);
+    if (!is_up) break;
+#pragma unroll
+    for (int i = 0; i < Variant::kOutputs; ++i) ups[i] = sums[i];
+  }
+#pragma unroll
+  for (int i = 0; i < Variant::kOutputs; ++i) {
+    int64_t row = rows.start + Variant::row(i), column = n + Variant::column(i);
+    if (row < rows.end && column < gemm.n)
+      finish(params, row, column, inner, outer, sums[i], ups[i]);
   }
 }
 
-// Two blocks to an SM, so that one computes while the other loads. fp64 needs the registers.
-template <class Variant, class In, class Out>
-__global__ void __launch_bounds__(Variant::kThreads, sizeof(In) == 8 ? 1 : 2)
-    simt_kernel(const SimtParams params) {
-  for_each_tile<In, Out, Variant::kTileM, Variant::kTileN>(
-      params, [&](const SimtTile<In, Out>& tile) { Variant::compute(params.gemm, tile); });
+/// Offsets are 64-bit and the grid is flat, so neither the number of elements nor that of batch
+/// items is limited. Two blocks to an SM, so that one computes while the other loads. fp64 needs
+/// the registers.
+template <class Variant, class A, class B>
+__global__ void __launch_bounds__(Variant::kThreads, sizeof(A) == 8 ? 1 : 2)
+    simt_kernel(const __grid_constant__ SimtParams params) {
+  const Gemm& gemm = params.gemm;
+  const Groups& groups = params.pointers.groups;
+  // Without groups, one run has every item. The rows after the last group are a run with no depth.
+  int64_t runs = groups.mode ? gemm.batch[0] + (groups.mode == Groups::of_rows) : 1;
+  int64_t items = groups.mode ? 1 : gemm.batch[0] * gemm.batch[1];
+  int64_t columns = ceil_div(gemm.n, Variant::kTileN), tile = blockIdx.x, end = 0;
+  for (int64_t run = 0; run < runs; ++run) {
+    Range rows{0, gemm.m}, depth{0, gemm.k};
+    if (groups.mode == Groups::of_depth) {
+      depth = {end, end = groups.end(run, end, gemm.k)};
+    } else if (groups.mode && run < gemm.batch[0]) {
+      rows = {end, end = groups.end(run, end, gemm.m)};
+    } else if (groups.mode) {
+      rows.start = end, depth.end = 0;
+    }
+    int64_t tiles = ceil_div(rows.end - rows.start, Variant::kTileM) * columns;
+    for (; tile < tiles * items; tile += gridDim.x) {
+      int64_t item = run + tile / tiles, m = rows.start + tile % tiles / columns * Variant::kTileM;
+      int64_t outer = groups.mode ? 0 : item / gemm.batch[0];
+      compute_tile<Variant, A, B>(params, {m, rows.end}, depth, tile % columns * Variant::kTileN,
+                                  item - outer * gemm.batch[0], outer);
+    }
+    tile -= tiles * items;
+  }
 }
 
-template <class Variant, class In, class Out>
+template <class Variant, class A, class B>
 SimtKernel::Instance simt_instance() {
-  static const Entry entry(simt_kernel<Variant, In, Out>);
-  return {dtype_of<In>(), dtype_of<Out>(), &entry};
+  static const Entry entry(simt_kernel<Variant, A, B>);
+  return {operand_dtype<A>(), operand_dtype<B>(), &entry};
 }
 
 }  // namespace cudakern::matmul

@@ -8,13 +8,14 @@ namespace cudakern::matmul {
 
 struct SimtParams {
   Gemm gemm;
+  Strides up;
   Pointers pointers;
 };
 
 class SimtKernel : public Kernel {
  public:
   struct Instance {
-    DType dtype, out_dtype;
+    DType a, b;
     const Entry* entry;
   };
 

@@ -1,22 +1,13 @@
 #include "matmul/wgmma.hpp"
 
-#include <cmath>
 #include <set>
 
 #include "core/arguments.hpp"
-#include "core/tensor_map.hpp"
-#include "matmul/passes.hpp"
-#include "sm90/tile_grid.hpp"
-#include "sm90/tiled_operand.hpp"
 
 namespace cudakern::matmul {
 namespace {
 
-using Shape = WgmmaKernel::Shape;
-
-constexpr sm90::Cluster kClusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
-constexpr int kFewColumns = 32;      // a handful of stores from registers is quicker than TMA
-constexpr int kShortestSplit = 256;  // of K; less does not pay for the partial sums
+constexpr int kShortestSplit = 512;  // bytes of a row; less does not pay for the partial sums
 
 struct Choice {
   bool swap;
@@ -40,43 +31,32 @@ struct Choice {
   }
 };
 
-void check_problem(const Shape& shape, const Analysis& analysis) {
-  const Gemm& gemm = analysis.gemm;
-  if (analysis.dtype != shape.dtype) {
-    throw Refusal("takes " + dtype_name(shape.dtype) + ", not " + dtype_name(analysis.dtype));
+Analysis accept(const Shape& shape, const Problem& problem) {
+  Analysis analysis = analyse(problem);
+  check_problem(shape, analysis);
+  if (analysis.groups.mode) throw Refusal("takes no grouped products");
+  if (analysis.has(kUp) && !can_gate(shape.arithmetic, shape.n)) {
+    throw Refusal("cannot gate, since its tile's columns are no multiple of 64");
   }
-  if (analysis.out_dtype != shape.dtype && analysis.out_dtype != DType::f32) {
-    throw Refusal("does not write " + dtype_name(analysis.out_dtype));
-  }
-  auto [least, most] = std::minmax({gemm.m, gemm.n, gemm.k, gemm.batch[0], gemm.batch[1]});
-  if (least == 0) throw Refusal("needs every dimension to be at least 1");
-  if (most > sm90::kLargestCount) throw Refusal("needs every dimension to be under 2^31 - 4096");
+  return analysis;
 }
 
-void check_cluster(sm90::Cluster cluster) {
-  for (sm90::Cluster known : kClusters) {
-    if (known.m == cluster.m && known.n == cluster.n) return;
-  }
-  throw Refusal("has no " + std::to_string(cluster.m) + " x " + std::to_string(cluster.n) +
-                " cluster");
+/// The output's columns that a tile covers.
+int tile_columns(const Shape& shape, const Analysis& analysis) {
+  return analysis.has(kUp) ? shape.n / 2 : shape.n;
 }
 
-sm90::TileGrid tile_grid(const Shape& shape, const Gemm& gemm, sm90::Cluster cluster) {
+sm90::TileGrid tile_grid(const Shape& shape, int columns, const Gemm& gemm, sm90::Cluster cluster) {
   return {ceil_div(gemm.m, shape.m * cluster.m),
-          ceil_div(gemm.n, shape.n * cluster.n),
-          ceil_div(gemm.k, shape.k),
+          ceil_div(gemm.n, columns * cluster.n),
+          ceil_div(gemm.k, shape.depth()),
           {gemm.batch[0], gemm.batch[1]}};
-}
-
-/// A cluster stays within one GPC, and GPCs differ in size, so fours leave some SMs over.
-int resident_clusters(const Device& device, sm90::Cluster cluster) {
-  int usable = cluster.size() == 4 ? device.sm_count * 10 / 11 : device.sm_count;
-  return std::max(1, usable / cluster.size());
 }
 
 /// No split, and the splits that fill half of the GPU, all of it, or clearly more in later waves.
 std::set<int> splits_to_try(const Shape& shape, const sm90::TileGrid& grid, int resident) {
-  int64_t tiles = grid.tiles(), most = grid.k_tiles * shape.k / kShortestSplit;
+  int64_t tiles = grid.tiles(),
+          most = grid.k_tiles * shape.k * element_bytes(shape.arithmetic) / kShortestSplit;
   auto fill = [&](int64_t split) {
     return double(tiles * split) / round_up(tiles * split, resident);
   };
@@ -91,107 +71,55 @@ std::set<int> splits_to_try(const Shape& shape, const sm90::TileGrid& grid, int 
   return splits;
 }
 
-/// The band width, a power of two, at which the tiles in flight form the nearest to a square.
-int square_band(int resident, int tile_across, int tile_along) {
-  return 1 << std::max(0L, std::lround(std::log2(double(resident) * tile_along / tile_across) / 2));
+/// The kernel's output is then the reduction's input, whose padding is read too.
+void store_partial_sums(const Reduce& reduce, sm90::EpilogueParams& params) {
+  Strides strides = reduce.partial_strides();
+  params.store = sm90::Store::float_pairs;
+  params.n = reduce.pitch();
+  params.row_stride = strides.row, params.column_stride = strides.column;
+  std::copy_n(strides.batch, 2, params.batch_strides);
+  params.split_stride = reduce.split_stride();
 }
 
-/// How the kernel reads one operand: in place, or from a packed copy in the workspace.
-struct Operand {
-  sm90::TiledOperand tiles;
-  std::optional<Pack> pack;
-  int64_t offset;
+bool has_paired_residual(const Analysis& analysis, const Gemm& gemm, const Strides& strides) {
+  return analysis.has(kResidual) && strides.column == 1 &&
+         analysis.alignment(kResidual) >= 2 * dtype_bytes(analysis.dtype(kResidual)) &&
+         (gemm.n | strides.row | strides.batch[0] | strides.batch[1]) % 2 == 0;
+}
+
+/// A tensor, and the boxes in which the kernel reads it.
+struct Tiles {
+  Operand operand;
+  sm90::TiledOperand boxes;
 
   sm90::OperandParams enqueue(const void* address, const Call& call) const {
-    if (!pack) return tiles.params(address);
-    pack->enqueue(address, call.workspace + offset, call);
-    return tiles.params(call.workspace + offset);
+    return boxes.params(operand.enqueue(address, call));
   }
 };
-
-Operand plan_operand(const Gemm& gemm, int64_t rows, Strides strides, int alignment,
-                     const Shape& shape, int tile_rows, int sharers, WorkspaceLayout& workspace) {
-  Order order = operand_order(rows, gemm.k, strides, alignment, shape.dtype);
-  std::optional<Pack> pack;
-  if (order == Order::strided) {
-    strides = pack.emplace(rows, gemm.k, gemm.batch, strides).strides();
-  }
-  bool k_major = pack ? strides.column == 1 : order == Order::k_major;
-  sm90::TiledOperand::Matrices source{rows,
-                                      gemm.k,
-                                      k_major,
-                                      k_major ? strides.row : strides.column,
-                                      {gemm.batch[0], gemm.batch[1]},
-                                      {strides.batch[0], strides.batch[1]}};
-  return {{source, tile_rows, shape.k, sharers}, pack, pack ? workspace.reserve(pack->bytes()) : 0};
-}
-
-sm90::Store store_for(const Gemm& gemm, const Analysis& analysis) {
-  auto is_aligned = [&](const Gemm& view) {
-    return has_aligned_rows(view, analysis.out_alignment, analysis.out_dtype);
-  };
-  if (analysis.out_dtype == DType::f32) {
-    return is_aligned(gemm) ? sm90::Store::float_pairs : sm90::Store::float_scalar;
-  }
-  if (is_aligned(gemm)) return sm90::Store::tma_rows;
-  bool by_columns = gemm.n > kFewColumns && is_aligned(gemm.swapped());
-  return by_columns ? sm90::Store::tma_columns : sm90::Store::scalar;
-}
-
-/// A box is one warp's chunk of a tile.
-TensorMapShape output_map(const Shape& shape, const Gemm& gemm, sm90::Store store) {
-  TensorMapShape map{dtype_bytes(shape.dtype),
-                     {gemm.n, gemm.m, gemm.batch[0], gemm.batch[1]},
-                     {gemm.out.row, gemm.out.batch[0], gemm.out.batch[1]},
-                     {sm90::chunk_width(shape.n), sm90::kWarpRows}};
-  if (store == sm90::Store::tma_columns) {
-    std::swap(map.extents[0], map.extents[1]);
-    std::swap(map.box[0], map.box[1]);
-    map.strides[0] = gemm.out.column;
-  }
-  return map;
-}
-
-/// All but the addresses.
-sm90::EpilogueParams epilogue_for(const Gemm& gemm, const Analysis& analysis,
-                                  const Reduce& reduce) {
-  bool partial = reduce.splits > 1;
-  Strides strides = partial ? reduce.partial_strides() : gemm.out;
-  sm90::EpilogueParams params{};
-  params.store = partial ? sm90::Store::float_pairs : store_for(gemm, analysis);
-  params.m = gemm.m;
-  params.n = partial ? reduce.pitch() : gemm.n;  // the reduction reads the padding too
-  params.row_stride = strides.row;
-  params.column_stride = strides.column;
-  std::copy_n(strides.batch, 2, params.batch_strides);
-  params.split_stride = partial ? reduce.split_stride() : 0;
-  params.bias_stride = gemm.bias_stride;
-  params.bias_by_row = gemm.bias_by_row;
-  return params;
-}
 
 }  // namespace
 
 std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Device& device) const {
-  Analysis analysis = analyse(problem);
-  check_problem(shape_, analysis);
+  Analysis analysis = accept(shape_, problem);
+  bool is_gated = analysis.has(kUp);
+  int columns = tile_columns(shape_, analysis);
   bool few_rows = shape_.n <= 64 && analysis.gemm.m <= 2 * shape_.n;
-  auto tiles = [&](const Gemm& gemm) { return tile_grid(shape_, gemm, {1, 1}).tiles(); };
+  auto tiles = [&](const Gemm& gemm) { return tile_grid(shape_, columns, gemm, {1, 1}).tiles(); };
   bool fits_better_swapped = tiles(analysis.gemm.swapped()) < tiles(analysis.gemm);
 
   std::vector<Arguments> found;
   for (bool swap : {false, true}) {
-    if (swap && !few_rows && !fits_better_swapped) continue;
+    if (swap && (is_gated || !(few_rows || fits_better_swapped))) continue;
     Gemm gemm = swap ? analysis.gemm.swapped() : analysis.gemm;
     for (sm90::Cluster cluster : kClusters) {
-      bool fills = gemm.m > (cluster.m - 1) * shape_.m && gemm.n > (cluster.n - 1) * shape_.n;
-      sm90::TileGrid grid = tile_grid(shape_, gemm, cluster);
+      bool fills = gemm.m > (cluster.m - 1) * shape_.m && gemm.n > (cluster.n - 1) * columns;
+      sm90::TileGrid grid = tile_grid(shape_, columns, gemm, cluster);
       if (!fills || grid.tiles() > sm90::kLargestCount) continue;
       int resident = resident_clusters(device, cluster);
       // Over several waves, the SMs that fours leave idle cost more than the multicast saves.
       if (cluster.size() == 4 && grid.tiles() > resident) continue;
       int height = shape_.m * cluster.m, width = shape_.n * cluster.n;
-      for (int split : splits_to_try(shape_, grid, resident)) {
+      for (int split : is_gated ? std::set{1} : splits_to_try(shape_, grid, resident)) {
         found.push_back(
             Choice{swap, cluster, split, 0, square_band(resident, height, width)}.arguments());
         if (grid.rows * grid.columns > resident && grid.rows > 1 && grid.columns > 1) {
@@ -207,48 +135,88 @@ std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Dev
 
 Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
                            const Arguments& arguments) const {
-  Analysis analysis = analyse(problem);
-  check_problem(shape_, analysis);
+  Analysis analysis = accept(shape_, problem);
   Choice choice = Choice::read(arguments);
   sm90::Cluster cluster = choice.cluster;
   check_cluster(cluster);
+  bool is_gated = analysis.has(kUp), is_split = choice.split > 1;
+  if (is_gated && (choice.swap || is_split))
+    throw Refusal("neither swaps nor splits a gated product");
   Gemm gemm = choice.swap ? analysis.gemm.swapped() : analysis.gemm;
-  if (choice.swap) std::swap(analysis.a_alignment, analysis.b_alignment);
-  sm90::TileGrid grid = tile_grid(shape_, gemm, cluster);
-  Reduce reduce{gemm, analysis.dtype, analysis.out_dtype, choice.split};
+  int columns = tile_columns(shape_, analysis);
+  sm90::TileGrid grid = tile_grid(shape_, columns, gemm, cluster);
+  Reduce reduce{gemm, shape_.arithmetic == Arithmetic::i8, choice.split};
   if (choice.split > grid.k_tiles) {
     throw Refusal("cannot split K = " + std::to_string(gemm.k) + " in " +
                   std::to_string(choice.split));
   }
   if (grid.tiles() * choice.split > sm90::kLargestCount ||
-      (choice.split > 1 && reduce.split_stride() > sm90::kLargestCount)) {
+      (is_split && reduce.split_stride() > sm90::kLargestCount)) {
     throw Refusal("needs fewer than 2^31 - 4096 tiles and partial sums");
   }
 
   WorkspaceLayout workspace;
-  Operand a = plan_operand(gemm, gemm.m, gemm.a, analysis.a_alignment, shape_, shape_.m, cluster.n,
-                           workspace);
-  Operand b = plan_operand(gemm, gemm.n, gemm.b, analysis.b_alignment, shape_, shape_.n, cluster.m,
-                           workspace);
-  int64_t partials = choice.split > 1 ? workspace.reserve(reduce.bytes()) : 0;
-  WgmmaParams fixed{{},
-                    epilogue_for(gemm, analysis, reduce),
+  auto tiles = [&](Role role, int64_t rows, const Strides& strides, bool is_b) {
+    std::optional<Order> needed;
+    if (is_b && is_gated) needed = Order::k_major;
+    Operand operand(shape_, gemm, rows, strides, *analysis.cast.parts[role], needed, workspace);
+    return Tiles{
+        operand,
+        {operand.matrices(), is_b ? columns : shape_.m, shape_.k, is_b ? cluster.m : cluster.n}};
+  };
+  Role first = choice.swap ? kB : kA, second = choice.swap ? kA : kB;
+  Tiles a = tiles(first, gemm.m, gemm.a, false), b = tiles(second, gemm.n, gemm.b, true);
+  std::optional<Tiles> up;
+  if (is_gated) up = tiles(kUp, gemm.n, analysis.up, true);
+  int64_t partials = is_split ? workspace.reserve(reduce.bytes()) : 0;
+
+  WgmmaParams fixed{{{},
+                     {},
+                     {},
+                     is_gated,
+                     analysis.dtype(first) == DType::e5m2,
+                     analysis.dtype(second) == DType::e5m2},
+                    {store_params(shape_, gemm, analysis)},
                     grid.order(choice.split, choice.swizzle, choice.raster == 1),
                     cluster};
-  TensorMapShape out_map = output_map(shape_, gemm, fixed.epilogue.store);
-  unsigned clusters = std::min(fixed.scheduler.items, resident_clusters(device, cluster));
-  LaunchShape launch{clusters * cluster.size(), shape_.threads, unsigned(cluster.size()), true};
+  auto oriented = [swap = choice.swap](const Fusion& fusion) {
+    return swap ? fusion.swapped() : fusion;
+  };
+  if (is_split) {
+    store_partial_sums(reduce, fixed.epilogue);
+  } else {
+    fixed.epilogue.residual_is_paired =
+        has_paired_residual(analysis, gemm, oriented(analysis.fusion).residual_strides);
+    fixed.epilogue.goes_by_pieces = analysis.fusion.activation.kind || is_gated ||
+                                    analysis.has(kKept) ||
+                                    analysis.has(kResidual) != fixed.epilogue.residual_is_paired;
+  }
+  TensorMapShape out_map = sm90::output_map(
+      fixed.epilogue, gemm.batch, fixed.epilogue.goes_by_pieces ? piece_width(shape_.n) : shape_.n);
+  LaunchShape launch = launch_shape(shape_, device, cluster, fixed.scheduler.items);
 
-  auto enqueue = [=](const Pointers& pointers, const Call& call) {
+  auto enqueue = [=, is_last_use = analysis.is_last_use](const Pointers& pointers,
+                                                         const Call& call) {
     WgmmaParams params = fixed;
-    params.loader.a = a.enqueue(choice.swap ? pointers.b : pointers.a, call);
-    params.loader.b = b.enqueue(choice.swap ? pointers.a : pointers.b, call);
-    if (analysis.is_last_use) params.loader.a.policy = params.loader.b.policy = sm90::kEvictFirst;
-    params.epilogue.out = choice.split > 1 ? call.workspace + partials : pointers.out;
-    params.epilogue.bias = choice.split > 1 ? nullptr : pointers.bias;
-    if (params.epilogue.by_tma()) params.epilogue.map = out_map.encode(pointers.out);
+    LoaderParams& loader = params.loader;
+    EpilogueParams& epilogue = params.epilogue;
+    loader.a = a.enqueue(choice.swap ? pointers.b : pointers.a, call);
+    loader.b = b.enqueue(choice.swap ? pointers.a : pointers.b, call);
+    if (up) {
+      sm90::OperandParams boxes = up->enqueue(pointers.up, call);
+      loader.up_whole = boxes.whole, loader.up_last = boxes.last;
+    }
+    if (is_last_use) loader.a.policy = loader.b.policy = sm90::kEvictFirst;
+    Fusion fusion = oriented(pointers.fusion);
+    epilogue.out = is_split ? call.workspace + partials : pointers.out;
+    if (!is_split) epilogue.fusion = fusion;
+    if (epilogue.by_tma()) {
+      epilogue.map = out_map.encode(pointers.out);
+      for (int i = 0; i < 2 && fusion.kept[i]; ++i)
+        epilogue.kept_maps[i] = out_map.encode(fusion.kept[i]);
+    }
     entry_.launch(launch, &params, call);
-    if (choice.split > 1) reduce.enqueue(params.epilogue.out, pointers.bias, pointers.out, call);
+    if (is_split) reduce.enqueue(epilogue.out, fusion, pointers.out, call);
   };
   return repeat_over_outer_modes(analysis, workspace.bytes(), enqueue);
 }

@@ -8,23 +8,12 @@
 //   swizzle               a band's width, in clusters
 #pragma once
 
-#include "core/driver.hpp"
-#include "matmul/gemm.hpp"
-#include "sm90/params.hpp"
+#include "matmul/tiles.hpp"
 
 namespace cudakern::matmul {
 
-using WgmmaParams =
-    sm90::KernelParams<sm90::LoaderParams, sm90::SchedulerParams, sm90::EpilogueParams>;
-
 class WgmmaKernel : public Kernel {
  public:
-  struct Shape {
-    DType dtype;
-    int m, n, k;
-    unsigned threads;
-  };
-
   WgmmaKernel(Shape shape, void (*function)(WgmmaParams), int shared_bytes)
       : shape_(shape), entry_(function, shared_bytes) {}
 

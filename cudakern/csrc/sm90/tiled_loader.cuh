@@ -18,45 +18,45 @@ namespace cudakern::sm90 {
 template <class Tiling>
 class TiledLoader {
   using Element = typename Tiling::Element;
-  static_assert(sizeof(Element) == 2, "only 16-bit wgmma takes operands in either order");
 
+ protected:
   /// This block's part in loading one tile of an operand.
   template <int kExtent>
   class Operand {
    public:
     /// This block is number `index` of those in `mask`, which want the same tile.
-    CUTLASS_DEVICE Operand(const OperandParams& params, const Work& work, int tile, int index,
-                           uint16_t mask)
-        : load_(tile < params.last_tile ? params.whole : params.last),
-          policy_(params.policy),
-          k_major_(params.k_major),
-          mask_(mask),
+    CUTLASS_DEVICE Operand(const OperandParams& params, const Work& work, int tile, int tile_rows,
+                           int index, uint16_t mask)
+        : boxes(tile < params.last_tile ? &params.whole : &params.last),
           // A block that only completes a cluster repeats the last tile.
-          first_(min(tile, params.last_tile) * kExtent),
-          slice_(min(index * load_.slice_rows, load_.last_slice)),
-          chunks_(load_.chunks),
-          batch_{work.batch[0] * params.batch_steps[0], work.batch[1] * params.batch_steps[1]} {}
-
-    CUTLASS_DEVICE int bytes() const { return load_.bytes; }
+          first_row(min(tile, params.last_tile) * tile_rows),
+          batch{work.batch[0] * params.batch_steps[0], work.batch[1] * params.batch_steps[1]},
+          policy_(params.policy),
+          k_major_(sizeof(Element) != 2 || params.k_major),
+          mask_(mask),
+          slice_(min(index * boxes->slice_rows, boxes->last_slice)),
+          chunks_(boxes->chunks) {}
 
     CUTLASS_DEVICE void load(int k, Element* stage, uint64_t* full) const {
       if (k_major_) {
-        load_chunks<Tiling::kK, kExtent>(k, first_, stage, full);
+        load_chunks<Tiling::kK, kExtent, 128 / sizeof(Element)>(k, first_row, stage, full);
       } else {
-        load_chunks<kExtent, Tiling::kK>(first_, k, stage, full);
+        load_chunks<kExtent, Tiling::kK, chunk_width(kExtent)>(first_row, k, stage, full);
       }
     }
 
+    const TileLoad* boxes;
+    int first_row, batch[2];
+
    private:
-    template <int kColumns, int kRows>
+    template <int kColumns, int kRows, int kWidth>
     CUTLASS_DEVICE void load_chunks(int column, int row, Element* stage, uint64_t* full) const {
-      constexpr int kWidth = chunk_width(kColumns);
       auto for_each_chunk = [&](auto tma, auto... mask) {
         CUTLASS_PRAGMA_UNROLL
         for (int chunk = 0; chunk < kColumns / kWidth; ++chunk) {
           if (chunk > 0 && chunk >= chunks_) break;
-          tma.copy(&load_.map, full, mask..., policy_, stage + (chunk * kRows + slice_) * kWidth,
-                   column + chunk * kWidth, row + slice_, batch_[0], batch_[1]);
+          tma.copy(&boxes->map, full, mask..., policy_, stage + (chunk * kRows + slice_) * kWidth,
+                   column + chunk * kWidth, row + slice_, batch[0], batch[1]);
         }
       };
       if (mask_ & (mask_ - 1)) {
@@ -66,11 +66,10 @@ class TiledLoader {
       }
     }
 
-    const TileLoad& load_;
     const uint64_t& policy_;
     bool k_major_;
     uint16_t mask_;
-    int first_, slice_, chunks_, batch_[2];
+    int slice_, chunks_;
   };
 
  public:
@@ -98,6 +97,7 @@ class TiledLoader {
   template <class Function>
   static CUTLASS_DEVICE void with_product(const Params& params, Stages& stages, int consumer,
                                           Function&& multiply) {
+    static_assert(sizeof(Element) == 2, "only 16-bit wgmma takes operands in either order");
     if (params.a.k_major) {
       params.b.k_major ? with_majors<Major::K, Major::K>(stages, consumer, multiply)
                        : with_majors<Major::K, Major::MN>(stages, consumer, multiply);
@@ -107,17 +107,18 @@ class TiledLoader {
     }
   }
 
-  /// A loader serves one item of work.
-  CUTLASS_DEVICE TiledLoader(const Params& params, const Work& work, Cluster cluster, Seat seat)
+  /// A loader serves one item of work. B's tiles are `b_rows` apart.
+  CUTLASS_DEVICE TiledLoader(const Params& params, const Work& work, Cluster cluster, Seat seat,
+                             int b_rows = Tiling::kN)
       : work_(work),
-        a_(params.a, work, work.m, seat.n, seat.row_mask(cluster)),
-        b_(params.b, work, work.n, seat.m, seat.column_mask(cluster)) {}
+        a_(params.a, work, work.m, Tiling::kM, seat.n, seat.row_mask(cluster)),
+        b_(params.b, work, work.n, b_rows, seat.m, seat.column_mask(cluster)) {}
 
   /// `acquire(bytes)` waits for the next stage. The bytes are all that arrive, from other blocks
   /// too.
   template <class Acquire>
   CUTLASS_DEVICE void load(int, Stages& stages, Acquire&& acquire) const {
-    int bytes = a_.bytes() + b_.bytes();
+    int bytes = a_.boxes->bytes + b_.boxes->bytes;
     CUTLASS_PRAGMA_NO_UNROLL
     for (int k = 0; k < work_.k_tiles; ++k) {
       auto [stage, full] = acquire(bytes);
@@ -126,20 +127,30 @@ class TiledLoader {
     }
   }
 
- private:
-  template <Major kMajorA, Major kMajorB, class Function>
-  static CUTLASS_DEVICE void with_majors(Stages& stages, int consumer, Function& multiply) {
+ protected:
+  /// wgmma's descriptors of A, (Mma, Pass, Step, Stage), and of B, (Mma, 1, Step, Stage).
+  template <Major kMajorA, Major kMajorB, class Mma>
+  static CUTLASS_DEVICE auto descriptors(const Mma& mma, Stages& stages, int consumer) {
     using namespace cute;
-    typename Tiling::template Mma<kMajorA, kMajorB> mma;
-    // wgmma's descriptors are the same for a whole warpgroup, so its first thread stands for all.
+    // They are the same for a whole warpgroup, so its first thread stands for all.
     auto slice = mma.get_slice(consumer % Tiling::kConsumersPerTile * kWarpgroupThreads);
     auto tile_a = make_tensor(make_smem_ptr(stages.a[0]),
                               typename Tiling::template LayoutA<kMajorA>{});  // (M, K, Stage)
     auto tile_b = make_tensor(make_smem_ptr(stages.b[0]),
                               typename Tiling::template LayoutB<kMajorB>{});  // (N, K, Stage)
-    auto a = slice.make_fragment_A(slice.partition_A(tile_a));  // (Mma, Pass, K / 16, Stage)
-    auto b = slice.make_fragment_B(slice.partition_B(tile_b));  // (Mma, 1, K / 16, Stage)
+    return std::pair{slice.make_fragment_A(slice.partition_A(tile_a)),
+                     slice.make_fragment_B(slice.partition_B(tile_b))};
+  }
 
+  /// The main loop that leaves a tile's whole sum to the tensor cores.
+  template <Major kMajorA, Major kMajorB, class Function,
+            class Mma = typename Tiling::template Mma<kMajorA, kMajorB>>
+  static CUTLASS_DEVICE void with_majors(Stages& stages, int consumer, Function& multiply,
+                                         Mma mma = {}) {
+    using namespace cute;
+    auto both = descriptors<kMajorA, kMajorB>(mma, stages, consumer);
+    auto a = both.first;
+    auto b = both.second;
     mma.accumulate_ = GMMA::ScaleOut::Zero;
     multiply(Int<1>{}, [&](int stage, int, bool, auto& sums) {
       CUTLASS_PRAGMA_UNROLL

@@ -1,4 +1,4 @@
-// The host's half of TiledLoader: the boxes in which one 16-bit operand is read.
+// The host's half of TiledLoader: the boxes in which one operand is read.
 #pragma once
 
 #include "core/tensor_map.hpp"
@@ -14,16 +14,19 @@ class TiledOperand {
     bool k_major;
     int64_t pitch;  // the stride of the mode that is not contiguous
     int64_t batch[2], batch_strides[2];
+    int element_bytes = 2;  // others must be K-major
+    bool rounds_to_tf32 = false;
   };
 
   /// `sharers` blocks of a cluster load each (tile_rows, tile_k) tile together.
   TiledOperand(const Matrices& source, int tile_rows, int tile_k, int sharers) {
     bool k_major = fixed_.k_major = source.k_major;
-    int width = chunk_width(k_major ? tile_k : tile_rows);
-    shape_ = {kElementBytes,
+    int width = k_major ? 128 / source.element_bytes : chunk_width(tile_rows);
+    shape_ = {source.element_bytes,
               {k_major ? source.k : source.rows, k_major ? source.rows : source.k},
               {source.pitch},
-              {width}};
+              {width},
+              source.rounds_to_tf32};
     for (int mode : {0, 1}) {
       fixed_.batch_steps[mode] = source.batch_strides[mode] != 0;
       shape_.extents[2 + mode] = fixed_.batch_steps[mode] ? source.batch[mode] : 1;
@@ -36,7 +39,7 @@ class TiledOperand {
       load.chunks = ceil_div(k_major ? tile_k : rows, width);
       load.slice_rows = ceil_div(chunk_rows, sharers);
       load.last_slice = chunk_rows - load.slice_rows;
-      load.bytes = load.chunks * width * load.slice_rows * sharers * kElementBytes;
+      load.bytes = load.chunks * width * load.slice_rows * sharers * source.element_bytes;
     };
     fixed_.last_tile = (source.rows - 1) / tile_rows;
     describe(fixed_.whole, tile_rows);
@@ -57,7 +60,6 @@ class TiledOperand {
   }
 
  private:
-  static constexpr int kElementBytes = 2;
   TensorMapShape shape_;
   OperandParams fixed_{};
 };

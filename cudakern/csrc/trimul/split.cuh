@@ -7,8 +7,8 @@
 
 #include "core/driver.hpp"
 #include "core/element.cuh"
-#include "sm90/bias_epilogue.cuh"
 #include "sm90/persistent.cuh"
+#include "sm90/tile_store.cuh"
 #include "sm90/tiled_loader.cuh"
 #include "trimul/params.hpp"
 
@@ -72,18 +72,17 @@ struct Split {
     }
   };
 
-  class Epilogue : public sm90::BiasEpilogue<Tiling, 1> {
+  class Epilogue : public sm90::TileStore<Tiling, 0> {
    public:
-    using Base = sm90::BiasEpilogue<Tiling, 1>;
+    using Base = sm90::TileStore<Tiling, 0>;
     using Base::Base;
 
-    CUTLASS_DEVICE void store(const sm90::Work& work, Tiling::Accumulator& sums,
-                              const Fetched& fetched) {
+    CUTLASS_DEVICE void store(const sm90::Work& work, Tiling::Accumulator& sums, Fetched) {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < cute::size(sums); ++i) {
         totals_(i) = work.split == 0 ? sums(i) : totals_(i) + sums(i);
       }
-      if (work.split == 2) Base::store(work, totals_, fetched);
+      if (work.split == 2) write(place_of(work), totals_);
     }
 
    private:

@@ -1,0 +1,119 @@
+// Loader policy: the skeleton's tiled one, with a gated B and the main loop of each Arithmetic.
+//
+// A gated tile of B has the gate's rows and then the same rows of up, from a tensor map each. So a
+// thread's sums hold both factors of its results, and the weights need no interleaving.
+#pragma once
+
+#include "matmul/tiling.cuh"
+#include "sm90/tiled_loader.cuh"
+
+namespace cudakern::matmul {
+
+template <class Tiling>
+class Loader : public sm90::TiledLoader<Tiling> {
+  using Base = sm90::TiledLoader<Tiling>;
+  using Element = typename Tiling::Element;
+  static constexpr auto kK = sm90::Major::K;
+
+ public:
+  using Params = LoaderParams;
+  using typename Base::Stages;
+
+  static CUTLASS_DEVICE auto stage_count(const Params&) { return cute::Int<Tiling::kStages>{}; }
+
+  template <class Function>
+  static CUTLASS_DEVICE void with_product(const Params& params, Stages& stages, int consumer,
+                                          Function&& multiply) {
+    if constexpr (sizeof(Element) == 2) {
+      Base::with_product(params, stages, consumer, multiply);
+    } else if constexpr (sizeof(Element) == 4) {
+      with_types<Element, Element>(stages, consumer, multiply);
+    } else if constexpr (Tiling::kArithmetic == Arithmetic::i8) {
+      with_types<i8, i8>(stages, consumer, multiply);
+    } else if (params.a_is_e5m2) {
+      params.b_is_e5m2 ? with_types<e5m2, e5m2>(stages, consumer, multiply)
+                       : with_types<e5m2, e4m3>(stages, consumer, multiply);
+    } else {
+      params.b_is_e5m2 ? with_types<e4m3, e5m2>(stages, consumer, multiply)
+                       : with_types<e4m3, e4m3>(stages, consumer, multiply);
+    }
+  }
+
+  CUTLASS_DEVICE Loader(const Params& params, const sm90::Work& work, sm90::Cluster cluster,
+                        sm90::Seat seat)
+      : Base(params, work, cluster, seat, is_gated(params) ? Tiling::kN / 2 : Tiling::kN),
+        params_(params) {}
+
+  template <class Acquire>
+  CUTLASS_DEVICE void load(int producer, Stages& stages, Acquire&& acquire) const {
+    if (!is_gated(params_)) return Base::load(producer, stages, acquire);
+    const sm90::Work& work = this->work_;
+    auto up = this->b_;
+    up.boxes = work.n < params_.b.last_tile ? &params_.up_whole : &params_.up_last;
+    int bytes = this->a_.boxes->bytes + 2 * up.boxes->bytes;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int k = 0; k < work.k_tiles * Tiling::kK; k += Tiling::kK) {
+      auto [stage, full] = acquire(bytes);
+      this->a_.load(k, stages.a[stage], full);
+      this->b_.load(k, stages.b[stage], full);
+      up.load(k, stages.b[stage] + Tiling::kN / 2 * (128 / sizeof(Element)), full);
+    }
+  }
+
+ private:
+  static CUTLASS_DEVICE bool is_gated(const Params& params) {
+    return can_gate(Tiling::kArithmetic, Tiling::kN) && params.is_gated;
+  }
+
+  template <class A, class B, class Function>
+  static CUTLASS_DEVICE void with_types(Stages& stages, int consumer, Function& multiply) {
+    typename Tiling::template KMajorMma<A, B> mma;
+    if constexpr (Tiling::kPromotes) {
+      with_promotion(stages, consumer, multiply, mma);
+    } else {
+      Base::template with_majors<kK, kK>(stages, consumer, multiply, mma);
+    }
+  }
+
+  /// Each pass of a stage starts by adding the one before to its total, while the other consumer
+  /// has the tensor cores. Tiling::settle() adds the last.
+  template <class Function, class Mma>
+  static CUTLASS_DEVICE void with_promotion(Stages& stages, int consumer, Function& multiply,
+                                            Mma mma) {
+    using namespace cute;
+    constexpr int kPasses = Tiling::kPasses;
+    auto both = Base::template descriptors<kK, kK>(mma, stages, consumer);
+    auto a = both.first;
+    auto b = both.second;
+    constexpr int kSteps = decltype(size<2>(a))::value / terms(Tiling::kArithmetic);
+    multiply(Int<1>{}, [&](int stage, int, bool, auto& sums) {
+      auto latest = sums(_, kPasses, 0);
+      CUTLASS_PRAGMA_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (pass > 0) warpgroup_commit_batch();
+        warpgroup_wait<0>();
+        warpgroup_fence_operand(latest);
+        Tiling::promote(sums, (pass + kPasses - 1) % kPasses);
+        warpgroup_fence_operand(sums);
+        warpgroup_arrive();
+
+        mma.accumulate_ = GMMA::ScaleOut::Zero;
+        auto product = [&](int term_of_a, int term_of_b) {
+          CUTLASS_PRAGMA_UNROLL
+          for (int step = 0; step < kSteps; ++step) {
+            gemm(mma, a(_, pass, term_of_a * kSteps + step, stage),
+                 b(_, 0, term_of_b * kSteps + step, stage), latest);
+            mma.accumulate_ = GMMA::ScaleOut::One;
+          }
+        };
+        // The small products come first, while truncating the sum costs little.
+        if constexpr (terms(Tiling::kArithmetic) == 2) product(1, 0), product(0, 1);
+        product(0, 0);
+      }
+    });
+  }
+
+  const Params& params_;
+};
+
+}  // namespace cudakern::matmul

@@ -1,0 +1,129 @@
+#include "matmul/tiles.hpp"
+
+#include <cmath>
+
+namespace cudakern::matmul {
+namespace {
+
+// Over fewer terms than this, plain fp32 rounds less than the split into TF32 terms does.
+constexpr int kShortestSplitSum = 64;
+
+void check_arithmetic(Arithmetic arithmetic, const Analysis& analysis) {
+  DType dtype = analysis.dtype(kA);
+  auto takes = [&](bool is_fit, const std::string& name) {
+    if (!is_fit) throw Refusal("takes " + name + ", not " + dtype_name(dtype));
+  };
+  switch (arithmetic) {
+    case Arithmetic::bf16:
+      return takes(dtype == DType::bf16, "bfloat16");
+    case Arithmetic::f16:
+      return takes(dtype == DType::f16, "float16");
+    case Arithmetic::i8:
+      return takes(dtype == DType::i8, "int8");
+    case Arithmetic::fp8:
+      return takes(is_fp8(dtype), "fp8");
+    case Arithmetic::fp8fast:
+      takes(is_fp8(dtype), "fp8");
+      if (!analysis.is_fast) throw Refusal("needs fast accumulation to be allowed");
+      return;
+    case Arithmetic::tf32:
+      takes(dtype == DType::f32, "float32");
+      if (!analysis.allows_tf32) throw Refusal("needs TF32 to be allowed");
+      return;
+    case Arithmetic::tf32x3:
+      takes(dtype == DType::f32, "float32");
+      if (analysis.allows_tf32) throw Refusal("is for when TF32 is not allowed");
+      if (analysis.gemm.k < kShortestSplitSum)
+        throw Refusal("needs K to be at least " + std::to_string(kShortestSplitSum));
+  }
+}
+
+sm90::Store store_for(const Shape& shape, const Gemm& gemm, const Analysis& analysis) {
+  auto is_aligned = [&](const Gemm& view) {
+    return has_aligned_rows(view, analysis.alignment(kOut), analysis.dtype(kOut));
+  };
+  if (dtype_bytes(analysis.dtype(kOut)) == 4) {
+    return is_aligned(gemm) ? sm90::Store::float_pairs : sm90::Store::float_scalar;
+  }
+  if (is_aligned(gemm)) return sm90::Store::tma_rows;
+  bool may_transpose = shape.n > sm90::kNarrowTile && !analysis.groups.mode;
+  return may_transpose && is_aligned(gemm.swapped()) ? sm90::Store::tma_columns
+                                                     : sm90::Store::scalar;
+}
+
+}  // namespace
+
+void check_problem(const Shape& shape, const Analysis& analysis) {
+  const Gemm& gemm = analysis.gemm;
+  check_arithmetic(shape.arithmetic, analysis);
+  if (!analysis.has_usual_out_dtype())
+    throw Refusal("does not write " + dtype_name(analysis.dtype(kOut)));
+  auto [least, most] =
+      std::minmax({gemm.m, gemm.n, gemm.k * terms(shape.arithmetic), gemm.batch[0], gemm.batch[1]});
+  if (least == 0) throw Refusal("needs every dimension to be at least 1");
+  if (most > sm90::kLargestCount) throw Refusal("needs every dimension to be under 2^31 - 4096");
+}
+
+void check_cluster(sm90::Cluster cluster) {
+  for (sm90::Cluster known : kClusters) {
+    if (known.m == cluster.m && known.n == cluster.n) return;
+  }
+  throw Refusal("has no " + std::to_string(cluster.m) + " x " + std::to_string(cluster.n) +
+                " cluster");
+}
+
+int resident_clusters(const Device& device, sm90::Cluster cluster) {
+  // A cluster stays within one GPC, and GPCs differ in size, so fours leave some SMs over.
+  int usable = cluster.size() == 4 ? device.sm_count * 10 / 11 : device.sm_count;
+  return std::max(1, usable / cluster.size());
+}
+
+LaunchShape launch_shape(const Shape& shape, const Device& device, sm90::Cluster cluster,
+                         int64_t items) {
+  unsigned clusters = std::min<int64_t>(items, resident_clusters(device, cluster));
+  return {clusters * cluster.size(), shape.threads, unsigned(cluster.size()), true};
+}
+
+int square_band(int resident, int tile_across, int tile_along) {
+  return 1 << std::max(0L, std::lround(std::log2(double(resident) * tile_along / tile_across) / 2));
+}
+
+Operand::Operand(const Shape& shape, const Gemm& gemm, int64_t rows, Strides strides,
+                 const Part& part, std::optional<Order> needed, WorkspaceLayout& workspace) {
+  int bytes = element_bytes(shape.arithmetic), term_count = terms(shape.arithmetic);
+  if (bytes != 2) needed = Order::k_major;
+  Order order = operand_order(rows, gemm.k, strides, part.alignment, part.dtype);
+  if (order == Order::strided || order != needed.value_or(order) || term_count > 1) {
+    bool follows_k = rows == 1 || (gemm.k > 1 && strides.column <= strides.row);
+    order = needed.value_or(follows_k ? Order::k_major : Order::mn_major);
+    pack_.emplace(rows, gemm.k, gemm.batch, strides, bytes, order == Order::k_major, term_count);
+    strides = pack_->strides();
+    offset_ = workspace.reserve(pack_->bytes());
+  }
+  bool k_major = order == Order::k_major;
+  matrices_ = {rows,
+               term_count > 1 ? strides.row : gemm.k,
+               k_major,
+               k_major ? strides.row : strides.column,
+               {gemm.batch[0], gemm.batch[1]},
+               {strides.batch[0], strides.batch[1]},
+               bytes,
+               shape.arithmetic == Arithmetic::tf32};
+}
+
+const void* Operand::enqueue(const void* address, const Call& call) const {
+  if (!pack_) return address;
+  pack_->enqueue(address, call.workspace + offset_, call);
+  return call.workspace + offset_;
+}
+
+sm90::EpilogueParams store_params(const Shape& shape, const Gemm& gemm, const Analysis& analysis) {
+  sm90::EpilogueParams params{};
+  params.store = store_for(shape, gemm, analysis);
+  params.m = gemm.m, params.n = gemm.n;
+  params.row_stride = gemm.out.row, params.column_stride = gemm.out.column;
+  std::copy_n(gemm.out.batch, 2, params.batch_strides);
+  return params;
+}
+
+}  // namespace cudakern::matmul

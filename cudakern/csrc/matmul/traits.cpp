@@ -1,0 +1,44 @@
+// All that the choice of a matmul variant may depend on.
+#include "matmul/gemm.hpp"
+
+namespace cudakern::matmul {
+
+Traits traits(const Problem& problem) {
+  Analysis analysis = analyse(problem);
+  const Gemm& gemm = analysis.gemm;
+  auto order = [&](Role role, int64_t rows, const Strides& strides) -> std::string {
+    const char* names[] = {"k-major", "mn-major", "strided"};
+    return names[int(
+        operand_order(rows, gemm.k, strides, analysis.alignment(role), analysis.dtype(role)))];
+  };
+  auto writable = [&](const Gemm& view) {
+    return has_aligned_rows(view, analysis.alignment(kOut), analysis.dtype(kOut));
+  };
+  std::string out = writable(gemm) ? "rows" : writable(gemm.swapped()) ? "columns" : "strided";
+  Traits found{{"dtype", dtype_name(analysis.dtype(kA))},
+               {"out_dtype", dtype_name(analysis.dtype(kOut))},
+               {"a", order(kA, gemm.m, gemm.a)},
+               {"b", order(kB, gemm.n, gemm.b)},
+               {"out", out},
+               {"bias", int64_t{analysis.has(kBias) || analysis.has(kUpBias)}},
+               {"batch", gemm.batch[0] * gemm.batch[1]},
+               {"m", gemm.m},
+               {"n", gemm.n},
+               {"k", gemm.k}};
+
+  // A plain product's key has none of the rest.
+  const Activation& activation = analysis.fusion.activation;
+  if (activation.kind) found["activation"] = activation.is_curved() ? "curve" : "clamp";
+  if (analysis.has(kUp)) found["up"] = order(kUp, gemm.n, analysis.up);
+  if (analysis.groups.mode) found["groups"] = analysis.groups.mode == Groups::of_rows ? "m" : "k";
+  for (auto [name, holds] : {std::pair{"residual", analysis.has(kResidual)},
+                             {"kept", analysis.has(kKept)},
+                             {"tf32", analysis.allows_tf32},
+                             {"fast", analysis.is_fast},
+                             {"last_use", analysis.is_last_use}}) {
+    if (holds) found[name] = int64_t{1};
+  }
+  return found;
+}
+
+}  // namespace cudakern::matmul

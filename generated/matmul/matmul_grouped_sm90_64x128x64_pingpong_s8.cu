@@ -1,0 +1,26 @@
+// Generated from templates/matmul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
+#include "matmul/grouped.cuh"
+
+namespace cudakern::matmul {
+
+using cute::Int;
+
+struct matmul_grouped_sm90_bf16_64x128x64_pingpong_s8
+    : Grouped<Tiling<Arithmetic::bf16, cute::Shape<Int<64>, Int<128>, Int<64>>,
+                   sm90::Schedule::pingpong, /*stages=*/8>,
+            /*store buffers=*/2> {};
+
+const Kernel& matmul_grouped_sm90_bf16_64x128x64_pingpong_s8_kernel() {
+  return wgmma_kernel<matmul_grouped_sm90_bf16_64x128x64_pingpong_s8, /*shared bytes=*/230400>();
+}
+
+struct matmul_grouped_sm90_f16_64x128x64_pingpong_s8
+    : Grouped<Tiling<Arithmetic::f16, cute::Shape<Int<64>, Int<128>, Int<64>>,
+                   sm90::Schedule::pingpong, /*stages=*/8>,
+            /*store buffers=*/2> {};
+
+const Kernel& matmul_grouped_sm90_f16_64x128x64_pingpong_s8_kernel() {
+  return wgmma_kernel<matmul_grouped_sm90_f16_64x128x64_pingpong_s8, /*shared bytes=*/230400>();
+}
+
+}  // namespace cudakern::matmul

@@ -1,0 +1,17 @@
+// Generated from templates/matmul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
+#include "matmul/wgmma.cuh"
+
+namespace cudakern::matmul {
+
+using cute::Int;
+
+struct matmul_wgmma_sm90_tf32_64x32x32_solo_s16
+    : Wgmma<Tiling<Arithmetic::tf32, cute::Shape<Int<64>, Int<32>, Int<32>>,
+                   sm90::Schedule::solo, /*stages=*/16>,
+            /*store buffers=*/0> {};
+
+const Kernel& matmul_wgmma_sm90_tf32_64x32x32_solo_s16_kernel() {
+  return wgmma_kernel<matmul_wgmma_sm90_tf32_64x32x32_solo_s16, /*shared bytes=*/197632>();
+}
+
+}  // namespace cudakern::matmul
