@@ -104,7 +104,6 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x32x128_solo_s9_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x16x128_solo_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x16x256_solo_s5_kernel();
-[[gnu::weak]] const Kernel& matmul_grouped_sm90_bf16_128x256x64_coop_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_bf16_128x192x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_bf16_128x128x64_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_bf16_64x256x64_pingpong_s5_kernel();
@@ -127,29 +126,28 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x32x128_solo_s9_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x16x128_solo_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x16x256_solo_s5_kernel();
-[[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_128x256x64_coop_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_128x192x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_128x128x64_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_64x256x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_64x128x64_pingpong_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_128x256x128_coop_s4_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_128x192x128_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_128x128x128_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x128x128_pingpong_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8fast_128x256x128_coop_s4_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8fast_128x192x128_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8fast_128x128x128_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8fast_64x128x128_pingpong_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_128x256x32_coop_s4_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_128x192x32_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_128x128x32_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x128x32_pingpong_s8_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_128x192x128_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8fast_128x192x128_pingpong_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8fast_256x128x128_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x256x32_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_256x128x128_coop_s4_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_128x192x128_coop_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_128x128x128_coop_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_128x64x128_coop_s8_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x128x64_coop_s3_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x64x64_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x128x32_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x64x32_coop_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x64x128_solo_s12_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x32x128_solo_s16_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x16x128_solo_s10_kernel();
@@ -159,7 +157,7 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x64x32_solo_s12_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x32x32_solo_s16_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x16x32_solo_s10_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_64x32x64_solo_s8_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x16x32_coop_s10_kernel();
 }  // namespace cudakern::matmul
 
 namespace cudakern::max_pool {
@@ -390,8 +388,6 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 16, 128}, "solo", 5, 105472, matmul::matmul_wgmma_sm90_bf16_64x16x128_solo_s5_kernel},
       {"matmul_wgmma_sm90_bf16_64x16x256_solo_s5", "matmul", "sm90", {"bfloat16"},
        {64, 16, 256}, "solo", 5, 207872, matmul::matmul_wgmma_sm90_bf16_64x16x256_solo_s5_kernel},
-      {"matmul_grouped_sm90_bf16_128x256x64_coop_s4", "matmul", "sm90", {"bfloat16"},
-       {128, 256, 64}, "coop", 4, 230400, matmul::matmul_grouped_sm90_bf16_128x256x64_coop_s4_kernel},
       {"matmul_grouped_sm90_bf16_128x192x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
        {128, 192, 64}, "pingpong", 5, 222208, matmul::matmul_grouped_sm90_bf16_128x192x64_pingpong_s5_kernel},
       {"matmul_grouped_sm90_bf16_128x128x64_pingpong_s6", "matmul", "sm90", {"bfloat16"},
@@ -436,8 +432,6 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 16, 128}, "solo", 5, 105472, matmul::matmul_wgmma_sm90_f16_64x16x128_solo_s5_kernel},
       {"matmul_wgmma_sm90_f16_64x16x256_solo_s5", "matmul", "sm90", {"float16"},
        {64, 16, 256}, "solo", 5, 207872, matmul::matmul_wgmma_sm90_f16_64x16x256_solo_s5_kernel},
-      {"matmul_grouped_sm90_f16_128x256x64_coop_s4", "matmul", "sm90", {"float16"},
-       {128, 256, 64}, "coop", 4, 230400, matmul::matmul_grouped_sm90_f16_128x256x64_coop_s4_kernel},
       {"matmul_grouped_sm90_f16_128x192x64_pingpong_s5", "matmul", "sm90", {"float16"},
        {128, 192, 64}, "pingpong", 5, 222208, matmul::matmul_grouped_sm90_f16_128x192x64_pingpong_s5_kernel},
       {"matmul_grouped_sm90_f16_128x128x64_pingpong_s6", "matmul", "sm90", {"float16"},
@@ -448,40 +442,40 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 128, 64}, "pingpong", 8, 230400, matmul::matmul_grouped_sm90_f16_64x128x64_pingpong_s8_kernel},
       {"matmul_wgmma_sm90_i8_128x256x128_coop_s4", "matmul", "sm90", {"int8"},
        {128, 256, 128}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_i8_128x256x128_coop_s4_kernel},
-      {"matmul_wgmma_sm90_i8_128x192x128_pingpong_s5", "matmul", "sm90", {"int8"},
-       {128, 192, 128}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_i8_128x192x128_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_i8_128x128x128_pingpong_s6", "matmul", "sm90", {"int8"},
        {128, 128, 128}, "pingpong", 6, 230400, matmul::matmul_wgmma_sm90_i8_128x128x128_pingpong_s6_kernel},
       {"matmul_wgmma_sm90_i8_64x128x128_pingpong_s8", "matmul", "sm90", {"int8"},
        {64, 128, 128}, "pingpong", 8, 230400, matmul::matmul_wgmma_sm90_i8_64x128x128_pingpong_s8_kernel},
       {"matmul_wgmma_sm90_fp8fast_128x256x128_coop_s4", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
        {128, 256, 128}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_fp8fast_128x256x128_coop_s4_kernel},
-      {"matmul_wgmma_sm90_fp8fast_128x192x128_pingpong_s5", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
-       {128, 192, 128}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_fp8fast_128x192x128_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_fp8fast_128x128x128_pingpong_s6", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
        {128, 128, 128}, "pingpong", 6, 230400, matmul::matmul_wgmma_sm90_fp8fast_128x128x128_pingpong_s6_kernel},
       {"matmul_wgmma_sm90_fp8fast_64x128x128_pingpong_s8", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
        {64, 128, 128}, "pingpong", 8, 230400, matmul::matmul_wgmma_sm90_fp8fast_64x128x128_pingpong_s8_kernel},
       {"matmul_wgmma_sm90_tf32_128x256x32_coop_s4", "matmul", "sm90", {"float32"},
        {128, 256, 32}, "coop", 4, 197632, matmul::matmul_wgmma_sm90_tf32_128x256x32_coop_s4_kernel},
-      {"matmul_wgmma_sm90_tf32_128x192x32_pingpong_s5", "matmul", "sm90", {"float32"},
-       {128, 192, 32}, "pingpong", 5, 205824, matmul::matmul_wgmma_sm90_tf32_128x192x32_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_tf32_128x128x32_pingpong_s6", "matmul", "sm90", {"float32"},
        {128, 128, 32}, "pingpong", 6, 197632, matmul::matmul_wgmma_sm90_tf32_128x128x32_pingpong_s6_kernel},
       {"matmul_wgmma_sm90_tf32_64x128x32_pingpong_s8", "matmul", "sm90", {"float32"},
        {64, 128, 32}, "pingpong", 8, 197632, matmul::matmul_wgmma_sm90_tf32_64x128x32_pingpong_s8_kernel},
+      {"matmul_wgmma_sm90_i8_128x192x128_pingpong_s5", "matmul", "sm90", {"int8"},
+       {128, 192, 128}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_i8_128x192x128_pingpong_s5_kernel},
+      {"matmul_wgmma_sm90_fp8fast_128x192x128_pingpong_s5", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {128, 192, 128}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_fp8fast_128x192x128_pingpong_s5_kernel},
+      {"matmul_wgmma_sm90_fp8fast_256x128x128_coop_s4", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {256, 128, 128}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_fp8fast_256x128x128_coop_s4_kernel},
+      {"matmul_wgmma_sm90_tf32_64x256x32_pingpong_s5", "matmul", "sm90", {"float32"},
+       {64, 256, 32}, "pingpong", 5, 205824, matmul::matmul_wgmma_sm90_tf32_64x256x32_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_fp8_256x128x128_coop_s4", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
        {256, 128, 128}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_fp8_256x128x128_coop_s4_kernel},
-      {"matmul_wgmma_sm90_fp8_128x192x128_coop_s5", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
-       {128, 192, 128}, "coop", 5, 222208, matmul::matmul_wgmma_sm90_fp8_128x192x128_coop_s5_kernel},
       {"matmul_wgmma_sm90_fp8_128x128x128_coop_s6", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
        {128, 128, 128}, "coop", 6, 230400, matmul::matmul_wgmma_sm90_fp8_128x128x128_coop_s6_kernel},
       {"matmul_wgmma_sm90_fp8_128x64x128_coop_s8", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
        {128, 64, 128}, "coop", 8, 214016, matmul::matmul_wgmma_sm90_fp8_128x64x128_coop_s8_kernel},
-      {"matmul_wgmma_sm90_tf32x3_128x128x64_coop_s3", "matmul", "sm90", {"float32"},
-       {128, 128, 64}, "coop", 3, 197632, matmul::matmul_wgmma_sm90_tf32x3_128x128x64_coop_s3_kernel},
-      {"matmul_wgmma_sm90_tf32x3_128x64x64_coop_s4", "matmul", "sm90", {"float32"},
-       {128, 64, 64}, "coop", 4, 197632, matmul::matmul_wgmma_sm90_tf32x3_128x64x64_coop_s4_kernel},
+      {"matmul_wgmma_sm90_tf32x3_128x128x32_coop_s4", "matmul", "sm90", {"float32"},
+       {128, 128, 32}, "coop", 4, 197632, matmul::matmul_wgmma_sm90_tf32x3_128x128x32_coop_s4_kernel},
+      {"matmul_wgmma_sm90_tf32x3_128x64x32_coop_s6", "matmul", "sm90", {"float32"},
+       {128, 64, 32}, "coop", 6, 197632, matmul::matmul_wgmma_sm90_tf32x3_128x64x32_coop_s6_kernel},
       {"matmul_wgmma_sm90_i8_64x64x128_solo_s12", "matmul", "sm90", {"int8"},
        {64, 64, 128}, "solo", 12, 205824, matmul::matmul_wgmma_sm90_i8_64x64x128_solo_s12_kernel},
       {"matmul_wgmma_sm90_i8_64x32x128_solo_s16", "matmul", "sm90", {"int8"},
@@ -500,8 +494,8 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 32, 32}, "solo", 16, 197632, matmul::matmul_wgmma_sm90_tf32_64x32x32_solo_s16_kernel},
       {"matmul_wgmma_sm90_tf32_64x16x32_solo_s10", "matmul", "sm90", {"float32"},
        {64, 16, 32}, "solo", 10, 103424, matmul::matmul_wgmma_sm90_tf32_64x16x32_solo_s10_kernel},
-      {"matmul_wgmma_sm90_tf32x3_64x32x64_solo_s8", "matmul", "sm90", {"float32"},
-       {64, 32, 64}, "solo", 8, 197632, matmul::matmul_wgmma_sm90_tf32x3_64x32x64_solo_s8_kernel},
+      {"matmul_wgmma_sm90_tf32x3_128x16x32_coop_s10", "matmul", "sm90", {"float32"},
+       {128, 16, 32}, "coop", 10, 205824, matmul::matmul_wgmma_sm90_tf32x3_128x16x32_coop_s10_kernel},
       {"max_pool_window", "max_pool", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "window", 1, 0, max_pool::max_pool_window_kernel},
       {"quantize_held", "quantize", "portable", {"bfloat16", "float16", "float32"},

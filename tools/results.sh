@@ -34,8 +34,9 @@ sanitize() { # tool, program
 }
 
 matmul() {
-    step "$python" -m cudakern bench 'gemm*' selection host --each "$folder"
+    step "$python" -m cudakern bench 'gemm*' quantize 'llama-block*' selection host --each "$folder"
     sanitize memcheck launch_all > "$folder/memcheck.txt"
+    sanitize memcheck launch_rows > "$folder/rows-memcheck.txt"
     step "$python" examples/sentence_embeddings.py --json "$folder/sentence-embeddings.json" "$@"
 }
 

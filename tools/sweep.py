@@ -42,7 +42,7 @@ def random_conv(draw: Draw) -> str:
 
 
 FAMILIES = {
-    "matmul": (random_matmul, gemm.UNSEEN),
+    "matmul": (random_matmul, [*gemm.UNSEEN, *gemm.FUSED_UNSEEN]),
     "conv": (random_conv, SUITES["conv-unseen"].cases),
 }
 

@@ -23,6 +23,8 @@ class Arithmetic(NamedTuple):
     element_bytes: int
     promotes: bool = False
     """Whether each stage's sum is made in accumulators of its own, and then added."""
+    terms: int = 1
+    """Of each value in a stage of B."""
 
 
 ARITHMETICS = {
@@ -32,7 +34,7 @@ ARITHMETICS = {
     "fp8": Arithmetic(("e4m3", "e5m2"), 1, promotes=True),
     "fp8fast": Arithmetic(("e4m3", "e5m2"), 1),
     "tf32": Arithmetic(("f32",), 4),
-    "tf32x3": Arithmetic(("f32",), 4, promotes=True),
+    "tf32x3": Arithmetic(("f32",), 4, promotes=True, terms=2),
 }
 
 
@@ -41,6 +43,7 @@ class Wgmma(Variant):
     """The Hopper skeleton with a fused epilogue. `dtype` is a key of `ARITHMETICS`."""
 
     op = "matmul"
+    needs = ("activation_grad",)
     architecture = "sm90"
     template = "wgmma.cu.j2"
     kernel: ClassVar[str] = "wgmma"
@@ -95,10 +98,12 @@ class Wgmma(Variant):
             yield f"the MMA atom's steps of 16 columns do not divide N = {n}"
         if k % (row := 128 // self._arithmetic.element_bytes):
             yield f"a swizzled row of {row} elements does not divide K = {k}"
-        if self.dtype == "tf32x3" and k != 2 * row:
-            yield f"a stage holds a row of each of two terms, so K must be {2 * row}"
+        if self._arithmetic.element_bytes == 4 and k != row:
+            yield f"an fp32 stage is one swizzled row deep, so K must be {row}"
         if max(self.tile) > 256:
             yield "a TMA box and an MMA atom span at most 256 elements"
+        if self.dtype == "tf32x3" and m != rows:
+            yield f"a sum's remainder stays in the accumulators, so M must be one pass of {rows}"
         if (accumulators := (m // rows + self._arithmetic.promotes) * n // 2) > MOST_ACCUMULATORS:
             yield f"needs {accumulators} accumulator registers a thread, of {MOST_ACCUMULATORS}"
         if not 2 <= self.stages <= 32:
@@ -115,7 +120,7 @@ class Wgmma(Variant):
     @property
     def _stage_bytes(self) -> int:
         m, n, k = self.tile
-        return self.stages * (m + n) * k * self._arithmetic.element_bytes
+        return self.stages * (m + n * self._arithmetic.terms) * k * self._arithmetic.element_bytes
 
     @property
     def _store_width(self) -> int:
@@ -144,6 +149,7 @@ class Simt(Variant):
     """A catch-all on plain CUDA cores. `schedule` is "naive" or "tile", the name of its header."""
 
     op = "matmul"
+    needs = ("activation_grad",)
     architecture = "portable"
     template = "simt.cu.j2"
     tuned = False

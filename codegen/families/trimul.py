@@ -34,7 +34,7 @@ class Wgmma(Variant):
     op = "trimul"
     architecture = "sm90"
     template = "wgmma.cu.j2"
-    needs = ("matmul",)
+    needs = ("matmul", "activation_grad")
 
     arithmetic: str
     warpgroups: tuple[int, int]
@@ -147,7 +147,7 @@ class Plain(Variant):
     architecture = "portable"
     template = "plain.cu.j2"
     tuned = False
-    needs = ("matmul",)
+    needs = ("matmul", "activation_grad")
 
     tile: tuple[int, ...] = (16, 128, 128)
     schedule: str = "plain"

@@ -18,7 +18,7 @@ from cudakern import native
 from cudakern.ops import autograd, norm_checks, recompute
 from cudakern.ops.launch import View, allows_tf32, core_problem
 from cudakern.ops.layout import Result
-from cudakern.ops.matmul import FAMILY, Form
+from cudakern.ops.matmul import FAMILY, Form, may_use_tf32
 from cudakern.ops.operator import Bound, Operator
 
 
@@ -105,8 +105,8 @@ class Activated(Operator):
     def problem(self, out: View, *arguments: Any) -> native.core.Problem:
         activation, *kept = arguments[self.tensor_count :]
         code = norm_checks.ACTIVATION_CODES[activation]
-        options = {"form": self.form, "activation": code, "tf32": allows_tf32()}
-        inputs = self.operands(out, *arguments[: self.tensor_count])
+        inputs: Sequence[Any] = self.operands(out, *arguments[: self.tensor_count])
+        options = {"form": self.form, "activation": code, "tf32": may_use_tf32(*inputs[:2])}
         return core_problem(inputs, (*kept, out), options)
 
     def save(

@@ -14,7 +14,7 @@ from cudakern.ops.activated import Activated
 from cudakern.ops.activation_grad import activation_grad
 from cudakern.ops.launch import View, allows_tf32, core_problem
 from cudakern.ops.layout import Result
-from cudakern.ops.matmul import FAMILY, Form, batch_first, matmul, rows
+from cudakern.ops.matmul import FAMILY, Form, batch_first, matmul, may_use_tf32, rows
 from cudakern.ops.operator import BINDERS, Bound, Operator
 from cudakern.reference import activation_grad as composed
 from cudakern.reference import matmul as reference
@@ -95,7 +95,8 @@ class _Plain(Operator):
         return Result(product_shape("linear", x, weight, bias), x.dtype)
 
     def problem(self, out: View, x: View, weight: View, bias: View | None) -> native.core.Problem:
-        return core_problem((x, weight.transposed, bias), (out,), {"tf32": allows_tf32()})
+        b = weight.transposed
+        return core_problem((x, b, bias), (out,), {"tf32": may_use_tf32(x, b)})
 
     def save(
         self, needed: Sequence[bool], x: Tensor, weight: Tensor, _: object

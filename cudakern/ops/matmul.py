@@ -90,9 +90,7 @@ class _Matmul(Operator):
         return Result(shape, out_dtype or usual)
 
     def problem(self, out: View, a: View, b: View, _: object) -> native.core.Problem:
-        # PyTorch's products with a vector never use TF32, and nor does its sum for a bias.
-        has_vector = len(a.shape) == 1 or len(b.shape) == 1
-        return core_problem((a, b, None), (out,), {"tf32": allows_tf32() and not has_vector})
+        return core_problem((a, b, None), (out,), {"tf32": may_use_tf32(a, b)})
 
     def save(
         self, needed: Sequence[bool], a: Tensor, b: Tensor, _: object
@@ -151,6 +149,12 @@ def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
     if any(x != 1 and y != 1 and x != y for x, y in pairs):
         return None
     return tuple(y if x == 1 else x for x, y in pairs)
+
+
+def may_use_tf32(a: View, b: View) -> bool:
+    """PyTorch's products with a vector never round to TF32, and nor does its sum for a bias."""
+    rows = math.prod(a.shape[-2 if len(b.shape) > 2 else 0 : -1])
+    return allows_tf32() and len(b.shape) > 1 and 1 not in (rows, *b.shape[-2:])
 
 
 def rows(tensor: Tensor) -> Tensor:

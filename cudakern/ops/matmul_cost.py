@@ -102,9 +102,7 @@ def estimate(
 ) -> float:
     if variant.architecture == "portable":
         return _simt(variant, traits, device)
-    return price(count(variant, arguments, traits, device), FITTED) + _packing(
-        variant, traits, device
-    )
+    return price(count(variant, arguments, traits, device), FITTED)
 
 
 def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device: Device) -> Counts:
@@ -129,16 +127,16 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
     by_tma = split == 1 and out_bytes == 2 and traits["out"] != "strided"
     stores = 1 + sum([cost for part, cost in _FUSION_STORES.items() if part in traits])
     stage_steps = tile_k * in_bytes / 128
-    products = (terms + 1) / 2 + ("_fp8_" in variant.name) * _PROMOTION_PENALTY
+    products = 2 * terms - 1 + ("_fp8_" in variant.name) * _PROMOTION_PENALTY
     return Counts(
-        ceil_div(k * terms, tile_k * split) * stage_steps,
+        ceil_div(k, tile_k * split) * stage_steps,
         waves,
         items * cluster / (waves * device.sm_count),
         tile_m * tile_n * products,
         rows * columns / halves * (stores if split == 1 else 1),
-        tile_m / 64 * (64 + tile_n) * products,
-        rows + columns,
-        rows / cluster_n + columns / cluster_m,
+        tile_m / 64 * (64 + tile_n * products),
+        rows + columns * terms,
+        rows / cluster_n + columns * terms / cluster_m,
         stage_steps,
         variant.stages,
         variant.schedule == "pingpong",
@@ -148,6 +146,7 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
         split > 1,
         (split > 1) * split * batch * m * n * 4e-6,
         1e6 * moved / device.bytes_per_second,
+        _packing(variant, swap, traits, device),
     )
 
 
@@ -184,14 +183,22 @@ def _soft_max(sharpness: float, *times: float) -> float:
     return total
 
 
-def _packing(variant: Variant, traits: Traits, device: Device) -> float:
-    """Every tensor-core variant pays this alike; it only weighs against the SIMT ones."""
+def _packing(variant: Variant, swap: int, traits: Traits, device: Device) -> float:
+    """Roughly as csrc/matmul/wgmma.cpp decides it. It weighs on `swap`, and against SIMT."""
     batch, m, n, k = _sizes(traits)
     size = _ELEMENT_BYTES.get(str(traits["dtype"]), 1)
-    in_place = () if "tf32x3" in variant.name else ("k-major", "mn-major")[: 1 + (size == 2)]
+
+    def is_packed(name: str) -> bool:
+        is_first = name == "ab"[swap]
+        if "tf32x3" in variant.name and not is_first:
+            return True
+        return traits[name] == "strided" or (
+            traits[name] == "mn-major" and (size == 1 or (size == 4 and not is_first))
+        )
+
     operands = (m, "a"), (n, "b"), (n, "up")
-    packed = [rows for rows, name in operands if name in traits and traits[name] not in in_place]
-    return sum([2 + 3e6 * batch * rows * k * size / device.bytes_per_second for rows in packed])
+    packed = [rows for rows, name in operands if name in traits and is_packed(name)]
+    return sum([2 + 2.5e6 * batch * rows * k * size / device.bytes_per_second for rows in packed])
 
 
 def _simt(variant: Variant, traits: Traits, device: Device) -> float:

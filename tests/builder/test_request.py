@@ -65,8 +65,12 @@ def test_ops_narrow_the_build():
 
 
 def test_a_family_brings_those_that_it_hands_work_to():
-    assert read_request(known_ops(), {"CUDAKERN_OPS": "trimul"}).ops == ("matmul", "trimul")
-    assert read_request(known_ops(), {"CUDAKERN_OPS": "matmul"}).ops == ("matmul",)
+    def built(ops):
+        return read_request(known_ops(), {"CUDAKERN_OPS": ops}).ops
+
+    assert built("trimul") == ("activation_grad", "matmul", "trimul")
+    assert built("matmul") == ("activation_grad", "matmul")
+    assert built("max_pool") == ("max_pool",)
 
 
 def test_each_file_gets_its_own_architectures():

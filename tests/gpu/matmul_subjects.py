@@ -40,8 +40,10 @@ class Subject(NamedTuple):
         return (Plain, Linear) if self.variant.tile[1] % 64 else (Plain, Linear, Gated, Pair)
 
     def fit(self, call):
-        """The call in this dtype, with the switch and the least K that the variant needs."""
+        """The call in this dtype, with the switch and the least sizes that the variant needs."""
         call = replace(call, dtype=self.dtype, tf32=self.kind == "tf32")
+        if self.kind == "tf32":  # which no product with a vector uses
+            return replace(call, size=tuple(max(size, 2) for size in call.size))
         if self.kind == "tf32x3":
             return replace(call, size=(*call.size[:2], max(call.size[2], 64)))
         if isinstance(call, Scaled) and self.dtype in FP8:

@@ -91,6 +91,16 @@ def test_a_biass_gradient_is_never_rounded_to_tf32(device):
     assert judge(found, exact, exact).error < 2e-6
 
 
+def test_the_gradients_of_a_product_with_a_vector_are_never_rounded_to_tf32(device):
+    inputs = [torch.randn(s, device=device, requires_grad=True) for s in [(2048, 2048), 2048]]
+    upstream = torch.randn(2048, device=device)
+    with tf32(True):
+        found = torch.autograd.grad(ck.matmul(*inputs), inputs, upstream)
+    matrix, vector = (each.detach().double() for each in inputs)
+    exact = torch.outer(upstream.double(), vector), upstream.double() @ matrix
+    assert all(judge(x, y, y).error < 2e-6 for x, y in zip(found, exact, strict=True))
+
+
 @pytest.mark.skipif(not names("tf32"), reason="needs a build with Hopper's TF32 variants")
 def test_only_the_switch_admits_the_tf32_variants():
     matrix, vector = meta(512, 512, dtype=torch.float32), meta(512, dtype=torch.float32)
@@ -102,4 +112,6 @@ def test_only_the_switch_admits_the_tf32_variants():
         with tf32(allowed):
             assert admits(ck.matmul, matrix) == admits(ck.linear, matrix) == allowed
             assert admits(ck.gated_linear, matrix) == allowed
-            assert not admits(ck.matmul, vector)
+            for function in (ck.matmul, ck.linear, ck.gated_linear):
+                assert not admits(function, vector) and not admits(function, vector[None, None])
+                assert admits(function, matrix[:, None]) == allowed

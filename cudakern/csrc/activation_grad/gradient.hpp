@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/activation.hpp"
-#include "quantize/rows.hpp"
+#include "core/rows.hpp"
 
 namespace cudakern::activation_grad {
 

@@ -3,8 +3,7 @@
 //
 // Their common run-time arguments:
 //   fold                  for few input channels: 1 takes a row of taps as channels, by a view
-//   whose
-//                         pixels overlap; 2 takes all the taps so, by a copy
+//                         whose pixels overlap; 2 takes all the taps so, by a copy
 //   width                 the bytes of input channels in one box: 32, 64 or 128
 //   halo                  1 loads pixels once for a whole row of taps. Rows of the raster then have
 //                         extra positions, whose sums are dropped

@@ -7,21 +7,33 @@
 
 namespace cudakern {
 
-/// A curved activation on `count` values, in a dozen instructions each. It is as good as a 16-bit
-/// or TF32 result needs.
+/// 1 / (1 + 2^power).
+__device__ __forceinline__ float quick_logistic(float power) {
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(power));
+  return power;
+}
+
+/// The gate of any kind from gelu on, as good as a 16-bit or TF32 result needs.
+__device__ __forceinline__ float quick_gate(const Activation& activation, float x) {
+  const float (&c)[5] = activation.exponent;
+  float square = fminf(x * x, 36);
+  return quick_logistic(
+      x * (c[0] + square * (c[1] + square * (c[2] + square * (c[3] + square * c[4])))));
+}
+
+__device__ __forceinline__ float hard_gate(float x) { return __saturatef(x * (1.f / 6) + 0.5f); }
+
+/// A curved activation by those gates, in the least code.
 template <int kCount>
 __device__ __forceinline__ void bend_quickly(const Activation& activation, float* values) {
   if (activation.kind == Activation::hardswish) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] *= __saturatef(values[i] * (1.f / 6) + 0.5f);
+    for (int i = 0; i < kCount; ++i) values[i] *= hard_gate(values[i]);
     return;
   }
-  const float (&c)[5] = activation.exponent;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    float x = values[i], square = fminf(x * x, 36);
-    float gate = x * (c[0] + square * (c[1] + square * (c[2] + square * (c[3] + square * c[4]))));
-    asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(gate));
+    float x = values[i], gate = quick_gate(activation, x);
     values[i] = activation.kind == Activation::sigmoid ? gate : gate * x;
   }
 }

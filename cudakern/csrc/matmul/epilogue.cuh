@@ -1,9 +1,10 @@
-// Epilogue policy: the Fusion, and the store.
+// Epilogue policy: the Fusion, in place on a tile's sums, and then the store.
 //
-// Each part is a run-time choice, and one that is absent costs a branch. Scales, bias and residual
-// are applied to the whole tile in place. The rest goes a piece at a time through one copy of its
-// code, since fetching a copy for each piece would take longer than running it. A gated tile has
-// the gate's columns and then up's.
+// Each part is a run-time choice, and one that is absent costs a branch. A warp is alone on its
+// scheduler and hides no latency, so each part is straight code over the whole tile: in a loop over
+// small pieces, the branches and fences took four times as long as the arithmetic.
+//
+// A gated tile has the gate's columns and then up's, and its results take the gate's place.
 #pragma once
 
 #include "core/activation.cuh"
@@ -38,18 +39,22 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
   };
 
   CUTLASS_DEVICE Epilogue(const Params& params, typename Base::Storage& storage, int warp)
-      : Base(params, storage, warp), params_(params), fusion_(params.fusion) {}
+      : Base(params, storage, warp),
+        params_(params),
+        fusion_(params.fusion),
+        parts_(params.parts) {}
 
   CUTLASS_DEVICE Fetched fetch(const sm90::Work& work) const {
     this->forget_lane();
     Fetched fetched{};
     sm90::Place place = place_of(work);
-    if (kScales && fusion_.row_scale.data) {
+    if (kScales && (parts_ & kHasScales)) {
       fetch_vector<false>(place, fusion_.row_scale, true, fetched.row_scale);
       fetch_vector<false>(place, fusion_.column_scale, false, fetched.column_scale);
     }
-    if (has_bias()) fetch_vector<kScales>(place, fusion_.bias, fusion_.bias_by_row, fetched.bias);
-    if (!kScales && params_.residual_is_paired) prefetch_residual(place);
+    if (has(kHasBias))
+      fetch_vector<kScales>(place, fusion_.bias, fusion_.bias_by_row, fetched.bias);
+    if (!kScales && has(kHasPairedResidual)) prefetch_residual(place);
     return fetched;
   }
 
@@ -58,8 +63,8 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
     this->forget_lane();
     Values values = Tiling::settle(sums);
     sm90::Place place = place_of(work);
-    if (kScales && fusion_.row_scale.data) scale(values, fetched);
-    if (has_bias()) {
+    if (kScales && (parts_ & kHasScales)) scale(values, fetched);
+    if (has(kHasBias)) {
       auto add = [](float& value, float bias) { value += bias; };
       fusion_.bias_by_row ? by_row(values, fetched.bias, add)
                           : by_column(values, fetched.bias, add);
@@ -67,17 +72,17 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
     if constexpr (kScales) {
       this->write(place, values, fusion_.out_dtype == DType::f16);
     } else {
-      if (params_.residual_is_paired) add_residual<2>(place, values);
-      params_.goes_by_pieces ? finish_by_pieces(place, values) : this->write(place, values);
+      if (has(kHasPairedResidual)) add_residual<2>(place, values);
+      if (has(kHasOtherResidual)) add_residual<1>(place, values);
+      is_gated() ? gate_and_write(place, values) : activate_and_write(place, values);
     }
     sums.restart();
   }
 
  private:
-  CUTLASS_DEVICE bool is_gated() const { return kCanGate && fusion_.is_gated; }
-  CUTLASS_DEVICE bool has_bias() const {
-    return fusion_.bias.data || (kCanGate && fusion_.up_bias.data);
-  }
+  /// Unlikely, so that a plain product's code lies together.
+  CUTLASS_DEVICE bool has(uint32_t parts) const { return __builtin_expect(parts_ & parts, 0); }
+  CUTLASS_DEVICE bool is_gated() const { return kCanGate && has(kHasGate); }
 
   CUTLASS_DEVICE sm90::Place place_of(const sm90::Work& work) const {
     return Base::place_of(work, is_gated() ? kN / 2 : kN);
@@ -150,12 +155,11 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
   }
 
   /// Reads `kRun` columns at a time, with as many loads in flight as the spare registers hold.
-  template <int kRun, class Part>
-  CUTLASS_DEVICE void add_residual(const sm90::Place& place, Part& values) const {
+  template <int kRun>
+  CUTLASS_DEVICE void add_residual(const sm90::Place& place, Values& values) const {
     using Run = Bundle<Element, kRun>;
-    constexpr int kRowLoads = sm90::kColumnsOf<Part> / 4 / kRun,
-                  kLoads = 2 * sm90::kPassesOf<Part> * kRowLoads;
-    constexpr int kSpare = kRun == 1 ? 4 : kAccumulators > 160 ? 12 : kAccumulators > 128 ? 24 : 64;
+    constexpr int kRowLoads = kN / 4 / kRun, kLoads = 2 * kPasses * kRowLoads;
+    constexpr int kSpare = kRun == 1 ? 4 : kAccumulators > 160 ? 12 : kAccumulators > 128 ? 16 : 64;
     constexpr int kBatch = kSpare / cute::ceil_div(sizeof(Run), 4);
     this->forget_lane();
     int first_column = place.column + lane_ % 4 * 2, columns;
@@ -176,88 +180,89 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
           from = origin + (r / 2 * Tiling::kPassRows + r % 2 * 8) * fusion_.residual_strides.row;
           columns = row(place, r) < params_.m ? params_.n - first_column : 0;
         }
-        cutlass::arch::global_load<Run, sizeof(Run)>(run, from + column * step, column < columns);
+        cutlass::arch::global_load<Run, sizeof(Run)>(run, from, column < columns);
+        from += (kRun == 2 ? 8 : column % 2 ? 7 : 1) * step;
       });
       for_each_load([&](Run& run, int r, int column) {
         CUTLASS_PRAGMA_UNROLL
         for (int j = 0; j < kRun; ++j)
           values(column / 8 * 4 + r % 2 * 2 + column % 2 + j, r / 2, 0) += run[j];
       });
-      cute::warpgroup_fence_operand(values);  // or the next loads would start early, and spill
+      // Or the next loads would start early, and spill.
+      cute::warpgroup_fence_operand(values);
+      __syncwarp();
     }
   }
 
-  static constexpr int kPiece = piece_width(kN) / 2, kPiecesPerPass = kN / 2 / kPiece;
-  using Piece =
-      decltype(cute::make_tensor<float>(cute::Shape<cute::Int<kPiece>, cute::_1, cute::_1>{}));
+  CUTLASS_DEVICE sm90::Place kept(sm90::Place place, int index) const {
+    place.map = &params_.kept_maps[index], place.out = fusion_.kept[index];
+    return place;
+  }
 
-  /// One sweep for each tensor that is kept, and one for the result.
-  CUTLASS_DEVICE void finish_by_pieces(const sm90::Place& tile, const Values& values) {
-    constexpr int kUp = kPiecesPerPass / 2;
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int kept = fusion_.kept[0] ? is_gated() : -1; kept >= -1; --kept) {
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int index = 0; index < kPasses * kPiecesPerPass; ++index) {
-        int pass = unsigned(index) / kPiecesPerPass, along = unsigned(index) % kPiecesPerPass;
-        if (is_gated() && along >= kUp) continue;
-        sm90::Place place = tile;
-        place.row += pass * Tiling::kPassRows, place.column += along * 2 * kPiece;
-        if (kept >= 0) place.map = &params_.kept_maps[kept], place.out = fusion_.kept[kept];
+  /// In the operands' own type.
+  template <class Part>
+  CUTLASS_DEVICE void write_in_kind(const sm90::Place& place, const Part& values) {
+    this->template write<false>(place, values);
+  }
 
-        // Plain arithmetic would turn the branches into a selection among all the pieces.
-        Piece piece;
-        with_piece(values, kept == 1 ? index + kUp : index, [&](int i, float value) {
-          asm volatile("mov.f32 %0, %1;" : "=f"(piece(i)) : "f"(value));
-        });
-        if (fusion_.residual && !params_.residual_is_paired) add_residual<1>(place, piece);
-        if (kept < 0) activate(piece);
-        if (kept < 0 && is_gated()) {
-          with_piece(values, index + kUp, [&](int i, float up) {
-            asm volatile("mul.f32 %0, %0, %1;" : "+f"(piece(i)) : "f"(up));
-          });
-        }
-        this->write(place, piece);
-      }
+  CUTLASS_DEVICE void activate_and_write(const sm90::Place& place, Values& values) {
+    if (has(kHasKept)) write_in_kind(kept(place, 0), values);
+    if (has(kHasActivation)) activate(values);
+    this->write(place, values);
+  }
+
+  CUTLASS_DEVICE void gate_and_write(const sm90::Place& place, Values& values) {
+    using namespace cute;
+    if constexpr (kCanGate) {
+      Layout<cute::Shape<Int<kN / 4>, Int<kPasses>, _1>, Stride<_1, Int<kN / 2>, _0>> half;
+      auto gate = make_tensor(values.data(), half), up = make_tensor(values.data() + kN / 4, half);
+      if (has(kHasKept)) write_in_kind(kept(place, 0), gate), write_in_kind(kept(place, 1), up);
+      warpgroup_fence_operand(values);  // or the products would be made early, and spill
+      if (has(kHasActivation)) activate(gate);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < size(gate); ++i)
+        asm volatile("mul.f32 %0, %0, %1;" : "+f"(gate(i)) : "f"(up(i)));
+      write_in_kind(place, gate);
     }
   }
 
-  CUTLASS_DEVICE void activate(Piece& piece) const {
+  template <class Part>
+  CUTLASS_DEVICE void activate(Part& values) const {
     const Activation& activation = fusion_.activation;
-    if (!activation.is_curved()) {
+    constexpr int kCount = decltype(cute::size(values))::value;
+    auto for_each = [&](auto apply) {
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kPiece; ++i) {
-        asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;"
-            : "+&f"(piece(i))
-            : "f"(activation.low), "f"(activation.high));
-      }
+      for (int i = 0; i < kCount; ++i) apply(values(i));
+    };
+    if (activation.is_clamp()) {
+      for_each([&](float& x) {
+        asm("max.NaN.f32 %0, %0, 0.0; min.NaN.f32 %0, %0, %1;" : "+&f"(x) : "f"(activation.high));
+      });
     } else if constexpr (Tiling::kArithmetic == Arithmetic::tf32x3) {
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kPiece; ++i) {
-        float gate = Gate<float>::at(activation.kind, piece(i), [](float power) {
-                       return expf(power);
-                     }).value;
-        piece(i) = activation.kind == Activation::sigmoid ? gate : gate * piece(i);
+      // The exact forms are long, so the values queue for one copy.
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int turn = 0; turn < kCount; ++turn) {
+        float x = values(0), gate = Gate<float>::at(activation.kind, x, [](float power) {
+                                      return expf(power);
+                                    }).value;
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 1; i < kCount; ++i) values(i - 1) = values(i);
+        values(kCount - 1) = activation.kind == Activation::sigmoid ? gate : gate * x;
       }
+    } else if (activation.kind == Activation::hardswish) {
+      for_each([](float& x) { x *= hard_gate(x); });
+    } else if (activation.kind == Activation::silu) {
+      for_each([&](float& x) { x *= quick_logistic(x * activation.exponent[0]); });
+    } else if (activation.kind == Activation::sigmoid) {
+      for_each([&](float& x) { x = quick_logistic(x * activation.exponent[0]); });
     } else {
-      bend_quickly<kPiece>(activation, piece.data());
-    }
-  }
-
-  /// Registers have no run-time index, so this branches to the piece's own.
-  template <int kFirst = 0, int kEnd = kPasses * kPiecesPerPass, class Body>
-  static CUTLASS_DEVICE void with_piece(const Values& values, int index, Body body) {
-    if constexpr (kEnd - kFirst > 1) {
-      constexpr int kMiddle = (kFirst + kEnd) / 2;
-      index < kMiddle ? with_piece<kFirst, kMiddle>(values, index, body)
-                      : with_piece<kMiddle, kEnd>(values, index, body);
-    } else {
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kPiece; ++i) body(i, values(kFirst * kPiece + i));
+      for_each([&](float& x) { x *= quick_gate(activation, x); });
     }
   }
 
   const Params& params_;
   const Fusion& fusion_;
+  uint32_t parts_;
 };
 
 }  // namespace cudakern::matmul

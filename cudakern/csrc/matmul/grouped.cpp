@@ -64,9 +64,9 @@ Launches GroupedKernel::plan(const Problem& problem, const Device& device,
   WorkspaceLayout workspace;
   // A group may start anywhere, and TMA cannot along the contiguous mode.
   Operand a(shape_, gemm, gemm.m, gemm.a, *analysis.cast.parts[kA],
-            shares_rows ? Order::k_major : Order::mn_major, workspace);
+            shares_rows ? Order::k_major : Order::mn_major, 1, workspace);
   Operand b(shape_, gemm, gemm.n, gemm.b, *analysis.cast.parts[kB],
-            shares_rows ? std::nullopt : std::optional(Order::mn_major), workspace);
+            shares_rows ? std::nullopt : std::optional(Order::mn_major), 1, workspace);
   auto tiled = [&](const Operand& operand, int rows, int sharers) {
     auto matrices = shares_rows ? operand.matrices() : as_steps(operand.matrices(), shape_.k);
     return sm90::TiledOperand(matrices, rows, shape_.k, sharers);

@@ -37,7 +37,7 @@ class GroupScheduler {
   }
 
   CUTLASS_DEVICE bool has_work() const { return tile_ < rows_ * params_.columns; }
-  /// Too early at worst, which only lets the next kernel wait on the SMs.
+  /// Any tile of the last group. A block that has none admits the next kernel as it exits.
   CUTLASS_DEVICE bool is_last() const { return end_ == params_.length; }
 
   CUTLASS_DEVICE void advance() {
@@ -136,7 +136,7 @@ class GroupEpilogue : public sm90::TileStore<Tiling, kBuffers> {
       place.row += start_of(work), place.row_end = end_of(work), place.batch[0] = 0;
       if (group_of(work) == params_.groups) cute::clear(sums);
     }
-    this->write(place, sums);
+    this->template write<false>(place, sums);
   }
 
  private:

@@ -4,14 +4,14 @@
 // thread's sums hold both factors of its results, and the weights need no interleaving.
 #pragma once
 
-#include "matmul/tiling.cuh"
+#include "matmul/register_operand.cuh"
 #include "sm90/tiled_loader.cuh"
 
 namespace cudakern::matmul {
 
 template <class Tiling>
-class Loader : public sm90::TiledLoader<Tiling> {
-  using Base = sm90::TiledLoader<Tiling>;
+class Loader : public sm90::TiledLoader<Tiling, terms(Tiling::kArithmetic)> {
+  using Base = sm90::TiledLoader<Tiling, terms(Tiling::kArithmetic)>;
   using Element = typename Tiling::Element;
   static constexpr auto kK = sm90::Major::K;
 
@@ -27,7 +27,15 @@ class Loader : public sm90::TiledLoader<Tiling> {
     if constexpr (sizeof(Element) == 2) {
       Base::with_product(params, stages, consumer, multiply);
     } else if constexpr (sizeof(Element) == 4) {
-      with_types<Element, Element>(stages, consumer, multiply);
+      RegisterOperand<Tiling> a(stages.a, consumer);
+      typename Tiling::template KMajorMma<Element, Element> mma;
+      auto b = Base::template descriptors<kK, kK>(mma, stages, consumer).second;
+      if constexpr (Tiling::kArithmetic == Arithmetic::tf32x3) {
+        a.with_three_products(params.a.k_major, b, multiply);
+      } else {
+        params.a.k_major ? with_types<Element, Element>(stages, consumer, multiply)
+                         : a.with_one_product(b, multiply);
+      }
     } else if constexpr (Tiling::kArithmetic == Arithmetic::i8) {
       with_types<i8, i8>(stages, consumer, multiply);
     } else if (params.a_is_e5m2) {
@@ -85,7 +93,6 @@ class Loader : public sm90::TiledLoader<Tiling> {
     auto both = Base::template descriptors<kK, kK>(mma, stages, consumer);
     auto a = both.first;
     auto b = both.second;
-    constexpr int kSteps = decltype(size<2>(a))::value / terms(Tiling::kArithmetic);
     multiply(Int<1>{}, [&](int stage, int, bool, auto& sums) {
       auto latest = sums(_, kPasses, 0);
       CUTLASS_PRAGMA_UNROLL
@@ -98,17 +105,11 @@ class Loader : public sm90::TiledLoader<Tiling> {
         warpgroup_arrive();
 
         mma.accumulate_ = GMMA::ScaleOut::Zero;
-        auto product = [&](int term_of_a, int term_of_b) {
-          CUTLASS_PRAGMA_UNROLL
-          for (int step = 0; step < kSteps; ++step) {
-            gemm(mma, a(_, pass, term_of_a * kSteps + step, stage),
-                 b(_, 0, term_of_b * kSteps + step, stage), latest);
-            mma.accumulate_ = GMMA::ScaleOut::One;
-          }
-        };
-        // The small products come first, while truncating the sum costs little.
-        if constexpr (terms(Tiling::kArithmetic) == 2) product(1, 0), product(0, 1);
-        product(0, 0);
+        CUTLASS_PRAGMA_UNROLL
+        for (int step = 0; step < size<2>(a); ++step) {
+          gemm(mma, a(_, pass, step, stage), b(_, 0, step, stage), latest);
+          mma.accumulate_ = GMMA::ScaleOut::One;
+        }
       }
     });
   }

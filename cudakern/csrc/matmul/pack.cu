@@ -6,6 +6,7 @@
 #include "core/overlap.cuh"
 #include "cutlass/fast_math.h"
 #include "matmul/passes.hpp"
+#include "matmul/terms.cuh"
 
 namespace cudakern::matmul {
 namespace {
@@ -26,9 +27,25 @@ struct PackParams {
 struct Sector {
   uint32_t words[8];
 
+  /// To `to`, unless that is null. Two lanes store both their sectors together, as L2 is slow to
+  /// take halves.
   __device__ void store(uint4* to) const {
-    to[0] = {words[0], words[1], words[2], words[3]};
-    to[1] = {words[4], words[5], words[6], words[7]};
+    bool is_odd = threadIdx.x % 2;
+    uint32_t own[4], given[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      own[i] = is_odd ? words[4 + i] : words[i];
+      given[i] = __shfl_xor_sync(~0u, is_odd ? words[i] : words[4 + i], 1);
+    }
+    auto* other =
+        reinterpret_cast<uint4*>(__shfl_xor_sync(~0u, reinterpret_cast<uintptr_t>(to), 1));
+#pragma unroll
+    for (bool is_odds : {false, true}) {
+      bool is_own = is_odds == is_odd;
+      auto word = [&](int i) { return is_own ? own[i] : given[i]; };
+      if (uint4* sector = is_own ? to : other)
+        __stwb(sector + is_odd, {word(0), word(1), word(2), word(3)});
+    }
   }
 };
 
@@ -59,20 +76,13 @@ __device__ Sector gather(const Bits* from, int64_t stride, int count) {
   return sector;
 }
 
-/// Leaves the high terms in `sector`, and gives the low ones. Both are rounded to TF32.
+/// Leaves the high terms in `sector`, and gives the low ones.
 __device__ Sector split_off_low_terms(Sector& sector) {
-  auto rounded = [](uint32_t bits) { return (bits + 0x1000) & 0xffffe000; };
   Sector low;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    float value = __uint_as_float(sector.words[i]),
-          high = __uint_as_float(rounded(sector.words[i]));
-    if (!isfinite(high)) high = __uint_as_float(sector.words[i] & 0xffffe000);
-    // A high term meets the other operand's low ones, which may be 0 or of either sign. So an
-    // infinity goes in the low term, which meets only the high ones.
-    if (!isfinite(value)) high = copysignf(1, value);
-    sector.words[i] = __float_as_uint(high);
-    low.words[i] = isnan(value) ? 0x7fc00000 : rounded(__float_as_uint(value - high));
+    Terms terms = Terms::of_any(sector.words[i]);
+    sector.words[i] = terms.high, low.words[i] = terms.low;
   }
   return low;
 }
@@ -93,21 +103,21 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const PackParams params)
     params.inner_batch(outer, inner, item);
     int64_t line = (down << line_bits) + (params.transposes ? fast : slow);
     int64_t first = ((along << params.sector_bits) + (params.transposes ? slow : fast)) * kElements;
-    if (line >= shape.lines || first >= shape.pitch) continue;
+    bool is_there = line < shape.lines && first < shape.pitch;
+    int count = is_there ? min(shape.length - first, int64_t{kElements}) : 0;
 
     auto* from = static_cast<const Bits*>(params.from) + shape.from.at(line, first, inner, outer);
     // The aligned loads reach up to 16 bytes to either side, and must stay within the line.
-    bool is_inside =
-        shape.from.column == 1 && first > 0 && first + kElements * 3 / 2 <= shape.length;
-    Sector sector =
-        is_inside ? load_shifted(from)
-                  : gather(from, shape.from.column, min(shape.length - first, int64_t{kElements}));
+    bool is_inside = is_there && shape.from.column == 1 && first > 0 &&
+                     first + kElements * 3 / 2 <= shape.length;
+    Sector sector = is_inside ? load_shifted(from) : gather(from, shape.from.column, count);
     int64_t element = (item * shape.lines + line) * shape.pitch + first;
     if constexpr (kTerms == 2) {
       element += element / Pack::kTermRun * Pack::kTermRun;
-      split_off_low_terms(sector).store(params.to + (element + Pack::kTermRun) / 4);
+      split_off_low_terms(sector).store(is_there ? params.to + (element + Pack::kTermRun) / 4
+                                                 : nullptr);
     }
-    sector.store(params.to + element / (kElements / 2));
+    sector.store(is_there ? params.to + element / (kElements / 2) : nullptr);
   }
 }
 

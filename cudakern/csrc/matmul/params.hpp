@@ -21,6 +21,7 @@ constexpr int element_bytes(Arithmetic arithmetic) {
   return arithmetic <= Arithmetic::f16 ? 2 : arithmetic < Arithmetic::tf32 ? 1 : 4;
 }
 
+/// Of each value in a stage of B.
 constexpr int terms(Arithmetic arithmetic) { return arithmetic == Arithmetic::tf32x3 ? 2 : 1; }
 
 /// Whether a tile's columns can be half gate and half up.
@@ -28,20 +29,27 @@ constexpr bool can_gate(Arithmetic arithmetic, int tile_columns) {
   return element_bytes(arithmetic) > 1 && tile_columns % 64 == 0;
 }
 
-/// The columns that the epilogue takes at a time, if it goes by pieces.
-constexpr int piece_width(int tile_columns) { return tile_columns % 32 ? 16 : 32; }
-
 struct LoaderParams : sm90::LoaderParams {
-  sm90::TileLoad up_whole, up_last;  // the same boxes as b's
   bool is_gated;
   bool a_is_e5m2, b_is_e5m2;
+  sm90::TileLoad up_whole, up_last;  // the same boxes as b's
+};
+
+/// The parts of a Fusion that are there, as bits, so that testing for one loads nothing.
+enum Parts : uint32_t {
+  kHasScales = 1,
+  kHasBias = 2,
+  kHasPairedResidual = 4,  // it can be read two columns at a time
+  kHasOtherResidual = 8,
+  kHasActivation = 16,
+  kHasGate = 32,
+  kHasKept = 64
 };
 
 struct EpilogueParams : sm90::EpilogueParams {
+  uint32_t parts;
   CUtensorMap kept_maps[2];
   Fusion fusion;
-  bool residual_is_paired;  // it can be read two columns at a time
-  bool goes_by_pieces;      // for an activation, a gate, kept values, or an unpaired residual
 };
 
 using WgmmaParams = sm90::KernelParams<LoaderParams, sm90::SchedulerParams, EpilogueParams>;

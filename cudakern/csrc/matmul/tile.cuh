@@ -16,6 +16,8 @@ struct Tiled {
   static constexpr int kTileM = kM, kTileN = kN;
   static constexpr int kEach = 4;  // rows, and columns, of a thread
   static constexpr int kThreads = (kM / kEach) * (kN / kEach), kOutputs = kEach * kEach;
+  static constexpr int kRun = std::min(kK, 16);  // of K, between two carries
+  static_assert(kK % kRun == 0, "K is whole runs");
   static_assert(kM % kEach == 0 && kN % kEach == 0, "threads take 4 x 4 outputs");
   static_assert(kM * kK % kThreads == 0 && kN * kK % kThreads == 0, "threads copy equal shares");
   static_assert(kThreads % kM == 0 && kThreads % kN == 0 && kThreads % kK == 0,
@@ -36,12 +38,15 @@ struct Tiled {
       copy_tile<kM>(from_a, first_k, depth, a);
       copy_tile<kN>(from_b, first_k, depth, b);
       __syncthreads();
+#pragma unroll 1
+      for (int first = 0; first < kK; first += kRun) {
 #pragma unroll 8
-      for (int k = 0; k < kK; ++k) {
-        for_each_output([&](int i) { sums[i] += a[k][row(i)] * b[k][column(i)]; });
+        for (int k = first; k < first + kRun; ++k) {
+          for_each_output([&](int i) { sums[i] += a[k][row(i)] * b[k][column(i)]; });
+        }
+        if constexpr (!std::is_same_v<A, i8>)
+          for_each_output([&](int i) { carry(sums[i], totals[i]); });
       }
-      if constexpr (!std::is_same_v<A, i8>)
-        for_each_output([&](int i) { carry(sums[i], totals[i]); });
       __syncthreads();  // everyone has read the tiles that the next step overwrites
     }
     for_each_output([&](int i) { totals[i] += sums[i]; });

@@ -89,9 +89,9 @@ int square_band(int resident, int tile_across, int tile_along) {
 }
 
 Operand::Operand(const Shape& shape, const Gemm& gemm, int64_t rows, Strides strides,
-                 const Part& part, std::optional<Order> needed, WorkspaceLayout& workspace) {
-  int bytes = element_bytes(shape.arithmetic), term_count = terms(shape.arithmetic);
-  if (bytes != 2) needed = Order::k_major;
+                 const Part& part, std::optional<Order> needed, int term_count,
+                 WorkspaceLayout& workspace) {
+  int bytes = element_bytes(shape.arithmetic);
   Order order = operand_order(rows, gemm.k, strides, part.alignment, part.dtype);
   if (order == Order::strided || order != needed.value_or(order) || term_count > 1) {
     bool follows_k = rows == 1 || (gemm.k > 1 && strides.column <= strides.row);

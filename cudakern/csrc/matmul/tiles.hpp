@@ -16,9 +16,6 @@ struct Shape {
   Arithmetic arithmetic;
   int m, n, k;
   unsigned threads;
-
-  /// The part of K that a stage covers.
-  int depth() const { return k / terms(arithmetic); }
 };
 
 /// Throws Refusal unless the dtypes are this arithmetic's, and the sizes fit the kernel's counts.
@@ -38,7 +35,7 @@ class Operand {
  public:
   /// `needed` is the order that the kernel insists on, if any.
   Operand(const Shape& shape, const Gemm& gemm, int64_t rows, Strides strides, const Part& part,
-          std::optional<Order> needed, WorkspaceLayout& workspace);
+          std::optional<Order> needed, int terms, WorkspaceLayout& workspace);
 
   const sm90::TiledOperand::Matrices& matrices() const { return matrices_; }
   /// Packs if it must, and gives the address to read.

@@ -20,6 +20,8 @@ struct Tiling : sm90::Tiling<Stored<kArithmetic_>, TileShape, kSchedule, kStages
   /// Tensor cores truncate as they add. If so, they sum only one stage, in a pass of its own.
   static constexpr bool kPromotes =
       kArithmetic == Arithmetic::fp8 || kArithmetic == Arithmetic::tf32x3;
+  static constexpr bool kCarries = kArithmetic == Arithmetic::tf32x3;
+  static_assert(!kCarries || Base::kPasses == 1, "the remainder must return to its own pass");
   using Sum = std::conditional_t<kArithmetic == Arithmetic::i8, int32_t, float>;
 
   template <class Type, int kPasses>
@@ -45,15 +47,28 @@ struct Tiling : sm90::Tiling<Stored<kArithmetic_>, TileShape, kSchedule, kStages
   };
   using Values = Fragment<float, Base::kPasses>;
 
+  template <sm90::Major kMajor>
+  using LayoutB = decltype(sm90::operand_layout<Stored<kArithmetic>, kMajor, Base::kN,
+                                                Base::kK * terms(kArithmetic), kStages>());
+
   template <class A, class B>
   using KMajorMma = decltype(cute::make_tiled_mma(
       cute::GMMA::ss_op_selector<A, B, Sum, TileShape>(),
       cute::Layout<cute::Shape<cute::Int<Base::kConsumersPerTile>, cute::_1, cute::_1>>{}));
 
   /// Adds the tensor cores' latest sum to a pass.
+  ///
+  /// In fp32, what that addition rounds away is left for their next sum to start from (Kahan's
+  /// summation), so the error does not grow with K. An infinite total has no remainder.
   static CUTLASS_DEVICE void promote(Accumulator& sums, int pass) {
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < Base::kN / 2; ++i) sums(i, pass, 0) += sums(i, +Base::kPasses, 0);
+    for (int i = 0; i < Base::kN / 2; ++i) {
+      float &total = sums(i, pass, 0), &latest = sums(i, +Base::kPasses, 0);
+      // Negated, so that this is not the sum below, which can then stay in its register.
+      float taken = (-total - latest) + total;
+      total += latest;
+      if constexpr (kCarries) latest = isfinite(total) ? latest + taken : 0;
+    }
   }
 
   /// The sums after the main loop. Integers keep their bits.

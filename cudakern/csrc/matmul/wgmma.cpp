@@ -49,7 +49,7 @@ int tile_columns(const Shape& shape, const Analysis& analysis) {
 sm90::TileGrid tile_grid(const Shape& shape, int columns, const Gemm& gemm, sm90::Cluster cluster) {
   return {ceil_div(gemm.m, shape.m * cluster.m),
           ceil_div(gemm.n, columns * cluster.n),
-          ceil_div(gemm.k, shape.depth()),
+          ceil_div(gemm.k, shape.k),
           {gemm.batch[0], gemm.batch[1]}};
 }
 
@@ -81,10 +81,34 @@ void store_partial_sums(const Reduce& reduce, sm90::EpilogueParams& params) {
   params.split_stride = reduce.split_stride();
 }
 
-bool has_paired_residual(const Analysis& analysis, const Gemm& gemm, const Strides& strides) {
-  return analysis.has(kResidual) && strides.column == 1 &&
-         analysis.alignment(kResidual) >= 2 * dtype_bytes(analysis.dtype(kResidual)) &&
-         (gemm.n | strides.row | strides.batch[0] | strides.batch[1]) % 2 == 0;
+/// `gemm` and `residual` are as the kernel sees them, swapped or not.
+uint32_t parts_of(const Analysis& analysis, const Gemm& gemm, const Strides& residual) {
+  uint32_t parts = analysis.has(kScaleA) * kHasScales |
+                   (analysis.has(kBias) || analysis.has(kUpBias)) * kHasBias |
+                   bool(analysis.fusion.activation.kind) * kHasActivation |
+                   analysis.has(kUp) * kHasGate | analysis.has(kKept) * kHasKept;
+  if (!analysis.has(kResidual)) return parts;
+  bool is_paired = residual.column == 1 &&
+                   analysis.alignment(kResidual) >= 2 * dtype_bytes(analysis.dtype(kResidual)) &&
+                   (gemm.n | residual.row | residual.batch[0] | residual.batch[1]) % 2 == 0;
+  return parts | (is_paired ? kHasPairedResidual : kHasOtherResidual);
+}
+
+/// Whether to offer the operands the other way round too.
+bool may_gain_by_swapping(const Shape& shape, const Analysis& analysis) {
+  const Gemm& gemm = analysis.gemm;
+  if (analysis.has(kUp)) return false;
+  if (shape.n <= 64 && gemm.m <= 2 * shape.n) return true;
+  // Rows that TMA cannot write are stored one by one, which is slow across the tile.
+  if (store_params(shape, gemm.swapped(), analysis).store == sm90::Store::scalar &&
+      gemm.out.column == 1)
+    return false;
+  Order b = operand_order(gemm.n, gemm.k, gemm.b, analysis.alignment(kB), analysis.dtype(kB));
+  auto tiles = [&](const Gemm& view) { return tile_grid(shape, shape.n, view, {1, 1}).tiles(); };
+  bool packs_less = shape.arithmetic == Arithmetic::tf32x3
+                        ? gemm.m < gemm.n
+                        : shape.arithmetic == Arithmetic::tf32 && b == Order::mn_major;
+  return packs_less || tiles(gemm.swapped()) < tiles(gemm);
 }
 
 /// A tensor, and the boxes in which the kernel reads it.
@@ -103,13 +127,10 @@ std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Dev
   Analysis analysis = accept(shape_, problem);
   bool is_gated = analysis.has(kUp);
   int columns = tile_columns(shape_, analysis);
-  bool few_rows = shape_.n <= 64 && analysis.gemm.m <= 2 * shape_.n;
-  auto tiles = [&](const Gemm& gemm) { return tile_grid(shape_, columns, gemm, {1, 1}).tiles(); };
-  bool fits_better_swapped = tiles(analysis.gemm.swapped()) < tiles(analysis.gemm);
 
   std::vector<Arguments> found;
   for (bool swap : {false, true}) {
-    if (swap && (is_gated || !(few_rows || fits_better_swapped))) continue;
+    if (swap && !may_gain_by_swapping(shape_, analysis)) continue;
     Gemm gemm = swap ? analysis.gemm.swapped() : analysis.gemm;
     for (sm90::Cluster cluster : kClusters) {
       bool fills = gemm.m > (cluster.m - 1) * shape_.m && gemm.n > (cluster.n - 1) * columns;
@@ -157,12 +178,15 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
 
   WorkspaceLayout workspace;
   auto tiles = [&](Role role, int64_t rows, const Strides& strides, bool is_b) {
+    // Only 16-bit wgmma reads either order. An fp32 A can reach it through the registers.
+    int bytes = element_bytes(shape_.arithmetic), term_count = is_b ? terms(shape_.arithmetic) : 1;
     std::optional<Order> needed;
-    if (is_b && is_gated) needed = Order::k_major;
-    Operand operand(shape_, gemm, rows, strides, *analysis.cast.parts[role], needed, workspace);
-    return Tiles{
-        operand,
-        {operand.matrices(), is_b ? columns : shape_.m, shape_.k, is_b ? cluster.m : cluster.n}};
+    if (is_b ? is_gated || bytes != 2 : bytes == 1) needed = Order::k_major;
+    Operand operand(shape_, gemm, rows, strides, *analysis.cast.parts[role], needed, term_count,
+                    workspace);
+    return Tiles{operand,
+                 {operand.matrices(), is_b ? columns : shape_.m, shape_.k * term_count,
+                  is_b ? cluster.m : cluster.n}};
   };
   Role first = choice.swap ? kB : kA, second = choice.swap ? kA : kB;
   Tiles a = tiles(first, gemm.m, gemm.a, false), b = tiles(second, gemm.n, gemm.b, true);
@@ -170,29 +194,20 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   if (is_gated) up = tiles(kUp, gemm.n, analysis.up, true);
   int64_t partials = is_split ? workspace.reserve(reduce.bytes()) : 0;
 
-  WgmmaParams fixed{{{},
-                     {},
-                     {},
-                     is_gated,
-                     analysis.dtype(first) == DType::e5m2,
-                     analysis.dtype(second) == DType::e5m2},
-                    {store_params(shape_, gemm, analysis)},
-                    grid.order(choice.split, choice.swizzle, choice.raster == 1),
-                    cluster};
+  WgmmaParams fixed{
+      {{}, is_gated, analysis.dtype(first) == DType::e5m2, analysis.dtype(second) == DType::e5m2},
+      {store_params(shape_, gemm, analysis)},
+      grid.order(choice.split, choice.swizzle, choice.raster == 1),
+      cluster};
   auto oriented = [swap = choice.swap](const Fusion& fusion) {
     return swap ? fusion.swapped() : fusion;
   };
   if (is_split) {
     store_partial_sums(reduce, fixed.epilogue);
   } else {
-    fixed.epilogue.residual_is_paired =
-        has_paired_residual(analysis, gemm, oriented(analysis.fusion).residual_strides);
-    fixed.epilogue.goes_by_pieces = analysis.fusion.activation.kind || is_gated ||
-                                    analysis.has(kKept) ||
-                                    analysis.has(kResidual) != fixed.epilogue.residual_is_paired;
+    fixed.epilogue.parts = parts_of(analysis, gemm, oriented(analysis.fusion).residual_strides);
   }
-  TensorMapShape out_map = sm90::output_map(
-      fixed.epilogue, gemm.batch, fixed.epilogue.goes_by_pieces ? piece_width(shape_.n) : shape_.n);
+  TensorMapShape out_map = sm90::output_map(fixed.epilogue, gemm.batch, columns);
   LaunchShape launch = launch_shape(shape_, device, cluster, fixed.scheduler.items);
 
   auto enqueue = [=, is_last_use = analysis.is_last_use](const Pointers& pointers,
@@ -209,7 +224,7 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
     if (is_last_use) loader.a.policy = loader.b.policy = sm90::kEvictFirst;
     Fusion fusion = oriented(pointers.fusion);
     epilogue.out = is_split ? call.workspace + partials : pointers.out;
-    if (!is_split) epilogue.fusion = fusion;
+    epilogue.fusion = fusion;
     if (epilogue.by_tma()) {
       epilogue.map = out_map.encode(pointers.out);
       for (int i = 0; i < 2 && fusion.kept[i]; ++i)

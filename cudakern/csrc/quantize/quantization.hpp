@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/kernel.hpp"
-#include "quantize/rows.hpp"
+#include "core/rows.hpp"
 
 namespace cudakern::quantize {
 

@@ -27,6 +27,9 @@ constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000
 /// Rows of the accumulator that one warp holds for each 64-row wgmma.
 constexpr int kWarpRows = 16;
 
+/// Up to this many columns, a handful of stores from registers is quicker than a buffer.
+constexpr int kNarrowTile = 32;
+
 /// Blocks that run together. Those in one row share their tile of A, those in one column share B.
 struct Cluster {
   int m, n;
@@ -67,8 +70,8 @@ enum class Store {
   tma_rows,     // 16-bit, aligned rows
   tma_columns,  // 16-bit, aligned columns
   scalar,       // 16-bit, any strides
-  float_pairs,  // fp32, rows of even pitch
-  float_scalar  // fp32, any strides
+  float_pairs,  // 32-bit, aligned rows
+  float_scalar  // 32-bit, any strides
 };
 
 struct EpilogueParams {
@@ -77,9 +80,6 @@ struct EpilogueParams {
   void* out;
   int m, n;
   int64_t row_stride, column_stride, batch_strides[2], split_stride;
-  const void* bias;  // may be null
-  int64_t bias_stride;
-  bool bias_by_row;
 
   CUTLASS_HOST_DEVICE bool by_tma() const {
     return store == Store::tma_rows || store == Store::tma_columns;

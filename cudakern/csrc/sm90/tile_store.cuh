@@ -15,7 +15,6 @@
 #include "cute/arch/copy_sm90.hpp"
 #include "cute/arch/copy_sm90_tma.hpp"
 #include "sm90/tile_scheduler.cuh"
-#include "sm90/tiled_output.hpp"
 #include "sm90/tiling.cuh"
 
 namespace cudakern::sm90 {
@@ -86,14 +85,17 @@ class TileStore {
     return place.row + pass * Tiling::kPassRows + warp_row_;
   }
 
-  /// `values` are a whole tile's or, all through a launch, pieces of one width: (Value, Pass, 1).
-  /// They are floats or their bits. `is_f16` says how to round if the operands' type does not.
-  template <class Values>
+  /// `values` are (Value, Pass, 1), and have the same number of columns all through a launch. They
+  /// are floats or their bits. `is_f16` says how to round if the operands' type does not. A caller
+  /// that never has 32-bit results of narrower operands saves their code by `kMayBeWide`.
+  template <bool kMayBeWide = true, class Values>
   CUTLASS_DEVICE void write(const Place& place, const Values& values, bool is_f16 = false) {
     forget_lane();
-    if (params_.store == Store::float_pairs) {
+    bool is_wide =
+        kBuffers == 0 || (kMayBeWide && __builtin_expect(params_.store >= Store::float_pairs, 0));
+    if (is_wide && params_.store == Store::float_pairs) {
       write_directly<float, true>(place, values, [](float x) { return x; });
-    } else if (kBuffers == 0 || params_.store == Store::float_scalar) {
+    } else if (is_wide) {
       write_directly<float, false>(place, values, [](float x) { return x; });
     } else if constexpr (kBuffers > 0) {
       auto round = [&](float low, float high) {
@@ -102,7 +104,7 @@ class TileStore {
       };
       int last_row = row(place, kPassesOf<Values> - 1) + kWarpRows - 1;
       bool tma_clips_rightly = place.row_end == params_.m || last_row < place.row_end;
-      if (params_.store == Store::tma_rows && tma_clips_rightly) {
+      if (__builtin_expect(params_.store == Store::tma_rows && tma_clips_rightly, 1)) {
         write_by_chunks<Store::tma_rows>(place, values, round);
       } else if constexpr (Tiling::kN <= kNarrowTile) {
         write_directly<uint16_t, false>(place, values, [&](float x) { return round(x, 0); });

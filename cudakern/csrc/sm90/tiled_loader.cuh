@@ -15,13 +15,14 @@
 
 namespace cudakern::sm90 {
 
-template <class Tiling>
+/// B may hold several terms of each value, which makes its K that many times as long.
+template <class Tiling, int kTermsOfB = 1>
 class TiledLoader {
   using Element = typename Tiling::Element;
 
  protected:
   /// This block's part in loading one tile of an operand.
-  template <int kExtent>
+  template <int kExtent, int kTerms>
   class Operand {
    public:
     /// This block is number `index` of those in `mask`, which want the same tile.
@@ -32,16 +33,18 @@ class TiledLoader {
           first_row(min(tile, params.last_tile) * tile_rows),
           batch{work.batch[0] * params.batch_steps[0], work.batch[1] * params.batch_steps[1]},
           policy_(params.policy),
-          k_major_(sizeof(Element) != 2 || params.k_major),
+          k_major_(sizeof(Element) == 1 || kTerms > 1 || params.k_major),
           mask_(mask),
           slice_(min(index * boxes->slice_rows, boxes->last_slice)),
           chunks_(boxes->chunks) {}
 
     CUTLASS_DEVICE void load(int k, Element* stage, uint64_t* full) const {
+      constexpr int kWidest = 128 / sizeof(Element);
       if (k_major_) {
-        load_chunks<Tiling::kK, kExtent, 128 / sizeof(Element)>(k, first_row, stage, full);
+        load_chunks<Tiling::kK * kTerms, kExtent, kWidest>(k * kTerms, first_row, stage, full);
       } else {
-        load_chunks<kExtent, Tiling::kK, chunk_width(kExtent)>(first_row, k, stage, full);
+        load_chunks<kExtent, Tiling::kK, sizeof(Element) == 2 ? chunk_width(kExtent) : kWidest>(
+            first_row, k, stage, full);
       }
     }
 
@@ -78,7 +81,7 @@ class TiledLoader {
 
   struct Stages {
     alignas(1024) Element a[Tiling::kStages][Tiling::kM * Tiling::kK];
-    alignas(1024) Element b[Tiling::kStages][Tiling::kN * Tiling::kK];
+    alignas(1024) Element b[Tiling::kStages][Tiling::kN * Tiling::kK * kTermsOfB];
   };
 
   static CUTLASS_DEVICE auto stage_count(const Params&) { return cute::Int<Tiling::kStages>{}; }
@@ -114,8 +117,7 @@ class TiledLoader {
         a_(params.a, work, work.m, Tiling::kM, seat.n, seat.row_mask(cluster)),
         b_(params.b, work, work.n, b_rows, seat.m, seat.column_mask(cluster)) {}
 
-  /// `acquire(bytes)` waits for the next stage. The bytes are all that arrive, from other blocks
-  /// too.
+  /// `acquire(bytes)` waits for the next stage. The bytes count those from other blocks too.
   template <class Acquire>
   CUTLASS_DEVICE void load(int, Stages& stages, Acquire&& acquire) const {
     int bytes = a_.boxes->bytes + b_.boxes->bytes;
@@ -134,10 +136,10 @@ class TiledLoader {
     using namespace cute;
     // They are the same for a whole warpgroup, so its first thread stands for all.
     auto slice = mma.get_slice(consumer % Tiling::kConsumersPerTile * kWarpgroupThreads);
-    auto tile_a = make_tensor(make_smem_ptr(stages.a[0]),
-                              typename Tiling::template LayoutA<kMajorA>{});  // (M, K, Stage)
-    auto tile_b = make_tensor(make_smem_ptr(stages.b[0]),
-                              typename Tiling::template LayoutB<kMajorB>{});  // (N, K, Stage)
+    auto tile_a = make_tensor(make_smem_ptr(stages.a[0]),  // (M, K, Stage)
+                              typename Tiling::template LayoutA<kMajorA>{});
+    auto tile_b = make_tensor(make_smem_ptr(stages.b[0]),  // (N, K, Stage)
+                              typename Tiling::template LayoutB<kMajorB>{});
     return std::pair{slice.make_fragment_A(slice.partition_A(tile_a)),
                      slice.make_fragment_B(slice.partition_B(tile_b))};
   }
@@ -162,8 +164,8 @@ class TiledLoader {
   }
 
   const Work& work_;
-  Operand<Tiling::kM> a_;
-  Operand<Tiling::kN> b_;
+  Operand<Tiling::kM, 1> a_;
+  Operand<Tiling::kN, kTermsOfB> b_;
 };
 
 }  // namespace cudakern::sm90

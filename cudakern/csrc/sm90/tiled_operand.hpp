@@ -14,14 +14,15 @@ class TiledOperand {
     bool k_major;
     int64_t pitch;  // the stride of the mode that is not contiguous
     int64_t batch[2], batch_strides[2];
-    int element_bytes = 2;  // others must be K-major
+    int element_bytes = 2;
     bool rounds_to_tf32 = false;
   };
 
   /// `sharers` blocks of a cluster load each (tile_rows, tile_k) tile together.
   TiledOperand(const Matrices& source, int tile_rows, int tile_k, int sharers) {
     bool k_major = fixed_.k_major = source.k_major;
-    int width = k_major ? 128 / source.element_bytes : chunk_width(tile_rows);
+    int width =
+        k_major || source.element_bytes != 2 ? 128 / source.element_bytes : chunk_width(tile_rows);
     shape_ = {source.element_bytes,
               {k_major ? source.k : source.rows, k_major ? source.rows : source.k},
               {source.pitch},

@@ -6,9 +6,6 @@
 
 namespace cudakern::sm90 {
 
-/// Up to this many columns, a handful of stores from registers is quicker than a buffer.
-constexpr int kNarrowTile = 32;
-
 /// A box is one warp's chunk of a tile that has `tile_columns`.
 inline TensorMapShape output_map(const EpilogueParams& out, const int64_t (&batch)[2],
                                  int tile_columns) {

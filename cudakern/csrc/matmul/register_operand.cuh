@@ -1,0 +1,146 @@
+// The fp32 main loops that pass A through the registers: because it is M-major, which wgmma cannot
+// read, or to split it into terms on the way.
+//
+// A K-major stage has a swizzled line for each row. An M-major one has chunks of 32 rows, with such
+// a line for each K. For a step of 8, a lane needs rows lane / 4 and 8 on, at lane % 4 and 4 on.
+#pragma once
+
+#include "cute/arch/copy_sm75.hpp"
+#include "matmul/terms.cuh"
+#include "matmul/tiling.cuh"
+
+namespace cudakern::matmul {
+
+template <class Tiling>
+class RegisterOperand {
+  using Element = typename Tiling::Element;
+  static constexpr int kPasses = Tiling::kPasses, kSteps = 4, kLine = 32;
+  static_assert(Tiling::kK == kLine, "a stage is one line deep");
+  using Stages = Element[Tiling::kStages][Tiling::kM * kLine];
+
+  template <int kCount>
+  using Fragments = decltype(cute::make_tensor<uint32_t>(
+      cute::Shape<cute::_4, cute::Int<kPasses>, cute::Int<kCount>>{}));
+
+ public:
+  CUTLASS_DEVICE RegisterOperand(const Stages& stages, int consumer)
+      : stages_(stages),
+        lane_(threadIdx.x % 32),
+        warp_row_(consumer % Tiling::kConsumersPerTile * 64 + threadIdx.x / 32 % 4 * 16) {}
+
+  /// Plain TF32 from an M-major A. Two sets of registers take turns, so one is filled while the
+  /// tensor cores read the other. `b` has B's descriptors.
+  template <class Descriptors, class Function>
+  CUTLASS_DEVICE void with_one_product(const Descriptors& b, Function& multiply) const {
+    using namespace cute;
+    constexpr int kStepsATurn = kPasses > 1 ? 1 : 2;
+    auto mma = make_mma();
+    mma.accumulate_ = GMMA::ScaleOut::Zero;
+    multiply(Int<1>{}, [&](int stage, int, bool, auto& sums) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int first = 0; first < kSteps; first += kStepsATurn) {
+        if (first > 0) warpgroup_commit_batch(), warpgroup_wait<1>();
+        auto a = read_m_major<kStepsATurn>(stage, first);
+        warpgroup_fence_operand(a);
+        warpgroup_arrive();
+        CUTLASS_PRAGMA_UNROLL
+        for (int step = 0; step < kStepsATurn; ++step) {
+          gemm(mma, recast<Element>(a)(_, _, step), b(_, _, first + step, stage), sums);
+          mma.accumulate_ = GMMA::ScaleOut::One;
+        }
+      }
+    });
+  }
+
+  /// Three products of terms. B's stage has a line of high terms for each row, and then one of low
+  /// terms. Each stage starts by adding the one before to the total, and Tiling::settle() adds the
+  /// last.
+  template <class Descriptors, class Function>
+  CUTLASS_DEVICE void with_three_products(bool k_major, const Descriptors& b,
+                                          Function& multiply) const {
+    using namespace cute;
+    auto mma = make_mma();
+    multiply(Int<1>{}, [&](int stage, int, bool, auto& sums) {
+      Fragments<kSteps> raw = k_major ? read_k_major(stage) : read_m_major<kSteps>(stage, 0), high,
+                        low;
+      bool has_extreme = false;
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < size(raw); ++i) has_extreme |= Terms::is_extreme(raw(i));
+      auto split = [&](auto terms_of) {
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < size(raw); ++i) {
+          Terms terms = terms_of(raw(i));
+          high(i) = terms.high, low(i) = terms.low;
+        }
+      };
+      auto latest = sums(_, +kPasses, 0);
+      warpgroup_wait<0>();
+      warpgroup_fence_operand(latest), warpgroup_fence_operand(raw);
+      if (__any_sync(~0u, has_extreme)) {
+        split([](uint32_t bits) { return Terms::of_any(bits); });
+      } else {
+        split([](uint32_t bits) { return Terms::of(bits); });
+      }
+      Tiling::promote(sums, 0);
+      warpgroup_fence_operand(sums), warpgroup_fence_operand(high), warpgroup_fence_operand(low);
+      warpgroup_arrive();
+
+      // The small products come first, while truncating the sum costs little.
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 3 * kSteps; ++i) {
+        int product = i / kSteps, step = i % kSteps;
+        gemm(mma, recast<Element>(product == 0 ? low : high)(_, 0, step),
+             b(_, 0, (product == 1) * kSteps + step, stage), latest);
+      }
+    });
+  }
+
+ private:
+  static CUTLASS_DEVICE auto make_mma() {
+    using namespace cute;
+    return make_tiled_mma(
+        GMMA::rs_op_selector<Element, Element, float, cute::Shape<_64, Int<Tiling::kN>, _8>>());
+  }
+
+  CUTLASS_DEVICE const uint32_t* words(int stage) const {
+    return reinterpret_cast<const uint32_t*>(stages_[stage]);
+  }
+
+  /// Odd lanes start at the later K, which lies in other banks.
+  template <int kCount>
+  CUTLASS_DEVICE Fragments<kCount> read_m_major(int stage, int first_step) const {
+    int is_odd = lane_ % 2, k = lane_ % 4 + 4 * is_odd, m = warp_row_ + lane_ / 4;
+    int own = (m / kLine * kLine + k) * kLine + (m % kLine ^ k * 4);
+    Fragments<kCount> a;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 2 * kPasses * kCount; ++i) {
+      int half = i % 2, pass = i / 2 % kPasses, step = i / 2 / kPasses;
+      const uint32_t* lines =
+          words(stage) + (pass * Tiling::kPassRows + (first_step + step) * 8) * kLine;
+      uint32_t at_k = lines[own ^ 8 * half], across = lines[own ^ 8 * half ^ (4 * kLine + 16)];
+      a(half, pass, step) = is_odd ? across : at_k,
+                    a(2 + half, pass, step) = is_odd ? at_k : across;
+    }
+    return a;
+  }
+
+  /// ldmatrix gives each lane one word of each 16 bytes, whatever they hold.
+  CUTLASS_DEVICE Fragments<kSteps> read_k_major(int stage) const {
+    static_assert(kPasses == 1, "only the three products read this way");
+    const uint32_t* line = words(stage) + (warp_row_ + lane_ % 16) * kLine;
+    Fragments<kSteps> a;
+    CUTLASS_PRAGMA_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      auto* from =
+          reinterpret_cast<const cute::uint128_t*>(line) + ((2 * step + lane_ / 16) ^ lane_ % 8);
+      cute::SM75_U32x4_LDSM_N::copy(*from, a(0, 0, step), a(1, 0, step), a(2, 0, step),
+                                    a(3, 0, step));
+    }
+    return a;
+  }
+
+  const Stages& stages_;
+  int lane_, warp_row_;
+};
+
+}  // namespace cudakern::matmul
