@@ -110,7 +110,10 @@ def test_an_impossible_variant_is_refused_with_its_line_and_reason(root, fields,
     [
         ('wgmma(dtype="bf16")', "is not inside {{ }}"),
         ("{{ wgmma(dtype=", "variants.j2"),
-        ('{{ wgmma(dtype="f32", tile=(64, 64, 64), schedule="solo", stages=2) }}', "bf16 and f16"),
+        ('{{ wgmma(dtype="f32", tile=(64, 64, 64), schedule="solo", stages=2) }}', "one of bf16"),
+        ('{{ grouped(dtype="i8", tile=(64, 64, 128), schedule="solo") }}', "only bf16 and f16"),
+        ('{{ wgmma(dtype="tf32", tile=(64, 64, 64), schedule="solo") }}', "K must be 32"),
+        ('{{ wgmma(dtype="fp8", tile=(128, 256, 128), schedule="coop") }}', "256 accumulator"),
         ('{{ simt(schedule="naive", tile=(64, 64, 1)) }}', "4096 threads"),
     ],
 )

@@ -45,7 +45,8 @@ class Subject(NamedTuple):
         if self.kind == "tf32":  # which no product with a vector uses
             return replace(call, size=tuple(max(size, 2) for size in call.size))
         if self.kind == "tf32x3":
-            return replace(call, size=(*call.size[:2], max(call.size[2], 64)))
+            least = 128 if isinstance(call, Gated | Pair) else 64
+            return replace(call, size=(*call.size[:2], max(call.size[2], least)))
         if isinstance(call, Scaled) and self.dtype in FP8:
             return replace(call, fast=call.fast or self.kind == "fp8fast")
         return replace(call, b_dtype=None, fast=False) if isinstance(call, Scaled) else call

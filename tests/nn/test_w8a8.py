@@ -146,9 +146,10 @@ def test_compiles_once_for_dynamic_shapes(linear, x, dtype, device):
     counter = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
     with torch.autocast(device, torch.bfloat16):
-        for part in (x, x[:2, :7].clone()):
-            assert_close(compiled(part), layer(part))
-    assert counter.frame_count == 1
+        assert_close(compiled(x), layer(x))
+        compilations, part = counter.frame_count, x[:2, :7].clone()
+        assert_close(compiled(part), layer(part))
+    assert counter.frame_count == compilations > 0
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

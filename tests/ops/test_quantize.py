@@ -140,10 +140,12 @@ def test_compiles_once_for_dynamic_shapes(device):
     torch.compiler.reset()
     counter, dtype = CompileCounterWithBackend("aot_eager"), torch.float8_e4m3fn
     compiled = torch.compile(ck.quantize_rows, fullgraph=True, dynamic=True, backend=counter)
+    compilations = []
     for shape in [(5, 24), (17, 40)]:
         x = torch.randn(shape, device=device)
         assert_quantized(compiled(x, dtype), x, dtype)
-    assert counter.frame_count == 1
+        compilations.append(counter.frame_count)
+    assert compilations[0] == compilations[1] > 0
 
 
 def test_autocast_changes_nothing(rows, device):

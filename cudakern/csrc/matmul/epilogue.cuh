@@ -1,8 +1,8 @@
 // Epilogue policy: the Fusion, in place on a tile's sums, and then the store.
 //
 // Each part is a run-time choice, and one that is absent costs a branch. A warp is alone on its
-// scheduler and hides no latency, so each part is straight code over the whole tile: in a loop over
-// small pieces, the branches and fences took four times as long as the arithmetic.
+// scheduler and hides no latency, so each part is straight code over the whole tile. In a loop over
+// small pieces, the branches and fences would take longer than the arithmetic.
 //
 // A gated tile has the gate's columns and then up's, and its results take the gate's place.
 #pragma once
@@ -28,6 +28,8 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
   /// By column, the lanes hold 32 columns a register and trade them later.
   static constexpr int kColumnRegisters = cute::ceil_div(kN, 32), kRowRegisters = 2 * kPasses;
   static constexpr int kBiasRegisters = cute::max(kColumnRegisters, kRowRegisters);
+  /// See add_residual(). Larger tiles have no registers for the trade.
+  static constexpr int kAlignedRun = kBytes == 2 && kN % 32 == 0 && kAccumulators <= 128 ? 8 : 2;
 
  public:
   using Params = EpilogueParams;
@@ -48,13 +50,13 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
     this->forget_lane();
     Fetched fetched{};
     sm90::Place place = place_of(work);
-    if (kScales && (parts_ & kHasScales)) {
+    if (kScales && has(kHasScales)) {
       fetch_vector<false>(place, fusion_.row_scale, true, fetched.row_scale);
       fetch_vector<false>(place, fusion_.column_scale, false, fetched.column_scale);
     }
     if (has(kHasBias))
       fetch_vector<kScales>(place, fusion_.bias, fusion_.bias_by_row, fetched.bias);
-    if (!kScales && has(kHasPairedResidual)) prefetch_residual(place);
+    if (!kScales && has(kHasAlignedResidual)) prefetch_residual(place);
     return fetched;
   }
 
@@ -63,7 +65,7 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
     this->forget_lane();
     Values values = Tiling::settle(sums);
     sm90::Place place = place_of(work);
-    if (kScales && (parts_ & kHasScales)) scale(values, fetched);
+    if (kScales && has(kHasScales)) scale(values, fetched);
     if (has(kHasBias)) {
       auto add = [](float& value, float bias) { value += bias; };
       fusion_.bias_by_row ? by_row(values, fetched.bias, add)
@@ -71,8 +73,10 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
     }
     if constexpr (kScales) {
       this->write(place, values, fusion_.out_dtype == DType::f16);
+    } else if (!has(~kHasBias)) {
+      this->write(place, values);  // not by way of the branches below: each jump misses the cache
     } else {
-      if (has(kHasPairedResidual)) add_residual<2>(place, values);
+      if (has(kHasAlignedResidual)) add_residual<kAlignedRun>(place, values);
       if (has(kHasOtherResidual)) add_residual<1>(place, values);
       is_gated() ? gate_and_write(place, values) : activate_and_write(place, values);
     }
@@ -80,7 +84,6 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
   }
 
  private:
-  /// Unlikely, so that a plain product's code lies together.
   CUTLASS_DEVICE bool has(uint32_t parts) const { return __builtin_expect(parts_ & parts, 0); }
   CUTLASS_DEVICE bool is_gated() const { return kCanGate && has(kHasGate); }
 
@@ -145,16 +148,19 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
 
   /// Into L2. A lane takes one of the warp's rows.
   CUTLASS_DEVICE void prefetch_residual(const sm90::Place& place) const {
-    int m = Base::row(place, lane_ / 16 % kPasses) + lane_ % 16;
+    int m = Base::row(place, lane_ / 16) + lane_ % 16, columns = min(kN, params_.n - place.column);
     const Element* first = residual_at(place, m, place.column);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int column = 0; m < params_.m && column < min(kN, params_.n - place.column);
-         column += 128 / kBytes) {
+    for (int column = 0; lane_ < 16 * kPasses && m < params_.m && column < columns;
+         column += 64 / kBytes) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(first + column));
     }
   }
 
   /// Reads `kRun` columns at a time, with as many loads in flight as the spare registers hold.
+  ///
+  /// A lane's own columns come in pairs, and in 16 bits those would be half a sector. So runs of 8
+  /// go to the four lanes of a row, which then trade their pairs.
   template <int kRun>
   CUTLASS_DEVICE void add_residual(const sm90::Place& place, Values& values) const {
     using Run = Bundle<Element, kRun>;
@@ -162,7 +168,7 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
     constexpr int kSpare = kRun == 1 ? 4 : kAccumulators > 160 ? 12 : kAccumulators > 128 ? 16 : 64;
     constexpr int kBatch = kSpare / cute::ceil_div(sizeof(Run), 4);
     this->forget_lane();
-    int first_column = place.column + lane_ % 4 * 2, columns;
+    int first_column = place.column + lane_ % 4 * cute::max(kRun, 2), columns;
     int64_t step = kRun == 1 ? fusion_.residual_strides.column : 1;
     const Element *origin = residual_at(place, row(place, 0), first_column), *from;
     CUTLASS_PRAGMA_UNROLL
@@ -171,26 +177,39 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
       auto for_each_load = [&](auto body) {
         CUTLASS_PRAGMA_UNROLL
         for (int i = first; i < cute::min(first + kBatch, kLoads); ++i) {
-          int own = i % kRowLoads * kRun;  // of this lane's values in the row
-          body(runs[i - first], i / kRowLoads, own / 2 * 8 + own % 2);
+          body(runs[i - first], i / kRowLoads, i % kRowLoads * kRun);
         }
       };
-      for_each_load([&](Run& run, int r, int column) {
-        if (column == 0) {
+      // `own` counts this lane's values in row number `r`.
+      for_each_load([&](Run& run, int r, int own) {
+        if (own == 0) {
           from = origin + (r / 2 * Tiling::kPassRows + r % 2 * 8) * fusion_.residual_strides.row;
           columns = row(place, r) < params_.m ? params_.n - first_column : 0;
         }
-        cutlass::arch::global_load<Run, sizeof(Run)>(run, from, column < columns);
-        from += (kRun == 2 ? 8 : column % 2 ? 7 : 1) * step;
+        cutlass::arch::global_load<Run, sizeof(Run)>(run, from, own / 2 * 8 + own % 2 < columns);
+        from += (kRun > 1 ? 4 * kRun : own % 2 ? 7 : 1) * step;
       });
-      for_each_load([&](Run& run, int r, int column) {
+      for_each_load([&](Run& run, int r, int own) {
+        if constexpr (kRun == 8) trade_pairs(run.words);
         CUTLASS_PRAGMA_UNROLL
-        for (int j = 0; j < kRun; ++j)
-          values(column / 8 * 4 + r % 2 * 2 + column % 2 + j, r / 2, 0) += run[j];
+        for (int j = own; j < own + kRun; ++j)
+          values(j / 2 * 4 + r % 2 * 2 + j % 2, r / 2, 0) += run[j - own];
       });
       // Or the next loads would start early, and spill.
       cute::warpgroup_fence_operand(values);
       __syncwarp();
+    }
+  }
+
+  /// Transposes the 4 x 4 words that four lanes hold.
+  CUTLASS_DEVICE void trade_pairs(uint32_t (&words)[4]) const {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      int bit = 1 + i / 2, low = i % 2 * (3 - bit);
+      bool is_upper = lane_ & bit;
+      uint32_t got = __shfl_xor_sync(~0u, is_upper ? words[low] : words[low + bit], bit);
+      words[low] = is_upper ? got : words[low],
+      words[low + bit] = is_upper ? words[low + bit] : got;
     }
   }
 
@@ -208,7 +227,7 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
   CUTLASS_DEVICE void activate_and_write(const sm90::Place& place, Values& values) {
     if (has(kHasKept)) write_in_kind(kept(place, 0), values);
     if (has(kHasActivation)) activate(values);
-    this->write(place, values);
+    write_in_kind(place, values);
   }
 
   CUTLASS_DEVICE void gate_and_write(const sm90::Place& place, Values& values) {
@@ -239,16 +258,7 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
         asm("max.NaN.f32 %0, %0, 0.0; min.NaN.f32 %0, %0, %1;" : "+&f"(x) : "f"(activation.high));
       });
     } else if constexpr (Tiling::kArithmetic == Arithmetic::tf32x3) {
-      // The exact forms are long, so the values queue for one copy.
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int turn = 0; turn < kCount; ++turn) {
-        float x = values(0), gate = Gate<float>::at(activation.kind, x, [](float power) {
-                                      return expf(power);
-                                    }).value;
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 1; i < kCount; ++i) values(i - 1) = values(i);
-        values(kCount - 1) = activation.kind == Activation::sigmoid ? gate : gate * x;
-      }
+      activate_exactly(values);
     } else if (activation.kind == Activation::hardswish) {
       for_each([](float& x) { x *= hard_gate(x); });
     } else if (activation.kind == Activation::silu) {
@@ -257,6 +267,32 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
       for_each([&](float& x) { x = quick_logistic(x * activation.exponent[0]); });
     } else {
       for_each([&](float& x) { x *= quick_gate(activation, x); });
+    }
+  }
+
+  /// These forms are long, so the values queue for a few copies.
+  template <class Part>
+  CUTLASS_DEVICE void activate_exactly(Part& values) const {
+    constexpr int kCount = decltype(cute::size(values))::value, kTurn = 8;
+    Activation::Kind kind = fusion_.activation.kind;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int turn = 0; turn < kCount / kTurn; ++turn) {
+      float done[kTurn];
+      auto bend = [&](Activation::Kind known) {
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kTurn; ++i) {
+          float gate =
+              Gate<float>::at(known, values(i), [](float power) { return expf(power); }).value;
+          done[i] = kind == Activation::sigmoid ? gate : gate * values(i);
+        }
+      };
+      kind == Activation::gelu        ? bend(Activation::gelu)
+      : kind == Activation::gelu_tanh ? bend(Activation::gelu_tanh)
+      : kind == Activation::hardswish ? bend(Activation::hardswish)
+                                      : bend(Activation::silu);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kCount; ++i)
+        values(i) = i + kTurn < kCount ? values(i + kTurn) : done[i + kTurn - kCount];
     }
   }
 

@@ -21,6 +21,13 @@ class Loader : public sm90::TiledLoader<Tiling, terms(Tiling::kArithmetic)> {
 
   static CUTLASS_DEVICE auto stage_count(const Params&) { return cute::Int<Tiling::kStages>{}; }
 
+  static CUTLASS_DEVICE void prefetch(const Params& params) {
+    Base::prefetch(params);
+    if (!is_gated(params)) return;
+    if (params.b.last_tile > 0) cute::prefetch_tma_descriptor(&params.up_whole.map);
+    cute::prefetch_tma_descriptor(&params.up_last.map);
+  }
+
   template <class Function>
   static CUTLASS_DEVICE void with_product(const Params& params, Stages& stages, int consumer,
                                           Function&& multiply) {

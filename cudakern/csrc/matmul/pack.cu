@@ -27,8 +27,7 @@ struct PackParams {
 struct Sector {
   uint32_t words[8];
 
-  /// To `to`, unless that is null. Two lanes store both their sectors together, as L2 is slow to
-  /// take halves.
+  /// Unless `to` is null. Two lanes store each sector together, as L2 is slow to take halves.
   __device__ void store(uint4* to) const {
     bool is_odd = threadIdx.x % 2;
     uint32_t own[4], given[4];

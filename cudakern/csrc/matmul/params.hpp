@@ -39,7 +39,7 @@ struct LoaderParams : sm90::LoaderParams {
 enum Parts : uint32_t {
   kHasScales = 1,
   kHasBias = 2,
-  kHasPairedResidual = 4,  // it can be read two columns at a time
+  kHasAlignedResidual = 4,  // its rows are whole, aligned runs of 16 bytes
   kHasOtherResidual = 8,
   kHasActivation = 16,
   kHasGate = 32,

@@ -28,8 +28,8 @@ struct alignas(16) Quad {
   }
 };
 
-/// Most have at most a bias. Their kernel is built knowing that, and is far shorter.
-template <class Sum, bool kIsPlain>
+/// Most have a 16-bit result, `Plain`, and at most a bias. Knowing that shortens their kernel.
+template <class Sum, class Plain = void>
 __global__ void __launch_bounds__(kThreads) reduce_kernel(const ReduceParams params) {
   __shared__ Quad<Sum> team_sums[kThreads];
   const Gemm& gemm = params.reduce.gemm;
@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const ReduceParams par
   int64_t m = row - item * gemm.m, first_n = (quad - row * row_quads) * 4;
   Fusion fusion = params.fusion;
   fusion.is_gated = false, fusion.up_bias = {}, fusion.kept[1] = nullptr;
-  if constexpr (kIsPlain) {
+  if constexpr (!std::is_void_v<Plain>) {
+    fusion.bias.dtype = fusion.out_dtype = dtype_of<Plain>();
     fusion.row_scale = fusion.column_scale = {}, fusion.residual = fusion.kept[0] = nullptr;
     fusion.activation = {Activation::none, -INFINITY, INFINITY};
   }
@@ -78,18 +79,20 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const ReduceParams par
 
 void Reduce::enqueue(const void* partials, const Fusion& fusion, void* out,
                      const Call& call) const {
-  static const Entry plain(reduce_kernel<float, true>), fused(reduce_kernel<float, false>),
-      integer(reduce_kernel<int32_t, false>);
+  static const Entry for_f16(reduce_kernel<float, f16>), for_bf16(reduce_kernel<float, bf16>),
+      for_any(reduce_kernel<float>), for_integers(reduce_kernel<int32_t>);
   int teams = 1;
   while (teams < 8 && teams * kLoadsInFlight < splits) teams *= 2;
   ReduceParams params{*this, fusion, teams, partials, out};
   auto blocks = static_cast<unsigned>(ceil_div(split_stride() / 4, kThreads / teams));
-  bool is_fused =
-      fusion.row_scale.data || fusion.residual || fusion.kept[0] || fusion.activation.kind;
-  (is_integer ? integer
-   : is_fused ? fused
-              : plain)
-      .launch({blocks, kThreads, 1, true}, &params, call);
+  bool is_plain =
+      dtype_bytes(fusion.out_dtype) == 2 &&
+      !(fusion.row_scale.data || fusion.residual || fusion.kept[0] || fusion.activation.kind);
+  const Entry& entry = is_integer                       ? for_integers
+                       : !is_plain                      ? for_any
+                       : fusion.out_dtype == DType::f16 ? for_f16
+                                                        : for_bf16;
+  entry.launch({blocks, kThreads, 1, true}, &params, call);
 }
 
 }  // namespace cudakern::matmul

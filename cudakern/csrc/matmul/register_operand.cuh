@@ -52,9 +52,8 @@ class RegisterOperand {
     });
   }
 
-  /// Three products of terms. B's stage has a line of high terms for each row, and then one of low
-  /// terms. Each stage starts by adding the one before to the total, and Tiling::settle() adds the
-  /// last.
+  /// Three products of terms. B's stage has a line of high terms for each row, then one of low.
+  /// A stage starts by adding the one before to the total, and Tiling::settle() adds the last.
   template <class Descriptors, class Function>
   CUTLASS_DEVICE void with_three_products(bool k_major, const Descriptors& b,
                                           Function& multiply) const {

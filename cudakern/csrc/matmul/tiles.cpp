@@ -5,8 +5,9 @@
 namespace cudakern::matmul {
 namespace {
 
-// Over fewer terms than this, plain fp32 rounds less than the split into TF32 terms does.
-constexpr int kShortestSplitSum = 64;
+/// Over a shorter K, plain fp32 rounds so little that TF32's terms would err twice as much. Those
+/// errors are all towards zero, so in a gated product they add up.
+int shortest_split_sum(const Analysis& analysis) { return analysis.has(kUp) ? 128 : 64; }
 
 void check_arithmetic(Arithmetic arithmetic, const Analysis& analysis) {
   DType dtype = analysis.dtype(kA);
@@ -33,8 +34,8 @@ void check_arithmetic(Arithmetic arithmetic, const Analysis& analysis) {
     case Arithmetic::tf32x3:
       takes(dtype == DType::f32, "float32");
       if (analysis.allows_tf32) throw Refusal("is for when TF32 is not allowed");
-      if (analysis.gemm.k < kShortestSplitSum)
-        throw Refusal("needs K to be at least " + std::to_string(kShortestSplitSum));
+      if (analysis.gemm.k < shortest_split_sum(analysis))
+        throw Refusal("needs K to be at least " + std::to_string(shortest_split_sum(analysis)));
   }
 }
 

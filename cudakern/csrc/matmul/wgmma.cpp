@@ -82,16 +82,17 @@ void store_partial_sums(const Reduce& reduce, sm90::EpilogueParams& params) {
 }
 
 /// `gemm` and `residual` are as the kernel sees them, swapped or not.
-uint32_t parts_of(const Analysis& analysis, const Gemm& gemm, const Strides& residual) {
+uint32_t parts_of(const Analysis& analysis, Gemm gemm, const Strides& residual) {
   uint32_t parts = analysis.has(kScaleA) * kHasScales |
                    (analysis.has(kBias) || analysis.has(kUpBias)) * kHasBias |
                    bool(analysis.fusion.activation.kind) * kHasActivation |
                    analysis.has(kUp) * kHasGate | analysis.has(kKept) * kHasKept;
   if (!analysis.has(kResidual)) return parts;
-  bool is_paired = residual.column == 1 &&
-                   analysis.alignment(kResidual) >= 2 * dtype_bytes(analysis.dtype(kResidual)) &&
-                   (gemm.n | residual.row | residual.batch[0] | residual.batch[1]) % 2 == 0;
-  return parts | (is_paired ? kHasPairedResidual : kHasOtherResidual);
+  gemm.out = residual;
+  if (residual.row == 0) gemm.m = 1;  // one row for all
+  bool is_aligned = residual.column == 1 && has_aligned_rows(gemm, analysis.alignment(kResidual),
+                                                             analysis.dtype(kResidual));
+  return parts | (is_aligned ? kHasAlignedResidual : kHasOtherResidual);
 }
 
 /// Whether to offer the operands the other way round too.

@@ -1,4 +1,4 @@
-// Planning for the Hopper variants: [pack A], [pack B], the persistent kernel, [reduce].
+// Planning for the Hopper variants: [packs], the persistent kernel, [reduce].
 //
 // Their run-time arguments:
 //   swap                  1 exchanges A and B, which turns the tile on its side
