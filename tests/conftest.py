@@ -27,8 +27,10 @@ def pytest_report_header():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU, and PyTorch finds none")
-    if item.get_closest_marker("large") and torch.cuda.mem_get_info()[0] < 30 << 30:
-        pytest.skip("needs 30 GB of free GPU memory")
+    if item.get_closest_marker("large"):
+        torch.cuda.empty_cache()  # or an earlier test's memory would count as taken
+        if torch.cuda.mem_get_info()[0] < 30 << 30:
+            pytest.skip("needs 30 GB of free GPU memory")
 
 
 @pytest.fixture(autouse=True)

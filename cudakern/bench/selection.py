@@ -1,6 +1,7 @@
 """How near the selector comes to the best variant, and what a first call costs."""
 
 import contextlib
+import math
 import os
 import statistics
 import tempfile
@@ -46,6 +47,22 @@ def sweep(case: Case, inputs: Inputs, margin: float) -> dict[Choice, float]:
     launches = race.launches_per_lap(min(lap(field, 1)))
     rounds = [lap(field, launches), lap(field[::-1], launches)[::-1], lap(field, launches)]
     return {choice: statistics.median(times) for choice, *times in zip(field, *rounds, strict=True)}
+
+
+def fastest(case: Case) -> Choice:
+    """By the benchmarks' method, among the best of a sweep with each variant and size of cluster.
+
+    A race's laps are too short to show what a tile's traffic costs at the card's power limit.
+    """
+    sets = timing.rotating_inputs(case)
+    swept = sweep(case, sets[0], margin=2.5)
+    kinds: dict[tuple[str, int], Choice] = {}
+    for choice in sorted(swept, key=swept.__getitem__):
+        sides = [value for name, value in choice.arguments if name.startswith("cluster")]
+        kinds.setdefault((choice.variant, math.prod(sides)), choice)
+    field = list(kinds.values())[: 2 * _FINALISTS]
+    times = timing.device_times([_forced(case, choice) for choice in field], sets, len(field))
+    return field[times.index(min(times))]
 
 
 def selection_row(case: Case) -> Row:

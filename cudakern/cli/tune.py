@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from cudakern import native
 from cudakern.bench.case import Case
-from cudakern.bench.selection import empty_cache
+from cudakern.bench.selection import empty_cache, fastest
 from cudakern.cli import workload
 from cudakern.ops.explain import query_of_call
 from cudakern.selection import cache, settings, shipped
@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     winners: dict[Key, Choice] = {}
     with empty_cache() if options.ship else contextlib.nullcontext(), settings.tuning("full"):
         for case in tqdm(cases, unit="case"):
-            found = _tune(case) if case.is_one_call else _tune_model(case)
+            found = _tune(case, options.ship) if case.is_one_call else _tune_model(case)
             winners |= found
             choices = "; ".join(map(str, found.values())) or "such calls are never measured"
             tqdm.write(f"{case.label}: {choices if case.is_one_call else f'{len(found)} problems'}")
@@ -63,14 +63,16 @@ def _tune_model(case: Case) -> dict[Key, Choice]:
     }
 
 
-def _tune(case: Case) -> dict[Key, Choice]:
+def _tune(case: Case, ships: bool) -> dict[Key, Choice]:
     """The winner for the call, and for each problem that it hands to another family."""
     inputs = case.make_inputs("cuda")
     with case.switches("cuda"):
-        case.ours(*inputs)
         call = case.ask(query_of_call, inputs)
-    if not call.family.is_raced(call.traits):
-        return {}
+        if not call.family.is_raced(call.traits):
+            return {}
+        if ships and not select(call, settings.current()).parts:
+            return {call.key: fastest(case)}
+        case.ours(*inputs)
     winners = {}
     for query in (call, *(part for part, _ in select(call, settings.current()).parts)):
         if not query.family.is_raced(query.traits):
