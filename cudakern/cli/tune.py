@@ -70,7 +70,7 @@ def _tune(case: Case, ships: bool) -> dict[Key, Choice]:
         call = case.ask(query_of_call, inputs)
         if not call.family.is_raced(call.traits):
             return {}
-        if ships and not select(call, settings.current()).parts:
+        if ships and call.family.op == "matmul":
             return {call.key: fastest(case)}
         case.ours(*inputs)
     winners = {}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cudakern import native
 from cudakern.ops import checks, itemwise
-from cudakern.ops.launch import View, allows_tf32, core_problem
+from cudakern.ops.launch import View, core_problem
 from cudakern.ops.layout import Result
 from cudakern.ops.matmul import FAMILY, Form
 from cudakern.ops.operator import Operator
@@ -40,7 +40,6 @@ class _Grouped(Operator):
     """It is linear in each of its first two tensors."""
 
     family = FAMILY
-    switches = staticmethod(allows_tf32)
 
     def check_offsets(self, offsets: Tensor, a: Tensor) -> None:
         checks.typed_tensor(self.name, "offsets", offsets, (torch.int32,))
@@ -91,7 +90,7 @@ class _Product(_Grouped):
         return Result((a.shape[0], b.shape[2]), a.dtype)
 
     def problem(self, out: View, a: View, b: View, offsets: View) -> native.core.Problem:
-        return core_problem((a, b, offsets), (out,), {"form": Form.GROUPED, "tf32": allows_tf32()})
+        return core_problem((a, b, offsets), (out,), {"form": Form.GROUPED})
 
     def backward(
         self, grad: Tensor, needed: Sequence[bool], *saved: Any
@@ -123,8 +122,7 @@ class _WeightGrad(_Grouped):
         return Result((offsets.shape[0], a.shape[1], grad.shape[1]), a.dtype)
 
     def problem(self, out: View, a: View, grad: View, offsets: View) -> native.core.Problem:
-        options = {"form": Form.GROUPED_GRADIENT, "tf32": allows_tf32()}
-        return core_problem((a.transposed, grad, offsets), (out,), options)
+        return core_problem((a.transposed, grad, offsets), (out,), {"form": Form.GROUPED_GRADIENT})
 
     def backward(
         self, grad: Tensor, needed: Sequence[bool], *saved: Any

@@ -117,7 +117,7 @@ class _ScaledMm(Operator):
     def problem(self, out: View, *arguments: Any) -> native.core.Problem:
         a, b, scale_a, scale_b, bias, _, fast_accumulation = arguments
         scales = _vector(scale_a, out.shape[0]), _vector(scale_b, out.shape[1])
-        options = {"form": Form.SCALED, "fast": fast_accumulation and a.dtype != torch.int8}
+        options = {"form": Form.SCALED, "fast": fast_accumulation}
         return core_problem((a, b, *scales, bias), (out,), options)
 
     def save(

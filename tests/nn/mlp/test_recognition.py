@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import cudakern as ck
 from cudakern.nn.fusion.install import chains
 from cudakern.nn.mlp import fused_blocks, fused_mlps
-from tests.nn.fusion.blocks import Residual
+from tests.nn.fusion.blocks import Residual, Reverse
 from tests.nn.mlp.compare import HIDDEN, WIDTH, assert_same, before_and_after, tokens
 from tests.nn.mlp.modules import Block, Output, SwiGLU, with_forward
 
@@ -93,16 +93,6 @@ def _activate(hidden):
     return F.relu(hidden) if torch.is_grad_enabled() else hidden
 
 
-class _Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(_, x):
-        return x
-
-    @staticmethod
-    def backward(_, grad):
-        return -grad
-
-
 LEFT = {
     "clamp": (lambda m, x: m.down(m.act(m.gate(x).clamp(max=0.5)) * m.up(x)), "call of clamp"),
     "multiplier": (lambda m, x: m.down(m.act(m.gate(x) * 2) * m.up(x)), "call of mul"),
@@ -121,7 +111,7 @@ LEFT = {
     "branch in a function": (lambda m, x: _activate(m.square(x)), "has a branch"),
     "store": (stores, "side effect"),
     "store in a function": (lambda m, x: m.act(_remember(m, m.up(x))), "keeps or inspects"),
-    "custom gradient": (lambda m, x: m.act(_Reverse.apply(m.up(x))), "keeps or inspects"),
+    "custom gradient": (lambda m, x: m.act(Reverse.apply(m.up(x))), "keeps or inspects"),
     "checkpoint": (lambda m, x: m.act(checkpoint(m.up, x, use_reentrant=False)), "its forward"),
 }
 
