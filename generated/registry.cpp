@@ -80,6 +80,28 @@ namespace cudakern::conv {
 [[gnu::weak]] const Kernel& conv_depthwise_f32_2x2_transposed_r5s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_f32_1x4_forward_r7s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_f32_1x7_weight_grad_r7s1_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_bf16_128x128x32_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_bf16_128x128x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_bf16_256x128x32_w4x2_s4_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_bf16_256x64x32_w4x1_s4_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_bf16_128x64x32_w2x2_s4_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_bf16_128x64x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_bf16_64x64x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm80_bf16_128x128x32_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm80_bf16_64x128x32_w2x2_s4_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm80_bf16_64x64x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_f16_128x128x32_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_f16_128x128x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_f16_256x128x32_w4x2_s4_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_f16_256x64x32_w4x1_s4_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_f16_128x64x32_w2x2_s4_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_f16_128x64x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_f16_64x64x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm80_f16_128x128x32_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm80_f16_64x128x32_w2x2_s4_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm80_f16_64x64x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_tf32_128x128x16_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& conv_mma_sm80_tf32_128x64x16_w2x2_s4_kernel();
 }  // namespace cudakern::conv
 
 namespace cudakern::matmul {
@@ -158,6 +180,21 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x32x32_solo_s16_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x16x32_solo_s10_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x16x32_coop_s10_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_bf16_128x256x32_w2x4_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_bf16_128x128x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_bf16_128x128x32_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_bf16_64x64x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_bf16_16x64x64_w1x4_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_f16_128x256x32_w2x4_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_f16_128x128x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_f16_128x128x32_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_f16_64x64x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_f16_16x64x64_w1x4_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_bf16_128x256x64_w2x4_s2_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_i8_128x128x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_i8_32x64x128_w1x4_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_tf32_128x128x16_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_tf32_32x64x32_w1x4_s4_kernel();
 }  // namespace cudakern::matmul
 
 namespace cudakern::max_pool {
@@ -194,6 +231,14 @@ namespace cudakern::trimul {
 [[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16_64x768x128_stored_w4x3_kernel();
 [[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16_64x1024x1024_streamed_w4x3_kernel();
 [[gnu::weak]] const Kernel& trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3_kernel();
+[[gnu::weak]] const Kernel& trimul_mma_sm80_bf16_64x64x64_fused_w3x3_kernel();
+[[gnu::weak]] const Kernel& trimul_mma_sm80_bf16_64x128x128_stored_w3x3_kernel();
+[[gnu::weak]] const Kernel& trimul_mma_sm80_bf16_64x256x256_stored_w3x1_kernel();
+[[gnu::weak]] const Kernel& trimul_mma_sm80_bf16_64x512x512_streamed_w3x3_kernel();
+[[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x64x64_fused_w3x3_kernel();
+[[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x128x128_stored_w3x3_kernel();
+[[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x256x256_stored_w3x1_kernel();
+[[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x512x512_streamed_w3x3_kernel();
 }  // namespace cudakern::trimul
 
 const std::vector<cudakern::Family>& cudakern::families() {
@@ -348,6 +393,50 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {1, 4}, "forward", 1, 12544, conv::conv_depthwise_f32_1x4_forward_r7s1_kernel},
       {"conv_depthwise_f32_1x7_weight_grad_r7s1", "conv", "portable", {"float32"},
        {1, 7}, "weight_grad", 1, 7168, conv::conv_depthwise_f32_1x7_weight_grad_r7s1_kernel},
+      {"conv_mma_sm80_bf16_128x128x32_w2x2_s3", "conv", "portable", {"bfloat16"},
+       {128, 128, 32}, "multistage", 3, 49152, conv::conv_mma_sm80_bf16_128x128x32_w2x2_s3_kernel},
+      {"conv_mma_sm80_bf16_128x128x64_w2x2_s3", "conv", "portable", {"bfloat16"},
+       {128, 128, 64}, "multistage", 3, 98304, conv::conv_mma_sm80_bf16_128x128x64_w2x2_s3_kernel},
+      {"conv_mma_sm80_bf16_256x128x32_w4x2_s4", "conv", "portable", {"bfloat16"},
+       {256, 128, 32}, "multistage", 4, 98304, conv::conv_mma_sm80_bf16_256x128x32_w4x2_s4_kernel},
+      {"conv_mma_sm80_bf16_256x64x32_w4x1_s4", "conv", "portable", {"bfloat16"},
+       {256, 64, 32}, "multistage", 4, 81920, conv::conv_mma_sm80_bf16_256x64x32_w4x1_s4_kernel},
+      {"conv_mma_sm80_bf16_128x64x32_w2x2_s4", "conv", "portable", {"bfloat16"},
+       {128, 64, 32}, "multistage", 4, 49152, conv::conv_mma_sm80_bf16_128x64x32_w2x2_s4_kernel},
+      {"conv_mma_sm80_bf16_128x64x64_w2x2_s3", "conv", "portable", {"bfloat16"},
+       {128, 64, 64}, "multistage", 3, 73728, conv::conv_mma_sm80_bf16_128x64x64_w2x2_s3_kernel},
+      {"conv_mma_sm80_bf16_64x64x64_w2x2_s3", "conv", "portable", {"bfloat16"},
+       {64, 64, 64}, "multistage", 3, 49152, conv::conv_mma_sm80_bf16_64x64x64_w2x2_s3_kernel},
+      {"conv_wgrad_sm80_bf16_128x128x32_w2x2_s3", "conv", "portable", {"bfloat16", "float32"},
+       {128, 128, 32}, "multistage", 3, 49152, conv::conv_wgrad_sm80_bf16_128x128x32_w2x2_s3_kernel},
+      {"conv_wgrad_sm80_bf16_64x128x32_w2x2_s4", "conv", "portable", {"bfloat16", "float32"},
+       {64, 128, 32}, "multistage", 4, 49152, conv::conv_wgrad_sm80_bf16_64x128x32_w2x2_s4_kernel},
+      {"conv_wgrad_sm80_bf16_64x64x64_w2x2_s3", "conv", "portable", {"bfloat16", "float32"},
+       {64, 64, 64}, "multistage", 3, 49152, conv::conv_wgrad_sm80_bf16_64x64x64_w2x2_s3_kernel},
+      {"conv_mma_sm80_f16_128x128x32_w2x2_s3", "conv", "portable", {"float16"},
+       {128, 128, 32}, "multistage", 3, 49152, conv::conv_mma_sm80_f16_128x128x32_w2x2_s3_kernel},
+      {"conv_mma_sm80_f16_128x128x64_w2x2_s3", "conv", "portable", {"float16"},
+       {128, 128, 64}, "multistage", 3, 98304, conv::conv_mma_sm80_f16_128x128x64_w2x2_s3_kernel},
+      {"conv_mma_sm80_f16_256x128x32_w4x2_s4", "conv", "portable", {"float16"},
+       {256, 128, 32}, "multistage", 4, 98304, conv::conv_mma_sm80_f16_256x128x32_w4x2_s4_kernel},
+      {"conv_mma_sm80_f16_256x64x32_w4x1_s4", "conv", "portable", {"float16"},
+       {256, 64, 32}, "multistage", 4, 81920, conv::conv_mma_sm80_f16_256x64x32_w4x1_s4_kernel},
+      {"conv_mma_sm80_f16_128x64x32_w2x2_s4", "conv", "portable", {"float16"},
+       {128, 64, 32}, "multistage", 4, 49152, conv::conv_mma_sm80_f16_128x64x32_w2x2_s4_kernel},
+      {"conv_mma_sm80_f16_128x64x64_w2x2_s3", "conv", "portable", {"float16"},
+       {128, 64, 64}, "multistage", 3, 73728, conv::conv_mma_sm80_f16_128x64x64_w2x2_s3_kernel},
+      {"conv_mma_sm80_f16_64x64x64_w2x2_s3", "conv", "portable", {"float16"},
+       {64, 64, 64}, "multistage", 3, 49152, conv::conv_mma_sm80_f16_64x64x64_w2x2_s3_kernel},
+      {"conv_wgrad_sm80_f16_128x128x32_w2x2_s3", "conv", "portable", {"float16"},
+       {128, 128, 32}, "multistage", 3, 49152, conv::conv_wgrad_sm80_f16_128x128x32_w2x2_s3_kernel},
+      {"conv_wgrad_sm80_f16_64x128x32_w2x2_s4", "conv", "portable", {"float16"},
+       {64, 128, 32}, "multistage", 4, 49152, conv::conv_wgrad_sm80_f16_64x128x32_w2x2_s4_kernel},
+      {"conv_wgrad_sm80_f16_64x64x64_w2x2_s3", "conv", "portable", {"float16"},
+       {64, 64, 64}, "multistage", 3, 49152, conv::conv_wgrad_sm80_f16_64x64x64_w2x2_s3_kernel},
+      {"conv_mma_sm80_tf32_128x128x16_w2x2_s3", "conv", "portable", {"float32"},
+       {128, 128, 16}, "multistage", 3, 49152, conv::conv_mma_sm80_tf32_128x128x16_w2x2_s3_kernel},
+      {"conv_mma_sm80_tf32_128x64x16_w2x2_s4", "conv", "portable", {"float32"},
+       {128, 64, 16}, "multistage", 4, 49152, conv::conv_mma_sm80_tf32_128x64x16_w2x2_s4_kernel},
       {"matmul_naive", "matmul", "portable", {"bfloat16", "float16", "float32", "float64", "int8", "float8_e4m3fn", "float8_e5m2"},
        {8, 32, 1}, "naive", 1, 0, matmul::matmul_naive_kernel},
       {"matmul_tile", "matmul", "portable", {"bfloat16", "float16", "float32", "float64", "int8", "float8_e4m3fn", "float8_e5m2"},
@@ -496,6 +585,36 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 16, 32}, "solo", 10, 103424, matmul::matmul_wgmma_sm90_tf32_64x16x32_solo_s10_kernel},
       {"matmul_wgmma_sm90_tf32x3_128x16x32_coop_s10", "matmul", "sm90", {"float32"},
        {128, 16, 32}, "coop", 10, 205824, matmul::matmul_wgmma_sm90_tf32x3_128x16x32_coop_s10_kernel},
+      {"matmul_mma_sm80_bf16_128x256x32_w2x4_s4", "matmul", "portable", {"bfloat16"},
+       {128, 256, 32}, "multistage", 4, 98304, matmul::matmul_mma_sm80_bf16_128x256x32_w2x4_s4_kernel},
+      {"matmul_mma_sm80_bf16_128x128x64_w2x2_s3", "matmul", "portable", {"bfloat16"},
+       {128, 128, 64}, "multistage", 3, 98304, matmul::matmul_mma_sm80_bf16_128x128x64_w2x2_s3_kernel},
+      {"matmul_mma_sm80_bf16_128x128x32_w2x2_s3", "matmul", "portable", {"bfloat16"},
+       {128, 128, 32}, "multistage", 3, 49152, matmul::matmul_mma_sm80_bf16_128x128x32_w2x2_s3_kernel},
+      {"matmul_mma_sm80_bf16_64x64x64_w2x2_s3", "matmul", "portable", {"bfloat16"},
+       {64, 64, 64}, "multistage", 3, 49152, matmul::matmul_mma_sm80_bf16_64x64x64_w2x2_s3_kernel},
+      {"matmul_mma_sm80_bf16_16x64x64_w1x4_s4", "matmul", "portable", {"bfloat16"},
+       {16, 64, 64}, "multistage", 4, 40960, matmul::matmul_mma_sm80_bf16_16x64x64_w1x4_s4_kernel},
+      {"matmul_mma_sm80_f16_128x256x32_w2x4_s4", "matmul", "portable", {"float16"},
+       {128, 256, 32}, "multistage", 4, 98304, matmul::matmul_mma_sm80_f16_128x256x32_w2x4_s4_kernel},
+      {"matmul_mma_sm80_f16_128x128x64_w2x2_s3", "matmul", "portable", {"float16"},
+       {128, 128, 64}, "multistage", 3, 98304, matmul::matmul_mma_sm80_f16_128x128x64_w2x2_s3_kernel},
+      {"matmul_mma_sm80_f16_128x128x32_w2x2_s3", "matmul", "portable", {"float16"},
+       {128, 128, 32}, "multistage", 3, 49152, matmul::matmul_mma_sm80_f16_128x128x32_w2x2_s3_kernel},
+      {"matmul_mma_sm80_f16_64x64x64_w2x2_s3", "matmul", "portable", {"float16"},
+       {64, 64, 64}, "multistage", 3, 49152, matmul::matmul_mma_sm80_f16_64x64x64_w2x2_s3_kernel},
+      {"matmul_mma_sm80_f16_16x64x64_w1x4_s4", "matmul", "portable", {"float16"},
+       {16, 64, 64}, "multistage", 4, 40960, matmul::matmul_mma_sm80_f16_16x64x64_w1x4_s4_kernel},
+      {"matmul_mma_sm80_bf16_128x256x64_w2x4_s2", "matmul", "portable", {"bfloat16"},
+       {128, 256, 64}, "multistage", 2, 98304, matmul::matmul_mma_sm80_bf16_128x256x64_w2x4_s2_kernel},
+      {"matmul_mma_sm80_i8_128x128x64_w2x2_s3", "matmul", "portable", {"int8"},
+       {128, 128, 64}, "multistage", 3, 49152, matmul::matmul_mma_sm80_i8_128x128x64_w2x2_s3_kernel},
+      {"matmul_mma_sm80_i8_32x64x128_w1x4_s4", "matmul", "portable", {"int8"},
+       {32, 64, 128}, "multistage", 4, 49152, matmul::matmul_mma_sm80_i8_32x64x128_w1x4_s4_kernel},
+      {"matmul_mma_sm80_tf32_128x128x16_w2x2_s3", "matmul", "portable", {"float32"},
+       {128, 128, 16}, "multistage", 3, 49152, matmul::matmul_mma_sm80_tf32_128x128x16_w2x2_s3_kernel},
+      {"matmul_mma_sm80_tf32_32x64x32_w1x4_s4", "matmul", "portable", {"float32"},
+       {32, 64, 32}, "multistage", 4, 49152, matmul::matmul_mma_sm80_tf32_32x64x32_w1x4_s4_kernel},
       {"max_pool_window", "max_pool", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "window", 1, 0, max_pool::max_pool_window_kernel},
       {"quantize_held", "quantize", "portable", {"bfloat16", "float16", "float32"},
@@ -544,6 +663,22 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 1024, 1024}, "streamed", 1, 232448, trimul::trimul_wgmma_sm90_f16_64x1024x1024_streamed_w4x3_kernel},
       {"trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3", "trimul", "sm90", {"float32"},
        {64, 768, 768}, "streamed", 1, 232448, trimul::trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3_kernel},
+      {"trimul_mma_sm80_bf16_64x64x64_fused_w3x3", "trimul", "portable", {"bfloat16", "float32"},
+       {64, 64, 64}, "fused", 1, 63488, trimul::trimul_mma_sm80_bf16_64x64x64_fused_w3x3_kernel},
+      {"trimul_mma_sm80_bf16_64x128x128_stored_w3x3", "trimul", "portable", {"bfloat16", "float32"},
+       {64, 128, 128}, "stored", 1, 101376, trimul::trimul_mma_sm80_bf16_64x128x128_stored_w3x3_kernel},
+      {"trimul_mma_sm80_bf16_64x256x256_stored_w3x1", "trimul", "portable", {"bfloat16", "float32"},
+       {64, 256, 256}, "stored", 1, 101376, trimul::trimul_mma_sm80_bf16_64x256x256_stored_w3x1_kernel},
+      {"trimul_mma_sm80_bf16_64x512x512_streamed_w3x3", "trimul", "portable", {"bfloat16", "float32"},
+       {64, 512, 512}, "streamed", 1, 101376, trimul::trimul_mma_sm80_bf16_64x512x512_streamed_w3x3_kernel},
+      {"trimul_mma_sm80_f16_64x64x64_fused_w3x3", "trimul", "portable", {"float16", "float32"},
+       {64, 64, 64}, "fused", 1, 63488, trimul::trimul_mma_sm80_f16_64x64x64_fused_w3x3_kernel},
+      {"trimul_mma_sm80_f16_64x128x128_stored_w3x3", "trimul", "portable", {"float16", "float32"},
+       {64, 128, 128}, "stored", 1, 101376, trimul::trimul_mma_sm80_f16_64x128x128_stored_w3x3_kernel},
+      {"trimul_mma_sm80_f16_64x256x256_stored_w3x1", "trimul", "portable", {"float16", "float32"},
+       {64, 256, 256}, "stored", 1, 101376, trimul::trimul_mma_sm80_f16_64x256x256_stored_w3x1_kernel},
+      {"trimul_mma_sm80_f16_64x512x512_streamed_w3x3", "trimul", "portable", {"float16", "float32"},
+       {64, 512, 512}, "streamed", 1, 101376, trimul::trimul_mma_sm80_f16_64x512x512_streamed_w3x3_kernel},
   };
   return table;
 }

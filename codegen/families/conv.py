@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from codegen.families.matmul import PLAIN_WIDTHS, SCHEDULES
+from codegen.families.multistage import Multistage
 from codegen.variant import SHARED_BYTES_LIMIT, Variant
 
 # The epilogue copies a chunk out of them, and the couriers need registers too.
@@ -90,6 +91,28 @@ class Wgrad(Wgmma):
         if self.dtype == "f32":
             yield "TF32 cannot sum over pixels; the bf16 variants take fp32 as two terms"
         yield from super().faults()
+
+
+class Mma(Multistage):
+    """The portable skeleton, plain or transposed. `tile` is (pixels, channels, K)."""
+
+    op = "conv"
+    needs = ("batch_norm",)
+    arithmetics: ClassVar[tuple[str, ...]] = ("bf16", "f16", "tf32")
+    policies: ClassVar[str] = "forward"
+
+
+class MmaWgrad(Mma):
+    """The weight's gradient. `tile` is (output channels, taps times input channels, pixels)."""
+
+    kernel = "wgrad"
+    arithmetics = ("bf16", "f16")
+    policies = "gradient"
+    transposes = True
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return ("bf16", "f32") if self.dtype == "bf16" else super().dtypes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,4 +201,11 @@ class Plain(_Conv):
             yield 'there are only "direct", with the tile (1, 1), and "tile", with (64, 64)'
 
 
-KINDS = {"wgmma": Wgmma, "wgrad": Wgrad, "depthwise": Depthwise, "plain": Plain}
+KINDS = {
+    "wgmma": Wgmma,
+    "wgrad": Wgrad,
+    "mma": Mma,
+    "mma_wgrad": MmaWgrad,
+    "depthwise": Depthwise,
+    "plain": Plain,
+}

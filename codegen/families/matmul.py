@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from codegen.families.multistage import Multistage
 from codegen.variant import SHARED_BYTES_LIMIT, Variant
 
 # Consumer warpgroups in a block, and those of them that share one tile.
@@ -144,6 +145,14 @@ class Grouped(Wgmma):
         yield from super().faults()
 
 
+class Mma(Multistage):
+    """The portable skeleton, in every form."""
+
+    op = "matmul"
+    needs = ("activation_grad",)
+    transposes = True
+
+
 @dataclass(frozen=True, kw_only=True)
 class Simt(Variant):
     """A catch-all on plain CUDA cores. `schedule` is "naive" or "tile", the name of its header."""
@@ -187,4 +196,4 @@ class Simt(Variant):
             yield f"needs {self.shared_bytes} bytes of static shared memory, of 49152"
 
 
-KINDS = {"wgmma": Wgmma, "grouped": Grouped, "simt": Simt}
+KINDS = {"wgmma": Wgmma, "grouped": Grouped, "mma": Mma, "simt": Simt}

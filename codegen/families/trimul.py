@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from codegen.variant import SHARED_BYTES_LIMIT, Variant
 
@@ -33,7 +34,10 @@ class Wgmma(Variant):
 
     op = "trimul"
     architecture = "sm90"
-    template = "wgmma.cu.j2"
+    template = "stages.cu.j2"
+    kernel: ClassVar[str] = "wgmma"
+    gpu: ClassVar[str] = "sm90"
+    """The header with its instructions."""
     needs = ("matmul", "activation_grad")
 
     arithmetic: str
@@ -42,11 +46,11 @@ class Wgmma(Variant):
 
     @property
     def name(self) -> str:
-        return f"trimul_wgmma_sm90_{self.arithmetic}_{self._shape}"
+        return f"trimul_{self.kernel}_{self.gpu}_{self.arithmetic}_{self._shape}"
 
     @property
     def file_stem(self) -> str:
-        return f"trimul_wgmma_sm90_{self._shape}" if self.terms == 1 else self.name
+        return f"trimul_{self.kernel}_{self.gpu}_{self._shape}" if self.terms == 1 else self.name
 
     @property
     def dtypes(self) -> tuple[str, ...]:
@@ -71,11 +75,11 @@ class Wgmma(Variant):
         """Room for all of the stage's weights, or all the room that there is."""
         _, c, h = self.tile
         steps = h // 16 + (0 if self.schedule == "fused" else max(c, h) // 64)
-        return _fit(steps * self._step_bytes(c), self._project_other_bytes)
+        return self._fit(steps * self._step_bytes(c), self._project_other_bytes)
 
     @property
     def emit_panel_bytes(self) -> int:
-        return _fit(self._emit_weight_bytes, self._emit_other_bytes)
+        return self._fit(self._emit_weight_bytes, self._emit_other_bytes)
 
     @property
     def shared_bytes(self) -> int:
@@ -134,9 +138,21 @@ class Wgmma(Variant):
         tile = 0 if self.schedule == "streamed" else pixels * h * 2
         return self.warpgroups[1] * (tile + BARRIER_BYTES) + 3 * 4 * h + BARRIER_BYTES
 
+    def _fit(self, wanted: int, taken: int) -> int:
+        return min(wanted, (SHARED_BYTES_LIMIT[self.architecture] - taken) // 256 * 256)
 
-def _fit(wanted: int, taken: int) -> int:
-    return min(wanted, (SHARED_BYTES_LIMIT["sm90"] - taken) // 256 * 256)
+
+class Mma(Wgmma):
+    """The same stages on cp.async and mma.sync."""
+
+    architecture = "portable"
+    kernel = "mma"
+    gpu = "sm80"
+
+    def faults(self) -> Iterator[str]:
+        if self.arithmetic == "f16x2":
+            yield "the contraction of two terms needs Hopper"
+        yield from super().faults()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,4 +186,4 @@ class Plain(Variant):
             yield "csrc/trimul/plain.cu fixes its tile and schedule"
 
 
-KINDS = {"wgmma": Wgmma, "plain": Plain}
+KINDS = {"wgmma": Wgmma, "mma": Mma, "plain": Plain}

@@ -1,6 +1,6 @@
 """The conv family's cost model.
 
-A tensor-core variant is a GEMM to the matmul family's model, at prices of its own, which
+A Hopper variant is a GEMM to the matmul family's model, at prices of its own, which
 tools/fit_cost.py fits. The passes around it, and the other variants, are priced roughly.
 """
 
@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from cudakern.ops import multistage_cost
 from cudakern.ops.matmul_cost import Counts, Prices, ceil_div, price
 from cudakern.selection.devices import Device
 from cudakern.selection.registry import Traits, Variant
@@ -111,6 +112,8 @@ def estimate(
     if variant.architecture == "sm90":
         return price(count(variant, arguments, traits, device), FITTED)
     layer = _Layer.of(traits)
+    if multistage_cost.is_multistage(variant):
+        return _multistage(variant, arguments, layer, traits, device)
     memory_us = _memory_us(layer.in_bytes + layer.out_bytes, device)
     # A product in each lane of each SM, in every clock.
     products_us = layer.pixels * layer.weights / (device.sm_count * 128 * 1700)
@@ -185,6 +188,22 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
         _memory_us(moved, device),
         _staging_us(layer, arguments["fold"], traits, device) + is_packed * _PASS_US,
     )
+
+
+def _multistage(
+    variant: Variant, arguments: Mapping[str, int], layer: _Layer, traits: Traits, device: Device
+) -> float:
+    is_gradient = traits["pass"] == "weight_grad"
+    groups, vector = layer.groups // layer.merged, 8 if is_gradient else 16 // layer.element_bytes
+    channels = max(1, layer.channels_out // groups)
+    taps, inner = layer.lowered(arguments["fold"])
+    depth = taps * ceil_div(inner, vector) * vector
+    sizes = groups * layer.phases, layer.pixels, channels, ceil_div(depth, layer.phases)
+    if is_gradient:  # fp32 takes three products
+        sizes = groups, channels, depth, layer.pixels * (layer.element_bytes - 1)
+    moved = layer.in_bytes + layer.out_bytes + layer.weights * layer.element_bytes
+    product = multistage_cost.estimate(variant, sizes, arguments["split"], moved, device)
+    return _PASS_US + product + _staging_us(layer, arguments["fold"], traits, device)
 
 
 def _staging_us(layer: _Layer, fold: int, traits: Traits, device: Device) -> float:

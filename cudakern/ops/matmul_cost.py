@@ -6,6 +6,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from cudakern.ops import multistage_cost
 from cudakern.selection.devices import Device
 from cudakern.selection.registry import Traits, Variant
 
@@ -100,6 +101,11 @@ FITTED = Prices(
 def estimate(
     variant: Variant, arguments: Mapping[str, int], traits: Traits, device: Device
 ) -> float:
+    if multistage_cost.is_multistage(variant):
+        batch, m, n, k = _sizes(traits)
+        sizes, split = (batch, m, n * (1 + ("up" in traits)), k), arguments["split"]
+        product = multistage_cost.estimate(variant, sizes, split, _moved(traits), device)
+        return product + _packing(variant, 0, traits, device)
     if variant.architecture == "portable":
         return _simt(variant, traits, device)
     return price(count(variant, arguments, traits, device), FITTED)
@@ -107,9 +113,8 @@ def estimate(
 
 def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device: Device) -> Counts:
     batch, m, n, k = _sizes(traits)
-    in_bytes, out_bytes = (_ELEMENT_BYTES.get(str(traits[x]), 1) for x in ("dtype", "out_dtype"))
+    in_bytes, out_bytes = _element_bytes(traits)
     halves = 2 if "up" in traits else 1
-    moved = batch * (in_bytes * (m + halves * n) * k + out_bytes * m * n)
     terms = 2 if "tf32x3" in variant.name else 1
     tile_m, tile_n, tile_k = variant.tile
     cluster_m, cluster_n = arguments["cluster_m"], arguments["cluster_n"]
@@ -145,7 +150,7 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
         by_tma and traits["out"] != ("rows", "columns")[swap],
         split > 1,
         (split > 1) * split * batch * m * n * 4e-6,
-        1e6 * moved / device.bytes_per_second,
+        1e6 * _moved(traits) / device.bytes_per_second,
         _packing(variant, swap, traits, device),
     )
 
@@ -186,10 +191,10 @@ def _soft_max(sharpness: float, *times: float) -> float:
 def _packing(variant: Variant, swap: int, traits: Traits, device: Device) -> float:
     """Roughly as csrc/matmul/wgmma.cpp decides it. It weighs on `swap`, and against SIMT."""
     batch, m, n, k = _sizes(traits)
-    size = _ELEMENT_BYTES.get(str(traits["dtype"]), 1)
+    size, _ = _element_bytes(traits)
 
     def is_packed(name: str) -> bool:
-        is_first = name == "ab"[swap]
+        is_first = name == "ab"[swap] and variant.architecture == "sm90"
         if "tf32x3" in variant.name and not is_first:
             return True
         return traits[name] == "strided" or (
@@ -207,6 +212,16 @@ def _simt(variant: Variant, traits: Traits, device: Device) -> float:
     tile_m, tile_n, tile_k = variant.tile
     tiles = batch * ceil_div(m, tile_m) * ceil_div(n, tile_n) * (1 + ("up" in traits))
     return 3 + max(1, tiles / (2 * device.sm_count)) * (0.5 + ceil_div(k, tile_k) * tile_k * 0.06)
+
+
+def _element_bytes(traits: Traits) -> list[int]:
+    """Of the inputs, and of the output."""
+    return [_ELEMENT_BYTES.get(str(traits[name]), 1) for name in ("dtype", "out_dtype")]
+
+
+def _moved(traits: Traits) -> int:
+    (batch, m, n, k), (in_bytes, out_bytes) = _sizes(traits), _element_bytes(traits)
+    return batch * (in_bytes * (m + (1 + ("up" in traits)) * n) * k + out_bytes * m * n)
 
 
 def _sizes(traits: Traits) -> tuple[int, int, int, int]:

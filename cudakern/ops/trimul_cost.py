@@ -6,6 +6,7 @@ the hopeless ones out of a race.
 
 from collections.abc import Mapping
 
+from cudakern.ops.multistage_cost import products_per_us
 from cudakern.selection.devices import Device
 from cudakern.selection.registry import Traits, Variant
 
@@ -23,13 +24,17 @@ def estimate(
     batch, n, c, h = (int(traits[name]) for name in ("batch", "n", "c", "h"))
     pixels = batch * n * n
     gates = h if traits["gate"] == "hidden" else c
-    if variant.architecture == "portable":
+    if variant.schedule == "plain":
         flops = 2 * pixels * ((4 * h + gates) * c + (c + n) * h)
         return 4 * _LAUNCHES_US + 1e6 * flops / (_PLAIN_FLOPS_PER_SM * device.sm_count)
 
+    # A portable stage reads its weights again for each 16 pixels, which halves its products.
+    is_portable = variant.architecture == "portable"
+    rate = 1e6 * products_per_us(device) if is_portable else _FLOPS_PER_SM
+
     # The least time for a pixel's bytes through memory, its bytes through L2, and its products.
     def stage(moved: float, reread: float, products: float) -> float:
-        on_chip = max(reread / _L2_BYTES_PER_SM, 2 * products / _FLOPS_PER_SM) / device.sm_count
+        on_chip = max(reread / _L2_BYTES_PER_SM, 2 * products / rate) / device.sm_count
         # The lesser limit counts a little, which favours the variant with the least padding.
         return max(moved / device.bytes_per_second, on_chip) + 0.1 * on_chip
 
@@ -51,4 +56,4 @@ def estimate(
     is_across = arguments["transpose"] != (traits["x"] == "columns")
     # Each of these is worth a percent or two, and `cached` is offered only where it may pay.
     seconds *= 1 + 0.02 * is_across - 0.01 * arguments["cached"]
-    return _LAUNCHES_US + 1e6 * pixels * seconds
+    return _LAUNCHES_US * (1 + is_portable) + 1e6 * pixels * seconds

@@ -1,10 +1,11 @@
-// Generated from templates/trimul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
-#include "trimul/wgmma.cuh"
+// Generated from templates/trimul/stages.cu.j2 by `python -m codegen`. Do not edit.
+#include "trimul/sm90.cuh"
+#include "trimul/stages.cuh"
 
 namespace cudakern::trimul {
 
 struct trimul_wgmma_sm90_bf16_64x1024x1024_streamed_w4x3 {
-  using Math = Arithmetic<bf16, /*terms=*/1>;
+  using Math = Arithmetic<Sm90, bf16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/0, /*stores gates=*/true,
                         /*warpgroups=*/4, /*panel bytes=*/199424>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/1024, /*streamed=*/true, /*warpgroups=*/3,
@@ -12,12 +13,12 @@ struct trimul_wgmma_sm90_bf16_64x1024x1024_streamed_w4x3 {
 };
 
 const Kernel& trimul_wgmma_sm90_bf16_64x1024x1024_streamed_w4x3_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x1024x1024_streamed_w4x3, /*C=*/1024,
+  return stages_kernel<trimul_wgmma_sm90_bf16_64x1024x1024_streamed_w4x3, /*C=*/1024,
                       /*shared bytes=*/232448>();
 }
 
 struct trimul_wgmma_sm90_f16_64x1024x1024_streamed_w4x3 {
-  using Math = Arithmetic<f16, /*terms=*/1>;
+  using Math = Arithmetic<Sm90, f16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/0, /*stores gates=*/true,
                         /*warpgroups=*/4, /*panel bytes=*/199424>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/1024, /*streamed=*/true, /*warpgroups=*/3,
@@ -25,7 +26,7 @@ struct trimul_wgmma_sm90_f16_64x1024x1024_streamed_w4x3 {
 };
 
 const Kernel& trimul_wgmma_sm90_f16_64x1024x1024_streamed_w4x3_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_f16_64x1024x1024_streamed_w4x3, /*C=*/1024,
+  return stages_kernel<trimul_wgmma_sm90_f16_64x1024x1024_streamed_w4x3, /*C=*/1024,
                       /*shared bytes=*/232448>();
 }
 

@@ -1,10 +1,11 @@
-// Generated from templates/trimul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
-#include "trimul/wgmma.cuh"
+// Generated from templates/trimul/stages.cu.j2 by `python -m codegen`. Do not edit.
+#include "trimul/sm90.cuh"
+#include "trimul/stages.cuh"
 
 namespace cudakern::trimul {
 
 struct trimul_wgmma_sm90_bf16_64x128x128_stored_w4x3 {
-  using Math = Arithmetic<bf16, /*terms=*/1>;
+  using Math = Arithmetic<Sm90, bf16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/128, /*stores gates=*/true,
                         /*warpgroups=*/4, /*panel bytes=*/176640>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/3,
@@ -12,12 +13,12 @@ struct trimul_wgmma_sm90_bf16_64x128x128_stored_w4x3 {
 };
 
 const Kernel& trimul_wgmma_sm90_bf16_64x128x128_stored_w4x3_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x128x128_stored_w4x3, /*C=*/128,
+  return stages_kernel<trimul_wgmma_sm90_bf16_64x128x128_stored_w4x3, /*C=*/128,
                       /*shared bytes=*/209920>();
 }
 
 struct trimul_wgmma_sm90_f16_64x128x128_stored_w4x3 {
-  using Math = Arithmetic<f16, /*terms=*/1>;
+  using Math = Arithmetic<Sm90, f16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/128, /*stores gates=*/true,
                         /*warpgroups=*/4, /*panel bytes=*/176640>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/3,
@@ -25,7 +26,7 @@ struct trimul_wgmma_sm90_f16_64x128x128_stored_w4x3 {
 };
 
 const Kernel& trimul_wgmma_sm90_f16_64x128x128_stored_w4x3_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_f16_64x128x128_stored_w4x3, /*C=*/128,
+  return stages_kernel<trimul_wgmma_sm90_f16_64x128x128_stored_w4x3, /*C=*/128,
                       /*shared bytes=*/209920>();
 }
 

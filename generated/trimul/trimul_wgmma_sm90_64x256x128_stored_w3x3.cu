@@ -1,10 +1,11 @@
-// Generated from templates/trimul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
-#include "trimul/wgmma.cuh"
+// Generated from templates/trimul/stages.cu.j2 by `python -m codegen`. Do not edit.
+#include "trimul/sm90.cuh"
+#include "trimul/stages.cuh"
 
 namespace cudakern::trimul {
 
 struct trimul_wgmma_sm90_bf16_64x256x128_stored_w3x3 {
-  using Math = Arithmetic<bf16, /*terms=*/1>;
+  using Math = Arithmetic<Sm90, bf16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/256, /*stores gates=*/true,
                         /*warpgroups=*/3, /*panel bytes=*/207616>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/3,
@@ -12,12 +13,12 @@ struct trimul_wgmma_sm90_bf16_64x256x128_stored_w3x3 {
 };
 
 const Kernel& trimul_wgmma_sm90_bf16_64x256x128_stored_w3x3_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x256x128_stored_w3x3, /*C=*/256,
+  return stages_kernel<trimul_wgmma_sm90_bf16_64x256x128_stored_w3x3, /*C=*/256,
                       /*shared bytes=*/232448>();
 }
 
 struct trimul_wgmma_sm90_f16_64x256x128_stored_w3x3 {
-  using Math = Arithmetic<f16, /*terms=*/1>;
+  using Math = Arithmetic<Sm90, f16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/256, /*stores gates=*/true,
                         /*warpgroups=*/3, /*panel bytes=*/207616>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/128, /*streamed=*/false, /*warpgroups=*/3,
@@ -25,7 +26,7 @@ struct trimul_wgmma_sm90_f16_64x256x128_stored_w3x3 {
 };
 
 const Kernel& trimul_wgmma_sm90_f16_64x256x128_stored_w3x3_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_f16_64x256x128_stored_w3x3, /*C=*/256,
+  return stages_kernel<trimul_wgmma_sm90_f16_64x256x128_stored_w3x3, /*C=*/256,
                       /*shared bytes=*/232448>();
 }
 

@@ -1,10 +1,11 @@
-// Generated from templates/trimul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
-#include "trimul/wgmma.cuh"
+// Generated from templates/trimul/stages.cu.j2 by `python -m codegen`. Do not edit.
+#include "trimul/sm90.cuh"
+#include "trimul/stages.cuh"
 
 namespace cudakern::trimul {
 
 struct trimul_wgmma_sm90_bf16_64x256x256_stored_w3x2 {
-  using Math = Arithmetic<bf16, /*terms=*/1>;
+  using Math = Arithmetic<Sm90, bf16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/256, /*stores gates=*/true,
                         /*warpgroups=*/3, /*panel bytes=*/207616>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/256, /*streamed=*/false, /*warpgroups=*/2,
@@ -12,12 +13,12 @@ struct trimul_wgmma_sm90_bf16_64x256x256_stored_w3x2 {
 };
 
 const Kernel& trimul_wgmma_sm90_bf16_64x256x256_stored_w3x2_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x256x256_stored_w3x2, /*C=*/256,
+  return stages_kernel<trimul_wgmma_sm90_bf16_64x256x256_stored_w3x2, /*C=*/256,
                       /*shared bytes=*/232448>();
 }
 
 struct trimul_wgmma_sm90_f16_64x256x256_stored_w3x2 {
-  using Math = Arithmetic<f16, /*terms=*/1>;
+  using Math = Arithmetic<Sm90, f16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/256, /*stores gates=*/true,
                         /*warpgroups=*/3, /*panel bytes=*/207616>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/256, /*streamed=*/false, /*warpgroups=*/2,
@@ -25,7 +26,7 @@ struct trimul_wgmma_sm90_f16_64x256x256_stored_w3x2 {
 };
 
 const Kernel& trimul_wgmma_sm90_f16_64x256x256_stored_w3x2_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_f16_64x256x256_stored_w3x2, /*C=*/256,
+  return stages_kernel<trimul_wgmma_sm90_f16_64x256x256_stored_w3x2, /*C=*/256,
                       /*shared bytes=*/232448>();
 }
 

@@ -1,10 +1,11 @@
-// Generated from templates/trimul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
-#include "trimul/wgmma.cuh"
+// Generated from templates/trimul/stages.cu.j2 by `python -m codegen`. Do not edit.
+#include "trimul/sm90.cuh"
+#include "trimul/stages.cuh"
 
 namespace cudakern::trimul {
 
 struct trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4 {
-  using Math = Arithmetic<bf16, /*terms=*/1>;
+  using Math = Arithmetic<Sm90, bf16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/64, /*stores gates=*/false,
                         /*warpgroups=*/4, /*panel bytes=*/37888>;
   using Last = Emit<Math, /*held C=*/64, /*H=*/64, /*streamed=*/false, /*warpgroups=*/4,
@@ -12,12 +13,12 @@ struct trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4 {
 };
 
 const Kernel& trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4, /*C=*/64,
+  return stages_kernel<trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4, /*C=*/64,
                       /*shared bytes=*/71680>();
 }
 
 struct trimul_wgmma_sm90_f16_64x64x64_fused_w4x4 {
-  using Math = Arithmetic<f16, /*terms=*/1>;
+  using Math = Arithmetic<Sm90, f16, /*terms=*/1>;
   using First = Project<Math, /*held C=*/64, /*stores gates=*/false,
                         /*warpgroups=*/4, /*panel bytes=*/37888>;
   using Last = Emit<Math, /*held C=*/64, /*H=*/64, /*streamed=*/false, /*warpgroups=*/4,
@@ -25,7 +26,7 @@ struct trimul_wgmma_sm90_f16_64x64x64_fused_w4x4 {
 };
 
 const Kernel& trimul_wgmma_sm90_f16_64x64x64_fused_w4x4_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_f16_64x64x64_fused_w4x4, /*C=*/64,
+  return stages_kernel<trimul_wgmma_sm90_f16_64x64x64_fused_w4x4, /*C=*/64,
                       /*shared bytes=*/71680>();
 }
 

@@ -1,11 +1,12 @@
-// Generated from templates/trimul/wgmma.cu.j2 by `python -m codegen`. Do not edit.
-#include "trimul/wgmma.cuh"
+// Generated from templates/trimul/stages.cu.j2 by `python -m codegen`. Do not edit.
+#include "trimul/sm90.cuh"
+#include "trimul/stages.cuh"
 #include "trimul/split.cuh"
 
 namespace cudakern::trimul {
 
 struct trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3 {
-  using Math = Arithmetic<f16, /*terms=*/2>;
+  using Math = Arithmetic<Sm90, f16, /*terms=*/2>;
   using First = Project<Math, /*held C=*/0, /*stores gates=*/true,
                         /*warpgroups=*/4, /*panel bytes=*/199424>;
   using Last = Emit<Math, /*held C=*/0, /*H=*/768, /*streamed=*/true, /*warpgroups=*/3,
@@ -13,7 +14,7 @@ struct trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3 {
 };
 
 const Kernel& trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3_kernel() {
-  return wgmma_kernel<trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3, /*C=*/768,
+  return stages_kernel<trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3, /*C=*/768,
                       /*shared bytes=*/232448>(Split::entry());
 }
 

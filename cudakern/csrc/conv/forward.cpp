@@ -4,54 +4,30 @@
 
 #include "conv/phases.hpp"
 #include "conv/split_sum.hpp"
+#include "conv/tensor_cores.hpp"
 
 namespace cudakern::conv {
 namespace {
 
-constexpr int kShortestSplit = 512;  // bytes of K; less does not pay for the partial sums
-constexpr int kMostLaunches = 1024;
-
-/// How the kernel reads the filter: in place, or from a packed copy in the workspace.
+/// How the kernel reads the filter.
 struct Filter {
+  bool k_major;  // as TF32 must be
+  FilterLines lines;
   TensorMapShape map;
-  std::optional<FilterPack> pack;
-  int64_t offset;
-  bool k_major;
 
   Filter(const Convolution& c, const Lowering& lowered, int width, bool is_packed,
-         WorkspaceLayout& workspace) {
-    const Image& filter = c.filter;
-    int outer = c.is_transposed() ? lowered.group_in : lowered.group_out;
-    int inner = c.is_transposed() ? lowered.group_out : lowered.group_in;
-    bool is_swapped = c.is_transposed() && c.dtype == DType::f32;  // TF32 must be K-major
-    k_major = !c.is_transposed() || is_swapped;
-    int64_t tap_stride = filter.plane_stride(), row_stride = filter.batch_stride;
-    bool is_readable = filter.has_aligned_rows() && (tap_stride > 0 || c.taps() == 1) &&
-                       (row_stride > 0 || filter.batch == 1);
-    if (is_packed || is_swapped || !is_readable || !lowered.filter.is_identity()) {
-      pack = {lowered.filter,
-              lowered.groups,
-              outer,
-              inner,
-              lowered.taps(),
-              is_swapped,
-              k_major ? width / filter.element_bytes : kBlockChannels};
-      if (pack->elements() >> 30) throw Refusal("needs a smaller filter");
-      offset = workspace.reserve(pack->elements() * filter.element_bytes);
-      outer = pack->rows(), inner = pack->pitch();
-      tap_stride = pack->pitch(), row_stride = tap_stride * lowered.taps();
-    }
-    map = {filter.element_bytes,
-           {inner, outer, lowered.taps(), lowered.groups},
-           {row_stride, tap_stride, row_stride * outer},
-           {},
-           c.dtype == DType::f32};
-  }
+         WorkspaceLayout& workspace)
+      : k_major(!c.is_transposed() || c.dtype == DType::f32),
+        lines(c, lowered, is_packed, c.is_transposed() && k_major,
+              k_major ? width / c.filter.element_bytes : kBlockChannels, workspace),
+        map{c.filter.element_bytes,
+            {lines.columns, lines.rows, lowered.taps(), lowered.groups},
+            {lines.row_stride, lines.tap_stride, lines.row_stride * lines.rows},
+            {},
+            c.dtype == DType::f32} {}
 
   CUtensorMap enqueue(const void* address, bool follows_copy, const Call& call) const {
-    if (!pack) return map.encode(address);
-    pack->enqueue(address, call.workspace + offset, follows_copy, call);
-    return map.encode(call.workspace + offset);
+    return map.encode(lines.enqueue(address, follows_copy, call));
   }
 };
 
@@ -117,13 +93,7 @@ std::vector<int> plan_phases(const std::array<AxisPhases, kAxes>& axes, const Lo
 
 }  // namespace
 
-void ForwardKernel::accept(const Convolution& c) const {
-  if (c.pass == Pass::weight_grad) throw Refusal("does not compute the weight's gradient");
-  if (c.dtype != shape_.dtype)
-    throw Refusal("takes " + dtype_name(shape_.dtype) + ", not " + dtype_name(c.dtype));
-  if (c.dtype == DType::f32 && !c.allows_tf32) throw Refusal("needs TF32 to be allowed");
-  check_counts(c);
-}
+void ForwardKernel::accept(const Convolution& c) const { check_forward(c, shape_.dtype); }
 
 std::vector<Arguments> ForwardKernel::offers(const Convolution& c, const Device& device) const {
   int64_t merged = groups_merged(c), depth = c.taps() * c.group_in() * c.in.element_bytes;

@@ -1,17 +1,14 @@
 #include "conv/gradient.hpp"
 
-#include <set>
+#include "conv/tensor_cores.hpp"
+#include "core/splits.hpp"
 
 namespace cudakern::conv {
 namespace {
 
 using Divisor = cutlass::FastDivmod;
 
-constexpr int kElementBytes = 2, kShortestSplit = 4;  // stages
-
-Terms terms_of(const Convolution& c, Terms if_split) {
-  return c.dtype == DType::f32 ? if_split : Terms::whole;
-}
+constexpr int kElementBytes = 2;
 
 int chunks_of(const Lowering& lowered, int width) {
   return ceil_div(lowered.group_in * kElementBytes, width);
@@ -28,17 +25,11 @@ TileCounts tiles_of(const TileShape& shape, const Lowering& lowered, int width) 
 
 }  // namespace
 
-void GradientKernel::accept(const Convolution& c) const {
-  if (c.pass != Pass::weight_grad) throw Refusal("computes only the weight's gradient");
-  if (c.dtype != shape_.dtype && !(c.allows_tf32 && shape_.dtype == DType::bf16)) {
-    throw Refusal("takes " + dtype_name(shape_.dtype) +
-                  (shape_.dtype == DType::bf16 ? " or TF32" : "") + ", not " + dtype_name(c.dtype));
-  }
-  check_counts(c);
-}
+void GradientKernel::accept(const Convolution& c) const { check_gradient(c, shape_.dtype); }
 
 std::vector<Arguments> GradientKernel::offers(const Convolution& c, const Device& device) const {
   int64_t stages = ceil_div(c.out.pixels() * (c.dtype == DType::f32 ? 3 : 1), kStagePixels);
+  int64_t most = stages * kStagePixels * kElementBytes / kShortestSplit;
   std::vector<Arguments> all;
   for (const Arguments& shape : Choice::offers(c, kElementBytes, true)) {
     WorkspaceLayout unused;
@@ -55,18 +46,8 @@ std::vector<Arguments> GradientKernel::offers(const Convolution& c, const Device
     tiles.add_clusters(shape, found);
     for (const Arguments& each : found) {
       sm90::Cluster cluster{each.at("cluster_m"), each.at("cluster_n")};
-      int64_t resident = device.sm_count / cluster.size(), count = tiles.clusters(cluster);
-      auto filling = [&](int64_t slots) {
-        return int(std::max<int64_t>(1, std::min(slots / count, stages / kShortestSplit)));
-      };
-      auto fill = [&](int split) {
-        return double(count * split) / round_up(count * split, resident);
-      };
-      std::set<int> splits{filling(resident / 2), filling(resident)};
-      for (int waves = 2; waves <= 4; ++waves) {
-        if (int split = filling(waves * resident); fill(split) > 1.12 * fill(*splits.rbegin()))
-          splits.insert(split);
-      }
+      std::set<int> splits =
+          filling_splits(tiles.clusters(cluster), most, device.sm_count / cluster.size());
       for (const Arguments& split : crossed({each}, "split", {splits.begin(), splits.end()}))
         all.push_back(split);
     }

@@ -14,16 +14,6 @@ Analysis accept(const Shape& shape, const Problem& problem) {
   return analysis;
 }
 
-/// The most cluster-wide tiles that any offsets can make.
-int64_t most_tiles(const Shape& shape, const Analysis& analysis, sm90::Cluster cluster) {
-  const Gemm& gemm = analysis.gemm;
-  int64_t rows = ceil_div(gemm.m, shape.m * cluster.m), groups = gemm.batch[0];
-  rows = analysis.groups.mode == Groups::of_rows ? rows + std::min(groups, gemm.m) : rows * groups;
-  int64_t columns = ceil_div(gemm.n, shape.n * cluster.n);
-  if (rows > sm90::kLargestCount / columns) throw Refusal("needs fewer than 2^31 - 4096 tiles");
-  return rows * columns;
-}
-
 /// One step's length of K, at an origin that the first batch mode moves: see grouped.cuh.
 sm90::TiledOperand::Matrices as_steps(sm90::TiledOperand::Matrices matrices, int step) {
   matrices.batch[0] = std::exchange(matrices.k, step);
@@ -37,7 +27,7 @@ std::vector<Arguments> GroupedKernel::candidates(const Problem& problem,
                                                  const Device& device) const {
   Analysis analysis = accept(shape_, problem);
   const Gemm& gemm = analysis.gemm;
-  most_tiles(shape_, analysis, {1, 1});
+  most_group_tiles(analysis, shape_.m, shape_.n);
   std::vector<Arguments> found;
   for (sm90::Cluster cluster : kClusters) {
     bool fills = gemm.m > (cluster.m - 1) * shape_.m && gemm.n > (cluster.n - 1) * shape_.n;
@@ -87,7 +77,8 @@ Launches GroupedKernel::plan(const Problem& problem, const Device& device,
                       cluster};
   TensorMapShape out_map =
       sm90::output_map(fixed.epilogue, {shares_rows ? 1 : groups, 1}, shape_.n);
-  LaunchShape launch = launch_shape(shape_, device, cluster, most_tiles(shape_, analysis, cluster));
+  int64_t tiles = most_group_tiles(analysis, shape_.m * cluster.m, shape_.n * cluster.n);
+  LaunchShape launch = launch_shape(shape_, device, cluster, tiles);
 
   auto enqueue = [=](const Pointers& pointers, const Call& call) {
     GroupedParams params = fixed;

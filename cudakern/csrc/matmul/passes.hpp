@@ -1,4 +1,4 @@
-// The two small kernels that may come before and after a tensor-core GEMM. Hopper only: both
+// The two small kernels that may come before and after a tensor-core GEMM. On Hopper, both
 // overlap the kernel before them.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 namespace cudakern::matmul {
 
-/// Copies an operand into aligned lines that TMA can read, in the order that the tensor cores need.
+/// Copies an operand into aligned lines, in the order that the tensor cores need.
 class Pack {
  public:
   /// An fp32 value may be split into two TF32 terms. A line then has runs of this many high terms,

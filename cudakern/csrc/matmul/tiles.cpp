@@ -2,8 +2,12 @@
 
 #include <cmath>
 
+#include "core/splits.hpp"
+
 namespace cudakern::matmul {
 namespace {
+
+constexpr int kShortestSplit = 512;  // bytes of a row; less does not pay for the partial sums
 
 /// Over a shorter K, plain fp32 rounds so little that TF32's terms would err twice as much. Those
 /// errors are all towards zero, so in a gated product they add up.
@@ -87,6 +91,33 @@ LaunchShape launch_shape(const Shape& shape, const Device& device, sm90::Cluster
 
 int square_band(int resident, int tile_across, int tile_along) {
   return 1 << std::max(0L, std::lround(std::log2(double(resident) * tile_along / tile_across) / 2));
+}
+
+std::set<int> splits_to_try(const Shape& shape, const sm90::TileGrid& grid, int resident) {
+  int64_t most = grid.k_tiles * shape.k * element_bytes(shape.arithmetic) / kShortestSplit;
+  std::set<int> splits = filling_splits(grid.tiles(), most, resident);
+  splits.insert(1);
+  return splits;
+}
+
+void check_split(const sm90::TileGrid& grid, const Reduce& reduce) {
+  if (reduce.splits > grid.k_tiles) {
+    throw Refusal("cannot split K = " + std::to_string(reduce.gemm.k) + " in " +
+                  std::to_string(reduce.splits));
+  }
+  if (grid.tiles() * reduce.splits > sm90::kLargestCount ||
+      (reduce.splits > 1 && reduce.split_stride() > sm90::kLargestCount)) {
+    throw Refusal("needs fewer than 2^31 - 4096 tiles and partial sums");
+  }
+}
+
+int64_t most_group_tiles(const Analysis& analysis, int tile_rows, int tile_columns) {
+  const Gemm& gemm = analysis.gemm;
+  int64_t rows = ceil_div(gemm.m, tile_rows), groups = gemm.batch[0];
+  rows = analysis.groups.mode == Groups::of_rows ? rows + std::min(groups, gemm.m) : rows * groups;
+  int64_t columns = ceil_div(gemm.n, tile_columns);
+  if (rows > sm90::kLargestCount / columns) throw Refusal("needs fewer than 2^31 - 4096 tiles");
+  return rows * columns;
 }
 
 Operand::Operand(const Shape& shape, const Gemm& gemm, int64_t rows, Strides strides,

@@ -1,6 +1,8 @@
-// What the planners of the Hopper variants share: how tiles cover a problem, and how a kernel
+// What the planners of the tensor-core variants share: how tiles cover a problem, and how a kernel
 // reaches its operands and its output.
 #pragma once
+
+#include <set>
 
 #include "core/driver.hpp"
 #include "matmul/params.hpp"
@@ -30,7 +32,16 @@ LaunchShape launch_shape(const Shape& shape, const Device& device, sm90::Cluster
 /// The band width, a power of two, at which the tiles in flight form the nearest to a square.
 int square_band(int resident, int tile_across, int tile_along);
 
-/// An operand as TMA reads it: in place, or from a packed copy in the workspace.
+/// No split, and those that fill the GPU, on which `resident` tiles run at once.
+std::set<int> splits_to_try(const Shape& shape, const sm90::TileGrid& grid, int resident);
+
+/// Throws Refusal unless the kernel can count the pieces of a split that `reduce` describes.
+void check_split(const sm90::TileGrid& grid, const Reduce& reduce);
+
+/// The most tiles of this size that any offsets can make of a grouped product. Throws Refusal.
+int64_t most_group_tiles(const Analysis& analysis, int tile_rows, int tile_columns);
+
+/// An operand in aligned lines: in place, or from a packed copy in the workspace.
 class Operand {
  public:
   /// `needed` is the order that the kernel insists on, if any.

@@ -1,13 +1,9 @@
 #include "matmul/wgmma.hpp"
 
-#include <set>
-
 #include "core/arguments.hpp"
 
 namespace cudakern::matmul {
 namespace {
-
-constexpr int kShortestSplit = 512;  // bytes of a row; less does not pay for the partial sums
 
 struct Choice {
   bool swap;
@@ -51,24 +47,6 @@ sm90::TileGrid tile_grid(const Shape& shape, int columns, const Gemm& gemm, sm90
           ceil_div(gemm.n, columns * cluster.n),
           ceil_div(gemm.k, shape.k),
           {gemm.batch[0], gemm.batch[1]}};
-}
-
-/// No split, and the splits that fill half of the GPU, all of it, or clearly more in later waves.
-std::set<int> splits_to_try(const Shape& shape, const sm90::TileGrid& grid, int resident) {
-  int64_t tiles = grid.tiles(),
-          most = grid.k_tiles * shape.k * element_bytes(shape.arithmetic) / kShortestSplit;
-  auto fill = [&](int64_t split) {
-    return double(tiles * split) / round_up(tiles * split, resident);
-  };
-  auto filling = [&](int64_t slots) {
-    return int(std::max<int64_t>(1, std::min(slots / tiles, most)));
-  };
-  std::set<int> splits{1, filling(resident / 2), filling(resident)};
-  for (int waves = 2; waves <= 4; ++waves) {
-    int split = filling(waves * resident);
-    if (fill(split) > 1.12 * fill(*splits.rbegin())) splits.insert(split);
-  }
-  return splits;
 }
 
 /// The kernel's output is then the reduction's input, whose padding is read too.
@@ -168,14 +146,7 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   int columns = tile_columns(shape_, analysis);
   sm90::TileGrid grid = tile_grid(shape_, columns, gemm, cluster);
   Reduce reduce{gemm, shape_.arithmetic == Arithmetic::i8, choice.split};
-  if (choice.split > grid.k_tiles) {
-    throw Refusal("cannot split K = " + std::to_string(gemm.k) + " in " +
-                  std::to_string(choice.split));
-  }
-  if (grid.tiles() * choice.split > sm90::kLargestCount ||
-      (is_split && reduce.split_stride() > sm90::kLargestCount)) {
-    throw Refusal("needs fewer than 2^31 - 4096 tiles and partial sums");
-  }
+  check_split(grid, reduce);
 
   WorkspaceLayout workspace;
   auto tiles = [&](Role role, int64_t rows, const Strides& strides, bool is_b) {

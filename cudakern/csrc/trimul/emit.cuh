@@ -1,6 +1,6 @@
 // The last stage: out = [x +] gate * p_out(norm(t)), or p_out(gate * norm(t)) with a hidden gate.
 //
-// TMA brings each warpgroup a tile of t's planes, which ldmatrix transposes into registers; the
+// Each warpgroup fetches a tile of t's planes, which ldmatrix transposes into registers; the
 // next tile is then on its way while this one is worked on. Each step is 64 channels of the output,
 // and goes from the registers straight to global memory.
 //
@@ -24,6 +24,8 @@ template <class Math_, int kWidth_, int kHidden_, bool kIsStreamed, int kWarpgro
           int kPanelBytes_>
 struct Emit {
   using Math = Math_;
+  using Gpu = typename Math::Gpu;
+  using Barrier = typename Gpu::Barrier;
   using Params = EmitParams;
   static constexpr int kWidth = kWidth_, kHidden = kHidden_;
   static constexpr int kWarpgroups = kWarpgroups_, kPanelBytes = kPanelBytes_;
@@ -47,9 +49,9 @@ struct Emit {
 
   static CUTLASS_DEVICE void run(const Params& p, Shared& shared) {
     if (threadIdx.x == 0) {
-      shared.loaded.init(kWidth > 0 ? 2 : 1);
-      for (Barrier& each : shared.full) each.init(1);
-      cutlass::arch::fence_barrier_init();
+      Gpu::initialise(shared.loaded, kWidth > 0 ? 2 : 1);
+      for (Barrier& each : shared.full) Gpu::initialise(each, 1);
+      Gpu::publish_barriers();
     }
     sync_and_fetch(p);
     Walk walk(p.sharing, kWarpgroups);
@@ -65,19 +67,13 @@ struct Emit {
       if (reads_x && walk.has(which)) prefetch_pixels(p.x, grid, walk.place(which));
     };
     auto request = [&](int which) {
-      if (kIsStreamed || !walk.has(which) || !walk.is_leader()) return;
-      Place place = walk.place(which);
-      full.arrive_and_expect_tx(kTileBytes);
-      cute::SM90_TMA_LOAD_4D::copy(&p.t_map, reinterpret_cast<uint64_t*>(&full), p.t.policy, tile,
-                                   place.pixel, 0, place.item, 0);
+      if (!kIsStreamed && walk.has(which))
+        Gpu::template request_tile<kHidden>(p, walk, which, tile, full);
     };
 
-    // The kernel before this one admits it only after its own wait, so the weights are ready.
-    if (threadIdx.x == 0) {
-      if (kWidth > 0) gate_weights.load(0, p.gate_steps, shared.loaded);
-      weights.load(0, weights.share.count, shared.loaded);
-      if (!kIsStreamed) cute::prefetch_tma_descriptor(&p.t_map);
-    }
+    if (kWidth > 0) Gpu::load_all(gate_weights, shared.loaded);
+    Gpu::load_all(weights, shared.loaded);
+    if (!kIsStreamed) Gpu::prepare_tiles(p);
     prefetch(walk.tile);
     if (Math::kIsScaled || __builtin_expect(p.hidden_gate, false)) {
       fill_tables(p, shared.tables);
@@ -95,11 +91,11 @@ struct Emit {
         if constexpr (kWidth > 0) {
           Held<kWidth> rows(Lines(p.x, grid, place), p.eps);
           if (asks_early) prefetch(walk.next());
-          shared.loaded.wait(0);
+          Gpu::await_weights(shared.loaded);
           return RecomputedGates<Math, cute::max(kWidth, kHidden) / kStepColumns>(rows,
                                                                                   gate_weights);
         } else {
-          shared.loaded.wait(0);
+          Gpu::await_weights(shared.loaded);
           return StoredGates<Math>(p, walk.tile);
         }
       }();
@@ -120,10 +116,11 @@ struct Emit {
           write(p, place, Lines(p.out, grid, place), weights.share.first + i, values);
         }
       } else {
-        Held<kHidden> rows = hold(p, shared.tables, gates, tile, full, phase);
+        Held<kHidden> rows =
+            hold(p, shared.tables, gates, tile, [&] { Gpu::await_tile(walk, full, phase); });
         walk.sync();  // every warp has read the tile
         request(walk.next());
-        if (p.discards_t) discard(p.t, place);
+        if (!Gpu::kIsPortable && p.discards_t) discard(p.t, place);
         if (!asks_early) prefetch(walk.next());
         Lines out(p.out, grid, place);
         auto emit = [&](int i, int step) {
@@ -187,12 +184,12 @@ struct Emit {
   }
 
   /// Waits for a tile of t and normalises it, with the gate if that is a hidden one.
-  template <class TileGates>
+  template <class TileGates, class Await>
   static CUTLASS_DEVICE Held<kHidden> hold(const Params& p, const Tables& tables,
-                                           const TileGates& gates, const char* tile, Barrier& full,
-                                           int phase) {
+                                           const TileGates& gates, const char* tile,
+                                           Await await_tile) {
     if (__builtin_expect(!p.hidden_gate, true)) {
-      full.wait(phase);
+      await_tile();
       return {tile, p.t.width, p.eps, Unscale{tables}};
     }
     Gates<Math> open[kHidden / kStepColumns];
@@ -200,7 +197,7 @@ struct Emit {
     for (int i = 0; i < kHidden / kStepColumns; ++i) {
       open[i] = gates[kWidth > 0 ? i : min(i, p.gate_steps - 1)];
     }
-    full.wait(phase);
+    await_tile();
     return {tile, p.t.width, p.eps, Unscale{tables}, [&](int pair, float2 value) {
               return gate_hidden(tables, pair, value, open[pair / kPairs][pair % kPairs]);
             }};

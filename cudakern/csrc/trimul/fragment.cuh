@@ -2,7 +2,7 @@
 //
 // A thread has two pixels, lane / 4 and 8 further on, and of each, 2 positions in every 8. Pair i
 // of its values belongs to pixel i % 2, at position 8 * (i / 2) + 2 * (lane % 4). That holds for a
-// wgmma's sums and for its A operand alike.
+// product's sums and for its A operand alike, in wgmma and in mma.sync.
 #pragma once
 
 #include "core/pairs.cuh"
@@ -34,9 +34,11 @@ CUTLASS_DEVICE float reciprocal_root(float value) {
   return value;
 }
 
-/// The products' operands: bf16, fp16, or fp32 as the sum of two fp16 terms.
-template <class Element_, int kTerms_>
+/// The products' operands: bf16, fp16, or fp32 as the sum of two fp16 terms. `Gpu` is Sm90 or
+/// Sm80, the instructions that the stages are built from.
+template <class Gpu_, class Element_, int kTerms_>
 struct Arithmetic {
+  using Gpu = Gpu_;
   using Element = Element_;
   static constexpr int kTerms = kTerms_;
   static constexpr bool kIsScaled = std::is_same_v<Element, f16>;

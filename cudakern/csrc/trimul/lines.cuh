@@ -21,22 +21,28 @@ struct Lines {
                of.data + place.offset<uint32_t>(grid, of, neighbour(1))} {}
 };
 
-// These guards are predicates, where the compiler would make some of them branches.
+// These guards are predicates, where the compiler would make some of them branches. L2's policies
+// are in Hopper's encoding, so portable code does without them.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define CUDAKERN_HINTED(access, operands) access ".L2::cache_hint.v4.u32 " operands ", %5"
+#else
+#define CUDAKERN_HINTED(access, operands) access ".v4.u32 " operands
+#endif
+
 CUTLASS_DEVICE uint4 load_vector(const void* at, uint64_t policy, bool is_wanted) {
   uint4 bits{};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
-      "  @p ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5; }"
-      : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
-      : "l"(at), "l"(policy), "r"(int{is_wanted}));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %6, 0;\n" CUDAKERN_HINTED(
+                   "@p ld.global", "{%0, %1, %2, %3}, [%4]") "; }"
+               : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+               : "l"(at), "l"(policy), "r"(int{is_wanted}));
   return bits;
 }
 
 CUTLASS_DEVICE void store_vector(void* at, uint4 bits, uint64_t policy, bool is_wanted) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
-      "  @p st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5; }" ::"l"(at),
-      "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(policy), "r"(int{is_wanted}));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %6, 0;\n" CUDAKERN_HINTED(
+                   "@p st.global", "[%0], {%1, %2, %3, %4}") "; }" ::"l"(at),
+               "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(policy),
+               "r"(int{is_wanted}));
 }
 
 /// 16 bytes at a time.

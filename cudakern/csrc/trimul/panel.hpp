@@ -1,6 +1,6 @@
-// Weights as the Hopper stages read them, and the launch that puts them so on each call.
+// Weights as the tensor-core stages read them, and the launch that puts them so on each call.
 //
-// A panel is a run of steps. A step is the B operand of a 64-column wgmma: a slab for each 64
+// A panel is a run of steps. A step is the B operand of a 64-column product: a slab for each 64
 // channels of K, already swizzled. The LayerNorm before a projection is folded in, so the stages
 // only centre and scale their rows. The bias is one more product, with a row of ones.
 //
@@ -27,7 +27,7 @@ constexpr int kConstantBytes = kBiasBytes + kStepColumns * sizeof(float);
 /// In fp16, the last gate is kept this much too large, so that a nearly shut one keeps its bits.
 constexpr float kGateScale = 1024;
 
-/// The channel that stands at a position of a wgmma's K, or of its columns.
+/// The channel that stands at a position of a product's K, or of its columns.
 ///
 /// Of every 32 positions, lane q of a quad holds 2q + {0, 1} + {0, 8, 16, 24}. The weights are
 /// permuted so that these are runs of 2, 4 or 8 neighbouring channels. A thread then moves its

@@ -1,4 +1,4 @@
-// What the host passes to the Hopper stages. Plain data, so that planning needs no CuTe.
+// What the host passes to the tensor-core stages. Plain data, so that planning needs no CuTe.
 #pragma once
 
 #include <cuda.h>

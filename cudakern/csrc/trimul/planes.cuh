@@ -1,16 +1,16 @@
 // A warpgroup's way from a step's products to the planes of a and b.
 //
-// stmatrix transposes them into one of two buffers. After the next barrier, eight threads store
+// They are transposed into one of two buffers. After the next barrier, eight threads store
 // each channel's 128 bytes. Two plain stores a thread cost less than the fence, the election and
 // the branches that TMA would need.
 #pragma once
 
-#include "cute/arch/copy_sm90.hpp"
 #include "trimul/lines.cuh"
 #include "trimul/resident.cuh"
 
 namespace cudakern::trimul {
 
+template <class Gpu>
 class PlaneWriter {
   static constexpr int kLineBytes = kTilePixels * 2, kLineThreads = kLineBytes / sizeof(uint4);
   static constexpr int kLines = kWarpgroupThreads / kLineThreads;  // that one store covers
@@ -27,7 +27,7 @@ class PlaneWriter {
     auto address = [first = cute::cast_smem_ptr_to_uint(buffers)](int offset) {
       return __shfl_sync(~0u, first + offset, thread_index());
     };
-    to_buffer_ = address(transposing_offset());
+    to_buffer_ = address(Gpu::storing_offset());
     from_buffer_ = address(line() * kLineBytes + (piece() ^ line() % 8) * sizeof(uint4));
     int64_t pixel = place.pixel & -kTilePixels;
     in_planes_ = (int64_t{place.item} * p_.channels + line()) * p_.plane_bytes + 2 * pixel +
@@ -43,9 +43,7 @@ class PlaneWriter {
     current_ ^= kBufferBytes;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kPairs / 2; i += 4) {
-      auto* to =
-          static_cast<cute::uint128_t*>(__cvta_shared_to_generic(to_buffer_ + current_ + i * 512));
-      cute::SM90_U16x8_STSM_T::copy(pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3], *to);
+      Gpu::store_transposed(to_buffer_ + current_ + i * 512, &pairs[i]);
     }
     bool is_block = step >= p_.steps;
     unsigned channel = (step - (is_block ? p_.steps : 0)) * kStepChannels;

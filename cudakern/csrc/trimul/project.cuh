@@ -1,7 +1,7 @@
 // The first stage: a, b = mask * sigmoid(g(z)) * p(z) as planes, where z is the normalised x.
 //
 // A warpgroup loads a tile of x straight into registers and normalises it there. Each step is one
-// wgmma over the values and the gates of 32 channels. Steps past a and b are the last gate's, if
+// product over the values and the gates of 32 channels. Steps past a and b are the last gate's, if
 // emit does not recompute it. A branch costs a warp about as much as a wgmma, so a step has none.
 //
 //   | for each warpgroup, its buffers | loaded[step] |   <- constants | matrices -> |
@@ -20,6 +20,9 @@ namespace cudakern::trimul {
 template <class Math_, int kWidth_, bool kStoresGates, int kWarpgroups_, int kPanelBytes_>
 struct Project {
   using Math = Math_;
+  using Gpu = typename Math::Gpu;
+  using Barrier = typename Gpu::Barrier;
+  using PlaneWriter = trimul::PlaneWriter<Gpu>;
   using Params = ProjectParams;
   static constexpr int kWidth = kWidth_, kWarpgroups = kWarpgroups_, kPanelBytes = kPanelBytes_;
   static constexpr int kMostSteps = 32;
@@ -39,8 +42,8 @@ struct Project {
 
   static CUTLASS_DEVICE void run(const Params& p, Shared& shared) {
     if (threadIdx.x < kMostSteps) {
-      shared.loaded[threadIdx.x].init(1);
-      cutlass::arch::fence_barrier_init();
+      Gpu::initialise(shared.loaded[threadIdx.x], 1);
+      Gpu::publish_barriers();
     }
     sync_and_fetch(p);
     Walk walk(p.sharing, kWarpgroups);
@@ -50,20 +53,13 @@ struct Project {
     char *low = shared.panel + aligned(held.count * kConstantBytes), *high = low;
     Resident<Math> weights(p.panel, held, low, high);
 
-    // The kernel before this one admits it only after its own wait, and writes neither these pixels
-    // of x nor the mask. So the first tiles need not wait for the weights to be packed.
-    if (walk.warpgroup == kWarpgroups - 1 && walk.is_leader()) {
-      wait_for_previous_kernel();
-      if (p.admits_early) admit_next_kernel();
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int i = 0; i < weights.share.count; ++i) weights.load(i, 1, shared.loaded[i]);
-    }
+    Gpu::load_steps(weights, shared.loaded, walk, kWarpgroups - 1, p.admits_early);
 
     float mask_scale = 1;
     int loaded = 0;
     auto await = [&](int steps) {
       CUTLASS_PRAGMA_NO_UNROLL
-      while (__builtin_expect(loaded < steps, false)) shared.loaded[loaded++].wait(0);
+      while (__builtin_expect(loaded < steps, false)) Gpu::await_weights(shared.loaded[loaded++]);
     };
     // Steps are counted from this block's first.
     int skipped = p.first_step + weights.share.first, gates_from = 2 * p.planes.steps - skipped;
@@ -139,7 +135,7 @@ struct Project {
     CUTLASS_PRAGMA_UNROLL
     for (int term = 0; term < Math::kTerms; ++term) {
       if (term > 0) planes.flush();
-      planes.write<typename Math::Element>(products, step_of_planes, term);
+      planes.template write<typename Math::Element>(products, step_of_planes, term);
     }
   }
 

@@ -6,15 +6,10 @@
 // neighbouring blocks, which then read the same pixels at about the same time, all but one from L2.
 #pragma once
 
-#include "cute/arch/cluster_sm90.hpp"
-#include "cute/arch/copy_sm90_tma.hpp"
-#include "cutlass/arch/barrier.h"
 #include "trimul/fragment.cuh"
 #include "trimul/params.hpp"
 
 namespace cudakern::trimul {
-
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 /// Steps first .. first + count - 1 of a panel.
 struct Share {
@@ -51,8 +46,6 @@ struct Walk {
   CUTLASS_DEVICE bool has(int which) const { return which < sharing.grid.tiles; }
   CUTLASS_DEVICE Place place(int which) const { return {sharing.grid, which, warp}; }
 
-  /// One thread of the warpgroup issues its bulk copies.
-  CUTLASS_DEVICE bool is_leader() const { return warp == 0 && cute::elect_one_sync(); }
   CUTLASS_DEVICE void sync() const {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(kWarpgroupThreads) : "memory");
   }
@@ -61,15 +54,7 @@ struct Walk {
 /// A share of a panel in shared memory. Steps are counted from the share's first.
 template <class Math>
 class Resident {
-  using Element = typename Math::Element;
-  static constexpr auto kMajor = cute::GMMA::Major::K;
-  using Shape = cute::Shape<cute::_64, cute::Int<kStepColumns>, cute::Int<kSlabChannels>>;
-  using Mma = decltype(cute::make_tiled_mma(
-      cute::GMMA::rs_op_selector<Element, Element, float, Shape, kMajor, kMajor>()));
-  // (Column, Channel, Slab), for as many slabs as shared memory could hold.
-  using Layout = decltype(cute::tile_to_shape(
-      cute::GMMA::Layout_K_SW128_Atom<Element>{},
-      cute::Shape<cute::Int<kStepColumns>, cute::Int<kSlabChannels>, cute::_32>{}));
+  using Gpu = typename Math::Gpu;
 
  public:
   const Share share;
@@ -81,17 +66,17 @@ class Resident {
     constants_ = high -= of.count * kConstantBytes;
   }
 
-  /// Loads `count` steps. One thread calls this, and it is one arrival at `loaded`.
-  CUTLASS_DEVICE void load(int step, int count, Barrier& loaded) const {
-    loaded.arrive_and_expect_tx(count * (panel_.step_bytes + kConstantBytes));
-    auto copy = [&](const Address& from, char* to, int bytes) {
-      cute::SM90_BULK_COPY_G2S::copy(from.data + int64_t{share.first + step} * bytes,
-                                     reinterpret_cast<uint64_t*>(&loaded), to + step * bytes,
-                                     count * bytes);
+  /// Calls `copy(from, to, bytes)` for each piece of `count` steps.
+  template <class Copy>
+  CUTLASS_DEVICE void for_each_piece(int step, int count, Copy copy) const {
+    auto piece = [&](const Address& from, char* to, int bytes) {
+      copy(from.data + int64_t{share.first + step} * bytes, to + step * bytes, count * bytes);
     };
-    copy(panel_.matrices, matrices_, panel_.step_bytes);
-    copy(panel_.constants, constants_, kConstantBytes);
+    piece(panel_.matrices, matrices_, panel_.step_bytes);
+    piece(panel_.constants, constants_, kConstantBytes);
   }
+
+  CUTLASS_DEVICE int bytes(int steps) const { return steps * (panel_.step_bytes + kConstantBytes); }
 
   /// The number of a step's first slab.
   CUTLASS_DEVICE int slab_of(int step) const { return step * (panel_.step_bytes / kSlabBytes); }
@@ -100,45 +85,11 @@ class Resident {
   /// `operands(i)` gives product i's pairs, and its slab within the panel.
   template <int kCount, bool kIsBiased, class Operands>
   CUTLASS_DEVICE void start(int step, Fragment& sums, Operands operands) const {
-    using namespace cute;
-    Mma mma;
-    auto slice = mma.get_slice(0);
-    auto slabs = make_tensor(make_smem_ptr(reinterpret_cast<Element*>(matrices_)), Layout{});
-    auto b = slice.make_fragment_B(slice.partition_B(slabs));  // (Mma, 1, 4, Slab)
-    auto c = make_tensor(make_rmem_ptr(sums.data()), Int<2 * kPairs>{});
-    auto pairs_at = [](uint32_t* first) {
-      return make_tensor(make_rmem_ptr<Element>(first), _8{});
-    };
-    uint32_t one = round_pair<Element>(1, 1), ones[] = {one, one, one, one};
-
-    // Whatever computes the operands must come before the first wgmma, or ptxas serialises them.
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kCount * kPairs; ++i) {
-      warpgroup_fence_operand(get<0>(operands(i / kPairs))[i % kPairs]);
-    }
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; kIsBiased && i < 4; ++i) warpgroup_fence_operand(ones[i]);
-    warpgroup_fence_operand(c);
-    warpgroup_arrive();
-    mma.accumulate_ = GMMA::ScaleOut::Zero;
-    if constexpr (kIsBiased) {
-      mma.call(pairs_at(ones), make_tensor(bias_of(step), cute::Layout<_1, _0>{}), c);
-      mma.accumulate_ = GMMA::ScaleOut::One;
-    }
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 4 * kCount; ++i) {
-      auto operand = operands(i / 4);
-      mma.call(pairs_at(get<0>(operand) + i % 4 * 4), b(_, 0, i % 4, get<1>(operand)), c);
-      mma.accumulate_ = GMMA::ScaleOut::One;
-    }
-    warpgroup_commit_batch();
+    Gpu::template start<typename Math::Element, kCount, kIsBiased>(matrices_, constants_, step,
+                                                                   sums, operands);
   }
 
-  static CUTLASS_DEVICE void wait(Fragment& sums) {
-    cute::warpgroup_wait<0>();
-    CUTLASS_PRAGMA_UNROLL
-    for (float& sum : sums) cute::warpgroup_fence_operand(sum);
-  }
+  static CUTLASS_DEVICE void wait(Fragment& sums) { Gpu::wait(sums); }
 
   /// Undoes the stretch of each column's weights.
   CUTLASS_DEVICE void scale(int step, Fragment& sums) const {
@@ -150,15 +101,6 @@ class Resident {
   }
 
  private:
-  /// Unswizzled, and with no stride between the two halves of K, which is why the bias is halved.
-  CUTLASS_DEVICE cute::GMMA::DescriptorIterator bias_of(int step) const {
-    cute::GmmaDescriptor descriptor;
-    descriptor.bitfield.stride_byte_offset_ = 8;  // from 8 columns to the next, in 16 bytes
-    descriptor.reg32_[0] =
-        (cute::cast_smem_ptr_to_uint(constants_) >> 4 & 0x3fff) + step * (kConstantBytes >> 4);
-    return {descriptor};
-  }
-
   const Panel& panel_;
   char *matrices_, *constants_;
 };

@@ -1,4 +1,4 @@
-// Planning for the Hopper variants: pack the weights, project, contract, emit.
+// Planning for the tensor-core variants: pack the weights, project, contract, emit.
 //
 // Their run-time arguments, beside the pipeline's:
 //   project_parts, emit_parts   the blocks that divide a stage's weights; 0 is the fewest that fit.
@@ -7,6 +7,7 @@
 //   cached                      1 has x, t and out leave L2 first, and as much of a and b as could
 //                               not stay anyway. 2, for small calls, also starts the contraction
 //                               early, and has it give up the lines that it has read.
+//                               The portable variants take only 0.
 #pragma once
 
 #include "core/driver.hpp"
@@ -14,7 +15,7 @@
 
 namespace cudakern::trimul {
 
-class WgmmaPipeline : public Pipeline {
+class ResidentPipeline : public Pipeline {
  public:
   struct Stage {
     const Entry* entry;
@@ -23,6 +24,7 @@ class WgmmaPipeline : public Pipeline {
   };
 
   struct Shape {
+    bool is_portable;
     DType dtype;
     int terms;
     int c, h;  // the most that it takes
@@ -31,7 +33,7 @@ class WgmmaPipeline : public Pipeline {
     const Entry* split;  // the contraction, if there are two terms
   };
 
-  explicit WgmmaPipeline(const Shape& shape) : shape_(shape) {}
+  explicit ResidentPipeline(const Shape& shape) : shape_(shape) {}
 
  private:
   std::vector<Arguments> offers(const Update& update, const Device& device) const override;

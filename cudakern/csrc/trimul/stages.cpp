@@ -1,4 +1,4 @@
-#include "trimul/wgmma.hpp"
+#include "trimul/stages.hpp"
 
 #include <cmath>
 
@@ -9,7 +9,7 @@
 namespace cudakern::trimul {
 namespace {
 
-using Shape = WgmmaPipeline::Shape;
+using Shape = ResidentPipeline::Shape;
 using Role = Packing::Role;
 
 constexpr int kWarpgroupThreads = 128;
@@ -91,16 +91,16 @@ int most_steps_in_turns(int steps, int parts) {
   return most;
 }
 
-class WgmmaStages : public Stages {
+class ResidentStages : public Stages {
  public:
-  WgmmaStages(const Shape& shape, const Update& update, const Device& device,
-              ArgumentReader& arguments, WorkspaceLayout& workspace)
+  ResidentStages(const Shape& shape, const Update& update, const Device& device,
+                 ArgumentReader& arguments, WorkspaceLayout& workspace)
       : shape_(shape), u_(update), device_(device), sizes_(shape, update) {
     const Sizes& s = sizes_;
     project_parts_ =
         take_parts(arguments, "project_parts", s.fewest_project_parts, s.project_steps);
     emit_parts_ = take_parts(arguments, "emit_parts", s.fewest_emit_parts, s.most_emit_parts);
-    cached_ = arguments.take("cached", 0, 2);
+    cached_ = arguments.take("cached", 0, shape.is_portable ? 0 : 2);
     auto reserve = [&](int64_t bytes) { return Address::in_workspace(workspace.reserve(bytes)); };
     auto panel = [&](int steps, int step_bytes) {
       return Panel{reserve(int64_t{steps} * step_bytes), reserve(steps * kConstantBytes), steps,
@@ -185,10 +185,10 @@ class WgmmaStages : public Stages {
     // is then up to 40% slower, so only a small one is let in early.
     fixed.admits_early = cached_ == 2 || !has_block;
 
-    return [=, stage = shape_.project](const Call& call) {
+    return [=, shape = shape_](const Call& call) {
       ProjectParams p = fixed;
       bind_all(call, p.x, p.mask, p.mask_peaks, p.panel, p.planes.whole, p.planes.block, p.gates);
-      launch(stage, p, call);
+      launch(shape, shape.project, p, call);
     };
   }
 
@@ -227,12 +227,12 @@ class WgmmaStages : public Stages {
                        {window.plane(), window.plane() * u_.h},
                        {kTilePixels, shape_.h}};
 
-    return [=, stage = shape_.emit, streams_t = shape_.streams_t](const Call& call) {
+    return [=, shape = shape_](const Call& call) {
       EmitParams p = fixed;
       bind_all(call, p.t, p.x, p.residual, p.out, p.panel, p.gate_panel, p.gates, p.norm,
                p.unscales[0], p.unscales[1], p.mask_peaks);
-      if (!streams_t) p.t_map = map.encode(p.t.data);
-      launch(stage, p, call);
+      if (!shape.streams_t && !shape.is_portable) p.t_map = map.encode(p.t.data);
+      launch(shape, shape.emit, p, call);
     };
   }
 
@@ -253,11 +253,14 @@ class WgmmaStages : public Stages {
     return {window.grid(), cutlass::FastDivmod(parts), workers, 1};
   }
 
+  /// A portable stage reads its weights at once, so it must not start early.
   template <class Params>
-  static void launch(const WgmmaPipeline::Stage& stage, const Params& params, const Call& call) {
+  static void launch(const Shape& shape, const ResidentPipeline::Stage& stage, const Params& params,
+                     const Call& call) {
     unsigned blocks = params.sharing.workers * params.sharing.parts.divisor;
-    stage.entry->launch({blocks, unsigned(stage.warpgroups * kWarpgroupThreads), 1, true}, &params,
-                        call);
+    stage.entry->launch(
+        {blocks, unsigned(stage.warpgroups * kWarpgroupThreads), 1, !shape.is_portable}, &params,
+        call);
   }
 
   Shape shape_;
@@ -271,7 +274,7 @@ class WgmmaStages : public Stages {
 
 }  // namespace
 
-std::vector<Arguments> WgmmaPipeline::offers(const Update& update, const Device& device) const {
+std::vector<Arguments> ResidentPipeline::offers(const Update& update, const Device& device) const {
   Sizes sizes(shape_, update);
   // More parts are worth a try while the tiles leave warpgroups idle.
   auto to_try = [&](const Stage& stage, int fewest, int most) {
@@ -285,10 +288,10 @@ std::vector<Arguments> WgmmaPipeline::offers(const Update& update, const Device&
   // The size of a and b, over that of L2.
   double operands = 2.0 * whole_window(update).tiles() * kTilePixels * update.h * shape_.terms *
                     dtype_bytes(shape_.dtype) / device.l2_bytes;
-  std::vector<int> levels = update.frugal || operands > 10 ? std::vector{0}
-                            : operands > 2                 ? std::vector{0, 1}
-                            : operands > kUsableL2 / 2     ? std::vector{1, 2}
-                                                           : std::vector{2};
+  std::vector<int> levels = shape_.is_portable || update.frugal || operands > 10 ? std::vector{0}
+                            : operands > 2                                       ? std::vector{0, 1}
+                            : operands > kUsableL2 / 2                           ? std::vector{1, 2}
+                                                                                 : std::vector{2};
   std::vector<Arguments> found;
   for (int project : to_try(shape_.project, sizes.fewest_project_parts, sizes.project_steps)) {
     for (int emit : to_try(shape_.emit, sizes.fewest_emit_parts, sizes.most_emit_parts)) {
@@ -300,10 +303,10 @@ std::vector<Arguments> WgmmaPipeline::offers(const Update& update, const Device&
   return found;
 }
 
-std::unique_ptr<Stages> WgmmaPipeline::stages(const Update& update, const Device& device,
-                                              ArgumentReader& arguments,
-                                              WorkspaceLayout& workspace) const {
-  return std::make_unique<WgmmaStages>(shape_, update, device, arguments, workspace);
+std::unique_ptr<Stages> ResidentPipeline::stages(const Update& update, const Device& device,
+                                                 ArgumentReader& arguments,
+                                                 WorkspaceLayout& workspace) const {
+  return std::make_unique<ResidentStages>(shape_, update, device, arguments, workspace);
 }
 
 }  // namespace cudakern::trimul

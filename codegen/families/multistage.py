@@ -1,0 +1,78 @@
+"""A variant on the portable skeleton, csrc/sm80/, and the rules that make one valid."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from codegen.variant import Variant
+
+ELEMENT_BYTES = {"bf16": 2, "f16": 2, "i8": 1, "tf32": 4}
+MOST_ACCUMULATORS = 128  # of 255 registers; two steps of operands take 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multistage(Variant):
+    """`tile` is (M, N, K), and `warps` share its M and N. `dtype` is a key of `ELEMENT_BYTES`."""
+
+    architecture = "portable"
+    template = "mma.cu.j2"
+    kernel: ClassVar[str] = "mma"
+    arithmetics: ClassVar[tuple[str, ...]] = tuple(ELEMENT_BYTES)
+    transposes: ClassVar[bool] = False
+    """Whether its 16-bit operands may be MN-major."""
+
+    dtype: str
+    warps: tuple[int, int]
+    schedule: str = "multistage"
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}_{self.kernel}_sm80_{self.dtype}_{self._shape}"
+
+    @property
+    def file_stem(self) -> str:
+        """The two 16-bit types share a file."""
+        is_shared = ELEMENT_BYTES[self.dtype] == 2
+        return f"{self.op}_{self.kernel}_sm80_{self._shape}" if is_shared else self.name
+
+    @property
+    def element(self) -> str:
+        return self.dtype.replace("tf32", "f32")
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return (self.element,) if self.dtype in self.arithmetics else ()
+
+    @property
+    def shared_bytes(self) -> int:
+        m, n, k = self.tile
+        return self.stages * (m + n) * k * ELEMENT_BYTES[self.dtype]
+
+    def faults(self) -> Iterator[str]:
+        if self.dtype not in self.arithmetics:
+            yield f"the dtype must be one of {', '.join(self.arithmetics)}"
+        if self.schedule != "multistage":
+            yield "the schedule must be multistage"
+        if len(self.tile) != 3 or any(size & (size - 1) for size in self.tile):
+            yield "the tile must be (M, N, K), in powers of two"
+        if self.warps not in ((1, 4), (2, 2), (4, 1), (2, 4), (4, 2)):
+            yield "the warps must be (along M, along N): 4 or 8 in all, and at most 4 each way"
+        m, n, k = self.tile
+        rows, columns = m // self.warps[0], n // self.warps[1]
+        threads, line = 32 * self.warps[0] * self.warps[1], k * ELEMENT_BYTES[self.dtype]
+        if min(rows, columns) < 16:
+            yield f"a warp needs at least 16 x 16 outputs, not {rows} x {columns}"
+        if (accumulators := rows * columns // 32) > MOST_ACCUMULATORS:
+            yield f"needs {accumulators} accumulator registers a thread, of {MOST_ACCUMULATORS}"
+        if line not in (64, 128):
+            yield f"a row of a stage must be 64 or 128 bytes, not {line}"
+        if min(m, n) * line < 16 * threads or (self.transposes and max(m, n) > threads):
+            yield f"{threads} threads cannot copy equal shares of both operands, in whole lines"
+        if self.stages < 2:
+            yield "the pipeline needs at least 2 stages"
+        if (slabs := threads * 2 * (columns + 8)) > self.shared_bytes:
+            yield f"the epilogue needs {slabs} bytes where the stages were; use more stages"
+
+    @property
+    def _shape(self) -> str:
+        return f"{'x'.join(map(str, self.tile))}_w{'x'.join(map(str, self.warps))}_s{self.stages}"

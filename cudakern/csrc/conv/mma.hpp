@@ -1,0 +1,81 @@
+// Planning for the portable tensor-core variants. They take the same passes before and after as
+// Hopper's do, and of the run-time arguments in conv/lowering.hpp, `fold` and `split`.
+#pragma once
+
+#include "conv/gather.hpp"
+#include "sm90/tile_grid.hpp"
+
+namespace cudakern::conv {
+
+/// A tile's rows are positions of the filter, and its columns a group's output channels.
+struct MmaForwardParams {
+  sm90::SchedulerParams order;  // the batch is (phase, group)
+  Gather image;
+  const uint4* filter;
+  uint32_t filter_pitch;  // from one output channel to the next, in vectors
+  int channels;           // of a group
+
+  char* out;             // dense rows, as are those of the residual
+  const char* residual;  // may be null
+  float* partial_sums;   // if K is split: (Split, Pixel, Pitch)
+  int pitch;
+  Affine affine;
+  Activation activation;
+  /// The positions are the output's pixels. Otherwise one goes to position * scale + shift.
+  bool is_flat;
+  int size[kAxes], scale[kAxes];
+
+  struct Phase {
+    Lattice taps;
+    Point shift;
+  } phases[kMostPhases];
+};
+
+/// A tile's rows are a group's output channels, and its columns the vectors of the taps.
+struct MmaGradientParams {
+  sm90::SchedulerParams order;  // the batch is the groups
+  Gather image;
+  Lattice taps;
+  const char* grad;
+  int64_t grad_pitch;  // in bytes
+  int channels;        // of a group
+  float* sums;         // (Split, Channel, Pitch)
+  int64_t pitch, split_stride;
+};
+
+class MmaKernel : public ConvKernel {
+ public:
+  template <class Params>
+  MmaKernel(DType dtype, sm80::Shape tile, void (*function)(Params))
+      : dtype_(dtype), tile_(tile), entry_(function, tile.shared_bytes) {}
+
+ protected:
+  /// A block for each tile and split. Neighbours share their rows. Throws Refusal.
+  static sm90::SchedulerParams order(const sm90::TileGrid& grid, int split) {
+    if (split > grid.k_tiles) throw Refusal("cannot split K in " + std::to_string(split));
+    if (grid.tiles() * split >> 30) throw Refusal("needs fewer than 2^30 tiles");
+    return grid.order(split, 1, false);
+  }
+
+  DType dtype_;
+  sm80::Shape tile_;
+  Entry entry_;
+};
+
+class MmaForward : public MmaKernel {
+  using MmaKernel::MmaKernel;
+  void accept(const Convolution&) const override;
+  std::vector<Arguments> offers(const Convolution&, const Device&) const override;
+  Product product(const Convolution&, const Device&, ArgumentReader&,
+                  WorkspaceLayout&) const override;
+};
+
+class MmaGradient : public MmaKernel {
+  using MmaKernel::MmaKernel;
+  void accept(const Convolution&) const override;
+  std::vector<Arguments> offers(const Convolution&, const Device&) const override;
+  Product product(const Convolution&, const Device&, ArgumentReader&,
+                  WorkspaceLayout&) const override;
+};
+
+}  // namespace cudakern::conv

@@ -1,0 +1,68 @@
+// The portable skeleton as the weight's gradient, which sums over pixels.
+//
+// A is the output's gradient and B the image, both MN-major. A thread copies the same vector of the
+// same tap from each of its pixels.
+#pragma once
+
+#include "conv/gather.cuh"
+#include "conv/mma.hpp"
+#include "sm80/runs.cuh"
+#include "sm80/tiled_source.cuh"
+#include "sm90/tile_scheduler.cuh"
+
+namespace cudakern::conv {
+
+template <class Panel_>
+class TapSource {
+ public:
+  using Panel = Panel_;
+
+  CUTE_DEVICE TapSource(const MmaGradientParams& p, int group, int column, sm80::Range pixels)
+      : gather_(p.image),
+        tap_(gather_, p.taps, column / Panel::kVectorElements + Panel::vector(), p.taps.count),
+        pixels_{pixels.first + Panel::line(), pixels.end} {
+    tap_.site = tap_.site.plus(group, gather_.group);
+  }
+
+  CUTE_DEVICE sm80::Vector operator()(int i) const {
+    const Lattice& positions = gather_.positions;
+    int pixel = pixels_.first + i * Panel::kLineStep;
+    sm80::Vector found = tap_.at(gather_, positions.site(positions.digits.locate(pixel)));
+    return {found.at, pixel < pixels_.end ? found.bytes : 0};
+  }
+
+  CUTE_DEVICE void advance() { pixels_.first += Panel::kLines; }
+
+ private:
+  const Gather& gather_;
+  Tap tap_;
+  sm80::Range pixels_;
+};
+
+template <class Tiling>
+__global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMostBlocks)
+    gradient_kernel(const __grid_constant__ MmaGradientParams p) {
+  using A = sm80::TiledSource<sm80::Panel<Tiling, sm80::Side::a, sm80::Major::mn>>;
+  using B = TapSource<sm80::Panel<Tiling, sm80::Side::b, sm80::Major::mn>>;
+  sm90::Work work = sm90::TileScheduler(p.order, {1, 1}, {}).work();
+  int group = work.batch[0], column = work.n * Tiling::kN;
+  sm80::Range rows{group * p.channels + work.m * Tiling::kM, (group + 1) * p.channels};
+  sm80::Range pixels{work.first_k_tile * Tiling::kK,
+                     (work.first_k_tile + work.k_tiles) * Tiling::kK};
+  pixels.end = min(pixels.end, p.image.positions.count);
+
+  typename Tiling::Accumulator sums = {};
+  sm80::Sources<A, B> loader{{p.grad, p.grad_pitch, rows, pixels}, {p, group, column, pixels}};
+  sm80::multiply<Tiling>(loader, pixels.end - pixels.first, sums);
+  float* tile = p.sums + work.split * p.split_stride + rows.first * p.pitch + column;
+  sm80::Runs<Tiling>::store(sums, tile, p.pitch, rows.end - rows.first, p.pitch - column);
+}
+
+template <class Tiling>
+const Kernel& wgrad_kernel() {
+  static const MmaGradient kernel(dtype_of<typename Tiling::Element>(), Tiling::shape(),
+                                  gradient_kernel<Tiling>);
+  return kernel;
+}
+
+}  // namespace cudakern::conv

@@ -1,0 +1,67 @@
+// The portable skeleton as a GEMM, in every form. A 16-bit kernel has a main loop for each pair of
+// operand orders, and they share the epilogue.
+#pragma once
+
+#include "matmul/elements.cuh"
+#include "matmul/mma_epilogue.cuh"
+
+namespace cudakern::matmul {
+
+using sm80::Major;
+using sm80::Side;
+
+template <class Panel>
+CUTE_DEVICE sm80::TiledSource<Panel> source(const Lines& of, const Job& job, sm80::Range rows) {
+  const char* matrix = of.data + job.batch[0] * of.batch[0] + job.batch[1] * of.batch[1];
+  return {matrix, of.pitch, rows, job.depth};
+}
+
+/// The tile's lines are 8 rows of the gate, the same 8 of up, and so on.
+template <class Panel>
+CUTE_DEVICE sm80::TiledSource<Panel> gated_source(const MmaParams& p, const Job& job) {
+  static_assert(Panel::kLineStep % 16 == 0, "all of a thread's lines are from one of the two");
+  int line = Panel::line();
+  const Lines& of = line / 8 % 2 ? p.up : p.b;
+  return {
+      of.data, of.pitch, job.columns, job.depth, line / 16 * 8 + line % 8, Panel::kLineStep / 2};
+}
+
+template <class Tiling, Major kMajorA, Major kMajorB>
+CUTE_DEVICE void multiply(const MmaParams& p, const Job& job, typename Tiling::Accumulator& sums) {
+  using A = sm80::Panel<Tiling, Side::a, kMajorA>;
+  using B = sm80::Panel<Tiling, Side::b, kMajorB>;
+  sm80::Sources<sm80::TiledSource<A>, sm80::TiledSource<B>> loader{
+      source<A>(p.a, job, job.rows), source<B>(p.b, job, job.columns)};
+  if constexpr (B::kIsKMajor) {
+    if (p.fusion.is_gated) loader.b = gated_source<B>(p, job);
+  }
+  sm80::multiply<Tiling>(loader, job.depth.end - job.depth.first, sums);
+}
+
+template <class Tiling>
+__global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMostBlocks)
+    multistage_kernel(const __grid_constant__ MmaParams p) {
+  Job job = Job::of_this_block<Tiling>(p);
+  if (job.rows.first == job.rows.end) return;
+  typename Tiling::Accumulator sums = {};
+  if (sizeof(typename Tiling::Element) != 2 || (p.a.k_major && p.b.k_major)) {
+    multiply<Tiling, Major::k, Major::k>(p, job, sums);
+  } else if constexpr (sizeof(typename Tiling::Element) == 2) {
+    if (p.a.k_major) {
+      multiply<Tiling, Major::k, Major::mn>(p, job, sums);
+    } else if (p.b.k_major) {
+      multiply<Tiling, Major::mn, Major::k>(p, job, sums);
+    } else {
+      multiply<Tiling, Major::mn, Major::mn>(p, job, sums);
+    }
+  }
+  MmaEpilogue<Tiling>(p, job)(sums);
+}
+
+template <Arithmetic kArithmetic, class Tiling>
+const Kernel& mma_kernel() {
+  static const MmaKernel kernel(kArithmetic, Tiling::shape(), multistage_kernel<Tiling>);
+  return kernel;
+}
+
+}  // namespace cudakern::matmul

@@ -1,0 +1,46 @@
+// Planning for the portable tensor-core variants: [packs], a block for each tile, [reduce].
+//
+// Their run-time arguments are `split`, `raster` and `swizzle`, as in matmul/wgmma.hpp.
+#pragma once
+
+#include "matmul/tiles.hpp"
+#include "sm80/shape.hpp"
+
+namespace cudakern::matmul {
+
+/// A batch of matrices in aligned lines. Strides are in bytes.
+struct Lines {
+  const char* data;
+  int64_t pitch, batch[2];
+  bool k_major;
+};
+
+struct MmaParams {
+  sm90::SchedulerParams order;
+  Gemm gemm;
+  Lines a, b, up;
+  Groups groups;
+  Fusion fusion;
+  void* out;
+  int64_t split_stride;
+  bool has_aligned_out, has_aligned_residual;  // their rows are whole vectors
+};
+
+class MmaKernel : public Kernel {
+ public:
+  MmaKernel(Arithmetic arithmetic, sm80::Shape tile, void (*function)(MmaParams))
+      : shape_{arithmetic, tile.m, tile.n, tile.k, tile.threads},
+        tile_(tile),
+        entry_(function, tile.shared_bytes) {}
+
+  std::vector<Arguments> candidates(const Problem& problem, const Device& device) const override;
+  Launches plan(const Problem& problem, const Device& device,
+                const Arguments& arguments) const override;
+
+ private:
+  Shape shape_;
+  sm80::Shape tile_;
+  Entry entry_;
+};
+
+}  // namespace cudakern::matmul

@@ -1,0 +1,99 @@
+// The portable skeleton: one tile of A * B^T a block, by cp.async and mma.sync, from sm_80 on.
+//
+// Every warp both copies and multiplies. While one stage is multiplied, the others are on their
+// way; while one step of it is, the next is on its way into registers. One barrier a stage says
+// both that it has arrived, and that the one before may be overwritten.
+//
+//   | stage 0: A, B | stage 1: A, B | ... |      and afterwards the epilogue's slabs
+//
+// A loader policy names the `Panel`s A and B. Its a(i) and b(i) are a thread's vectors in the stage
+// that is next to be copied, and advance() moves on to the one after. They must be empty outside
+// the matrices, also for some stages past the end of K.
+#pragma once
+
+#include "sm80/copy.cuh"
+#include "sm80/tiling.cuh"
+
+namespace cudakern::sm80 {
+
+CUTE_DEVICE char* shared_memory() {
+  extern __shared__ __align__(1024) char stage_bytes[];
+  return stage_bytes;
+}
+
+/// The tensor cores would truncate.
+template <int kCount>
+CUTE_DEVICE void round_to_tf32(Block (&blocks)[kCount]) {
+  CUTE_UNROLL
+  for (int i = 0; i < 4 * kCount; ++i) asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(blocks[i / 4][i % 4]));
+}
+
+/// Adds `depth` elements of K, which may be none, to `sums`. Shared memory is then free.
+template <class Tiling, class Loader>
+CUTE_DEVICE void multiply(Loader loader, int depth, typename Tiling::Accumulator& sums) {
+  using Element = typename Tiling::Element;
+  using A = typename Loader::A;
+  using B = typename Loader::B;
+  constexpr int kSteps = Tiling::kSteps, kCopies = A::kCopies + B::kCopies;
+  constexpr int kRowBlocks = Tiling::kWarpM / 16, kColumnBlocks = Tiling::kWarpN / 16;
+  static_assert(Tiling::kStages >= 2, "one stage is copied while another is multiplied");
+  // Copies are spread among the products, unless they are due at the very next barrier.
+  constexpr int kCopyingSteps = Tiling::kStages > 2 ? kSteps : 1;
+
+  const uint32_t first_stage = cute::cast_smem_ptr_to_uint(shared_memory());
+  const uint32_t to_a = A::first_copy(), to_b = B::first_copy();
+  const uint32_t from_a = A::first_block(), from_b = B::first_block();
+  uint32_t written = first_stage, read = first_stage;
+  Block a[2][kRowBlocks] = {}, b[2][kColumnBlocks] = {};
+
+  auto copy = [&](int first, int end) {
+    CUTE_UNROLL
+    for (int i = 0; i < kCopies; ++i) {
+      int j = i - A::kCopies;
+      if (i < first || i >= end) continue;
+      if (j < 0) copy_async(written + to_a + i * A::kCopyStride, loader.a(i));
+      if (j >= 0) copy_async(written + to_b + j * B::kCopyStride, loader.b(j));
+    }
+  };
+  auto multiply_step = [&](int step) {
+    if constexpr (std::is_same_v<Element, f32>) {
+      round_to_tf32(a[step % 2]), round_to_tf32(b[step % 2]);
+    }
+    CUTE_UNROLL
+    for (int i = 0; i < kRowBlocks * kColumnBlocks; ++i) {
+      int row = i / kColumnBlocks, column = i % kColumnBlocks;
+      multiply_add<Element>(a[step % 2][row], b[step % 2][column], sums[row][column]);
+    }
+  };
+
+  CUTE_NO_UNROLL
+  for (int stage = 1; stage < Tiling::kStages; ++stage, written += Tiling::kStageBytes) {
+    copy(0, kCopies);
+    cute::cp_async_fence();
+    loader.advance();
+  }
+
+  // The products lag a step behind the loads, so the tensor cores have work right after the
+  // barrier. Were the barrier anywhere but first, ptxas would move that work before it.
+  CUTE_NO_UNROLL
+  for (; depth > 0; depth -= Tiling::kK) {
+    cute::cp_async_wait<Tiling::kStages - 2>();
+    __syncthreads();
+    CUTE_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      A::load(read + from_a, step, a[step % 2]);
+      B::load(read + from_b, step, b[step % 2]);
+      copy(step * kCopies / kCopyingSteps, (step + 1) * kCopies / kCopyingSteps);
+      multiply_step(step + kSteps - 1);
+    }
+    cute::cp_async_fence();
+    loader.advance();
+    written = read, read += Tiling::kStageBytes;
+    if (read == first_stage + Tiling::kSharedBytes) read = first_stage;
+  }
+  multiply_step(kSteps - 1);
+  cute::cp_async_wait<0>();  // the stages past the end are still being zeroed
+  __syncthreads();
+}
+
+}  // namespace cudakern::sm80

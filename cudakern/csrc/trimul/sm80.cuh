@@ -1,0 +1,128 @@
+// The stages on the instructions that every GPU from sm_80 on has. See trimul/sm90.cuh for what
+// each member does.
+//
+// A warp's part of a wgmma has mma.sync's layout, so each warp multiplies its own 16 pixels, and
+// reads the same panel by ldmatrix. All threads copy, and __syncthreads() stands in for the
+// barriers.
+#pragma once
+
+#include "core/overlap.cuh"
+#include "sm80/copy.cuh"
+#include "sm80/tiling.cuh"
+#include "trimul/resident.cuh"
+
+namespace cudakern::trimul {
+
+struct Sm80 {
+  static constexpr bool kIsPortable = true;
+  using Barrier = uint64_t;  // unused
+
+  static CUTLASS_DEVICE void initialise(Barrier&, int) {}
+  static CUTLASS_DEVICE void publish_barriers() {}
+
+  template <class Weights>
+  static CUTLASS_DEVICE void load_steps(const Weights& weights, Barrier* loaded, const Walk&, int,
+                                        bool) {
+    load_all(weights, *loaded);
+  }
+
+  template <class Weights>
+  static CUTLASS_DEVICE void load_all(const Weights& weights, Barrier&) {
+    weights.for_each_piece(0, weights.share.count, [](const char* from, char* to, int bytes) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int i = threadIdx.x * kBytes; i < bytes; i += blockDim.x * kBytes) {
+        sm80::copy_async(cute::cast_smem_ptr_to_uint(to + i), {from + i, kBytes});
+      }
+    });
+    await_copies();
+    __syncthreads();
+  }
+
+  static CUTLASS_DEVICE void await_weights(Barrier&) {}
+  static CUTLASS_DEVICE void prepare_tiles(const EmitParams&) {}
+
+  template <int kChannels>
+  static CUTLASS_DEVICE void request_tile(const EmitParams& p, const Walk& walk, int which,
+                                          char* tile, Barrier&) {
+    constexpr int kLineBytes = kTilePixels * 2, kPieces = kLineBytes / kBytes;
+    constexpr int kLines = kWarpgroupThreads / kPieces;
+    Place place = walk.place(which);
+    int piece = thread_index() % kPieces, line = thread_index() / kPieces % kLines;
+    const char* from = p.t.data + place.item * p.t.item + line * p.t.channel +
+                       (place.pixel & -kTilePixels) * p.t.column + piece * kBytes;
+    uint32_t to =
+        cute::cast_smem_ptr_to_uint(tile) + line * kLineBytes + (piece ^ line % 8) * kBytes;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kChannels; i += kLines, from += kLines * p.t.channel) {
+      sm80::copy_async(to + i * kLineBytes, {from, line + i < p.t.width ? kBytes : 0});
+    }
+  }
+
+  static CUTLASS_DEVICE void await_tile(const Walk& walk, Barrier&, int) {
+    await_copies();
+    walk.sync();
+  }
+
+  template <class Element, int kCount, bool kIsBiased, class Operands>
+  static CUTLASS_DEVICE void start(char* matrices, char* constants, int step, Fragment& sums,
+                                   Operands operands) {
+    constexpr int kBlocks = kStepColumns / 16, kLineBytes = kSlabChannels * 2;
+    int lane = thread_index() % 32;
+    sums.fill(0);
+    if constexpr (kIsBiased) {
+      // A column has 8 terms of half its bias. They meet twos, and the other half of K zeros.
+      uint32_t two = round_pair<Element>(2, 2), twos[] = {two, two, 0, 0};
+      uint32_t first = cute::cast_smem_ptr_to_uint(constants) + step * kConstantBytes + lane * 16;
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kBlocks; i += 2) {
+        sm80::Block terms;
+        sm80::load_block<false>(first + i * 16 * 16, terms);
+        sm80::multiply_add<Element>(twos, {terms[0], 0, terms[1], 0}, &sums[8 * i]);
+        sm80::multiply_add<Element>(twos, {terms[2], 0, terms[3], 0}, &sums[8 * i + 8]);
+      }
+    }
+    uint32_t first = cute::cast_smem_ptr_to_uint(matrices) +
+                     (lane / 16 * 8 + lane % 8) * kLineBytes + (lane / 8 % 2 ^ lane % 8) * kBytes;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 4 * kCount; ++i) {
+      auto operand = operands(i / 4);
+      uint32_t line = (first ^ i % 4 * sm80::kStepBytes) + cute::get<1>(operand) * kSlabBytes;
+      sm80::Block columns[kBlocks];
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < kBlocks; ++j)
+        sm80::load_block<false>(line + j * 16 * kLineBytes, columns[j]);
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < kBlocks; ++j) {
+        sm80::multiply_add<Element>(cute::get<0>(operand) + i % 4 * 4, columns[j], &sums[8 * j]);
+      }
+    }
+  }
+
+  static CUTLASS_DEVICE void wait(Fragment&) {}
+
+  /// After movmatrix, a quad has one channel, and each of its lanes two pixels.
+  static CUTLASS_DEVICE int storing_offset() {
+    int channel = thread_index() % 32 / 4, warp = thread_index() / 32 % 4;
+    return channel * 128 + (2 * warp ^ channel) * kBytes + quad_lane() * 4;
+  }
+
+  static CUTLASS_DEVICE void store_transposed(uint32_t address, const uint32_t* pairs) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      void* to = __cvta_shared_to_generic((address ^ i % 2 * kBytes) + i / 2 * 8 * 128);
+      uint32_t pixels;
+      cute::SM75_U32x1_MOVM_T::copy(pairs[i], pixels);
+      *static_cast<uint32_t*>(to) = pixels;
+    }
+  }
+
+ private:
+  static constexpr int kBytes = sm80::kVectorBytes;
+
+  static CUTLASS_DEVICE void await_copies() {
+    cute::cp_async_fence();
+    cute::cp_async_wait<0>();
+  }
+};
+
+}  // namespace cudakern::trimul

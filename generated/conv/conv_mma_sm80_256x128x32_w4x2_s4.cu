@@ -1,0 +1,18 @@
+// Generated from templates/conv/mma.cu.j2 by `python -m codegen`. Do not edit.
+#include "conv/mma_forward.cuh"
+
+namespace cudakern::conv {
+
+const Kernel& conv_mma_sm80_bf16_256x128x32_w4x2_s4_kernel() {
+  using Tiling = sm80::Tiling<bf16, 256, 128, 32, /*warps=*/4, 2, /*stages=*/4>;
+  static_assert(Tiling::kSharedBytes == 98304, "codegen miscounts the shared memory");
+  return mma_kernel<Tiling>();
+}
+
+const Kernel& conv_mma_sm80_f16_256x128x32_w4x2_s4_kernel() {
+  using Tiling = sm80::Tiling<f16, 256, 128, 32, /*warps=*/4, 2, /*stages=*/4>;
+  static_assert(Tiling::kSharedBytes == 98304, "codegen miscounts the shared memory");
+  return mma_kernel<Tiling>();
+}
+
+}  // namespace cudakern::conv
