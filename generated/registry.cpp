@@ -193,6 +193,8 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_mma_sm80_bf16_128x256x64_w2x4_s2_kernel();
 [[gnu::weak]] const Kernel& matmul_mma_sm80_i8_128x128x64_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& matmul_mma_sm80_i8_32x64x128_w1x4_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_fp8_128x64x64_w2x2_s3_kernel();
+[[gnu::weak]] const Kernel& matmul_mma_sm80_fp8_32x64x128_w1x4_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_mma_sm80_tf32_128x128x16_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& matmul_mma_sm80_tf32_32x64x32_w1x4_s4_kernel();
 }  // namespace cudakern::matmul
@@ -611,6 +613,10 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 128, 64}, "multistage", 3, 49152, matmul::matmul_mma_sm80_i8_128x128x64_w2x2_s3_kernel},
       {"matmul_mma_sm80_i8_32x64x128_w1x4_s4", "matmul", "portable", {"int8"},
        {32, 64, 128}, "multistage", 4, 49152, matmul::matmul_mma_sm80_i8_32x64x128_w1x4_s4_kernel},
+      {"matmul_mma_sm80_fp8_128x64x64_w2x2_s3", "matmul", "portable", {"float8_e4m3fn", "float8_e5m2"},
+       {128, 64, 64}, "multistage", 3, 36864, matmul::matmul_mma_sm80_fp8_128x64x64_w2x2_s3_kernel},
+      {"matmul_mma_sm80_fp8_32x64x128_w1x4_s4", "matmul", "portable", {"float8_e4m3fn", "float8_e5m2"},
+       {32, 64, 128}, "multistage", 4, 49152, matmul::matmul_mma_sm80_fp8_32x64x128_w1x4_s4_kernel},
       {"matmul_mma_sm80_tf32_128x128x16_w2x2_s3", "matmul", "portable", {"float32"},
        {128, 128, 16}, "multistage", 3, 49152, matmul::matmul_mma_sm80_tf32_128x128x16_w2x2_s3_kernel},
       {"matmul_mma_sm80_tf32_32x64x32_w1x4_s4", "matmul", "portable", {"float32"},

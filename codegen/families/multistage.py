@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from codegen.variant import Variant
 
-ELEMENT_BYTES = {"bf16": 2, "f16": 2, "i8": 1, "tf32": 4}
+ELEMENT_BYTES = {"bf16": 2, "f16": 2, "i8": 1, "fp8": 1, "tf32": 4}
 MOST_ACCUMULATORS = 128  # of 255 registers; two steps of operands take 64
 
 
@@ -37,11 +37,13 @@ class Multistage(Variant):
 
     @property
     def element(self) -> str:
-        return self.dtype.replace("tf32", "f32")
+        return {"tf32": "f32", "fp8": "e4m3"}.get(self.dtype, self.dtype)
 
     @property
     def dtypes(self) -> tuple[str, ...]:
-        return (self.element,) if self.dtype in self.arithmetics else ()
+        if self.dtype not in self.arithmetics:
+            return ()
+        return ("e4m3", "e5m2") if self.dtype == "fp8" else (self.element,)
 
     @property
     def shared_bytes(self) -> int:

@@ -53,6 +53,7 @@ def provenance() -> Row:
         "cudakern": __version__,
         "digests": build.digests,
         "variants": "starter" if build.starter else "all",
+        "architectures": build.targets,
         "nvcc": build.nvcc,
         "cutlass": build.cutlass,
         "torch": str(torch.__version__),

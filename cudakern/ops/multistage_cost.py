@@ -14,7 +14,7 @@ _REDUCE_US = 3
 _LATENCY_US = 0.8  # of a copy
 _STORE_US = 1e-4  # for each output of a tile
 _STEP_BYTES = 128
-# An SM's 16-bit products a microsecond by mma.sync, by compute capability. Newer cards get the last.
+# An SM's 16-bit products a microsecond by mma.sync, by compute capability. New cards get the last.
 _PRODUCTS = {80: 1.4e6, 86: 0.8e6, 89: 0.65e6, 90: 1.8e6}
 
 

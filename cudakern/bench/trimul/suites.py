@@ -67,6 +67,10 @@ SUITES = {
         _cases(_OTHER_WIDTHS, ",bf16 ,tf32 ,fp32") + _cases(_UNEQUAL_WIDTHS),
         summarise=_by_setting,
     ),
+    "trimul-eager": Suite(
+        "the common widths against eager PyTorch, device time",
+        _cases("128 256 512 512,incoming 701 1024 512,64 512,256 512,fp16 512,tf32"),
+    ),
     "trimul-incoming": Suite(
         "incoming against our outgoing, device time",
         [

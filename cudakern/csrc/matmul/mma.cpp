@@ -56,13 +56,14 @@ struct Tiled {
   }
 };
 
-Lines enqueue_operand(const Operand& operand, const void* address, const Call& call) {
+Lines enqueue_operand(const Operand& operand, DType dtype, const void* address, const Call& call) {
   const sm90::TiledOperand::Matrices& of = operand.matrices();
   int64_t bytes = of.element_bytes;
   return {static_cast<const char*>(operand.enqueue(address, call)),
           of.pitch * bytes,
           {of.batch_strides[0] * bytes, of.batch_strides[1] * bytes},
-          of.k_major};
+          of.k_major,
+          dtype};
 }
 
 }  // namespace
@@ -116,11 +117,12 @@ Launches MmaKernel::plan(const Problem& problem, const Device&, const Arguments&
   }
   LaunchShape launch{unsigned(fixed.order.items), shape_.threads};
 
-  auto enqueue = [=, swaps = is_swapped](const Pointers& pointers, const Call& call) {
+  auto enqueue = [=, swaps = is_swapped, a_dtype = analysis.dtype(kA),
+                  b_dtype = analysis.dtype(kB)](const Pointers& pointers, const Call& call) {
     MmaParams params = fixed;
-    params.a = enqueue_operand(a, swaps ? pointers.b : pointers.a, call);
-    params.b = enqueue_operand(b, swaps ? pointers.a : pointers.b, call);
-    if (up) params.up = enqueue_operand(*up, pointers.up, call);
+    params.a = enqueue_operand(a, a_dtype, swaps ? pointers.b : pointers.a, call);
+    params.b = enqueue_operand(b, b_dtype, swaps ? pointers.a : pointers.b, call);
+    if (up) params.up = enqueue_operand(*up, b_dtype, pointers.up, call);
     params.groups = pointers.groups;
     params.out = split > 1 ? call.workspace + partials : pointers.out;
     if (split == 1) params.fusion = pointers.fusion;

@@ -4,6 +4,7 @@
 
 #include "matmul/elements.cuh"
 #include "matmul/mma_epilogue.cuh"
+#include "matmul/mma_fp8.cuh"
 
 namespace cudakern::matmul {
 
@@ -35,7 +36,14 @@ CUTE_DEVICE void multiply(const MmaParams& p, const Job& job, typename Tiling::A
   if constexpr (B::kIsKMajor) {
     if (p.fusion.is_gated) loader.b = gated_source<B>(p, job);
   }
-  sm80::multiply<Tiling>(loader, job.depth.end - job.depth.first, sums);
+  int depth = job.depth.end - job.depth.first;
+  if constexpr (std::is_same_v<typename Tiling::Element, e4m3>) {  // which stands for both kinds
+    Fp8Product product{Widening(p.a.dtype == DType::e5m2), Widening(p.b.dtype == DType::e5m2)};
+    sm80::multiply<Tiling>(loader, depth, sums, product);
+    product.rescale(sums);
+  } else {
+    sm80::multiply<Tiling>(loader, depth, sums);
+  }
 }
 
 template <class Tiling>

@@ -13,6 +13,7 @@ struct Lines {
   const char* data;
   int64_t pitch, batch[2];
   bool k_major;
+  DType dtype;
 };
 
 struct MmaParams {

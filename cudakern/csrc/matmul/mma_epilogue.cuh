@@ -13,12 +13,12 @@ namespace cudakern::matmul {
 template <class Tiling>
 class MmaEpilogue {
   static constexpr int kRun = sm80::kRun;
-  static constexpr bool kIsInteger = std::is_integral_v<typename Tiling::Sum>;
-  using Element = std::conditional_t<kIsInteger, float, typename Tiling::Element>;
+  static constexpr bool kIsScaled = sizeof(typename Tiling::Element) == 1;
+  using Element = std::conditional_t<kIsScaled, float, typename Tiling::Element>;
   using Values = float[kRun];
 
-  /// What a run takes from memory: a float product's residual, or an integer one's scale.
-  using Fetched = std::conditional_t<kIsInteger, float, sm80::Run<Element>>;
+  /// What a run takes from memory: a float product's residual, or an 8-bit one's scale.
+  using Fetched = std::conditional_t<kIsScaled, float, sm80::Run<Element>>;
 
  public:
   CUTE_DEVICE MmaEpilogue(const MmaParams& params, const Job& job) : p_(params), job_(job) {
@@ -31,7 +31,7 @@ class MmaEpilogue {
     for (int i = 0; i < kRun; ++i) {
       int column = min(column_ + i, job.columns.end - 1);
       biases_[i] = read(bias, column, 0.f);
-      scales_[i] = kIsInteger ? read(fusion.column_scale, column, 1.f) : 1;
+      scales_[i] = kIsScaled ? read(fusion.column_scale, column, 1.f) : 1;
     }
   }
 
@@ -55,7 +55,7 @@ class MmaEpilogue {
 
   CUTE_DEVICE Fetched fetch(int row) const {
     const Fusion& fusion = p_.fusion;
-    if constexpr (kIsInteger) {
+    if constexpr (kIsScaled) {
       return read(fusion.row_scale, min(row, job_.rows.end - 1), 1.f);
     } else {
       if (!p_.has_aligned_residual || !fusion.residual) return {};
@@ -68,14 +68,16 @@ class MmaEpilogue {
            offset(p_.fusion.residual_strides, row);
   }
 
-  /// From an integer product.
-  CUTE_DEVICE void finish(int row, const uint32_t (&sums)[kRun], float row_scale) const {
+  /// From an 8-bit product. An int32 result passes through a float's bits.
+  CUTE_DEVICE void finish(int row, const typename Tiling::Sum (&sums)[kRun],
+                          float row_scale) const {
     DType dtype = p_.fusion.out_dtype;
     Values values;
     CUTE_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      float scaled = float(int(sums[i])) * row_scale * scales_[i] + biases_[i];
-      values[i] = dtype == DType::i32 ? __uint_as_float(sums[i]) : scaled;
+      float sum = std::is_integral_v<typename Tiling::Sum> ? float(int(sums[i])) : sums[i];
+      values[i] = dtype == DType::i32 ? __uint_as_float(sums[i])
+                                      : sum * row_scale * scales_[i] + biases_[i];
     }
     if (dtype == DType::f16) return store<f16>(p_.out, row, values);
     dtype == DType::bf16 ? store<bf16>(p_.out, row, values) : store<float>(p_.out, row, values);

@@ -21,17 +21,10 @@ CUTE_DEVICE char* shared_memory() {
   return stage_bytes;
 }
 
-/// The tensor cores would truncate.
-template <int kCount>
-CUTE_DEVICE void round_to_tf32(Block (&blocks)[kCount]) {
-  CUTE_UNROLL
-  for (int i = 0; i < 4 * kCount; ++i) asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(blocks[i / 4][i % 4]));
-}
-
 /// Adds `depth` elements of K, which may be none, to `sums`. Shared memory is then free.
-template <class Tiling, class Loader>
-CUTE_DEVICE void multiply(Loader loader, int depth, typename Tiling::Accumulator& sums) {
-  using Element = typename Tiling::Element;
+template <class Tiling, class Loader, class Step = Product<typename Tiling::Element>>
+CUTE_DEVICE void multiply(Loader loader, int depth, typename Tiling::Accumulator& sums,
+                          Step product = {}) {
   using A = typename Loader::A;
   using B = typename Loader::B;
   constexpr int kSteps = Tiling::kSteps, kCopies = A::kCopies + B::kCopies;
@@ -55,16 +48,6 @@ CUTE_DEVICE void multiply(Loader loader, int depth, typename Tiling::Accumulator
       if (j >= 0) copy_async(written + to_b + j * B::kCopyStride, loader.b(j));
     }
   };
-  auto multiply_step = [&](int step) {
-    if constexpr (std::is_same_v<Element, f32>) {
-      round_to_tf32(a[step % 2]), round_to_tf32(b[step % 2]);
-    }
-    CUTE_UNROLL
-    for (int i = 0; i < kRowBlocks * kColumnBlocks; ++i) {
-      int row = i / kColumnBlocks, column = i % kColumnBlocks;
-      multiply_add<Element>(a[step % 2][row], b[step % 2][column], sums[row][column]);
-    }
-  };
 
   CUTE_NO_UNROLL
   for (int stage = 1; stage < Tiling::kStages; ++stage, written += Tiling::kStageBytes) {
@@ -84,14 +67,14 @@ CUTE_DEVICE void multiply(Loader loader, int depth, typename Tiling::Accumulator
       A::load(read + from_a, step, a[step % 2]);
       B::load(read + from_b, step, b[step % 2]);
       copy(step * kCopies / kCopyingSteps, (step + 1) * kCopies / kCopyingSteps);
-      multiply_step(step + kSteps - 1);
+      product(a[1 - step % 2], b[1 - step % 2], sums);
     }
     cute::cp_async_fence();
     loader.advance();
     written = read, read += Tiling::kStageBytes;
     if (read == first_stage + Tiling::kSharedBytes) read = first_stage;
   }
-  multiply_step(kSteps - 1);
+  product(a[1], b[1], sums);
   cute::cp_async_wait<0>();  // the stages past the end are still being zeroed
   __syncthreads();
 }

@@ -34,6 +34,29 @@ CUTE_DEVICE void multiply_add(const uint32_t* a, const Block& b, Sum* sums) {
   }
 }
 
+/// The product policy for the types that have an atom: adds one step to a warp's sums.
+template <class Element>
+struct Product {
+  template <int kRows, int kColumns, class Sum>
+  CUTE_DEVICE void operator()(Block (&a)[kRows], Block (&b)[kColumns],
+                              Sum (&sums)[kRows][kColumns][8]) const {
+    if constexpr (std::is_same_v<Element, f32>) round_to_tf32(a), round_to_tf32(b);
+    CUTE_UNROLL
+    for (int i = 0; i < kRows * kColumns; ++i) {
+      multiply_add<Element>(a[i / kColumns], b[i % kColumns], sums[i / kColumns][i % kColumns]);
+    }
+  }
+
+ private:
+  /// The tensor cores would truncate.
+  template <int kCount>
+  static CUTE_DEVICE void round_to_tf32(Block (&blocks)[kCount]) {
+    CUTE_UNROLL
+    for (int i = 0; i < 4 * kCount; ++i)
+      asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(blocks[i / 4][i % 4]));
+  }
+};
+
 template <bool kTransposes>
 CUTE_DEVICE void load_block(uint32_t address, Block& block) {
   using Load = std::conditional_t<kTransposes, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
@@ -41,11 +64,11 @@ CUTE_DEVICE void load_block(uint32_t address, Block& block) {
   Load::copy(*from, block[0], block[1], block[2], block[3]);
 }
 
-/// `Element` is bf16, f16, int8_t, or f32 to be rounded to TF32.
+/// `Element` is bf16, f16, an 8-bit type, or f32 to be rounded to TF32.
 template <class Element_, int kM_, int kN_, int kK_, int kWarpsM, int kWarpsN, int kStages_>
 struct Tiling {
   using Element = Element_;
-  using Sum = std::conditional_t<sizeof(Element) == 1, uint32_t, float>;
+  using Sum = std::conditional_t<std::is_integral_v<Element>, uint32_t, float>;
   static constexpr int kM = kM_, kN = kN_, kK = kK_, kStages = kStages_;
   static constexpr int kThreads = 32 * kWarpsM * kWarpsN;
   static constexpr int kWarpM = kM / kWarpsM, kWarpN = kN / kWarpsN;
