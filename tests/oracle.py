@@ -17,13 +17,29 @@ LAYOUTS = ("nt", "nn", "tn", "tt")
 
 
 def kind_of(variant):
-    """Such as "bf16", "tf32x3" or "fp8fast" for a wgmma variant; else "grouped" or "simt"."""
+    """Such as "bf16", "tf32x3" or "fp8fast" for a matmul variant; or "grouped" or "simt"."""
     _, kernel, *rest = variant.name.split("_")
-    return {"wgmma": "".join(rest[1:2]), "grouped": "grouped"}.get(kernel, "simt")
+    return rest[1] if kernel in ("wgmma", "mma") else "grouped" if rest else "simt"
 
 
-WGMMA = [variant for variant in ck.variants("matmul") if kind_of(variant) in ("bf16", "f16")]
+def runs_here(variant):
+    """On the GPU at hand."""
+    return variant.architecture == "portable" or torch.cuda.get_device_capability() == (9, 0)
+
+
+def has_hoppers():
+    """Whether Hopper's variants are built, and run on the GPU at hand."""
+    return any(each.architecture == "sm90" and runs_here(each) for each in ck.variants())
+
+
+def sm80(*ops):
+    """The names of these ops' portable tensor-core variants."""
+    return [each.name for op in ops for each in ck.variants(op) if "_sm80_" in each.name]
+
+
+SIXTEEN_BIT = [each for each in ck.variants("matmul") if kind_of(each) in ("bf16", "f16")]
 """The tensor-core variants for plain 16-bit products."""
+WGMMA = [variant for variant in SIXTEEN_BIT if variant.architecture == "sm90"]
 needs_wgmma = pytest.mark.skipif(not WGMMA, reason="needs a build with CUDAKERN_ARCHS=9.0")
 
 

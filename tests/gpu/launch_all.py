@@ -1,10 +1,10 @@
 """Launches every matmul variant on every form: a program to run under compute-sanitizer.
 
-    python -m tests.gpu.launch_all [PART PARTS]
+    python -m tests.gpu.launch_all [PART PARTS [TEXT]]
 
-With PART, it runs every PARTS-th call from that one on. Inputs are made and results are checked on
-the CPU, since the sanitizer makes PyTorch's kernels very slow. Each tensor is an allocation of its
-own, with no padding after it, so an overrun shows.
+With PART, it runs every PARTS-th call from that one on; with TEXT, on the variants whose names hold
+it. Inputs are made and results are checked on the CPU, since the sanitizer makes PyTorch's kernels
+very slow. Each tensor is an allocation of its own, with no padding after it, so an overrun shows.
 """
 
 import collections
@@ -19,6 +19,7 @@ import torch
 from cudakern.bench.report import provenance
 from tests.gpu.matmul_calls import Gated, Grouped, Linear, Pair, Plain, Scaled
 from tests.gpu.matmul_subjects import FP8, SUBJECTS
+from tests.oracle import runs_here
 
 _GROUPS = (0, 1, 140, 140, 147, 290)
 
@@ -58,14 +59,15 @@ def on_gpu(tensor):
     return buffer.cuda().as_strided(tensor.shape, strides, offset)
 
 
-def main(part=0, parts=1):
+def main(part=0, parts=1, text=""):
     torch.manual_seed(0)
     torch.set_num_threads(1)  # the calls are small, and several of these programs may run at once
     print(json.dumps(provenance()))
     choices = collections.defaultdict(list)
+    subjects = [each for each in SUBJECTS if text in each.variant.name and runs_here(each.variant)]
     for call, arguments in CALLS[part::parts]:
-        for subject in SUBJECTS:
-            if subject.runs_here and type(call) in subject.forms:
+        for subject in subjects:
+            if type(call) in subject.forms:
                 choices[subject.fit(call)] += subject.choices(call, [arguments])
     faults = [line for call, each in choices.items() for line in call.faults(each, "cpu", on_gpu)]
     if faults:
@@ -76,4 +78,4 @@ def main(part=0, parts=1):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), *sys.argv[3:])

@@ -1,10 +1,11 @@
 """Launches the conv, batch_norm and max_pool kernels: a program to run under compute-sanitizer.
 
-    python -m tests.gpu.launch_conv [PART PARTS]
+    python -m tests.gpu.launch_conv [PART PARTS [TEXT]]
 
-With PART, it runs every PARTS-th call from that one on. Inputs are made and results are checked on
-the CPU, since the sanitizer makes PyTorch's kernels very slow. Each tensor is an allocation of its
-own, with no padding, so an overrun shows.
+With PART, it runs every PARTS-th call from that one on; with TEXT, only the conv variants whose
+names hold it. Inputs are made and results are checked on the CPU, since the sanitizer makes
+PyTorch's kernels very slow. Each tensor is an allocation of its own, with no padding, so an overrun
+shows.
 """
 
 import collections
@@ -24,6 +25,7 @@ from cudakern.selection.choice import Choice
 from cudakern.selection.registry import built_variants
 from tests.conv_oracle import tf32
 from tests.gpu.conv_table import PATHS, SETTINGS
+from tests.oracle import runs_here
 
 # Roughly the most that rounding may cost, as a share of the result's norm.
 TOLERANCE = 0.02
@@ -56,23 +58,21 @@ def launch_conv(path, choices):
     return [choice.variant for choice in choices]
 
 
-def runs_here(choice):
-    is_built = choice.variant in built_variants()
-    return is_built and (
-        "sm90" not in choice.variant or torch.cuda.get_device_capability() == (9, 0)
-    )
+def is_usable(choice):
+    return choice.variant in built_variants() and runs_here(built_variants()[choice.variant])
 
 
-def conv_calls():
+def conv_calls(text):
     """On each path, the choices that bring a variant together with an argument that is new to it.
 
-    A path that brings none still gets one, in turn.
+    A path that brings none for Hopper's variants, or for the others, still gets one, in turn.
     """
     seen = set()
     for number, (setting, (name, given)) in enumerate(itertools.product(SETTINGS, PATHS.items())):
         is_few = name.startswith("many") or setting != "bf16"
         path = given.at(SETTINGS[setting])
-        offered = [each for each in path.choices(path.inputs("meta")) if runs_here(each)]
+        offered = [each for each in path.choices(path.inputs("meta")) if is_usable(each)]
+        offered = [each for each in offered if text in each.variant]
         chosen = []
         for choice in offered:
             flags = {(key, min(value, 2) if key == "split" else value) for key, value in choice[1]}
@@ -82,9 +82,11 @@ def conv_calls():
             if not (kinds | {choice.variant}) <= seen:
                 chosen.append(choice)
                 seen |= kinds | {choice.variant}
-        tuned = [each for each in offered if each.arguments]
-        if not chosen and tuned and not (is_few and number % 7):
-            chosen = [tuned[number % len(tuned)]]
+        for is_hoppers in (False, True):
+            alike = [each for each in offered if ("sm90" in each.variant) == is_hoppers]
+            tuned = [each for each in alike if each.arguments]
+            if tuned and set(alike).isdisjoint(chosen) and not (is_few and number % 7):
+                chosen.append(tuned[number % len(tuned)])
         if chosen:
             yield functools.partial(launch_conv, path, chosen)
 
@@ -112,7 +114,7 @@ def launch_streaming(shape, dtype, layout):
         return ck.batch_norm(x, *running, weight, bias, training, **keywords)
 
     run = functools.partial(differentiated, dtype=dtype, layout=layout)
-    choices = [each for each in map(Choice.parse, NORMS) if runs_here(each)]
+    choices = [each for each in map(Choice.parse, NORMS) if is_usable(each)]
     for count, training in itertools.product(range(len(choices)), (False, True)):
         with ck.force(*map(str, choices[count:])):
             run(functools.partial(norm, training), shape, shape, shape[1:2], shape[1:2])
@@ -129,17 +131,17 @@ def streaming_calls():
         yield functools.partial(launch_streaming, *each)
 
 
-def main(part=0, parts=1):
+def main(part=0, parts=1, text=""):
     torch.manual_seed(0)
     torch.set_num_threads(1)  # the calls are small, and several of these programs may run at once
     print(json.dumps(provenance()))
     counts = collections.Counter()
     with ck.tuning("off"), tf32(True):
-        for call in [*conv_calls(), *streaming_calls()][part::parts]:
+        for call in [*conv_calls(text), *(() if text else streaming_calls())][part::parts]:
             counts.update(call())
     for name, count in sorted(counts.items()):
         print(f"{name}: {count} calls right")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), *sys.argv[3:])

@@ -18,10 +18,11 @@ import torch
 
 import cudakern as ck
 from cudakern.bench.report import provenance
-from tests.gpu.trimul_table import VARIANTS, settings_of, widths_of
+from tests.gpu.trimul_table import VARIANTS, choice_of, settings_of, widths_of
+from tests.oracle import runs_here
 from tests.trimul_oracle import assert_accurate, eager, exact, random_call, run, tensors_of
 
-# N, the batch, which widths, the rest of the call, and the arguments of a Hopper variant.
+# N, the batch, which widths, the rest of the call, and the arguments of a tensor-core variant.
 CALLS = [
     (16, (), "full", {"residual": True}, "transpose=0 cached=2"),
     (11, (2,), "ragged", {"direction": "incoming", "gate": "hidden"}, "transpose=1"),
@@ -45,7 +46,7 @@ def launch(variant, index):
     widths = dict(zip(("full", "ragged"), widths_of(variant), strict=True)).get(kind, (16, 8))
     call, pytorchs, truth = problem(index, settings[index % len(settings)], widths)
     call = call | {name: each.cuda() for name, each in tensors_of(call).items()}
-    name = f"{variant.name} {arguments}".strip() if variant.architecture == "sm90" else variant.name
+    name = choice_of(variant, arguments)
     with ck.tuning("off"), ck.force(name):
         assert_accurate(run(call).cpu(), pytorchs, truth, f"{name} {CALLS[index]}")
 
@@ -53,11 +54,10 @@ def launch(variant, index):
 def main(texts):
     torch.manual_seed(0)
     torch.set_num_threads(1)  # the calls are small, and several of these programs may run at once
-    is_hopper = torch.cuda.get_device_capability() == (9, 0)
     print(json.dumps(provenance()))
     for variant in VARIANTS:
         is_named = not texts or any(text in variant.name for text in texts)
-        if is_named and (is_hopper or variant.architecture == "portable"):
+        if is_named and runs_here(variant):
             for index in range(len(CALLS)):
                 launch(variant, index)
             print(f"{variant.name}: {len(CALLS)} calls right", flush=True)

@@ -12,6 +12,7 @@ from tests.gpu.matmul_calls import Gated, Grouped, Linear, Pair, Plain, Scaled
 from tests.oracle import kind_of
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+MULTISTAGE_DEFAULTS = {"split": 1, "raster": 0, "swizzle": 1}
 
 
 class Subject(NamedTuple):
@@ -26,8 +27,8 @@ class Subject(NamedTuple):
         return kind_of(self.variant)
 
     @property
-    def runs_here(self):
-        return self.kind == "simt" or torch.cuda.get_device_capability() == (9, 0)
+    def is_multistage(self):
+        return self.variant.schedule == "multistage"
 
     @property
     def forms(self):
@@ -35,6 +36,8 @@ class Subject(NamedTuple):
             return (Scaled,) if self.dtype in FP8 else (Plain, Scaled)
         if self.kind == "simt":
             return Plain, Linear, Gated, Pair, Grouped
+        if self.is_multistage:
+            return (Plain, Linear, Gated, Pair) + (Grouped,) * (self.dtype.itemsize == 2)
         if self.kind == "grouped":
             return (Grouped,)
         return (Plain, Linear) if self.variant.tile[1] % 64 else (Plain, Linear, Gated, Pair)
@@ -53,12 +56,15 @@ class Subject(NamedTuple):
 
     def choices(self, call, arguments):
         """The variant with each set of arguments, less those that it lacks for this call."""
-        lacks = {"swap", "split"} if isinstance(call, Gated | Pair) else set()
-        lacks |= {"swap", "split", "raster"} if self.kind == "grouped" else set()
+        lacks = {"swap", "split"} if isinstance(call, Gated | Pair | Grouped) else set()
+        lacks |= {"raster"} if self.kind == "grouped" else set()
+        lacks |= {"swap", "cluster_m", "cluster_n"} if self.is_multistage else set()
         found = []
         for each in arguments:
             name, given = Choice.parse(f"{self.variant.name} {each}".strip())
-            given = {key: value for key, value in given if key not in lacks}
+            # With the defaults spelled out, sets that mean the same are equal.
+            defaults = MULTISTAGE_DEFAULTS if given and self.is_multistage else {}
+            given = defaults | {key: value for key, value in given if key not in lacks}
             found.append(name if self.kind == "simt" else str(Choice.of(name, given)))
         return list(dict.fromkeys(found))
 

@@ -65,6 +65,7 @@ def batches_unaligned_inputs_and_outputs(m, n, k, _):
     yield Linear(size, batch=(2, 3), activation="gelu", residual="row", kept=True), UNSPLIT
     yield Gated(size, batch=(2, 3), kept=True), UNSPLIT
     for layout in LAYOUTS:
+        yield Plain(odd, layout, out="t", wide=layout[0] == "t"), EPILOGUES
         yield Plain(odd, layout, aligned=False, batch=(2,)), FAVOURITE
         yield Scaled(odd, layout, aligned=False, bias=torch.float16), EPILOGUES[:2]
         form = Gated if layout[0] == layout[1] else Pair
@@ -132,7 +133,10 @@ def groups(m, n, k, stages):
     def ends(*lengths):
         return tuple(itertools.accumulate(lengths))
 
-    arguments = [f"{each} swizzle={1 << number % 3}" for number, each in enumerate(CLUSTERS)]
+    arguments = [
+        f"{each} swizzle={1 << number % 3} raster={number % 2}"
+        for number, each in enumerate(CLUSTERS)
+    ]
     long = (stages + 2) * k + 5
     uneven = ends(0, 1, m + 1, 0, 0, long, 7, m - 1, k, 0)
     yield Grouped((3 * m, 2 * n, 2 * m), offsets=ends(m, 2 * m)), (*FAVOURITE, *arguments)
@@ -169,7 +173,7 @@ def calls_for(subject, job):
 
 
 def query_for(call):
-    """The selector's question for the call on an H100."""
+    """The selector's question for the call on a described GPU."""
     bound = call.bind(*call.inputs("meta"))
     with tf32(call.tf32):
         return query_of_call(bound.func, *bound.args, **bound.keywords)

@@ -15,6 +15,7 @@ import cudakern as ck
 from tests import conv_oracle as oracle
 from tests.conv_oracle import Case, Inputs, make_inputs, make_norm
 from tests.max_pool_oracle import assert_pooled
+from tests.oracle import sm80
 
 pytestmark = pytest.mark.gpu
 
@@ -117,6 +118,12 @@ def check_fused_training_norm(image, x):
     check_training_norm(image, x, Case(in_channels=x.shape[1], out_channels=x.shape[1], taps=1))
 
 
+def check_sm80_convolutions(image, x):
+    with ck.force(*sm80("conv2d")):
+        check_convolution(image, x)
+        check_fused_training_norm(image, x)
+
+
 def moments(x):
     """Each channel's mean, biased variance and count, from a little of `x` at a time."""
     count, sums, squares = x.numel() // x.shape[1], 0, 0
@@ -134,7 +141,7 @@ def failures(image):
     x, found = image.random(), []
     image.pieces(x)[-1].add_(20)  # statistics that miss the end are far off
     for check in (
-        *(check_convolution, check_depthwise, check_pool),
+        *(check_convolution, check_sm80_convolutions, check_depthwise, check_pool),
         *(check_fixed_norm, check_training_norm, check_fused_training_norm),
     ):
         try:

@@ -4,17 +4,20 @@ import pytest
 import torch
 
 import cudakern as ck
+from cudakern import native
 from tests.gpu.matmul_calls import Gated, Linear, Plain, Scaled
-from tests.oracle import assert_product
+from tests.oracle import assert_product, sm80
 
 pytestmark = pytest.mark.gpu
 
 ROWS = (1 << 24) + 1000
 PARTS = (slice(0, 500), slice(ROWS // 2 - 500, ROWS // 2 + 500), slice(-2000, None))
+# The variants to force. With none, the cost model chooses.
+FORCED = {"chosen": [], "sm80": sm80("matmul"), "tile": ["matmul_tile"], "naive": ["matmul_naive"]}
 
 
 def forced_or_chosen(name):
-    return ck.force(name) if name else ck.tuning("off")
+    return ck.force(*FORCED[name]) if FORCED[name] else ck.tuning("off")
 
 
 def check_parts(call, inputs, by_rows):
@@ -57,7 +60,7 @@ def test_more_than_two_billion_elements():
     """One test, so that parallel workers do not hold several of these tensors at once."""
     x = torch.randn(ROWS, 128, dtype=torch.bfloat16, device="cuda")
     weight = torch.randn(128, 128, dtype=torch.bfloat16, device="cuda")
-    for name in (None, "matmul_tile", "matmul_naive"):
+    for name in FORCED:
         for a, b in [(x, weight), (x[:, 1:], weight[:-1]), (x[:, :8], weight[:8, :127])]:
             with forced_or_chosen(name):
                 y = ck.matmul(a, b)
@@ -65,23 +68,25 @@ def test_more_than_two_billion_elements():
                 assert_product(y[part], a[part], b, note=name)
             del y
         for check in (check_fused, check_eight_bits, check_grouped):
-            with forced_or_chosen(name):
-                check(x)
+            if (name, check) != ("sm80", check_eight_bits) or not native.build().starter:
+                with forced_or_chosen(name):
+                    check(x)
 
     # Along K, only the last rows count, so an offset that wraps finds zeros.
     x[:-300] = 0
-    with ck.tuning("off"):
-        assert_product(ck.matmul(x.T, x), x[-300:].T, x[-300:])
-        b = torch.zeros(2, 128, 128, dtype=x.dtype, device="cuda", requires_grad=True)
-        offsets = torch.tensor([ROWS - 300, ROWS], dtype=torch.int32, device="cuda")
-        (of_b,) = torch.autograd.grad(ck.grouped_mm(x, b, offsets), b, x)
-    assert not of_b[0].any()
-    assert_product(of_b[1], x[-300:].T, x[-300:])
+    b = torch.zeros(2, 128, 128, dtype=x.dtype, device="cuda", requires_grad=True)
+    offsets = torch.tensor([ROWS - 300, ROWS], dtype=torch.int32, device="cuda")
+    for name in ("chosen", "sm80"):
+        with forced_or_chosen(name):
+            assert_product(ck.matmul(x.T, x), x[-300:].T, x[-300:], note=name)
+            (of_b,) = torch.autograd.grad(ck.grouped_mm(x, b, offsets), b, x)
+        assert not of_b[0].any(), name
+        assert_product(of_b[1], x[-300:].T, x[-300:], note=name)
     del x, a
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("name", [None, "matmul_tile", "matmul_naive"])
+@pytest.mark.parametrize("name", FORCED)
 def test_more_batch_items_than_a_grid_dimension(name):
     a = torch.randn(70_000, 3, 16, dtype=torch.float16, device="cuda")
     b = torch.randn(70_000, 16, 8, dtype=torch.float16, device="cuda")

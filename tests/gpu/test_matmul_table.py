@@ -1,5 +1,6 @@
 """The table that drives the matmul variants' tests, tried on CPU tensors and the references."""
 
+import collections
 import dataclasses
 import itertools
 
@@ -34,11 +35,16 @@ def test_the_references_pass_and_one_wrong_element_fails(subject):
             assert expected.fault(result).startswith("has 1 of "), f"{call}: {name}"
 
 
-@pytest.mark.parametrize("kind", sorted({each.kind for each in SUBJECTS} - {"simt", "f16"}))
+KINDS = collections.defaultdict(list)
+for each in sorted(SUBJECTS, key=lambda subject: subject.variant.tile):
+    if each.kind not in ("simt", "f16"):
+        KINDS[f"{each.variant.architecture}-{each.kind}"].append(each)
+
+
+@pytest.mark.parametrize("kind", sorted(KINDS))
 def test_the_least_and_the_largest_tile_of_a_kind_accept_their_calls(kind):
-    alike = sorted((x for x in SUBJECTS if x.kind == kind), key=lambda x: x.variant.tile)
     refusals = []
-    for subject, job in itertools.product({alike[0], alike[-1]}, JOBS):
+    for subject, job in itertools.product({KINDS[kind][0], KINDS[kind][-1]}, JOBS):
         for call, arguments in calls_for(subject, job):
             query = query_for(call)
             for choice in choices_for(subject, call, arguments):

@@ -3,10 +3,9 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from tests.gpu.trimul_table import VARIANTS
-from tests.oracle import ROOT
+from tests.oracle import ROOT, runs_here
 
 pytestmark = pytest.mark.gpu
 
@@ -30,11 +29,18 @@ def test_memcheck_is_clean_on_every_matmul_variant(part):
     assert "matmul_tile: " in sanitized("memcheck", "launch_all", str(part), "4")
 
 
+@pytest.mark.parametrize("part", range(4))
+def test_racecheck_is_clean_on_the_sm80_matmul_variants(part):
+    assert "matmul_mma_sm80_" in sanitized("racecheck", "launch_all", str(part), "4", "sm80")
+
+
 @pytest.mark.parametrize("tool", CLEAN)
-@pytest.mark.parametrize("schedule", sorted({variant.schedule for variant in VARIANTS}))
-def test_every_trimul_variant_is_clean(tool, schedule):
-    variants = [variant for variant in VARIANTS if variant.schedule == schedule]
-    if variants[0].architecture == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+@pytest.mark.parametrize(
+    "kind", sorted({(each.architecture, each.schedule) for each in VARIANTS}), ids="-".join
+)
+def test_every_trimul_variant_is_clean(tool, kind):
+    variants = [each for each in VARIANTS if (each.architecture, each.schedule) == kind]
+    if not runs_here(variants[0]):
         pytest.skip("needs a Hopper GPU")
     printed = sanitized(tool, "launch_trimul", *(variant.name for variant in variants))
     assert all(f"{variant.name}: " in printed for variant in variants)

@@ -8,6 +8,7 @@ import torch
 import cudakern as ck
 from cudakern.bench import memory
 from cudakern.bench.trimul import cases
+from tests.oracle import sm80
 from tests.trimul_oracle import (
     assert_accurate,
     check,
@@ -24,24 +25,27 @@ def _leaves_the_card_to_others():
     torch.cuda.empty_cache()
 
 
-@pytest.fixture
-def hopper():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+def forced_or_chosen(name):
+    names = {"chosen": [], "sm80": sm80("trimul", "matmul"), "plain": ["trimul_plain"]}[name]
+    return ck.force(*names) if names else contextlib.nullcontext()
 
 
 @pytest.mark.large
-def test_more_than_two_billion_elements(hopper):
+def test_more_than_two_billion_elements():
     """By sampled rows, the first and last among them. One test, to hold one such x at a time."""
     for text in ("4100", "4100,incoming,bias", "4100,inplace", "4100,incoming,inplace,fp16"):
         case = cases.case(f"trimul:{text}")
-        assert_accurate(*case.samples(case.make_inputs("cuda"))[:3], text)
-        torch.cuda.empty_cache()
+        for name in ("chosen", "sm80"):
+            with forced_or_chosen(name):
+                assert_accurate(*case.samples(case.make_inputs("cuda"))[:3], f"{name} {text}")
+            torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize(("name", "c"), [(None, 16), (None, 12), ("trimul_plain", 16)])
+@pytest.mark.parametrize(
+    ("name", "c"), [("chosen", 16), ("chosen", 12), ("sm80", 16), ("plain", 16)]
+)
 def test_more_batch_items_than_a_grid_dimension(name, c):
-    with ck.force(name) if name else contextlib.nullcontext():
+    with forced_or_chosen(name):
         check(random_call("cuda", n=2, c=c, batch=(66_000,)))
 
 
@@ -62,6 +66,6 @@ def test_long_sums_are_as_accurate_as_pytorchs(setting):
         ("2048,inplace,incoming", 1.5),
     ],
 )
-def test_peak_memory(hopper, text, sizes_of_x):
+def test_peak_memory(text, sizes_of_x):
     case = cases.case(f"trimul:{text}")
     assert memory.peak(case.ours, case.make_inputs("cuda")) <= sizes_of_x

@@ -7,6 +7,7 @@ import torch
 
 import cudakern as ck
 from tests.gpu.trimul_table import (
+    STAGED,
     VARIANTS,
     accepted,
     query_of,
@@ -14,7 +15,7 @@ from tests.gpu.trimul_table import (
     takes_any_view,
     widths_of,
 )
-from tests.oracle import assert_guards_intact, guarded
+from tests.oracle import assert_guards_intact, guarded, runs_here
 from tests.trimul_oracle import (
     DIRECTIONS,
     GATES,
@@ -27,9 +28,8 @@ from tests.trimul_oracle import (
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned")]
 
-HOPPER = [variant for variant in VARIANTS if variant.architecture == "sm90"]
 every_variant = pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.name)
-every_hopper = pytest.mark.parametrize("variant", HOPPER, ids=lambda variant: variant.name)
+every_staged = pytest.mark.parametrize("variant", STAGED, ids=lambda variant: variant.name)
 every_setting = pytest.mark.parametrize(
     ("variant", "setting"),
     [pytest.param(v, s, id=f"{v.name}-{s}") for v in VARIANTS for s in settings_of(v)],
@@ -39,7 +39,7 @@ NO_EXTRAS = dict.fromkeys(["mask", *(name for name in PARAMETERS if "bias" in na
 
 @pytest.fixture(autouse=True)
 def _runs_here(variant):
-    if variant.architecture == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+    if not runs_here(variant):
         pytest.skip("needs a Hopper GPU")
 
 
@@ -78,7 +78,7 @@ def test_views_of_x(variant):
                 run(unaligned)
 
 
-@every_hopper
+@every_staged
 def test_either_order_of_pixels_for_either_layout_of_x(variant):
     for direction, transpose in itertools.product(DIRECTIONS, (0, 1)):
         call = call_for(variant, 70, direction=direction, residual=True)
@@ -86,7 +86,7 @@ def test_either_order_of_pixels_for_either_layout_of_x(variant):
             check_forced(f"{variant.name} transpose={transpose}", call | {"x": x})
 
 
-@every_hopper
+@every_staged
 @pytest.mark.parametrize("argument", ["project_parts", "emit_parts"])
 def test_each_number_of_parts(variant, argument):
     for gate, is_ragged in zip(GATES, (False, True), strict=True):
@@ -98,12 +98,19 @@ def test_each_number_of_parts(variant, argument):
         assert not accepted(variant, call, argument, [1000])
 
 
-@every_hopper
-@pytest.mark.parametrize("cached", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("variant", "cached"),
+    [
+        pytest.param(variant, cached, id=f"{variant.name}-{cached}")
+        for variant in STAGED
+        for cached in range(3 if variant.architecture == "sm90" else 1)
+    ],
+)
 def test_many_rounds_of_tiles_with_and_without_l2s_help(variant, cached):
     """Parts take turns at a step from one round to the next, and a and b outgrow L2."""
-    call = call_for(variant, 300, batch=(), residual=True, gate=GATES[cached % 2])
-    check_forced(f"{variant.name} cached={cached}", call)
+    for gate in [GATES[cached % 2]] if variant.architecture == "sm90" else GATES:
+        call = call_for(variant, 300, batch=(), residual=True, gate=gate)
+        check_forced(f"{variant.name} cached={cached}", call)
 
 
 @every_variant

@@ -6,9 +6,10 @@ import torch
 import cudakern as ck
 from cudakern.bench.accuracy import judge
 from cudakern.bench.cublas import tf32
+from tests.gpu.matmul_calls import Plain
 from tests.gpu.matmul_subjects import SUBJECTS
 from tests.gpu.matmul_table import JOBS, calls_for, choices_for
-from tests.oracle import operands
+from tests.oracle import operands, runs_here
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned")]
 
@@ -19,7 +20,7 @@ def every(*kinds):
 
 @pytest.fixture(autouse=True)
 def _runs_here(subject):
-    if not subject.runs_here:
+    if not runs_here(subject.variant):
         pytest.skip("needs a Hopper GPU")
 
 
@@ -75,14 +76,14 @@ def test_int8_sums_are_exact_past_the_digits_of_fp32(subject):
 def test_a_chain_of_overlapped_launches_gives_the_same_bits(subject):
     """Each kernel starts before the last has ended, and reads what that one writes."""
     x, weight = operands(384, 1024, 1024, dtype=subject.dtype)
-    weight = weight / 32
+    weight, call = weight / 32, Plain((384, 1024, 1024))
 
     def chain(wait):
         y = x
         buffers = [torch.zeros_like(x), torch.zeros_like(x)]
         torch.cuda._sleep(0 if wait else 3_000_000)  # lets the launches queue up
         for step in range(12):
-            choice = f"{subject.variant.name} split={1 + step % 3} cluster_m={1 + step % 2}"
+            (choice,) = subject.choices(call, [f"split={1 + step % 3} cluster_m={1 + step % 2}"])
             with tf32(subject.kind == "tf32"), ck.force(choice):
                 y = ck.matmul(y, weight, out=buffers[step % 2])
             if wait:

@@ -11,6 +11,8 @@ from cudakern.selection.settings import Settings
 from tests.trimul_oracle import SETTINGS, run
 
 VARIANTS = ck.variants("trimul")
+STAGED = [variant for variant in VARIANTS if variant.schedule != "plain"]
+"""Those on the tensor cores."""
 
 _SERVED = {
     "_bf16_": ["bf16", "autocast-bf16", "mixed", "bfloat16"],
@@ -32,9 +34,16 @@ def takes_any_view(variant):
 def widths_of(variant):
     """(C, H) that fill its steps, and (C, H) that leave them ragged."""
     if takes_any_view(variant):
-        return (192, 160) if variant.architecture == "sm90" else (32, 64), (100, 72)
+        return (192, 160) if variant.schedule == "streamed" else (32, 64), (100, 72)
     _, c, h = variant.tile
     return (c, h), (c - 24, h - 8)
+
+
+def choice_of(variant, arguments):
+    """The variant with those of the arguments that it has. Only Hopper's steer L2."""
+    name, given = Choice.parse(f"{variant.name} {arguments}".strip())
+    given = {key: value for key, value in given if key != "cached" or "sm90" in name}
+    return str(Choice.of(name, given)) if variant in STAGED else name
 
 
 def query_of(call):
