@@ -41,12 +41,13 @@ def embed(model: torch.nn.Module, tokens: Tensor, mask: Tensor) -> Tensor:
     return torch.nn.functional.normalize((states * mask[..., None]).sum(1), dim=-1)
 
 
-def wgmma_launches(run: Callable[[], object]) -> Counter[str]:
-    """How often the profiler saw each of cudakern's Hopper variants."""
+def tensor_core_launches(run: Callable[[], object]) -> Counter[str]:
+    """How often the profiler saw each of cudakern's tensor-core kernels."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         run()
         torch.cuda.synchronize()
     names = [variant.name for variant in ck.variants("linear") if "wgmma" in variant.name]
+    names.append("cudakern::matmul::multistage_kernel")  # every portable variant's
     return Counter(name for event in profiler.events() for name in names if name in event.name)
 
 
@@ -74,8 +75,8 @@ def main() -> int:
     print(f'Nearest to "{SENTENCES[0]}"\n        is "{SENTENCES[nearest]}"')
 
     layers = sum(isinstance(module, torch.nn.Linear) for module in after.modules())
-    launches = wgmma_launches(partial(embed, after, *inputs))
-    print(f"The profiler saw {launches.total()} wgmma launches for {layers} Linear layers:")
+    launches = tensor_core_launches(partial(embed, after, *inputs))
+    print(f"The profiler saw {launches.total()} tensor-core launches for {layers} Linear layers:")
     print(*(f"  {count:3} x {name}" for name, count in launches.most_common()), sep="\n")
 
     contenders = [partial(embed, before), partial(embed, after)]
@@ -90,8 +91,7 @@ def main() -> int:
         figures = {"tokens": list(inputs[0].shape), "layers": layers, "launches": launches}
         figures |= {**verdict._asdict(), "us_before_and_after": times}
         options.json.write_text(json.dumps(report.provenance() | figures, indent=1) + "\n")
-    is_hopper = torch.cuda.get_device_capability() == (9, 0)
-    return 0 if verdict.accurate and (launches.total() == layers or not is_hopper) else 1
+    return 0 if verdict.accurate and launches.total() == layers else 1
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ def is_accurate(text, device):
 @pytest.mark.parametrize("text", SMALL)
 def test_the_check_passes_our_result_and_sees_a_wrong_row(text, device, monkeypatch):
     is_hopper = device == "cuda" and torch.cuda.get_device_capability() >= (9, 0)
-    if text.startswith(("scaled", "grouped")) and device == "cuda" and not is_hopper:
+    needs_hopper = text.startswith(("scaled", "grouped")) or text == "w8a8:70x48x64,e4m3"
+    if needs_hopper and device == "cuda" and not is_hopper:
         pytest.skip("the peer needs a Hopper GPU")
     if text.startswith("grouped") and not hasattr(torch, "_grouped_mm"):
         pytest.skip("needs torch._grouped_mm")

@@ -143,6 +143,64 @@ def test_an_impossible_trimul_variant_is_refused(
     assert reason in capsys.readouterr().err
 
 
+MMA = {"dtype": "bf16", "tile": (128, 128, 32), "warps": (2, 2), "stages": 5}
+STAGES = {"arithmetic": "f16", "tile": (64, 64, 64), "schedule": "stored", "warpgroups": (2, 2)}
+
+
+def portable_line(family, kind, changes):
+    fields = (STAGES if family == "trimul" else MMA) | changes
+    return f"{{{{ {kind}({', '.join(f'{name}={value!r}' for name, value in fields.items())}) }}}}"
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "changes", "reason"),
+    [
+        ("matmul", "mma", {"dtype": "tf32x3"}, "one of bf16, f16, i8"),
+        ("matmul", "mma", {"schedule": "solo"}, "must be multistage"),
+        ("matmul", "mma", {"tile": (128, 128)}, "(M, N, K)"),
+        ("matmul", "mma", {"tile": (128, 96, 32)}, "powers of two"),
+        ("matmul", "mma", {"warps": (4, 4)}, "4 or 8 in all"),
+        ("matmul", "mma", {"tile": (16, 128, 64)}, "not 8 x 64"),
+        ("matmul", "mma", {"tile": (256, 128, 32)}, "256 accumulator registers"),
+        ("matmul", "mma", {"tile": (128, 128, 16)}, "64 or 128 bytes, not 32"),
+        ("matmul", "mma", {"tile": (16, 64, 32), "warps": (1, 4)}, "cannot copy equal shares"),
+        ("matmul", "mma", {"tile": (256, 64, 32), "warps": (4, 1)}, "cannot copy equal shares"),
+        ("matmul", "mma", {"stages": 1}, "at least 2 stages"),
+        ("conv", "mma", {"tile": (64, 128, 32), "warps": (4, 1), "stages": 2}, "epilogue needs"),
+        ("conv", "mma", {"dtype": "i8"}, "one of bf16, f16, tf32"),
+        ("conv", "mma_wgrad", {"dtype": "tf32"}, "one of bf16, f16"),
+        ("conv", "mma_wgrad", {"tile": (256, 64, 32), "warps": (4, 1)}, "cannot copy equal"),
+        ("trimul", "mma", {"arithmetic": "f16x2"}, "needs Hopper"),
+        # Each of these would fit Hopper's shared memory.
+        (
+            "matmul",
+            "mma",
+            {"stages": 7},
+            "114688 bytes of shared memory, and portable allows 101376",
+        ),
+        ("conv", "mma", {"stages": 7}, "portable allows 101376"),
+        ("conv", "mma_wgrad", {"stages": 7}, "portable allows 101376"),
+        ("trimul", "mma", {"tile": (64, 768, 64), "schedule": "streamed"}, "no room for one step"),
+        ("trimul", "mma", {"tile": (64, 192, 128), "schedule": "fused"}, "must hold all"),
+    ],
+)
+def test_an_impossible_portable_variant_is_refused(root, family, kind, changes, reason, capsys):
+    add_line(root, portable_line(family, kind, changes), family)
+    assert main([], root) == 2
+    assert reason in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [("matmul", "mma"), ("conv", "mma"), ("conv", "mma_wgrad"), ("trimul", "mma")],
+)
+def test_a_new_portable_tile_is_one_line(root, family, kind):
+    add_line(root, portable_line(family, kind, {}), family)
+    assert main([], root) == 0
+    (new,) = contents(root).keys() - contents(ROOT).keys()
+    assert new.parent.name == family and "_sm80_" in new.name
+
+
 def test_a_family_needs_its_record(root, capsys):
     (root / "templates/fft").mkdir()
     (root / "templates/fft/variants.j2").touch()

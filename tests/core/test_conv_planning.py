@@ -13,11 +13,13 @@ from cudakern.selection import selector, settings
 from cudakern.selection.choice import Choice
 from tests.conv_oracle import tf32
 from tests.gpu.conv_table import PATHS, SETTINGS
-from tests.oracle import needs_wgmma
-
-pytestmark = needs_wgmma
+from tests.oracle import WGMMA, needs_wgmma, sm80
 
 FORWARD, GRADIENT = "conv_wgmma_sm90_bf16_128x128_pingpong", "conv_wgrad_sm90_bf16_128x128_coop"
+SM80 = {
+    kernel: [each for each in sm80("conv2d") if f"_{kernel}_sm80_bf16" in each]
+    for kernel in ("mma", "wgrad")
+}
 
 
 def asked(question, text):
@@ -38,13 +40,30 @@ def test_the_gpu_tests_reach_every_variant_and_every_kind_of_argument():
             for path in PATHS.values():
                 for choice in path.at(dtype).choices(path.at(dtype).inputs("meta")):
                     variants.add(choice.variant)
-                    arguments |= {(choice.variant.split("_")[1], *each) for each in choice[1]}
+                    kernel = "_".join(choice.variant.split("_")[1:3])
+                    arguments |= {(kernel, *each) for each in choice[1]}
     assert variants == {variant.name for variant in ck.variants("conv2d")}
-    wanted = {"fold": 2, "halo": 1, "width": 32, "cluster_m": 2, "cluster_n": 2, "split": 2}
-    assert {("wgmma", *each) for each in wanted.items()} <= arguments
-    assert {("wgrad", *each) for each in wanted.items() if each[0] != "halo"} <= arguments
+    shared = [("fold", 1), ("fold", 2), ("split", 2)]
+    wanted = {"mma_sm80": shared, "wgrad_sm80": shared}
+    if WGMMA:
+        hoppers = [*shared, ("width", 32), ("cluster_m", 2), ("cluster_n", 2)]
+        wanted |= {"wgmma_sm90": [*hoppers, ("halo", 1)], "wgrad_sm90": hoppers}
+    assert {(kernel, *each) for kernel in wanted for each in wanted[kernel]} <= arguments
 
 
+@pytest.mark.parametrize("name", PATHS)
+def test_all_that_the_sm80_variants_offer_on_the_gpu_tests_paths_can_be_planned(name):
+    path = PATHS[name]
+    query = query_of_call(*path.call(path.inputs("meta")))
+    offered = [each for _, each in query.ranking if "_sm80_" in each.variant]
+    assert {each.variant for each in offered} == {
+        *SM80["wgrad" if path.epilogue is None else "mma"]
+    }
+    for choice in offered:
+        selector.planned(query, settings.current(), False, choice, "")
+
+
+@needs_wgmma
 @pytest.mark.parametrize(
     ("text", "kernel"),
     [
@@ -68,21 +87,25 @@ def test_the_models_favourite_kind_of_kernel(text, kernel):
     assert asked(ck.explain, text).chosen.split("_")[1] == kernel
 
 
+@needs_wgmma
 def test_few_channels_are_folded():
     assert asked(ck.explain, "64x224x224,3/64,7,s2").arguments["fold"] == 1
     assert asked(ck.explain, "64x224x224,3/768,16,s16").arguments["fold"] == 2
 
 
 @pytest.mark.parametrize("suffix", ["", ",dgrad", ",s2,dgrad", ",evalbn,residual,gelu"])
+@needs_wgmma
 def test_channels_last_needs_no_copies(suffix):
     assert plan(f"8x28x28,128,3{suffix}", f"{FORWARD} width=128").workspace_bytes == 0
 
 
+@needs_wgmma
 def test_nchw_copies_the_input_the_filter_and_the_output():
     image, weight = 8 * 28 * 28 * 128 * 2, 128 * 128 * 9 * 2
     assert plan("8x28x28,128,3,nchw", FORWARD).workspace_bytes == 2 * image + weight
 
 
+@needs_wgmma
 def test_in_training_the_norm_is_a_part_that_takes_the_gathered_statistics():
     (part,) = asked(ck.explain, "8x28x28,128,3,bn").parts
     assert part.chosen == "batch_norm_sweep"
@@ -111,9 +134,38 @@ def test_in_training_the_norm_is_a_part_that_takes_the_gathered_statistics():
         ("40000x256x256,8,1", FORWARD, "2\\^31"),
     ],
 )
+@needs_wgmma
 def test_refusals_say_why(text, choice, reason):
     with pytest.raises(native.core.Refusal, match=reason):
         plan(text, choice)
+
+
+@pytest.mark.parametrize(
+    ("text", "kernel", "arguments", "reason"),
+    [
+        ("2x9x9,64,3", "mma", "split=100", "cannot split K"),
+        ("2x9x9,64,3,s2,dgrad", "mma", "split=2", "cannot split phases"),
+        ("2x9x9,64,3", "mma", "halo=1", "no argument halo"),
+        ("2x9x9,64,3,g2", "mma", "fold=1", "cannot fold"),
+        ("2x9x9,64,3,fp16", "mma", "", "takes bfloat16"),
+        ("2x9x9,64,3,wgrad", "mma", "", "does not compute"),
+        ("40000x256x256,8,1", "mma", "", "2\\^31"),
+        ("1x1100x1100x1100,8,3", "mma", "", "coordinates to fit in 32 bits"),
+        ("2000x256x256,512/8,1", "mma", "", "under 64 GiB"),
+        ("2x9x9,64,3", "wgrad", "", "only the weight's gradient"),
+        ("2x9x9,64,3,wgrad", "wgrad", "split=100", "cannot split K"),
+        ("2x9x9,64,3,fp32,wgrad", "wgrad", "", "TF32"),
+    ],
+)
+def test_the_sm80_variants_refusals_say_why(text, kernel, arguments, reason):
+    with pytest.raises(native.core.Refusal, match=reason):
+        plan(text, f"{SM80[kernel][0]} {arguments}".strip())
+
+
+@pytest.mark.parametrize(("suffix", "copied"), [(",evalbn,residual,gelu", 0), (",s2,dgrad", 1)])
+def test_the_sm80_variants_copy_only_a_transposed_filter(suffix, copied):
+    found = plan(f"8x28x28,128,3{suffix}", SM80["mma"][0])
+    assert found.workspace_bytes == copied * 128 * 128 * 9 * 2
 
 
 @pytest.mark.parametrize("text", ["2x33x35,24/40,3", "2x33x35,3/40,5,s2,wgrad", "2x9x9,16,3,dw"])

@@ -12,7 +12,7 @@ import cudakern as ck
 from codegen.catalog import read_variants
 from cudakern import native
 from cudakern.selection import devices
-from tests.oracle import ROOT, meta, needs_wgmma, run_python
+from tests.oracle import ROOT, meta, run_python
 
 
 def test_the_table_is_the_templates_list():
@@ -35,7 +35,6 @@ def test_variants_by_op():
         ck.variants("fft")
 
 
-@needs_wgmma
 def test_no_tuned_kernel_spills_or_serialises_its_wgmmas():
     reports = native.build().tuned_kernels
     built = {variant.name for variant in ck.variants()}

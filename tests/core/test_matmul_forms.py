@@ -12,7 +12,7 @@ from cudakern.bench.suites import suite_for
 from cudakern.ops.explain import query_of_call
 from cudakern.ops.matmul import Form
 from cudakern.selection.choice import Choice
-from tests.oracle import meta, needs_wgmma
+from tests.oracle import meta, needs_wgmma, sm80
 
 needs_all = pytest.mark.skipif(
     not ck.variants() or native.build().starter, reason="needs every variant"
@@ -58,6 +58,36 @@ def test_the_models_favourite_and_what_it_copies(text, kind, copied_bytes):
     assert query.plan(favourite(query)).workspace_bytes == copied_bytes
 
 
+@needs_all
+@pytest.mark.parametrize(
+    ("text", "copied_bytes"),
+    [
+        ("4096x4096x1024,bias,residual,gelu", 0),
+        ("4096x4096x1024,fp16,gated", 0),
+        ("4096x50257x768", 0),
+        ("4096x4096x1023", 2 * 4096 * 1024 * 2),
+        ("4096x4096x1024,int8", 0),
+        ("4096x4096x1024,nn,int8", 4096 * 1024),
+        ("scaled:4096x4096x1024", 0),
+        ("4096x4096x1024,tf32", 0),
+        ("4096x4096x1024,nn,tf32", 4096 * 1024 * 4),
+        ("grouped:4096x1024x1024,g8,nn", 0),
+        ("grouped:4096x1024x1024,g8,wgrad", 0),
+    ],
+)
+def test_what_the_sm80_variants_copy(text, copied_bytes):
+    query = query_for(text)
+    choice = next(each for _, each in query.ranking if each.variant in sm80("matmul"))
+    assert query.plan(choice).workspace_bytes == copied_bytes
+
+
+@pytest.mark.parametrize("text", ["512x512x512,gated", "grouped:512x512x512,g4"])
+def test_the_sm80_variants_split_no_gated_or_grouped_product(text):
+    name = next(each for each in sm80("matmul") if "_bf16_" in each)
+    with pytest.raises(native.core.Refusal, match="splits no gated or grouped"):
+        query_for(text).plan(Choice.parse(f"{name} split=2"))
+
+
 @needs_wgmma
 def test_unaligned_rows_are_not_stored_across_the_tile():
     assert not any(
@@ -78,11 +108,12 @@ def test_a_gated_product_is_neither_swapped_nor_split(arguments):
 @pytest.mark.parametrize(
     ("text", "kind", "reason"),
     [
-        ("512x512x512,gated", "bf16_128x160x64", "cannot gate"),
+        ("512x512x512,gated", "sm90_bf16_128x160x64", "cannot gate"),
         ("scaled:512x512x512", "fp8fast", "needs fast accumulation"),
         ("512x512x512,fp32", "_tf32_", "needs TF32 to be allowed"),
         ("512x512x32,fp32", "tf32x3", "at least 64"),
         ("512x512x512,int8", "fp8", "takes fp8, not int8"),
+        ("grouped:512x512x512,g4097", "sm80_bf16", "up to 4096 groups"),
         ("512x512x512", "grouped_sm90_bf16", "takes only grouped"),
         ("grouped:512x512x512,g4", "wgmma_sm90_bf16", "takes no grouped"),
     ],

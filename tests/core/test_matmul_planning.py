@@ -9,9 +9,9 @@ import cudakern as ck
 from cudakern import native
 from cudakern.ops.explain import query_of_call
 from cudakern.selection.choice import Choice
-from tests.oracle import WGMMA, meta, needs_wgmma
+from tests.oracle import SIXTEEN_BIT, meta
 
-every_wgmma = pytest.mark.parametrize("variant", WGMMA, ids=lambda variant: variant.name)
+every_variant = pytest.mark.parametrize("variant", SIXTEEN_BIT, ids=lambda variant: variant.name)
 
 
 def traits(a, b, names, **options):
@@ -92,8 +92,8 @@ def test_the_core_checks_shapes_for_itself(shapes):
         native.core.traits("matmul", native.core.Problem(tensors, {}))
 
 
-@every_wgmma
-def test_what_a_wgmma_variant_refuses(variant):
+@every_variant
+def test_what_a_tensor_core_variant_refuses(variant):
     dtype = variant.dtypes[0]
     other = torch.float16 if dtype == torch.bfloat16 else torch.bfloat16
 
@@ -108,49 +108,43 @@ def test_what_a_wgmma_variant_refuses(variant):
     assert "2^31" in refusal(1 << 31, 8)
 
 
-@every_wgmma
-@pytest.mark.parametrize(
-    ("arguments", "reason"),
-    [
-        ("split=9", "cannot split K = 512"),
-        ("split=0", "takes split from 1"),
-        ("cluster_m=3", "has no 3 x 1 cluster"),
-        ("cluster_m=4 cluster_n=4", "has no 4 x 4 cluster"),
-        ("swizzle=0", "takes swizzle from 1"),
-        ("speed=11", "has no argument speed"),
-    ],
-)
-def test_arguments_are_checked(variant, arguments, reason):
+@every_variant
+def test_arguments_are_checked(variant):
+    reasons = {
+        f"split={512 // variant.tile[2] + 1}": "cannot split K = 512",
+        "split=0": "takes split from 1",
+        "swizzle=0": "takes swizzle from 1",
+        "speed=11": "has no argument speed",
+    }
+    if variant.architecture == "sm90":
+        reasons["cluster_m=3"] = "has no 3 x 1 cluster"
+        reasons["cluster_m=4 cluster_n=4"] = "has no 4 x 4 cluster"
+    else:
+        reasons |= {f"{name}=1": f"has no argument {name}" for name in ("swap", "cluster_m")}
     a = meta(512, 512, dtype=variant.dtypes[0])
-    with pytest.raises(native.core.Refusal, match=reason):
-        query_of_call(ck.matmul, a, a).plan(Choice.parse(f"{variant.name} {arguments}"))
+    for arguments, reason in reasons.items():
+        with pytest.raises(native.core.Refusal, match=reason):
+            query_of_call(ck.matmul, a, a).plan(Choice.parse(f"{variant.name} {arguments}"))
 
 
-@needs_wgmma
-def test_workspace_is_for_packs_and_splits_alone():
+@every_variant
+def test_workspace_is_for_packs_and_splits_alone(variant):
     def workspace(a, b, arguments=""):
-        choice = Choice.parse(f"{WGMMA[0].name} {arguments}".strip())
+        choice = Choice.parse(f"{variant.name} {arguments}".strip())
         return query_of_call(ck.matmul, a, b).plan(choice).workspace_bytes
 
-    a = meta(512, 512)
-    assert [workspace(x, y) for x in (a, a.T) for y in (a, a.T)] == [0] * 4
-    assert workspace(meta(4, 1, 512, 512), meta(3, 512, 512)) == 0
-    assert workspace(a, a, "split=3") == 3 * 512 * 512 * 4
-    assert (
-        workspace(meta(512, 1024)[:, ::2].expand(9, 512, 512), meta(9, 512, 512)) == 512 * 512 * 2
-    )
+    def like(*shape):
+        return meta(*shape, dtype=variant.dtypes[0])
+
+    a = like(512, 1024)
+    assert [workspace(x, y) for x in (a, like(1024, 512).T) for y in (a.T, like(1024, 8))] == [
+        0
+    ] * 4
+    assert workspace(like(4, 1, 512, 512), like(3, 512, 512)) == 0
+    assert workspace(a, a.T, "split=3") == 3 * 512 * 512 * 4
+    assert workspace(a[:, ::2].expand(9, 512, 512), like(9, 512, 512)) == 512 * 512 * 2
 
 
-@needs_wgmma
-def test_hopper_variants_are_refused_on_another_card():
-    if not native.build().runs_on(80):
-        pytest.skip("needs a build for 8.0 too")
-    explanation = ck.explain(ck.matmul, meta(512, 512), meta(512, 512), gpu="A100")
-    assert explanation.chosen == "matmul_tile"
-    assert all("runs on sm90" in explanation.refused[variant.name] for variant in WGMMA)
-
-
-@needs_wgmma
 @given(
     sizes=st.tuples(*[st.integers(0, 300) | st.integers(1, 200_000)] * 3),
     dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32, torch.float64]),
@@ -168,7 +162,6 @@ def test_all_that_is_offered_can_be_planned_and_the_catch_alls_always_offer(
         assert query.plan(choice).workspace_bytes >= 0
 
 
-@needs_wgmma
 def test_a_plan_for_a_described_gpu_does_not_run():
     plan = query_of_call(ck.matmul, meta(8, 8), meta(8, 8)).plan(Choice("matmul_tile"))
     with pytest.raises(ValueError, match="described device"):

@@ -9,7 +9,7 @@ from cudakern.ops.explain import query_of_call
 from cudakern.selection import selector
 from cudakern.selection.choice import Choice
 from cudakern.selection.settings import Settings
-from tests.oracle import meta, needs_wgmma
+from tests.oracle import WGMMA, meta, needs_wgmma
 
 HELD = [each for each in ck.variants("trimul") if each.schedule in ("fused", "stored")]
 every_held = pytest.mark.parametrize("variant", HELD, ids=lambda variant: variant.name)
@@ -72,10 +72,8 @@ def test_a_precision_is_served_by_its_own_arithmetic_and_the_catch_all(dtype, pr
     assert {name for name in explanation.candidates if word not in name} <= {"trimul_plain"}
 
 
-def test_other_gpus_get_the_catch_all():
-    assert ck.explain(ck.trimul, gpu="H100", **call_of()).candidates[-1] == "trimul_plain"
-    if native.build().runs_on(80):
-        assert ck.explain(ck.trimul, gpu="A100", **call_of()).candidates == ["trimul_plain"]
+def test_the_catch_all_comes_last():
+    assert explain().candidates[-1] == "trimul_plain"
 
 
 @every_held
@@ -98,21 +96,21 @@ def test_a_bad_argument_is_refused(variant):
     for arguments, reason in [
         ({"emit_parts": 99}, "from 0 to"),
         ({"split": 2}, "no argument split"),
+        ({"cached": 3 if variant.architecture == "sm90" else 1}, "takes cached from 0 to"),
     ]:
         with pytest.raises(native.core.Refusal, match=reason):
             selector.planned(query, Settings(), False, Choice.of(variant.name, arguments), "")
 
 
-@needs_wgmma
 def test_the_contraction_is_the_matmul_familys_and_can_be_forced():
     (part,) = explain(n=512).parts
-    assert part.chosen.startswith("matmul_wgmma") and "part (" in str(explain(n=512))
+    assert part.chosen.startswith("matmul_wgmma" if WGMMA else "matmul_mma")
+    assert "part (" in str(explain(n=512))
     with ck.force("matmul_tile"):
         (part,) = explain(n=512).parts
     assert (part.chosen, part.source) == ("matmul_tile", "forced")
 
 
-@needs_wgmma
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
 @pytest.mark.parametrize("n", [512, 513, 701, 1025, 4100])
 @pytest.mark.parametrize("width", [64, 100, 128, 192, 256, 512])
@@ -126,7 +124,6 @@ def test_one_operand_is_kept_in_the_output(n, direction, width, request):
     assert workspace > 2 and workspace + output <= 3.1
 
 
-@needs_wgmma
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
 @pytest.mark.parametrize("n", [1024, 2048, 4100])
 def test_in_place_keeps_one_operand_and_a_band(n, direction):

@@ -13,8 +13,6 @@ from tests.gpu.matmul_verdict import Expected, joined
 from tests.oracle import assert_guards_intact, guarded
 from tests.rounding import Bounded, product
 
-FP8_UNIT = 2.0**-10  # Hopper adds fp8 products in about 14 bits
-
 
 @dataclass(frozen=True, repr=False)
 class Call:
@@ -245,6 +243,8 @@ class Scaled(Call):
     bias: torch.dtype | None = None
     out_dtype: torch.dtype = torch.bfloat16
     fast: bool = False
+    unit: float = 0
+    """What the sums may lose beyond fp32's rounding."""
 
     def inputs(self, device):
         m, n, k = self.size
@@ -263,8 +263,8 @@ class Scaled(Call):
 
     def expected(self, a, b, scale_a, scale_b, bias):
         exactly = partial(Bounded.exactly, dtype=torch.float32)
-        terms, unit = (8, 0) if self.dtype == torch.int8 else (self.size[2], FP8_UNIT)
-        sums = product(torch.matmul, exactly(a), exactly(b), terms, unit)
+        terms = 8 if self.dtype == torch.int8 else self.size[2]
+        sums = product(torch.matmul, exactly(a), exactly(b), terms, self.unit)
         sums = sums * exactly(scale_a[:, None]) * exactly(scale_b)
         sums = sums if bias is None else sums + exactly(bias)
         return {"the result": Expected(sums, self.out_dtype).rounded()}

@@ -12,6 +12,7 @@ from tests.gpu.matmul_calls import Gated, Grouped, Linear, Pair, Plain, Scaled
 from tests.oracle import kind_of
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+HOPPERS_FP8_UNIT = 2.0**-10  # it adds fp8 products in about 14 bits
 MULTISTAGE_DEFAULTS = {"split": 1, "raster": 0, "swizzle": 1}
 
 
@@ -51,7 +52,8 @@ class Subject(NamedTuple):
             least = 128 if isinstance(call, Gated | Pair) else 64
             return replace(call, size=(*call.size[:2], max(call.size[2], least)))
         if isinstance(call, Scaled) and self.dtype in FP8:
-            return replace(call, fast=call.fast or self.kind == "fp8fast")
+            unit = HOPPERS_FP8_UNIT if self.variant.architecture == "sm90" else 0
+            return replace(call, fast=call.fast or self.kind == "fp8fast", unit=unit)
         return replace(call, b_dtype=None, fast=False) if isinstance(call, Scaled) else call
 
     def choices(self, call, arguments):

@@ -1,5 +1,7 @@
 """A training step like an earlier one replays its launches. Nothing that differs from it may."""
 
+import re
+
 import pytest
 import torch
 
@@ -65,4 +67,6 @@ def test_a_forced_variant_is_still_run():
         torch.testing.assert_close(
             check_gradients(CASE, inputs)["weight"], usual, atol=0.5, rtol=0.05
         )
-    assert not [event.name for event in profile.events() if "cudakern::sm90" in event.name]
+    assert not [
+        event.name for event in profile.events() if re.search("cudakern::sm[89]0", event.name)
+    ]

@@ -101,13 +101,14 @@ def test_tuning_gives_way_when_memory_is_short():
         import torch, cudakern as ck
         from tests.oracle import assert_product, operands
 
-        a, b = operands(512, 520, 512)
+        a, b = operands(4096, 8200, 512)
+        out = a.new_empty(4096, 8200)  # a race needs another, whatever the size of L2
         total = torch.cuda.mem_get_info()[1]
         torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**25) / total)
-        result = ck.matmul(a, b)
+        ck.matmul(a, b, out=out)
         assert ck.explain(ck.matmul, a, b).source == "model"
         torch.cuda.set_per_process_memory_fraction(1.0)
-        assert_product(result, a, b)
+        assert_product(out, a, b)
     """)
 
 

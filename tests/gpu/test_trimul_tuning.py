@@ -9,15 +9,10 @@ import cudakern as ck
 from cudakern import native
 from cudakern.selection import selector
 from tests.gpu.trimul_table import query_of
+from tests.oracle import has_hoppers
 from tests.trimul_oracle import check, random_call, run
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def _hopper():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
 
 
 def explained(call):
@@ -33,7 +28,8 @@ def sources(call):
 def test_a_new_key_and_its_contraction_are_measured_once(setting):
     call = random_call("cuda", setting, n=75, residual=True)
     first = check(call)
-    assert len(explained(call).parts) == (setting != "ieee"), "two terms have their own contraction"
+    has_two_terms = setting == "ieee" and has_hoppers()
+    assert len(explained(call).parts) == (not has_two_terms), "two terms have their own contraction"
     assert sources(call) == {"measured"}
     selector.forget()
     assert torch.equal(run(call), first)
@@ -62,9 +58,15 @@ def test_the_models_widths_have_a_fast_variant_in_any_layout(setting):
     table = {variant.name: variant for variant in ck.variants("trimul")}
     if native.build().starter:
         pytest.skip("needs every variant")
-    for c, h in [(64, 64), (64, 128), (128, 128), (256, 256), (256, 128), (384, 128), (768, 128)]:
+    held = {"fused", "stored"}
+    wanted = dict.fromkeys([(64, 64), (64, 128), (128, 128), (256, 256), (256, 128)], held)
+    if has_hoppers():
+        wanted |= {(384, 128): held, (768, 128): held}
+    else:  # wider weights do not fit in 99 KB
+        wanted |= {(384, 128): held | {"streamed"}}
+    for (c, h), fast in wanted.items():
         call = random_call("cuda", setting, 37, c, h, gate="hidden" if c > h else "output")
         for x in (call["x"], call["x"].transpose(1, 2), call["x"][:, 2:, 2:]):
             candidates = explained(call | {"x": x, "mask": None}).candidates
             schedules = {table[name].schedule for name in candidates}
-            assert schedules & {"fused", "stored"}, (c, h, x.stride(), candidates)
+            assert schedules & fast, (c, h, x.stride(), candidates)

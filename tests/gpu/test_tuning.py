@@ -51,8 +51,6 @@ def test_a_stored_winner_that_refuses_a_neighbouring_shape():
     query = query_of_call(ck.matmul, a, b)
     assert query.key == query_of_call(ck.matmul, c, d).key
     variant = next(v for v in ck.variants() if v.name == ck.explain(ck.matmul, a, b).chosen)
-    if variant.architecture != "sm90":
-        pytest.skip("needs a Hopper GPU")
     cache.store(query.key, Choice.of(variant.name, {"split": -(-4600 // variant.tile[2])}), "auto")
     assert ck.explain(ck.matmul, a, b).source == "measured"
     assert ck.explain(ck.matmul, c, d).source == "model"

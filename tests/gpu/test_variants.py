@@ -7,7 +7,7 @@ import cudakern as ck
 from cudakern.bench.accuracy import judge
 from cudakern.bench.cublas import tf32
 from tests.gpu.matmul_calls import Plain
-from tests.gpu.matmul_subjects import SUBJECTS
+from tests.gpu.matmul_subjects import FP8, SUBJECTS
 from tests.gpu.matmul_table import JOBS, calls_for, choices_for
 from tests.oracle import operands, runs_here
 
@@ -52,6 +52,8 @@ def test_fp32_sums_are_as_accurate_as_cublas(subject):
 
 @every("fp8", "fp8fast")
 def test_fp8_sums_are_as_accurate_as_cublas(subject):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("cuBLAS has no fp8 on this GPU")
     a = torch.randn(512, 8192, device="cuda").to(subject.dtype)
     b = torch.randn(512, 8192, device="cuda").to(torch.float8_e4m3fn).T
     one, is_fast = torch.ones((), device="cuda"), subject.kind == "fp8fast"
@@ -60,6 +62,24 @@ def test_fp8_sums_are_as_accurate_as_cublas(subject):
     peers = torch._scaled_mm(a, b, one, one, out_dtype=torch.float32, use_fast_accum=is_fast)
     verdict = judge(ours, peers, a.double() @ b.double())
     assert verdict.accurate, verdict
+
+
+@pytest.mark.parametrize(
+    "subject", [x for x in SUBJECTS if x.dtype in FP8 and x.is_multistage], ids=str
+)
+def test_each_fp8_value_is_widened_exactly(subject):
+    """Subnormals, infinities and NaN too, in either operand and at each place in a step."""
+    codes = torch.zeros(256, 32, 32, dtype=torch.uint8, device="cuda")
+    codes.diagonal(0, 1, 2).copy_(torch.arange(256)[:, None])
+    values, one = codes.view(-1, 32).view(subject.dtype), torch.ones((), device="cuda")
+    expected = values.float().sum(1, keepdim=True).expand(-1, 16)
+    for other in FP8:
+        ones = torch.ones(16, 32, device="cuda").to(other)
+        with ck.force(subject.variant.name):
+            left = ck.scaled_mm(values, ones.T, one, one, out_dtype=torch.float32)
+            right = ck.scaled_mm(ones, values.T, one, one, out_dtype=torch.float32)
+        for found in (left, right.T):
+            torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
 
 
 @every("i8")

@@ -1,4 +1,4 @@
-"""fp32 products follow PyTorch's TF32 switch. Where Hopper's variants exist, they are forced."""
+"""fp32 products follow PyTorch's TF32 switch. Where tensor-core variants exist, they are forced."""
 
 import contextlib
 
@@ -9,26 +9,27 @@ import cudakern as ck
 from cudakern.bench.accuracy import judge
 from cudakern.bench.cublas import tf32
 from tests.gpu.matmul_verdict import Expected
-from tests.oracle import kind_of, meta, operands
+from tests.oracle import kind_of, meta, operands, runs_here
 
 pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 switch = pytest.mark.parametrize("allowed", [False, True])
 
 
-def names(*kinds):
-    return [each.name for each in ck.variants("matmul") if kind_of(each) in kinds]
+def of_kind(kind):
+    return [each for each in ck.variants("matmul") if kind_of(each) == kind]
 
 
-def on_tensor_cores(device):
-    is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-    found = names("tf32", "tf32x3") if is_hopper else []
+def on_tensor_cores(device, allowed):
+    """Only Hopper has a variant for when TF32 is not allowed."""
+    variants = of_kind("tf32" if allowed else "tf32x3") if device == "cuda" else []
+    found = [each.name for each in variants if runs_here(each)]
     return ck.force(*found) if found else contextlib.nullcontext()
 
 
 def assert_fp32_product(a, b, allowed):
     with tf32(False):
         expected = Expected.of_product(a, b, allowed).rounded()
-    with tf32(allowed), on_tensor_cores(a.device.type):
+    with tf32(allowed), on_tensor_cores(a.device.type, allowed):
         assert (fault := expected.fault(ck.matmul(a, b))) is None, fault
 
 
@@ -49,7 +50,7 @@ def test_huge_and_tiny_magnitudes(device, allowed, powers):
 def test_the_largest_float_does_not_round_to_infinity(device):
     a, b = operands(64, 72, 128, dtype=torch.float32, device=device)
     a[3, 5] = torch.finfo(torch.float32).max
-    with tf32(False), on_tensor_cores(device):
+    with tf32(False), on_tensor_cores(device, False):
         result = ck.matmul(a, b.mul_(2.0**-20))
     torch.testing.assert_close(result[3].double(), a[3].double() @ b.double(), atol=0, rtol=1e-5)
 
@@ -60,7 +61,7 @@ def test_infinities_keep_their_sign_and_their_row_or_column(device, allowed):
     b[5, :8] = 1  # which TF32 holds exactly, so that a split leaves zeros
     a[3, 5], a[64, 135], b[7, 71] = torch.inf, torch.nan, -torch.inf
     exact = a.double() @ b.double()
-    with tf32(allowed), on_tensor_cores(device):
+    with tf32(allowed), on_tensor_cores(device, allowed):
         result = ck.matmul(a, b)
     assert torch.equal(result.isfinite(), exact.isfinite())
     assert torch.equal(result[exact.isinf()].double(), exact[exact.isinf()])
@@ -71,11 +72,13 @@ def test_infinities_keep_their_sign_and_their_row_or_column(device, allowed):
     "function", [ck.linear, ck.gated_linear, lambda x, weight: ck.matmul(x, weight.T)]
 )
 def test_the_switch_is_followed_from_call_to_call(function):
-    if torch.cuda.get_device_capability() != (9, 0) or not names("tf32"):
-        pytest.skip("needs Hopper's TF32 variants")
+    kinds = of_kind("tf32"), of_kind("tf32x3")
+    fast, exact_ones = ([each.name for each in kind if runs_here(each)] for kind in kinds)
+    if not fast:
+        pytest.skip("needs the TF32 variants")
     x, weight = torch.randn(2, 256, 256, device="cuda")
     exact = function(x.double(), weight.double())
-    with on_tensor_cores("cuda"):
+    with ck.force(*fast, *exact_ones or ["matmul_tile"]):
         for allowed in (False, True, False, True):
             with tf32(allowed):
                 error = (function(x, weight) - exact).norm() / exact.norm()
@@ -101,12 +104,13 @@ def test_the_gradients_of_a_product_with_a_vector_are_never_rounded_to_tf32(devi
     assert all(judge(x, y, y).error < 2e-6 for x, y in zip(found, exact, strict=True))
 
 
-@pytest.mark.skipif(not names("tf32"), reason="needs a build with Hopper's TF32 variants")
+@pytest.mark.skipif(not of_kind("tf32"), reason="needs a build with the TF32 variants")
 def test_only_the_switch_admits_the_tf32_variants():
     matrix, vector = meta(512, 512, dtype=torch.float32), meta(512, dtype=torch.float32)
 
     def admits(function, x):
-        return not set(names("tf32")).isdisjoint(ck.explain(function, x, matrix).candidates)
+        candidates = ck.explain(function, x, matrix).candidates
+        return any(each.name in candidates for each in of_kind("tf32"))
 
     for allowed in (False, True):
         with tf32(allowed):
