@@ -13,6 +13,7 @@ from cudakern.ops.max_pool import max_pool2d
 from cudakern.ops.quantize import quantize_rows
 from cudakern.ops.scaled_mm import scaled_mm
 from cudakern.ops.trimul import trimul
+from cudakern.runtime.kernels import compile_kernels
 from cudakern.selection.registry import variants
 from cudakern.selection.settings import force, tuning
 
@@ -23,6 +24,7 @@ triangle_multiplicative_update = trimul  # cuEquivariance's name for it
 __all__ = [
     "accelerate",
     "batch_norm",
+    "compile_kernels",
     "conv1d",
     "conv2d",
     "conv3d",

@@ -1,0 +1,128 @@
+"""Loads a cubin and launches its kernels.
+
+It calls the driver through ctypes, since importing NVIDIA's bindings to it takes longer than all
+else that a cached kernel needs.
+"""
+
+import contextlib
+import ctypes
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from typing import Any, TypeAlias
+
+import torch
+
+Extents: TypeAlias = tuple[int, int, int]
+
+_LIBRARY_NAME = "libcuda.so.1"
+_RELAXED_CAPTURE = 2
+_DEVICE_MOST_SHARED_BYTES = 97
+_MOST_THREADS, _STATIC_SHARED_BYTES, _MOST_DYNAMIC_SHARED_BYTES = 0, 1, 8  # of a function
+
+
+@functools.cache
+def capability(ordinal: int) -> int:
+    major, minor = torch.cuda.get_device_capability(ordinal)
+    return 10 * major + minor
+
+
+class Function:
+    """A kernel on one device."""
+
+    def __init__(self, label: str, cubin: bytes, symbol: str, ordinal: int) -> None:
+        self._label, self._ordinal = label, ordinal
+        self._device, self._context = _primary_context(ordinal)
+        with _loading(self._context):
+            module = _module(cubin, ordinal)
+            self._handle = _fetch(c_void_p, "cuModuleGetFunction", module, symbol.encode())
+            self._most_threads, static_bytes = (
+                _fetch(c_int, "cuFuncGetAttribute", each, self._handle).value
+                for each in (_MOST_THREADS, _STATIC_SHARED_BYTES)
+            )
+            limit = _fetch(c_int, "cuDeviceGetAttribute", _DEVICE_MOST_SHARED_BYTES, self._device)
+            # Raised once and for all, so that no two threads race to set it.
+            self._most_bytes = limit.value - static_bytes
+            _call("cuFuncSetAttribute", self._handle, _MOST_DYNAMIC_SHARED_BYTES, self._most_bytes)
+
+    def launch(
+        self, grid: Extents, block: Extents, shared_bytes: int, arguments: Sequence[bytes]
+    ) -> None:
+        """On the device's current stream. The thread may have another context, or none."""
+        if math.prod(block) > self._most_threads:
+            raise ValueError(
+                f"{self._label}: block is {block}; this kernel takes at most "
+                f"{self._most_threads} threads a block"
+            )
+        if shared_bytes > self._most_bytes:
+            raise ValueError(
+                f"{self._label}: shared_bytes is {shared_bytes}; on this GPU the kernel has room "
+                f"for at most {self._most_bytes}"
+            )
+        library, previous = _library(), c_void_p()
+        stream = torch._C._cuda_getCurrentRawStream(self._ordinal)
+        pointers = (c_char_p * len(arguments))(*arguments)
+        library.cuCtxGetCurrent(byref(previous))
+        if is_foreign := previous.value != self._context.value:
+            _call("cuCtxSetCurrent", self._context)
+        try:
+            status = library.cuLaunchKernel(
+                self._handle, *grid, *block, shared_bytes, stream, pointers, None
+            )
+        finally:
+            if is_foreign:
+                library.cuCtxSetCurrent(previous)
+        if status:
+            raise _error(f"{self._label}: the launch", status)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(_LIBRARY_NAME)
+    library.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
+    return library
+
+
+@functools.cache
+def _primary_context(ordinal: int) -> tuple[c_int, c_void_p]:
+    _call("cuInit", 0)
+    device = _fetch(c_int, "cuDeviceGet", ordinal)
+    return device, _fetch(c_void_p, "cuDevicePrimaryCtxRetain", device)
+
+
+@functools.cache
+def _module(cubin: bytes, ordinal: int) -> c_void_p:
+    """For the device whose context is current. It stays loaded: a graph may hold its kernels."""
+    module: c_void_p = _fetch(c_void_p, "cuModuleLoadData", cubin)
+    return module
+
+
+@contextlib.contextmanager
+def _loading(context: c_void_p) -> Iterator[None]:
+    """Make a context current, and allow loading even while a graph is being captured."""
+    previous, mode = _fetch(c_void_p, "cuCtxGetCurrent"), c_int(_RELAXED_CAPTURE)
+    with contextlib.ExitStack() as undo:
+        _call("cuCtxSetCurrent", context)
+        undo.callback(_call, "cuCtxSetCurrent", previous)
+        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        undo.callback(_call, "cuThreadExchangeStreamCaptureMode", byref(mode))
+        yield
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        raise _error(name, status)
+
+
+def _fetch(kind: Callable[[], Any], name: str, *arguments: object) -> Any:
+    """Call a function whose first parameter takes its result."""
+    result = kind()
+    _call(name, byref(result), *arguments)
+    return result
+
+
+def _error(action: str, status: int) -> RuntimeError:
+    text = c_char_p()
+    _library().cuGetErrorString(status, byref(text))
+    return RuntimeError(f"{action} failed: {(text.value or b'').decode()} (CUDA error {status})")

@@ -1,0 +1,1 @@
+"""The expressions of `pointwise`. One tree gives CUDA code, PyTorch calls and derivatives."""
