@@ -14,6 +14,7 @@ from cudakern.ops.quantize import quantize_rows
 from cudakern.ops.scaled_mm import scaled_mm
 from cudakern.ops.trimul import trimul
 from cudakern.runtime.kernels import compile_kernels
+from cudakern.runtime.pointwise import pointwise
 from cudakern.selection.registry import variants
 from cudakern.selection.settings import force, tuning
 
@@ -37,6 +38,7 @@ __all__ = [
     "matmul",
     "max_pool2d",
     "nn",
+    "pointwise",
     "quantize_rows",
     "scaled_mm",
     "triangle_multiplicative_update",

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Rewrites docs/results/CARD/ on this GPU:
 #
-#     tools/results.sh CARD [matmul] [trimul] [conv] [cnn] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
+#     tools/results.sh CARD [matmul] [trimul] [conv] [cnn] [runtime] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
 #
 # Without a family it runs them all. The examples need transformers, trimul cuEquivariance, and cnn
 # torchvision, timm and scikit-image. RESNET18_WEIGHTS may name a file, for a host with no network.
@@ -11,9 +11,9 @@ shift
 families=
 while :; do
     case ${1:--} in
-    matmul | trimul | conv | cnn) families="$families $1" && shift ;;
+    matmul | trimul | conv | cnn | runtime) families="$families $1" && shift ;;
     -*) break ;;
-    *) echo "no family is named '$1'; there are matmul, trimul, conv and cnn" >&2 && exit 2 ;;
+    *) echo "no family is named '$1'; there are matmul, trimul, runtime, conv and cnn" >&2 && exit 2 ;;
     esac
 done
 mkdir -p "$folder"
@@ -60,7 +60,12 @@ cnn() {
     step "$python" examples/resnet18_training.py --json "$folder/resnet18-training.json"
 }
 
-for family in ${families:-matmul trimul conv cnn}; do
+runtime() {
+    step "$python" -m cudakern bench 'runtime*' --each "$folder"
+    sanitize memcheck launch_runtime > "$folder/runtime-memcheck.txt"
+}
+
+for family in ${families:-matmul trimul conv cnn runtime}; do
     "$family" "$@"
 done
 exit $status

@@ -38,6 +38,7 @@ _FORMATS = {
     "auto_over_best": ".3f",
     "model_over_best": ".3f",
     "first_call_ms": ".0f",
+    "from_cache_ms": ".0f",
     "allowed_ms": ".0f",
     "auto": "",
 }

@@ -12,6 +12,7 @@ from cudakern.bench.conv import shape as conv_shape
 from cudakern.bench.conv import suites as conv
 from cudakern.bench.gemm import dense, grouped, llama, quantize, scaled
 from cudakern.bench.gemm import suites as gemm
+from cudakern.bench.runtime import suites as runtime
 from cudakern.bench.suite import Suite
 from cudakern.bench.trimul import cases as trimul_cases
 from cudakern.bench.trimul import shape as trimul_shape
@@ -22,6 +23,7 @@ SUITES = {
     **trimul.SUITES,
     **conv.SUITES,
     **cnn.SUITES,
+    **runtime.SUITES,
 }
 GRAMMARS = (
     dense.GRAMMAR,

@@ -46,6 +46,11 @@ class Function:
             self._most_bytes = limit.value - static_bytes
             _call("cuFuncSetAttribute", self._handle, _MOST_DYNAMIC_SHARED_BYTES, self._most_bytes)
 
+    @property
+    def address(self) -> int:
+        """The `CUfunction`, for the core to launch."""
+        return int(self._handle.value)
+
     def launch(
         self, grid: Extents, block: Extents, shared_bytes: int, arguments: Sequence[bytes]
     ) -> None:

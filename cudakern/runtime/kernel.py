@@ -104,7 +104,8 @@ class Kernel:
         instance, device = fitting[0], None
         for index, each in enumerate(arguments):
             if isinstance(each, Tensor):
-                if fault := _fault(each, device := device or each.device):
+                device = device or each.device
+                if fault := _fault(each, device):
                     raise ValueError(f"{instance.about(index)} {fault}")
         return instance, device
 

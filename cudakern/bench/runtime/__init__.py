@@ -1,0 +1,1 @@
+"""How soon a kernel that is written at run time gives its first result."""

@@ -1,0 +1,26 @@
+"""Launches kernels that are compiled at run time, for compute-sanitizer."""
+
+import torch
+
+import cudakern as ck
+from tests.gpu.launch_rows import on_gpu  # which also gives each tensor an allocation of its own
+from tests.runtime.sources import TWICE, TWICES
+from tests.runtime.test_kernel import doubled
+from tests.runtime.test_pointwise import LAYOUTS, OP
+
+
+def main():
+    torch.manual_seed(0)
+    twice = ck.compile_kernels(TWICE, TWICES).twice
+    for dtypes in [(torch.bfloat16,) * 3, (torch.float32, torch.float16, torch.float32)]:
+        for columns in (1, 40, 37):
+            a, b, c = (torch.randn(3, 67, columns).to(each) for each in dtypes)
+            assert torch.equal(doubled(twice, b.cuda()).cpu(), 2 * b)
+            for layout in LAYOUTS.values():
+                inputs = layout(a), layout(b), layout(c)
+                torch.testing.assert_close(OP(*map(on_gpu, inputs)).cpu(), OP(*inputs))
+    print("pointwise and compile_kernels: right in every layout")
+
+
+if __name__ == "__main__":
+    main()
