@@ -15,6 +15,11 @@ DTYPE_NAMES = {
     "f32": "float32",
     "f64": "float64",
     "i8": "int8",
+    "i16": "int16",
+    "i32": "int32",
+    "i64": "int64",
+    "u8": "uint8",
+    "boolean": "bool",
     "e4m3": "float8_e4m3fn",
     "e5m2": "float8_e5m2",
 }

@@ -165,6 +165,25 @@ namespace cudakern::max_pool {
 [[gnu::weak]] const Kernel& max_pool_window_kernel();
 }  // namespace cudakern::max_pool
 
+namespace cudakern::pointwise {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& pointwise_map_bf16_kernel();
+[[gnu::weak]] const Kernel& pointwise_mix_bf16_kernel();
+[[gnu::weak]] const Kernel& pointwise_map_f16_kernel();
+[[gnu::weak]] const Kernel& pointwise_mix_f16_kernel();
+[[gnu::weak]] const Kernel& pointwise_map_f32_kernel();
+[[gnu::weak]] const Kernel& pointwise_mix_f32_kernel();
+[[gnu::weak]] const Kernel& pointwise_map_f64_kernel();
+[[gnu::weak]] const Kernel& pointwise_mix_f64_kernel();
+[[gnu::weak]] const Kernel& pointwise_map_i8_kernel();
+[[gnu::weak]] const Kernel& pointwise_map_i16_kernel();
+[[gnu::weak]] const Kernel& pointwise_map_i32_kernel();
+[[gnu::weak]] const Kernel& pointwise_map_i64_kernel();
+[[gnu::weak]] const Kernel& pointwise_map_u8_kernel();
+[[gnu::weak]] const Kernel& pointwise_map_boolean_kernel();
+[[gnu::weak]] const Kernel& pointwise_compiled_kernel();
+}  // namespace cudakern::pointwise
+
 namespace cudakern::quantize {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& quantize_held_kernel();
@@ -203,6 +222,7 @@ const std::vector<cudakern::Family>& cudakern::families() {
       {"conv", conv::traits},
       {"matmul", matmul::traits},
       {"max_pool", max_pool::traits},
+      {"pointwise", pointwise::traits},
       {"quantize", quantize::traits},
       {"trimul", trimul::traits},
   };
@@ -498,6 +518,36 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 16, 32}, "coop", 10, 205824, matmul::matmul_wgmma_sm90_tf32x3_128x16x32_coop_s10_kernel},
       {"max_pool_window", "max_pool", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "window", 1, 0, max_pool::max_pool_window_kernel},
+      {"pointwise_map_bf16", "pointwise", "portable", {"bfloat16"},
+       {256}, "map", 1, 0, pointwise::pointwise_map_bf16_kernel},
+      {"pointwise_mix_bf16", "pointwise", "portable", {"bfloat16"},
+       {256}, "mix", 1, 0, pointwise::pointwise_mix_bf16_kernel},
+      {"pointwise_map_f16", "pointwise", "portable", {"float16"},
+       {256}, "map", 1, 0, pointwise::pointwise_map_f16_kernel},
+      {"pointwise_mix_f16", "pointwise", "portable", {"float16"},
+       {256}, "mix", 1, 0, pointwise::pointwise_mix_f16_kernel},
+      {"pointwise_map_f32", "pointwise", "portable", {"float32"},
+       {256}, "map", 1, 0, pointwise::pointwise_map_f32_kernel},
+      {"pointwise_mix_f32", "pointwise", "portable", {"float32"},
+       {256}, "mix", 1, 0, pointwise::pointwise_mix_f32_kernel},
+      {"pointwise_map_f64", "pointwise", "portable", {"float64"},
+       {256}, "map", 1, 0, pointwise::pointwise_map_f64_kernel},
+      {"pointwise_mix_f64", "pointwise", "portable", {"float64"},
+       {256}, "mix", 1, 0, pointwise::pointwise_mix_f64_kernel},
+      {"pointwise_map_i8", "pointwise", "portable", {"int8"},
+       {256}, "map", 1, 0, pointwise::pointwise_map_i8_kernel},
+      {"pointwise_map_i16", "pointwise", "portable", {"int16"},
+       {256}, "map", 1, 0, pointwise::pointwise_map_i16_kernel},
+      {"pointwise_map_i32", "pointwise", "portable", {"int32"},
+       {256}, "map", 1, 0, pointwise::pointwise_map_i32_kernel},
+      {"pointwise_map_i64", "pointwise", "portable", {"int64"},
+       {256}, "map", 1, 0, pointwise::pointwise_map_i64_kernel},
+      {"pointwise_map_u8", "pointwise", "portable", {"uint8"},
+       {256}, "map", 1, 0, pointwise::pointwise_map_u8_kernel},
+      {"pointwise_map_boolean", "pointwise", "portable", {"bool"},
+       {256}, "map", 1, 0, pointwise::pointwise_map_boolean_kernel},
+      {"pointwise_compiled", "pointwise", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {256}, "compiled", 1, 0, pointwise::pointwise_compiled_kernel},
       {"quantize_held", "quantize", "portable", {"bfloat16", "float16", "float32"},
        {256}, "held", 1, 0, quantize::quantize_held_kernel},
       {"trimul_plain", "trimul", "portable", {"bfloat16", "float16", "float32", "float64"},

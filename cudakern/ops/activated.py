@@ -90,7 +90,7 @@ class Activated(Operator):
     def by_products(self, *arguments: Any) -> Sequence[Result | None]:
         if not self.keeps:
             return ()
-        shape, dtype, _ = self.output(*arguments)
+        shape, dtype, *_ = self.output(*arguments)
         return [Result((2, *shape) if self.is_gated else shape, dtype)]
 
     @property

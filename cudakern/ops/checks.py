@@ -42,7 +42,7 @@ def same_device(op: str, name: str, tensor: Tensor, first_name: str, first: Tens
 
 
 def out_tensor(op: str, out: Tensor, result: Result, device: torch.device) -> None:
-    shape, dtype, _ = result
+    shape, dtype, *_ = result
     _dense_tensor(op, "out", out)
     if out.dtype != dtype:
         raise TypeError(f"{op}: out has dtype {out.dtype}; it must have the result's, {dtype}")

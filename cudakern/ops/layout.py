@@ -13,10 +13,12 @@ class Result(NamedTuple):
     dtype: torch.dtype
     channels_last: bool = False
     """Whether dimension 1 is the contiguous one."""
+    order: tuple[int, ...] = ()
+    """Any other layout: the dimensions, innermost first."""
 
     @property
     def strides(self) -> tuple[int, ...]:
-        order = list(reversed(range(len(self.shape))))
+        order = list(self.order or reversed(range(len(self.shape))))
         if self.channels_last:
             order.insert(0, order.pop(-2))
         strides, step = [0] * len(order), 1

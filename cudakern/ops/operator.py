@@ -104,6 +104,9 @@ class Operator(ABC):
     switches: Callable[[], object] = type(None)
     """Reads those of PyTorch's global settings on which an fp32 `problem` depends."""
 
+    _launch = launch
+    """Runs the op on CUDA tensors."""
+
     def __init__(self) -> None:
         _library.define(self.name + self.schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.registered = getattr(torch.ops.cudakern, self.name).default
@@ -114,7 +117,6 @@ class Operator(ABC):
         self.result_count = len(self.registered._schema.returns)
         # The output's address is last.
         self.address_count = self.tensor_count + self.absent_tensors + self.result_count
-        self._launch = functools.partial(launch, self)
         OPERATORS[self.name] = self
         BINDERS[self.name] = self.bind
 
@@ -163,7 +165,7 @@ class Operator(ABC):
         checks.not_differentiated(self.name, "out=", tensors)
         if out.is_cuda and are_plain(tensors) and checks.is_writable_apart(out, arguments):
             torch.autograd.graph.increment_version(out)
-            launch(self, arguments, out)
+            self._launch(arguments, out)
             return out
         if out.is_meta:
             return out
@@ -179,7 +181,7 @@ class Operator(ABC):
         checks.not_differentiated(self.name, "inplace=True", tensors)
         if x.is_cuda and are_plain(tensors) and checks.is_writable_apart(x, tensors[1:]):
             torch.autograd.graph.increment_version(x)
-            return launch(self, self.autocast(arguments), x)
+            return self._launch(self.autocast(arguments), x)
         return x.copy_(self.call(*arguments))
 
     def bind(self, named: dict[str, Any]) -> Bound:

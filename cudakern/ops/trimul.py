@@ -225,7 +225,7 @@ class _Trimul(Operator):
         def item(take: Callable[[Tensor], Tensor]) -> list[Any]:
             return [take(batched[i]) if i in batched else each for i, each in enumerate(arguments)]
 
-        shape, dtype, _ = self.output(*item(checks.one_item))
+        shape, dtype, *_ = self.output(*item(checks.one_item))
         if max(batched) > 1:  # each item has weights of its own
             results = [self.call(*item(itemgetter(index))) for index in range(size)]
             empty = arguments[0].new_empty((0, *shape), dtype=dtype)

@@ -1,0 +1,155 @@
+// out[i] = scale * (lam[i] * x[i] + (1 - lam[i]) * x[permutation[i]]) + offset, and its transpose.
+//
+// Neighbouring blocks take the same slice of different samples. So a slice's second read finds it
+// in the L2, and the memory sees one read and one write. Short samples share a block.
+//
+// A sample with a bad index reads nothing through it, and comes out as NaN.
+#pragma once
+
+#include "pointwise/column.cuh"
+
+namespace cudakern::pointwise {
+
+/// A thread's share of one sample.
+template <class Out>
+struct Slice {
+  static constexpr int kCount = kVectorBytes / Out::kSize;
+  using Real = typename Out::Real;
+
+  template <class In>
+  struct Row {
+    Packet<In::kSize, kCount> packets[kMixTurns];
+  };
+
+  const MixParams& p;
+  unsigned sample;
+  char* out;
+  Chunk<kCount> chunks[kMixTurns];
+  Values<Real, kCount> sums[kMixTurns] = {};
+
+  __device__ __forceinline__ explicit Slice(const MixParams& params) : p(params) {
+    int slice = blockIdx.x / p.groups, lanes = 1 << p.lane_bits;
+    sample =
+        (blockIdx.x - slice * p.groups) * (kThreads >> p.lane_bits) + (threadIdx.x >> p.lane_bits);
+    out = p.out.address + sample * p.out_pitch;
+#pragma unroll
+    for (int turn = 0; turn < kMixTurns; ++turn) {
+      chunks[turn] = Chunk<kCount>::template of<Out::kSize>(
+          p.out, out, p.count, slice * kMixTurns + turn, threadIdx.x & (lanes - 1), lanes);
+    }
+    wait_for_previous_kernel();
+    admit_next_kernel();
+  }
+
+  __device__ __forceinline__ bool exists() const { return sample < unsigned(p.samples); }
+
+  __device__ __forceinline__ int partner() const {
+    return partner_of(p.permutation, sample, p.samples);
+  }
+
+  /// What sample `of` takes of itself, and of its partner.
+  __device__ __forceinline__ Values<Real, 2> weights(int of) const {
+    if (!p.lam.address) return {{value_of<Real>(p.numbers[0]), value_of<Real>(p.numbers[1])}};
+    Real lam = value_at<Real>(p.lam, of);
+    return {{lam, 1 - lam}};
+  }
+
+  template <class In>
+  __device__ __forceinline__ Row<In> fetch(int of) const {
+    Row<In> row;
+#pragma unroll
+    for (int turn = 0; turn < kMixTurns; ++turn) {
+      row.packets[turn] = read<In::kSize>(p.x, p.x.address + of * p.rows.pitch, chunks[turn]);
+    }
+    return row;
+  }
+
+  template <class In>
+  __device__ __forceinline__ void add(Real weight, const Row<In>& row) {
+#pragma unroll
+    for (int turn = 0; turn < kMixTurns; ++turn) {
+      Values<Real, kCount> values = unpack<Real, In>(row.packets[turn]);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[turn].at[i] += weight * values.at[i];
+    }
+  }
+
+  /// Adds a row that is 1 at `column`, and otherwise 0.
+  __device__ __forceinline__ void add_one_hot(Real weight, int64_t column) {
+#pragma unroll
+    for (int turn = 0; turn < kMixTurns; ++turn) {
+      int64_t place = column - p.first - chunks[turn].first;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        sums[turn].at[i] += weight * Real(place == i * chunks[turn].gap ? 1 : 0);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish(bool is_valid) {
+    Real scale = value_of<Real>(p.numbers[2]);
+    Real offset = is_valid ? value_of<Real>(p.numbers[3]) : Real(NAN);
+#pragma unroll
+    for (int turn = 0; turn < kMixTurns; ++turn) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[turn].at[i] = sums[turn].at[i] * scale + offset;
+      write(p.out, out, chunks[turn], Out::round(sums[turn]));
+    }
+  }
+};
+
+template <class Out, class In>
+__global__ void __launch_bounds__(kThreads) mix_kernel(const __grid_constant__ MixParams p) {
+  Slice<Out> slice(p);
+  if (!slice.exists()) return;
+  auto own = slice.template fetch<In>(slice.sample);
+  int partner = slice.partner();
+  auto other = slice.template fetch<In>(max(partner, 0));
+  auto weights = slice.weights(slice.sample);
+  slice.add(weights.at[0], own);
+  slice.add(weights.at[1], other);
+  slice.finish(partner >= 0);
+}
+
+/// The rows of x are one-hot, and given by their classes.
+template <class Out>
+__global__ void __launch_bounds__(kThreads) classes_kernel(const __grid_constant__ MixParams p) {
+  Slice<Out> slice(p);
+  if (!slice.exists()) return;
+  int partner = slice.partner();
+  int64_t own = value_at<int64_t>(p.rows, slice.sample);
+  int64_t other = value_at<int64_t>(p.rows, max(partner, 0));
+  auto weights = slice.weights(slice.sample);
+  bool is_valid = partner >= 0 && own >= 0 && own < p.classes && other >= 0 && other < p.classes;
+  if (is_valid) {
+    slice.add_one_hot(weights.at[0], own);
+    slice.add_one_hot(weights.at[1], other);
+  }
+  slice.finish(is_valid);
+}
+
+/// x is the output's gradient. A sample gathers from all that took it as their partner.
+template <class Out>
+__global__ void __launch_bounds__(kThreads) gradient_kernel(const __grid_constant__ MixParams p) {
+  Slice<Out> slice(p);
+  if (!slice.exists()) return;
+  auto own = slice.template fetch<Out>(slice.sample);
+  int taker = p.takers.first[slice.sample];
+  bool is_valid = slice.partner() >= 0;
+  slice.add(slice.weights(slice.sample).at[0], own);
+  while (taker >= 0) {
+    int next = p.takers.next[taker];
+    auto other = slice.template fetch<Out>(taker);
+    slice.add(slice.weights(taker).at[1], other);
+    taker = next;
+  }
+  slice.finish(is_valid);
+}
+
+template <void (*kFunction)(MixParams)>
+MixInstance mix_instance(Operation operation, std::optional<DType> input) {
+  static const Entry entry(kFunction);
+  return {operation, input, &entry};
+}
+
+}  // namespace cudakern::pointwise
