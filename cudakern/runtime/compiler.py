@@ -37,8 +37,9 @@ def compile_program(program: Program, capability: int) -> Binary:
         text = log.rstrip(b"\0").decode(errors="replace").replace(_NOWHERE, "").strip()
         if status:
             raise ValueError(diagnosis.explained(program, text or status.name))
-        if text:
-            _log.warning("%s", text)
+        for message in diagnosis.messages(text):
+            if not message.startswith(("Remark", *map(str, folders))):  # none of the user's doing
+                _log.warning("%s", message)
         cubin = fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
         if not cubin:
             raise ValueError(f"options is {list(program.options)}, with which there is no cubin")

@@ -15,17 +15,22 @@ _INSTALLED_HEADER = r"(cute|cutlass|cuda|nv|crt|cub|thrust|cooperative_groups)/"
 _HOST_HEADER = r"\w+$|(std\w+|math|float|limits|assert|string|time|cuda|cuda_runtime\w*)\.h$"
 
 
+def messages(log: str) -> list[str]:
+    parts = re.split(r"\n\s*\n", log)
+    return [each for each in parts if each and not re.match(r"\d+ [\w ]*errors? detected", each)]
+
+
 def explained(program: Program, log: str) -> str:
     """The compiler's messages about the user's lines, and then the hints."""
-    messages = [each for each in re.split(r"\n\s*\n", log) if "detected in the compil" not in each]
-    own = [each for each in messages if not each.startswith(_NAMES_FILE)]
+    own = [each for each in messages(log) if not each.startswith(_NAMES_FILE)]
+    on_names = [each for each in messages(log) if each.startswith(_NAMES_FILE)]
     errors = [each for each in own if re.search("error|fatal", each.partition("\n")[0])]
-    if errors or len(own) == len(messages):
+    if errors or not on_names:
         shown = (errors or own)[:_MOST_MESSAGES]
         hints = dict.fromkeys(_source_hints("\n".join(errors)))
         lines = ["the source does not compile:", *shown, *(f"Hint: {each}" for each in hints)]
         return "\n\n".join(lines)
-    return _about_names(program, [each for each in messages if each not in own])
+    return _about_names(program, on_names)
 
 
 def _source_hints(errors: str) -> Iterator[str]:
@@ -56,11 +61,11 @@ def _source_hints(errors: str) -> Iterator[str]:
         yield "a function is declared and has no body. Nothing is linked, so define it here."
 
 
-def _about_names(program: Program, messages: list[str]) -> str:
-    squeezed = "".join("".join(messages).split())
+def _about_names(program: Program, errors: list[str]) -> str:
+    squeezed = "".join("".join(errors).split())
     wrong = [name for name in program.functions if f"(&{''.join(name.split())})" in squeezed]
     wrong = wrong or [name for name in program.functions if f'"{name}"' in squeezed]
-    reason = messages[0].partition("\n")[0].partition("error: ")[2].partition(". Input name")[0]
+    reason = errors[0].partition("\n")[0].partition("error: ")[2].partition(". Input name")[0]
     text = re.sub(r"__launch_bounds__\s*\([^)]*\)", "", program.source)
     found = ", ".join(dict.fromkeys(re.findall(r"__global__[^(;]*?(\w+)\s*\(", text))) or "none"
     return (

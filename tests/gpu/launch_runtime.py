@@ -1,9 +1,13 @@
 """Launches kernels that are compiled at run time, for compute-sanitizer."""
 
+import os
+
+os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # so that an overrun shows
+
 import torch
 
 import cudakern as ck
-from tests.gpu.launch_rows import on_gpu  # which also gives each tensor an allocation of its own
+from tests.gpu.launch_rows import on_gpu
 from tests.runtime.sources import TWICE, TWICES
 from tests.runtime.test_kernel import doubled
 from tests.runtime.test_pointwise import LAYOUTS, OP

@@ -89,6 +89,11 @@ def test_the_usual_mistakes_have_hints(source, name, hint):
         ck.compile_kernels(EMPTY + source, ["k", name])
 
 
+def test_an_error_in_a_template_shows_its_line():
+    with pytest.raises(ValueError, match=r"source\.cu\(5\): error.*\n.*out\[i\] = x"):
+        ck.compile_kernels(TWICE, "twice<float4>")
+
+
 def test_a_warning_is_logged(caplog):
     ck.compile_kernels("__global__ void k() { int unused; }", "k")
     assert "source.cu(1): warning" in caplog.text
