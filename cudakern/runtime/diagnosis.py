@@ -16,7 +16,8 @@ _HOST_HEADER = r"\w+$|(std\w+|math|float|limits|assert|string|time|cuda|cuda_run
 
 
 def messages(log: str) -> list[str]:
-    parts = re.split(r"\n\s*\n", log)
+    """Without the notes on each overload that did not fit, which would bury the error."""
+    parts = re.split(r"\n\s*\n", re.sub(r"\n.*\): note #.*(\n.*\n *\^)?", "", log))
     return [each for each in parts if each and not re.match(r"\d+ [\w ]*errors? detected", each)]
 
 

@@ -90,8 +90,9 @@ def test_the_usual_mistakes_have_hints(source, name, hint):
 
 
 def test_an_error_in_a_template_shows_its_line():
-    with pytest.raises(ValueError, match=r"source\.cu\(5\): error.*\n.*out\[i\] = x"):
+    with pytest.raises(ValueError, match=r"(?s)cu\(5\): error.*out\[i\] = x.*T=float4") as caught:
         ck.compile_kernels(TWICE, "twice<float4>")
+    assert "cuda_fp16.h" not in str(caught.value)
 
 
 def test_a_warning_is_logged(caplog):
