@@ -10,6 +10,10 @@ from cudakern.ops.grouped_mm import grouped_mm
 from cudakern.ops.linear import linear
 from cudakern.ops.matmul import matmul
 from cudakern.ops.max_pool import max_pool2d
+from cudakern.ops.pointwise.add import add
+from cudakern.ops.pointwise.arange import arange
+from cudakern.ops.pointwise.mixup import mixup
+from cudakern.ops.pointwise.polynomial import polynomial_activation
 from cudakern.ops.quantize import quantize_rows
 from cudakern.ops.scaled_mm import scaled_mm
 from cudakern.ops.trimul import trimul
@@ -24,6 +28,8 @@ triangle_multiplicative_update = trimul  # cuEquivariance's name for it
 
 __all__ = [
     "accelerate",
+    "add",
+    "arange",
     "batch_norm",
     "compile_kernels",
     "conv1d",
@@ -37,8 +43,10 @@ __all__ = [
     "linear",
     "matmul",
     "max_pool2d",
+    "mixup",
     "nn",
     "pointwise",
+    "polynomial_activation",
     "quantize_rows",
     "scaled_mm",
     "triangle_multiplicative_update",

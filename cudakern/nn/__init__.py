@@ -4,6 +4,7 @@ from cudakern.nn.conv import Conv1d, Conv2d, Conv3d, ConvTranspose2d
 from cudakern.nn.conv_batch_norm import ConvBatchNorm2d
 from cudakern.nn.linear import Linear
 from cudakern.nn.max_pool import MaxPool2d
+from cudakern.nn.mixup import Mixup
 from cudakern.nn.trimul import TriangleMultiplication
 from cudakern.nn.w8a8 import W8A8Linear
 
@@ -15,6 +16,7 @@ __all__ = [
     "ConvTranspose2d",
     "Linear",
     "MaxPool2d",
+    "Mixup",
     "TriangleMultiplication",
     "W8A8Linear",
 ]

@@ -163,7 +163,7 @@ class Operator(ABC):
         checks.out_tensor(self.name, out, self.output(*arguments), arguments[0].device)
         tensors = [each for each in (*arguments, out) if isinstance(each, Tensor)]
         checks.not_differentiated(self.name, "out=", tensors)
-        if out.is_cuda and are_plain(tensors) and checks.is_writable_apart(out, arguments):
+        if out.is_cuda and are_plain(tensors) and self.can_write(out, arguments):
             torch.autograd.graph.increment_version(out)
             self._launch(arguments, out)
             return out
@@ -171,6 +171,10 @@ class Operator(ABC):
             return out
         with torch.autocast(out.device.type, enabled=False):
             return out.copy_(self.call(*arguments))
+
+    def can_write(self, out: Tensor, arguments: Sequence[Any]) -> bool:
+        """Whether the kernels may write `out` itself. If not, it gets a copy of the result."""
+        return checks.is_writable_apart(out, arguments)
 
     def call_in_place(self, *arguments: Any) -> Any:
         """Write the result over the first argument. The op must be one whose kernels allow that."""
@@ -187,12 +191,15 @@ class Operator(ABC):
     def bind(self, named: dict[str, Any]) -> Bound:
         """The launch for the arguments of the function that has the op's name."""
         out = named.pop("out", None)
-        arguments = tuple(named.values())
+        return self.bound(tuple(named.values()), out)
+
+    def bound(self, arguments: tuple[Any, ...], out: Tensor | None) -> Bound:
+        """The launch for the schema's arguments."""
         if out is None:
             is_tensor = isinstance(arguments[0], Tensor)
             return Bound(self, self.autocast(arguments) if is_tensor else arguments)
         checks.out_tensor(self.name, out, self.output(*arguments), arguments[0].device)
-        is_written = checks.is_writable_apart(out, arguments) or out.is_meta
+        is_written = self.can_write(out, arguments) or out.is_meta
         return Bound(self, arguments, out if is_written else None)
 
     def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:

@@ -136,12 +136,17 @@ __global__ void __launch_bounds__(kThreads) gradient_kernel(const __grid_constan
   auto own = slice.template fetch<Out>(slice.sample);
   int taker = p.takers.first[slice.sample];
   bool is_valid = slice.partner() >= 0;
+  // A true permutation has one taker, whose load overlaps the sample's own.
+  auto other = slice.template fetch<Out>(max(taker, 0));
+  int next = taker < 0 ? -1 : p.takers.next[taker];
+  auto weight = slice.weights(max(taker, 0)).at[1];
   slice.add(slice.weights(slice.sample).at[0], own);
-  while (taker >= 0) {
-    int next = p.takers.next[taker];
-    auto other = slice.template fetch<Out>(taker);
-    slice.add(slice.weights(taker).at[1], other);
-    taker = next;
+  if (taker >= 0) slice.add(weight, other);
+  for (; next >= 0; next = p.takers.next[next]) {
+    // Or the compiler finds every element's offset before the loop, and holds them in registers.
+#pragma unroll
+    for (auto& chunk : slice.chunks) asm volatile("" : "+r"(chunk.first));
+    slice.add(slice.weights(next).at[1], slice.template fetch<Out>(next));
   }
   slice.finish(is_valid);
 }

@@ -1,0 +1,118 @@
+"""`arange`."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cudakern import native
+from cudakern.ops import checks
+from cudakern.ops.gradient import Gradient
+from cudakern.ops.launch import View
+from cudakern.ops.layout import Result
+from cudakern.ops.operator import Bound
+from cudakern.ops.pointwise import scalars
+from cudakern.ops.pointwise.family import Operation, Pointwise, pointwise_problem
+
+
+def arange(
+    start: Tensor | float = 0,
+    end: Tensor | float | None = None,
+    step: Tensor | float = 1,
+    *,
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | int | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """`torch.arange`: `arange(end)` or `arange(start, end, step=1)`.
+
+    `out` must have the result's length, or be empty, and is then resized.
+    """
+    if layout is not None and layout != torch.strided:
+        raise ValueError(f"arange: layout is {layout}; it must be torch.strided")
+    arguments = _arguments(start, end, step, out, dtype, device)
+    like, length, dtype = arguments[:3]
+    if requires_grad and not dtype.is_floating_point:
+        raise TypeError(f"arange: dtype is {dtype}; with requires_grad it must be a float type")
+    if pin_memory and (out is not None or not like.is_cpu):
+        raise ValueError("arange: pin_memory is True; it needs the CPU as device, and no out")
+    if out is not None and out.numel() == 0 and (out.dtype, out.device) == (dtype, like.device):
+        out.resize_(length)
+    result: Tensor = _arange.call(*arguments) if out is None else _arange.call_into(out, *arguments)
+    result = result.pin_memory() if pin_memory else result
+    return result.requires_grad_() if requires_grad else result
+
+
+def _arguments(
+    start: Any, end: Any, step: Any, out: Any, dtype: Any, device: Any, **_: object
+) -> tuple[Any, ...]:
+    if end is None:
+        start, end = 0, start
+    start, end, step = _bound("start", start), _bound("end", end), _bound("step", step)
+    if out is not None:
+        checks.typed_tensor("arange", "out", out, scalars.NUMERIC)
+        dtype, device = dtype or out.dtype, out.device if device is None else device
+    is_float = scalars.is_float(start) or scalars.is_float(end) or scalars.is_float(step)
+    if dtype is None:
+        dtype = torch.get_default_dtype() if is_float else torch.int64
+    if dtype not in scalars.NUMERIC:
+        accepted = ", ".join(map(str, scalars.NUMERIC))
+        raise TypeError(f"arange: dtype is {dtype!r}; it must be one of {accepted}")
+    if step == 0 or (end < start if step > 0 else end > start):
+        raise ValueError(
+            f"arange: step is {step} from {start} to {end}; it must lead from start towards end"
+        )
+    length = math.ceil((end - start) / step) if is_float else -((start - end) // step)
+    return torch.empty(0, device=device), length, dtype, start, end, step
+
+
+def _bound(name: str, value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dim() == 0:
+        value = value.item()
+    value = scalars.real("arange", name, value, "a real number, or a tensor of no dimensions")
+    if scalars.is_float(value) and not -math.inf < value < math.inf:
+        raise ValueError(f"arange: {name} is {value}; it must be finite")
+    return int(value) if isinstance(value, bool) else value
+
+
+class _Arange(Pointwise, Gradient):
+    """`like` is any tensor, and only tells the device. So there is nothing to differentiate."""
+
+    name = "arange"
+    schema = (
+        "(Tensor like, SymInt length, ScalarType dtype, Scalar start, Scalar end, Scalar step) "
+        "-> Tensor"
+    )
+    planned_arguments = 3
+
+    def output(self, like: Tensor, length: int, dtype: torch.dtype, *_: Any) -> Result:
+        return Result((length,), dtype)
+
+    def reference(self, like: Tensor, length: int, dtype: torch.dtype, *bounds: Any) -> Tensor:
+        start, end, step = bounds
+        if dtype.is_floating_point:
+            return torch.arange(start, end, step, dtype=dtype, device=like.device)
+        return (torch.arange(length, device=like.device) * int(step) + int(start)).to(dtype)
+
+    def problem(self, out: View, *_: Any) -> native.core.Problem:
+        return pointwise_problem(Operation.ARANGE, (), out, numbers=2)
+
+    def numbers(self, *arguments: Any) -> array[Any]:
+        _, _, dtype, start, _, step = arguments
+        return scalars.packed(dtype, (start, step))
+
+    def addresses(self, addresses: list[int], *_: Any) -> list[int]:
+        return addresses[1:]
+
+    def bind(self, named: dict[str, Any]) -> Bound:
+        return self.bound(_arguments(**named), named["out"])
+
+
+_arange = _Arange()
