@@ -10,9 +10,15 @@ from cudakern.ops.grouped_mm import grouped_mm
 from cudakern.ops.linear import linear
 from cudakern.ops.matmul import matmul
 from cudakern.ops.max_pool import max_pool2d
+from cudakern.ops.pointwise.add import add
+from cudakern.ops.pointwise.arange import arange
+from cudakern.ops.pointwise.mixup import mixup
+from cudakern.ops.pointwise.polynomial import polynomial_activation
 from cudakern.ops.quantize import quantize_rows
 from cudakern.ops.scaled_mm import scaled_mm
 from cudakern.ops.trimul import trimul
+from cudakern.runtime.kernels import compile_kernels
+from cudakern.runtime.pointwise import pointwise
 from cudakern.selection.registry import variants
 from cudakern.selection.settings import force, tuning
 
@@ -22,7 +28,10 @@ triangle_multiplicative_update = trimul  # cuEquivariance's name for it
 
 __all__ = [
     "accelerate",
+    "add",
+    "arange",
     "batch_norm",
+    "compile_kernels",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -34,7 +43,10 @@ __all__ = [
     "linear",
     "matmul",
     "max_pool2d",
+    "mixup",
     "nn",
+    "pointwise",
+    "polynomial_activation",
     "quantize_rows",
     "scaled_mm",
     "triangle_multiplicative_update",

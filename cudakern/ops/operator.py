@@ -104,6 +104,9 @@ class Operator(ABC):
     switches: Callable[[], object] = type(None)
     """Reads those of PyTorch's global settings on which an fp32 `problem` depends."""
 
+    _launch = launch
+    """Runs the op on CUDA tensors."""
+
     def __init__(self) -> None:
         _library.define(self.name + self.schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.registered = getattr(torch.ops.cudakern, self.name).default
@@ -114,7 +117,6 @@ class Operator(ABC):
         self.result_count = len(self.registered._schema.returns)
         # The output's address is last.
         self.address_count = self.tensor_count + self.absent_tensors + self.result_count
-        self._launch = functools.partial(launch, self)
         OPERATORS[self.name] = self
         BINDERS[self.name] = self.bind
 
@@ -161,14 +163,18 @@ class Operator(ABC):
         checks.out_tensor(self.name, out, self.output(*arguments), arguments[0].device)
         tensors = [each for each in (*arguments, out) if isinstance(each, Tensor)]
         checks.not_differentiated(self.name, "out=", tensors)
-        if out.is_cuda and are_plain(tensors) and checks.is_writable_apart(out, arguments):
+        if out.is_cuda and are_plain(tensors) and self.can_write(out, arguments):
             torch.autograd.graph.increment_version(out)
-            launch(self, arguments, out)
+            self._launch(arguments, out)
             return out
         if out.is_meta:
             return out
         with torch.autocast(out.device.type, enabled=False):
             return out.copy_(self.call(*arguments))
+
+    def can_write(self, out: Tensor, arguments: Sequence[Any]) -> bool:
+        """Whether the kernels may write `out` itself. If not, it gets a copy of the result."""
+        return checks.is_writable_apart(out, arguments)
 
     def call_in_place(self, *arguments: Any) -> Any:
         """Write the result over the first argument. The op must be one whose kernels allow that."""
@@ -179,18 +185,21 @@ class Operator(ABC):
         checks.not_differentiated(self.name, "inplace=True", tensors)
         if x.is_cuda and are_plain(tensors) and checks.is_writable_apart(x, tensors[1:]):
             torch.autograd.graph.increment_version(x)
-            return launch(self, self.autocast(arguments), x)
+            return self._launch(self.autocast(arguments), x)
         return x.copy_(self.call(*arguments))
 
     def bind(self, named: dict[str, Any]) -> Bound:
         """The launch for the arguments of the function that has the op's name."""
         out = named.pop("out", None)
-        arguments = tuple(named.values())
+        return self.bound(tuple(named.values()), out)
+
+    def bound(self, arguments: tuple[Any, ...], out: Tensor | None) -> Bound:
+        """The launch for the schema's arguments."""
         if out is None:
             is_tensor = isinstance(arguments[0], Tensor)
             return Bound(self, self.autocast(arguments) if is_tensor else arguments)
         checks.out_tensor(self.name, out, self.output(*arguments), arguments[0].device)
-        is_written = checks.is_writable_apart(out, arguments) or out.is_meta
+        is_written = self.can_write(out, arguments) or out.is_meta
         return Bound(self, arguments, out if is_written else None)
 
     def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
