@@ -7,6 +7,7 @@ import sysconfig
 from pathlib import Path
 
 from builder import CSRC, BuildError
+from builder.driver import check_driver
 from builder.objects import Compiled, ObjectCache
 from builder.record import record_source
 from builder.request import read_request
@@ -17,12 +18,14 @@ from builder.units import FLAGS, Unit, kernel_units, known_ops, portable_flags
 def build_extension(output: Path, scratch: Path) -> None:
     request = read_request(known_ops())
     toolkit = find_toolkit()
+    check_driver(toolkit.version, request)
     print(f"cudakern: building {request}, with CUDA {toolkit.version} ({toolkit.nvcc})", flush=True)
     if request.starter:
         print("cudakern: CUDAKERN_VARIANTS=all builds the rest, for full speed", flush=True)
 
     cache = ObjectCache(toolkit, fallback=scratch / "objects")
-    targets = [cache.find(unit) for unit in (*kernel_units(request), _binding_unit())]
+    # The binding is first, so that a compiler that cannot read Python's headers fails early.
+    targets = [cache.find(unit) for unit in (_binding_unit(), *kernel_units(request))]
     missing = [target for target in targets if not cache.holds(target)]
     print(f"cudakern: {len(missing)} of {len(targets)} files to compile into {cache.folder}")
     if missing:

@@ -62,7 +62,7 @@ def _words(text: str) -> list[str]:
 
 
 def _architectures(text: str) -> tuple[Architecture, ...]:
-    words = _words(text) or _gpus_found() or ["all"]
+    words = _words(text) or _default_architectures()
     wants_ptx: dict[int, bool] = {}
     for word in _words(" ".join(EVERY_SUPPORTED if word == "all" else word for word in words)):
         match = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?(\+ptx)?", word)
@@ -75,11 +75,25 @@ def _architectures(text: str) -> tuple[Architecture, ...]:
     return tuple(sorted(Architecture(*item) for item in wants_ptx.items()))
 
 
-def _gpus_found() -> list[str]:
+def _default_architectures() -> list[str]:
+    """This machine's GPUs, with PTX for those that follow them."""
+    if not (found := gpus_found()):
+        return ["all"]
+    if found[-1] < OLDEST:
+        raise BuildError(
+            f"This machine's GPU has compute capability {found[-1] / 10}, and cudakern needs 8.0 "
+            "(Ampere) or later. Set CUDAKERN_ARCHS=none for CPU tensors alone, or "
+            "CUDAKERN_ARCHS=all to build for another machine."
+        )
+    return [*(str(each) for each in found if each >= OLDEST), f"{found[-1]}+ptx"]
+
+
+def gpus_found() -> list[int]:
+    """Their compute capabilities, the oldest first."""
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     try:
         output = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):
         return []
     found = re.findall(r"^[0-9]+\.[0-9]$", output.stdout, re.MULTILINE)
-    return [word for word in found if int(word.replace(".", "")) >= OLDEST]
+    return sorted({int(word.replace(".", "")) for word in found})

@@ -14,6 +14,13 @@ from builder import BuildError
 
 OLDEST_NVCC = (12, 3)
 INSTALL_REQUIREMENTS = "pip install -r requirements/build.txt"
+# glibc's declarations, C++17, and CCCL, which some toolkits package apart.
+_PROBE = """
+#include <cmath>
+#include <optional>
+#include <cuda/std/version>
+__global__ void probe() {}
+"""
 
 
 @dataclass(frozen=True)
@@ -46,9 +53,7 @@ def find_toolkit() -> Toolkit:
             f"{nvcc} is not from CUDA {OLDEST_NVCC[0]}.{OLDEST_NVCC[1]} or later. Point CUDA_HOME "
             "at a newer toolkit, or unset it to use the one among the build requirements."
         )
-    host = shutil.which(os.environ.get("CXX") or "g++")
-    if not host:
-        raise BuildError("nvcc needs a C++ compiler. Install g++, or name one in CXX.")
+    host = _find_host_compiler()
     cutlass = _installed_file("nvidia-cutlass", "cutlass_library/source/include")
     if not cutlass:
         raise BuildError(f"CUTLASS's headers are missing. Run `{INSTALL_REQUIREMENTS}`.")
@@ -67,25 +72,40 @@ def try_toolkit(toolkit: Toolkit, flags: list[str]) -> None:
     """Compile an empty kernel, so that a toolkit unfit for this system fails in seconds."""
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "probe.cu")
-        source.write_text("#include <cmath>\n__global__ void probe() {}\n")
+        source.write_text(_PROBE)
         command = [*toolkit.command, *flags, "-c", str(source), "-o", f"{source}.o"]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         output = (result.stdout + result.stderr).strip()
+        first_error = re.search(r"(?:error|fatal)\b.*", output)
         raise BuildError(
-            f"{output[-1500:]}\n\nCUDA {toolkit.version} ({toolkit.nvcc}) cannot compile an empty "
-            f"kernel here. {remedy(output)}"
+            f"CUDA {toolkit.version} ({toolkit.nvcc}) cannot compile an empty kernel with "
+            f"{toolkit.host_compiler}. {remedy(output)}\n"
+            f"The compiler said: {first_error[0][:200] if first_error else output[-400:]}"
         )
 
 
 def remedy(compiler_output: str) -> str:
     if "exception specification" in compiler_output:
         needed = "13.2" if "rsqrt" in compiler_output else "13.0"
-        return f"Its headers clash with this glibc: set CUDA_HOME to CUDA {needed} or later."
-    if re.search("unsupported (GNU|clang) version", compiler_output):
-        return "The host compiler is too new for it: name an older one in CXX, such as g++-13."
+        return (
+            f"Its headers clash with this glibc: set CUDA_HOME to CUDA {needed} or later, or name "
+            "in CXX a compiler that brings an older glibc, such as conda-forge's gxx_linux-64."
+        )
+    if newest := re.search(r"gcc versions later than (\d+)", compiler_output):
+        return (
+            f"That gcc is too new for it: install g++-{newest[1]} or older and name it in CXX, "
+            "or set CUDA_HOME to a newer toolkit."
+        )
+    if "unsupported clang version" in compiler_output:
+        return "It does not support that clang: name g++ in CXX."
+    if re.search(r"cc1plus|optional: No such file|c\+\+17", compiler_output):
+        return "That compiler has no C++17: install g++ 9 or later, and name it in CXX."
     if "Unsupported gpu architecture" in compiler_output:
-        return "It does not know a requested GPU: change CUDAKERN_ARCHS, or CUDA_HOME."
+        return (
+            "It does not know a requested GPU: set CUDA_HOME to a newer toolkit, or change "
+            "CUDAKERN_ARCHS. 9.0+PTX serves the GPUs that follow Hopper."
+        )
     return "Set CUDA_HOME to a complete toolkit, or unset it to use the build requirements' one."
 
 
@@ -101,6 +121,18 @@ def _find_nvcc() -> Path:
     raise BuildError(
         f"nvcc was not found. Run `{INSTALL_REQUIREMENTS}`, or set CUDA_HOME, or set "
         "CUDAKERN_ARCHS=none for an install without kernels."
+    )
+
+
+def _find_host_compiler() -> str:
+    named = os.environ.get("CXX")
+    if found := shutil.which(named or "g++"):
+        return found
+    if named:
+        raise BuildError(f"CXX is {named!r}, which is not a program. Correct it or unset it.")
+    raise BuildError(
+        "nvcc needs a C++ compiler, and g++ was not found. Install it (`apt install g++`, "
+        "`dnf install gcc-c++`), or name another in CXX."
     )
 
 

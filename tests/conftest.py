@@ -1,4 +1,7 @@
+import ctypes
+import dataclasses
 import os
+import subprocess
 
 import hypothesis
 import pytest
@@ -46,6 +49,39 @@ def cache_dir(tmp_path, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def built_as(monkeypatch):
+    """Changes fields of the build's record."""
+
+    def change(**fields):
+        changed = dataclasses.replace(native.build(), **fields)
+        monkeypatch.setattr(native, "build", lambda: changed)
+
+    return change
+
+
+@pytest.fixture
+def driver_for(tmp_path, monkeypatch):
+    """Puts a library in the driver's place that supports this version of CUDA. None removes it."""
+    load = ctypes.CDLL.__init__
+
+    def install(version):
+        library = tmp_path / f"libcuda-{version}.so"
+        if version:
+            number = version[0] * 1000 + version[1] * 10
+            source = f"int cuDriverGetVersion(int* version) {{ *version = {number}; return 0; }}"
+            subprocess.run(
+                ["gcc", "-shared", "-xc", "-", "-o", library], input=source, text=True, check=True
+            )
+
+        def load_instead(self, name, *args, **kwargs):
+            load(self, library if name == "libcuda.so.1" else name, *args, **kwargs)
+
+        monkeypatch.setattr(ctypes.CDLL, "__init__", load_instead)
+
+    return install
 
 
 @pytest.fixture

@@ -13,9 +13,11 @@ from cudakern.selection.settings import current
 
 
 def run(_: argparse.Namespace) -> int:
+    driver = native.driver_version()
     versions = {
         "cudakern": __version__,
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda or 'absent'})",
+        "driver": "supports CUDA {}.{}".format(*driver) if driver else "absent",
         "Python": platform.python_version(),
         "system": platform.platform(),
     }
@@ -28,6 +30,7 @@ def run(_: argparse.Namespace) -> int:
     _section("Tuning", tuning)
     try:
         _section("Build", _build())
+        native.require_driver()
         for ordinal in range(torch.cuda.device_count()):
             _section(f"GPU {ordinal}", _gpu(ordinal))
     except RuntimeError as error:  # this command is for just such a case, so it does not fail
@@ -49,12 +52,11 @@ def _build() -> dict[str, object]:
 
 
 def _gpu(ordinal: int) -> dict[str, object]:
-    device, more = devices.present(ordinal), native.core.device_properties(ordinal)
+    device, more = devices.queried(ordinal), native.core.device_properties(ordinal)
     return {
         "name": device.name,
         "compute capability": device.capability / 10,
-        "built for it": "yes" if native.build().runs_on(device.capability) else "no",
-        "driver supports": "CUDA {}.{}".format(*divmod(more["driver_version"] // 10, 100)),
+        "built for it": _fitness(device),
         "SMs": device.sm_count,
         "memory": f"{more['memory_bytes'] >> 20} MiB, on a {more['memory_bus_bits']}-bit bus "
         f"of {device.bytes_per_second / 1e9:.0f} GB/s",
@@ -65,6 +67,17 @@ def _gpu(ordinal: int) -> dict[str, object]:
         "threads": f"{more['threads_per_sm']} an SM, {more['threads_per_block']} a block, "
         f"{more['warp_size']} a warp",
     }
+
+
+def _fitness(device: devices.Device) -> str:
+    try:
+        native.require_gpu(device.name, device.capability)
+        native.require_ptx_compiler(device.name, device.capability)
+    except RuntimeError as error:
+        return f"no: {error}"
+    if native.build().needs_ptx(device.capability):
+        return f"as PTX, which the driver compiles. {native.shortfall(device.capability)}".rstrip()
+    return "yes"
 
 
 def _section(title: str, fields: Mapping[str, object]) -> None:

@@ -33,6 +33,8 @@ def run(options: argparse.Namespace) -> int:
         raise RuntimeError(
             f"--ship needs every variant, and this is the starter set. Run {command}."
         )
+    if options.ship and (shortfall := native.shortfall(workload.current_gpu().capability)):
+        raise RuntimeError(f"--ship needs every variant for this GPU. {shortfall}")
 
     winners: dict[Key, Choice] = {}
     with empty_cache() if options.ship else contextlib.nullcontext(), settings.tuning("full"):

@@ -7,6 +7,7 @@ import torch
 from cudakern import native
 from cudakern.bench.suite import Suite
 from cudakern.bench.suites import GRAMMARS, SUITES, suite_for
+from cudakern.selection import devices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +28,15 @@ def read(options: argparse.Namespace) -> Suite:
 
 
 def require_gpu(options: argparse.Namespace) -> None:
+    if native.LOAD_ERROR is None:
+        native.require_driver()  # PyTorch may find no GPU for the same reason
     if not torch.cuda.is_available():
         raise RuntimeError(f"{options.command} needs a CUDA GPU, and PyTorch finds none")
-    native.build()
+    current_gpu()
+
+
+def current_gpu() -> devices.Device:
+    """Raises if it cannot run this build."""
+    device = devices.present(torch.cuda.current_device())
+    native.require_gpu(device.name, device.capability)
+    return device

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from cudakern import native
 from cudakern.ops.launch import query_for
 from cudakern.ops.operator import BINDERS
 from cudakern.selection import devices, settings
@@ -32,6 +33,8 @@ class Explanation:
     """Calls with the same key share a stored choice."""
     parts: list["Explanation"]
     """The choices for what the variant hands to another family, such as TriMul's contraction."""
+    note: str = ""
+    """Says so if the build lacks this GPU's faster variants."""
 
     def __str__(self) -> str:
         return "\n".join(
@@ -46,6 +49,7 @@ class Explanation:
                     f"part ({part.source}): {Choice.of(part.chosen, part.arguments)}"
                     for part in self.parts
                 ),
+                *([f"note: {self.note}"] if self.note else []),
             ]
         )
 
@@ -55,8 +59,8 @@ def explain(
 ) -> Explanation:
     """What `function(*args, **kwargs)` would run now. It launches and measures nothing.
 
-    `gpu` names a described card to choose for, "H100", "H200" or "A100". By default it is the
-    tensors' own GPU, or an H100 for CPU and meta tensors.
+    `gpu` names a described card to choose for: "H100", "H200", "A100", "A6000" or "4090". By
+    default it is the tensors' own GPU; for CPU and meta tensors, the first of those in the build.
     """
     query = query_of_call(function, *args, gpu=gpu, **kwargs)
     return _explanation(query, select(query, settings.current()))
@@ -71,6 +75,7 @@ def _explanation(query: Query, selection: Selection) -> Explanation:
         query.refusals,
         f"{query.key.gpu}: {query.key.problem}",
         [_explanation(*part) for part in selection.parts],
+        native.shortfall(query.device.capability),
     )
 
 
@@ -89,6 +94,8 @@ def query_of_call(
     operator, arguments, out = bind(dict(call.arguments))
     operator.output(*arguments)
     where = arguments[0].device
-    is_present = gpu is None and where.type == "cuda"
-    device = devices.present(where.index) if is_present else devices.described(gpu or "H100")
+    if gpu is None and where.type == "cuda":
+        device = devices.present(where.index)
+    else:
+        device = devices.described(gpu or devices.default_name())
     return query_for(operator, arguments, device, out)

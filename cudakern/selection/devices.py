@@ -30,18 +30,35 @@ DESCRIBED = {
     "H100": Device("NVIDIA H100 80GB HBM3", 90, 132, 227 << 10, 50 << 20, 3352 * 10**9),
     "H200": Device("NVIDIA H200", 90, 132, 227 << 10, 60 << 20, 4814 * 10**9),
     "A100": Device("NVIDIA A100-SXM4-80GB", 80, 108, 163 << 10, 40 << 20, 2039 * 10**9),
+    "A6000": Device("NVIDIA RTX A6000", 86, 84, 99 << 10, 6 << 20, 768 * 10**9),
+    "4090": Device("NVIDIA GeForce RTX 4090", 89, 128, 99 << 10, 72 << 20, 1008 * 10**9),
 }
 
 
 def described(name: str) -> Device:
-    if name not in DESCRIBED:
-        raise ValueError(f"gpu is {name!r}; the described GPUs are {', '.join(DESCRIBED)}")
+    if not isinstance(name, str) or name not in DESCRIBED:
+        known = ", ".join(map(repr, DESCRIBED))
+        raise ValueError(f"gpu is {name!r}; the described GPUs are {known}")
     return DESCRIBED[name]
+
+
+def default_name() -> str:
+    """The described GPU that stands in when there is none: the first that this build runs on."""
+    fits = (name for name, each in DESCRIBED.items() if native.build().runs_on(each.capability))
+    return next(fits, "H100")
 
 
 @functools.cache
 def present(ordinal: int) -> Device:
-    native.build()
+    """A GPU of this machine. Raises if its driver is too old for the build."""
+    device = queried(ordinal)
+    native.require_ptx_compiler(device.name, device.capability)
+    return device
+
+
+def queried(ordinal: int) -> Device:
+    """The same, even if the driver could not compile the kernels for it."""
+    native.require_driver()
     found = native.core.query_device(ordinal)
     return Device(
         found.name,

@@ -1,10 +1,12 @@
 """The toolkit and the object cache, with the real compiler on tiny files."""
 
+import functools
 import os
+import shutil
 
 import pytest
 
-from builder import BuildError, objects, units
+from builder import BuildError, objects, toolkit, units
 from builder.objects import ObjectCache, job_count
 from builder.record import ptxas_report
 from builder.toolkit import find_toolkit, remedy, try_toolkit
@@ -89,9 +91,33 @@ def test_a_wrong_cuda_home_is_not_passed_over(tmp_path, monkeypatch):
         find_toolkit()
 
 
-def test_an_unfit_toolkit_fails_early_with_a_remedy():
-    with pytest.raises(BuildError, match="change CUDAKERN_ARCHS"):
-        try_toolkit(find_toolkit(), ["-gencode=arch=compute_999,code=sm_999"])
+@pytest.mark.parametrize(
+    ("named", "message"), [("", r"g\+\+ was not found. Install it"), ("g++-99", "CXX is 'g")]
+)
+def test_a_missing_compiler(tmp_path, monkeypatch, named, message):
+    nvcc = find_toolkit().nvcc
+    monkeypatch.setattr(toolkit, "_find_nvcc", lambda: nvcc)
+    monkeypatch.setenv("CXX", named)
+    monkeypatch.setattr(shutil, "which", functools.partial(shutil.which, path=tmp_path))
+    with pytest.raises(BuildError, match=message):
+        find_toolkit()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-gencode=arch=compute_999,code=sm_999"], "change CUDAKERN_ARCHS"),
+        (["-Xcompiler=-U__GNUC__,-D__GNUC__=99"], r"too new for it: install g\+\+-1\d or older"),
+    ],
+)
+def test_an_unfit_toolkit_fails_early_with_a_remedy(flags, message):
+    with pytest.raises(BuildError, match=message) as caught:
+        try_toolkit(find_toolkit(), ["-std=c++17", *flags])
+    assert len(str(caught.value).splitlines()) == 2
+
+
+def test_the_remedy_for_a_new_glibc():
+    """nvcc's words with the headers of glibc 2.41 and 2.43."""
     clash = 'error: exception specification is incompatible with that of previous function "{}"'
-    assert "CUDA 13.0 or later" in remedy(clash.format("sinpi"))
-    assert "CUDA 13.2 or later" in remedy(clash.format("rsqrt"))
+    assert "CUDA 13.0 or later" in remedy(clash.format("cospi"))
+    assert "CUDA 13.2 or later" in remedy(clash.format("cospi") + clash.format("rsqrt"))

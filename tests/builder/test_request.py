@@ -31,12 +31,20 @@ def test_architectures(text, expected):
     assert " ".join(map(str, found)) == expected
 
 
-@pytest.mark.parametrize(("listed", "expected"), [("8.6\n7.5\n8.6", "8.6"), ("", "8.0 9.0+PTX")])
-def test_the_default_is_the_gpus_found_or_else_all(tmp_path, monkeypatch, listed, expected):
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listed}'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert " ".join(map(str, request.read_request(OPS, {}).architectures)) == expected
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [("8.6 7.5 8.6", "8.6+PTX"), ("12.0 8.9", "8.9 12.0+PTX"), ("", request.EVERY_SUPPORTED)],
+)
+def test_the_default_is_the_gpus_found_or_else_all(gpus, listed, expected):
+    gpus(listed)
+    assert " ".join(map(str, read_request(OPS, {}).architectures)) == expected
+
+
+def test_a_machine_with_only_older_gpus_is_told_so(gpus):
+    gpus("7.0 7.5")
+    with pytest.raises(BuildError, match=r"has compute capability 7\.5, and cudakern needs 8\.0"):
+        read_request(OPS, {})
+    assert read_request(OPS, {"CUDAKERN_ARCHS": "all"}).architectures
 
 
 @pytest.mark.parametrize(

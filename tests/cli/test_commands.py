@@ -190,7 +190,7 @@ def test_bench_writes_its_files(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("flags", "source"), [([], "cache"), (["--ship"], "shipped")])
 def test_tune(tmp_path, monkeypatch, flags, source):
-    if flags and native.build().starter:
+    if flags and (native.build().starter or native.shortfall(devices.present(0).capability)):
         pytest.skip("--ship needs every variant")
     monkeypatch.setattr(shipped, "FOLDER", tmp_path / "tables")
     assert main(["tune", "200x264x328,nn", *flags]) == 0
@@ -201,7 +201,7 @@ def test_tune(tmp_path, monkeypatch, flags, source):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("flags", "source"), [([], "cache"), (["--ship"], "shipped")])
 def test_tune_stores_trimuls_contraction_too(tmp_path, monkeypatch, flags, source):
-    if flags and native.build().starter:
+    if flags and (native.build().starter or native.shortfall(devices.present(0).capability)):
         pytest.skip("--ship needs every variant")
     monkeypatch.setattr(shipped, "FOLDER", tmp_path / "tables")
     assert main(["tune", "trimul:75,64,fp16", "trimul:150,64,inplace", *flags]) == 0

@@ -74,40 +74,30 @@ def test_the_stopwatch_makes_up_nothing_for_a_part_with_no_inputs():
     assert watch.scratch_bytes == 8 * 8 * 4
 
 
-@pytest.fixture
-def built_as(monkeypatch):
-    def change(**fields):
-        changed = dataclasses.replace(native.build(), **fields)
-        monkeypatch.setattr(native, "build", lambda: changed)
-
-    return change
-
-
 def test_an_op_that_was_not_built(built_as):
     built_as(digests={"conv": "0"})
-    with pytest.raises(
-        RuntimeError, match=r"without matmul.*CUDAKERN_OPS=conv,matmul python setup"
-    ):
+    with pytest.raises(RuntimeError, match=r"without matmul.*`CUDAKERN_OPS=conv,matmul p"):
         ck.explain(ck.matmul, meta(8, 8), meta(8, 8))
 
 
 def test_a_gpu_that_it_was_not_built_for(built_as):
     built_as(architectures=[(86, False)])
-    with pytest.raises(RuntimeError, match=r"8\.6, and NVIDIA H100.*CUDAKERN_ARCHS=9\.0 python"):
-        ck.explain(ck.matmul, meta(8, 8), meta(8, 8))
-    with pytest.raises(RuntimeError, match=r"needs 8\.0 or later"):
-        native.require("matmul", "Tesla T4", 75)
+    with pytest.raises(RuntimeError, match=r'8\.6, and NVIDIA H100.*CUDAKERN_ARCHS="8\.6 9\.0" p'):
+        ck.explain(ck.matmul, meta(8, 8), meta(8, 8), gpu="H100")
 
 
 def test_which_gpus_a_build_runs_on():
     build = dataclasses.replace(native.build(), architectures=[(86, False), (100, True)])
     assert [n for n in (80, 86, 89, 90, 100, 120) if build.runs_on(n)] == [86, 89, 100, 120]
+    assert [n for n in (80, 86, 89, 90, 100, 103, 120) if build.needs_ptx(n)] == [120]
 
 
 @pytest.fixture
 def checkout(tmp_path):
     for folder in ("cudakern", "generated"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
+    if native.CHECKOUT != ROOT:  # the tests run against an installed package
+        shutil.copytree(native.CHECKOUT / "cudakern", tmp_path / "cudakern", dirs_exist_ok=True)
     return tmp_path
 
 
