@@ -80,11 +80,13 @@ def grouped_weight_grad(a: Tensor, grad: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _peers_product(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    if not hasattr(torch, "_grouped_mm"):
+        raise RuntimeError(f"the peer is torch._grouped_mm, which {torch.__version__} lacks")
     return torch._grouped_mm(a, b, offsets)
 
 
 def _peers_weight_grad(a: Tensor, grad: Tensor, offsets: Tensor) -> Tensor:
-    return torch._grouped_mm(a.T, grad, offsets)
+    return _peers_product(a.T, grad, offsets)
 
 
 def _sample(

@@ -18,6 +18,8 @@ PATIENCE = 500
 """Calls between attempts at an allocation that failed, which costs a flush of PyTorch's cache."""
 
 _default_stream = functools.cache(torch.cuda.default_stream)
+# PyTorch 2.7 has it only in its CUDA builds. Without it, another tensor may always be looking.
+_use_count = getattr(torch._C, "_storage_Use_Count", lambda _: None)
 
 
 @dataclass
@@ -80,7 +82,7 @@ def _is_short(z: Tensor) -> bool:
 def _move(z: Tensor, result: Tensor) -> bool:
     """Give `z` the memory of `result` and free its own, if only `z` refers to that."""
     storage = z.untyped_storage()
-    is_sole = torch._C._storage_Use_Count(storage._cdata) == 2  # z and `storage`
+    is_sole = _use_count(storage._cdata) == 2  # z and `storage`
     # Memory that PyTorch cannot resize belongs to another library.
     if not (is_sole and storage.resizable() and z.is_contiguous()):
         return False

@@ -33,6 +33,7 @@ def calls(monkeypatch):
     return seen
 
 
+@pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="this PyTorch cannot tell")
 @modes
 @pytest.mark.parametrize("kind", [stand_ins.OpenFold, stand_ins.Protenix])
 def test_a_tensor_with_its_memory_to_itself_is_overwritten_with_no_copy(kind, mode, calls, device):
