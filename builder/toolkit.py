@@ -42,7 +42,8 @@ class Toolkit:
 
     @property
     def command(self) -> list[str]:
-        return [str(self.nvcc), "-ccbin", self.host_compiler, "-isystem", str(self.cutlass)]
+        quiet = "-Wno-deprecated-gpu-targets"  # CUDA 12.9 warns of its default, on .cpp files too
+        return [str(self.nvcc), quiet, "-ccbin", self.host_compiler, "-isystem", str(self.cutlass)]
 
 
 def find_toolkit() -> Toolkit:
