@@ -79,7 +79,7 @@ def tensors(x: Tensor, mask: Tensor | None, weights: Weights, gate: str) -> None
 
 
 def _weight_shapes(weights: Weights, c: int, gate: str) -> None:
-    is_apart = any(each is not None for each in weights[-4:])
+    is_apart = any(each is not None for each in tuple(weights)[-4:])  # Dynamo 2.7 needs tuple()
     for name in ("p_in", "g_in", "p_out", "g_out", *(("p_b", "g_b") if is_apart else ())):
         if getattr(weights, f"{name}_weight") is None:
             raise ValueError(f"trimul: {name}_weight is None; every projection needs its weight")

@@ -179,7 +179,12 @@ def test_compiles_with_a_graph_break_inside_a_chain(device):
         lambda model, x: torch.export.export(model, (x,), strict=False).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
         lambda model, x: torch.fx.symbolic_trace(model),
-        torch.jit.trace,
+        pytest.param(
+            lambda model, x: torch.jit.trace(model, x),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "trace"), reason="PyTorch has dropped it"
+            ),
+        ),
     ],
     ids=["export", "strict_export", "fx", "jit"],
 )
