@@ -18,8 +18,7 @@ PATIENCE = 500
 """Calls between attempts at an allocation that failed, which costs a flush of PyTorch's cache."""
 
 _default_stream = functools.cache(torch.cuda.default_stream)
-# PyTorch 2.7 has it only in its CUDA builds. Without it, another tensor may always be looking.
-_use_count = getattr(torch._C, "_storage_Use_Count", lambda _: None)
+_use_count = getattr(torch._C, "_storage_Use_Count", None)  # PyTorch 2.7's CPU builds lack it
 
 
 @dataclass
@@ -82,6 +81,10 @@ def _is_short(z: Tensor) -> bool:
 def _move(z: Tensor, result: Tensor) -> bool:
     """Give `z` the memory of `result` and free its own, if only `z` refers to that."""
     storage = z.untyped_storage()
+    if _use_count is None:  # a copy leaves the same values, whoever else refers to them
+        if is_whole := storage.nbytes() == z.nbytes:
+            z.copy_(result)
+        return is_whole
     is_sole = _use_count(storage._cdata) == 2  # z and `storage`
     # Memory that PyTorch cannot resize belongs to another library.
     if not (is_sole and storage.resizable() and z.is_contiguous()):
