@@ -26,7 +26,7 @@ trap 'rm -rf "$work"' EXIT
 trap 'exit 130' INT TERM
 "${PYTHON:-python3}" -m venv "$work/packaging"
 cd "$work"
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 export CUDAKERN_CACHE_DIR="$work/tuning"
 packaging/bin/pip install --quiet --upgrade pip build
 pip() { "$work/packaging/bin/pip" --python "$work/env/bin/python" install --quiet --no-compile "$@"; }
@@ -58,8 +58,12 @@ tests_on() { # what pip installs as PyTorch
     export_to source
     # Only the kernels' sources stay, for the builder's tests. So the tests import the wheel.
     find source/cudakern -mindepth 1 -maxdepth 1 ! -name csrc -exec rm -r {} +
-    sed -i -E '/^(torch|torchvision|clang-format|mypy|ruff)==/d' source/requirements/dev.txt
-    pip "$1" torchvision wheel/*.whl --requirement source/requirements/dev.txt
+    # PyTorch comes first and pins the CUDA packages, or pip might take an older one to suit ours.
+    pip "$1" torchvision wheel/*.whl
+    sed -E -e '/^(-r |(torch|torchvision|clang-format|mypy|ruff)==)/d' -e '/^cuda-/s/==.*//' \
+        source/requirements/build.txt source/requirements/dev.txt > tests.txt
+    packaging/bin/pip --python env/bin/python freeze | grep '^torch' >> tests.txt
+    pip --requirement tests.txt
     cd source
     ../env/bin/python -c 'import cudakern, torch; print(cudakern.__file__, "on", torch.__version__)'
     # shellcheck disable=SC2086
