@@ -4,16 +4,24 @@ PYTHON ?= python3
 export CUDAKERN_VARIANTS ?= starter
 
 BIN := .venv/bin
-NATIVE = $(shell find cudakern/csrc -type f)
+NATIVE = $(shell find cudakern/csrc -type f) $(wildcard tests/c/*.[ch] tests/c/*.cpp examples/c/*.cpp)
 
-.PHONY: demo test test-models lint format build results
+.PHONY: demo test test-c test-models lint format build results
 .NOTPARALLEL:
 
 demo: build
 	$(BIN)/python -m cudakern demo
 
-test: lint build
+test: lint build test-c
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(PYTEST_FLAGS)
+
+# The C library, from the objects that `build` compiled. Each setting is passed, or CMake would keep
+# that of an earlier run.
+test-c: .venv/ready
+	$(BIN)/cmake -S . -B build/c --log-level=WARNING -DPython3_EXECUTABLE=$(abspath $(BIN)/python) \
+		$(foreach name,CUDAKERN_ARCHS CUDAKERN_OPS CUDAKERN_VARIANTS CUDA_HOME,"-D$(name)=$($(name))")
+	$(BIN)/cmake --build build/c
+	$(BIN)/ctest --test-dir build/c --output-on-failure
 
 # The real layers of Boltz, Protenix and OpenFold3.
 test-models: build .venv/models
@@ -39,7 +47,7 @@ results: CUDAKERN_VARIANTS = all
 results: build
 	PYTHON=$(BIN)/python tools/results.sh $(CARD)
 
-.venv/ready: requirements/build.txt requirements/dev.txt
+.venv/ready: requirements/build.txt requirements/c.txt requirements/dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements/dev.txt
 	CUDAKERN_ARCHS=none $(BIN)/pip install --quiet --no-build-isolation --no-deps -e .

@@ -1,4 +1,4 @@
-"""Compiles `cudakern/csrc/` and `generated/` into `cudakern._C`. `setup.py` is its entry point."""
+"""Compiles `cudakern/csrc/` and `generated/`: `cudakern._C` for `setup.py`, and the C library."""
 
 from pathlib import Path
 

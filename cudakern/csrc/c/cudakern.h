@@ -1,0 +1,228 @@
+/* libcudakern: cudakern's kernels for C and C++. The manual is docs/c-library.md.
+ *
+ * Each op has a function that makes a plan from tensors' descriptions. The plan then runs on any
+ * tensors that look alike, passed in the order in which that function took them, NULLs included.
+ * A tensor marked `?` may be NULL.
+ *
+ * No function throws, aborts or prints. One that fails leaves a message for cudakern_last_error().
+ * Threads may share a plan, but not while one of them chooses for it, tunes it or destroys it.
+ */
+#ifndef CUDAKERN_H_
+#define CUDAKERN_H_
+
+#include <dlpack/dlpack.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+typedef enum cudakern_status {
+  CUDAKERN_OK = 0,
+  CUDAKERN_INVALID_ARGUMENT = 1,
+  CUDAKERN_UNSUPPORTED = 2, /* well formed, but refused by this build, GPU or variant */
+  CUDAKERN_OUT_OF_MEMORY = 3,
+  CUDAKERN_CUDA_ERROR = 4,
+  CUDAKERN_INTERNAL_ERROR = 5
+} cudakern_status;
+
+/* Why this thread's latest failed call failed. Never NULL. */
+const char* cudakern_last_error(void);
+
+const char* cudakern_version(void);
+
+/* ---- Variants ---- */
+
+typedef struct cudakern_variant {
+  const char* name;
+  const char* family;       /* such as "matmul", which has every matrix product */
+  const char* architecture; /* "sm90" runs on Hopper alone, "portable" on every supported GPU */
+} cudakern_variant;
+
+/* The variants in this build, from index 0 up; NULL after the last. */
+const cudakern_variant* cudakern_variant_at(size_t index);
+
+/* ---- Making a plan ---- */
+
+typedef struct cudakern_plan cudakern_plan;
+
+/* Each planning function takes `described`, which is NULL to plan for the tensors' own GPU. A plan
+ * for a described GPU needs no driver, and does everything but run and tune. */
+typedef struct cudakern_gpu {
+  int capability; /* 90 for compute capability 9.0 */
+  int sm_count;
+  int shared_bytes_per_block;
+  int64_t l2_bytes;
+  int64_t bytes_per_second;
+} cudakern_gpu;
+
+/* Values of `activation`. */
+enum {
+  CUDAKERN_IDENTITY = 0,
+  CUDAKERN_RELU = 1,
+  CUDAKERN_RELU6 = 2,
+  CUDAKERN_HARDSWISH = 3,
+  CUDAKERN_GELU = 4,
+  CUDAKERN_GELU_TANH = 5,
+  CUDAKERN_SILU = 6,
+  CUDAKERN_SIGMOID = 7
+};
+
+/* Bits of `flags`. Each function lists those that it takes. */
+enum {
+  CUDAKERN_ALLOW_TF32 = 1 << 0,        /* float32 operands may be rounded to TF32's precision */
+  CUDAKERN_ALLOW_BF16 = 1 << 1,        /* or to bfloat16 */
+  CUDAKERN_FAST_ACCUMULATION = 1 << 2, /* fp8's sums may stay in the tensor cores */
+  CUDAKERN_TRANSPOSED = 1 << 3,
+  CUDAKERN_INCOMING = 1 << 4,     /* trimul's direction; otherwise outgoing */
+  CUDAKERN_HIDDEN_GATE = 1 << 5,  /* trimul's g_out is [H, C], and comes before p_out */
+  CUDAKERN_ADD_RESIDUAL = 1 << 6, /* trimul gives x plus the update */
+  CUDAKERN_IN_PLACE = 1 << 7      /* trimul works in the least memory, and out may be x itself */
+};
+
+/* out = a b, by numpy.matmul's rules for vectors, batches and broadcasting. int8 gives int32, and
+ * 16-bit floats may give float32. Flags: ALLOW_TF32. */
+cudakern_status cudakern_plan_matmul(cudakern_plan** plan, const cudakern_gpu* described,
+                                     const DLTensor* a, const DLTensor* b, const DLTensor* out,
+                                     unsigned flags);
+
+/* out [..., N] = activation(x [..., K] weight[N, K]^T + bias? [N] + residual? [..., N]).
+ * Flags: ALLOW_TF32. */
+cudakern_status cudakern_plan_linear(cudakern_plan** plan, const cudakern_gpu* described,
+                                     const DLTensor* x, const DLTensor* weight,
+                                     const DLTensor* bias, const DLTensor* residual,
+                                     const DLTensor* out, int activation, unsigned flags);
+
+/* out [..., N] = activation(gate) up, which are the first and second halves of
+ * x [..., K] weight[2N, K]^T + bias? [2N]. Flags: ALLOW_TF32. */
+cudakern_status cudakern_plan_gated_linear(cudakern_plan** plan, const cudakern_gpu* described,
+                                           const DLTensor* x, const DLTensor* weight,
+                                           const DLTensor* bias, const DLTensor* out,
+                                           int activation, unsigned flags);
+
+/* out [M, N] = (a [M, K] b [K, N]) scale_a scale_b + bias? [N], for int8 or fp8. A scale is
+ * float32: one element, or one for each row of a, or for each column of b.
+ * Flags: FAST_ACCUMULATION. */
+cudakern_status cudakern_plan_scaled_mm(cudakern_plan** plan, const cudakern_gpu* described,
+                                        const DLTensor* a, const DLTensor* b,
+                                        const DLTensor* scale_a, const DLTensor* scale_b,
+                                        const DLTensor* bias, const DLTensor* out, unsigned flags);
+
+/* out [T, N] = the rows of a [T, K] in group g, times b[g], for b [G, K, N]. offsets [G] is int32,
+ * and holds each group's end. Rows after the last end give zeros. */
+cudakern_status cudakern_plan_grouped_mm(cudakern_plan** plan, const cudakern_gpu* described,
+                                         const DLTensor* a, const DLTensor* b,
+                                         const DLTensor* offsets, const DLTensor* out);
+
+/* int8 or fp8 values [..., K] and float32 scales [..., 1], whose product is nearest to x. */
+cudakern_status cudakern_plan_quantize_rows(cudakern_plan** plan, const cudakern_gpu* described,
+                                            const DLTensor* x, const DLTensor* values,
+                                            const DLTensor* scales);
+
+/* out = activation(convolution(x, weight) + bias? + residual?), in PyTorch's shapes: x is
+ * [N, C, ...] with 1 to 3 spatial axes. stride, padding and dilation hold a value for each of
+ * those, or are NULL for 1, 0 and 1. A transposed convolution's output padding follows from the
+ * shape of out. Flags: ALLOW_TF32, TRANSPOSED. */
+cudakern_status cudakern_plan_conv(cudakern_plan** plan, const cudakern_gpu* described,
+                                   const DLTensor* x, const DLTensor* weight, const DLTensor* bias,
+                                   const DLTensor* residual, const DLTensor* out, const int* stride,
+                                   const int* padding, const int* dilation, int groups,
+                                   int activation, unsigned flags);
+
+/* out = activation((x - mean) / sqrt(variance + eps) weight? + bias? + residual?), for x
+ * [N, C, ...] and vectors [C]. */
+cudakern_status cudakern_plan_batch_norm(cudakern_plan** plan, const cudakern_gpu* described,
+                                         const DLTensor* x, const DLTensor* mean,
+                                         const DLTensor* variance, const DLTensor* weight,
+                                         const DLTensor* bias, const DLTensor* residual,
+                                         const DLTensor* out, double eps, int activation);
+
+/* The same with the batch's mean and biased variance, which it writes: in float32, or in float64
+ * for such an x. It updates running_mean? and running_variance? as PyTorch does. */
+cudakern_status cudakern_plan_batch_norm_training(
+    cudakern_plan** plan, const cudakern_gpu* described, const DLTensor* x, const DLTensor* mean,
+    const DLTensor* variance, const DLTensor* weight, const DLTensor* bias,
+    const DLTensor* residual, const DLTensor* out, const DLTensor* running_mean,
+    const DLTensor* running_variance, double momentum, double eps, int activation);
+
+/* The maxima of windows of x [N, C, H, W]. Each array holds the value for H, then that for W.
+ * stride, padding and dilation may be NULL for kernel_size, 0 and 1. The shape of out says whether
+ * a last, partial window counts (PyTorch's ceil_mode). */
+cudakern_status cudakern_plan_max_pool2d(cudakern_plan** plan, const cudakern_gpu* described,
+                                         const DLTensor* x, const DLTensor* out,
+                                         const int* kernel_size, const int* stride,
+                                         const int* padding, const int* dilation);
+
+/* Places in trimul's array of tensors. The mask, the biases and the norms' weights may be NULL. */
+enum {
+  CUDAKERN_TRIMUL_X,               /* [..., N, N, C] */
+  CUDAKERN_TRIMUL_MASK,            /* broadcasts to [..., N, N] */
+  CUDAKERN_TRIMUL_NORM_IN_WEIGHT,  /* [C] */
+  CUDAKERN_TRIMUL_NORM_IN_BIAS,    /* [C] */
+  CUDAKERN_TRIMUL_P_IN_WEIGHT,     /* [2H, C] */
+  CUDAKERN_TRIMUL_P_IN_BIAS,       /* [2H] */
+  CUDAKERN_TRIMUL_G_IN_WEIGHT,     /* [2H, C] */
+  CUDAKERN_TRIMUL_G_IN_BIAS,       /* [2H] */
+  CUDAKERN_TRIMUL_NORM_OUT_WEIGHT, /* [H] */
+  CUDAKERN_TRIMUL_NORM_OUT_BIAS,   /* [H] */
+  CUDAKERN_TRIMUL_P_OUT_WEIGHT,    /* [C, H] */
+  CUDAKERN_TRIMUL_P_OUT_BIAS,      /* [C] */
+  CUDAKERN_TRIMUL_G_OUT_WEIGHT,    /* [C, C], or [H, C] with HIDDEN_GATE */
+  CUDAKERN_TRIMUL_G_OUT_BIAS,      /* [C], or [H] */
+  CUDAKERN_TRIMUL_OUT,             /* x's shape and dtype */
+  CUDAKERN_TRIMUL_TENSORS
+};
+
+/* AlphaFold's triangle multiplicative update.
+ * Flags: INCOMING, HIDDEN_GATE, ADD_RESIDUAL, IN_PLACE, ALLOW_TF32, ALLOW_BF16. */
+cudakern_status cudakern_plan_trimul(cudakern_plan** plan, const cudakern_gpu* described,
+                                     const DLTensor* const tensors[CUDAKERN_TRIMUL_TENSORS],
+                                     double eps, unsigned flags);
+
+/* Takes NULL too. Launches that are still pending do not need the plan. */
+void cudakern_destroy(cudakern_plan* plan);
+
+/* ---- Running it ---- */
+
+/* Both cudaStream_t and CUstream. NULL is the legacy default stream. */
+typedef struct CUstream_st* cudakern_stream;
+
+enum { CUDAKERN_WORKSPACE_ALIGNMENT = 256 };
+
+/* What cudakern_run() needs. It changes with the plan's choice. */
+size_t cudakern_workspace_bytes(const cudakern_plan* plan);
+
+/* Enqueues the op. It neither waits nor allocates, so a CUDA graph may capture it. The workspace is
+ * device memory with any contents, which nothing else may use until the launches have finished. */
+cudakern_status cudakern_run(const cudakern_plan* plan, const DLTensor* const* tensors,
+                             size_t count, void* workspace, size_t workspace_bytes,
+                             cudakern_stream stream);
+
+/* ---- Choosing its variant ---- */
+
+/* What the plan runs, as text for cudakern_choose(): a variant and its arguments, such as
+ * "name split=4", then after each "; " the same for a part that it hands to another family.
+ * It is "" if there is nothing to write, and is valid until the plan is changed or destroyed. */
+const char* cudakern_choice(const cudakern_plan* plan);
+
+/* The choices that accept the plan's problem, from index 0 up; NULL after the last. They are valid
+ * as long as the plan. */
+const char* cudakern_candidate_at(const cudakern_plan* plan, size_t index);
+
+/* Takes a choice, or just a variant's name. If it fails, the plan is as it was. */
+cudakern_status cudakern_choose(cudakern_plan* plan, const char* choice);
+
+/* Measures candidates on these tensors for about `seconds` at most, and chooses the fastest. It
+ * waits for the stream, allocates its own scratch memory, and writes none of the tensors. If it
+ * fails, the plan is as it was. */
+cudakern_status cudakern_tune(cudakern_plan* plan, const DLTensor* const* tensors, size_t count,
+                              double seconds, cudakern_stream stream);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* CUDAKERN_H_ */

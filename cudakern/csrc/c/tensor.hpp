@@ -1,0 +1,42 @@
+// From a caller's DLTensor, in which anything may be wrong, to a description that the core trusts.
+#pragma once
+
+#include "c/status.hpp"
+#include "core/problem.hpp"
+
+namespace cudakern::c {
+
+/// Where a tensor or a workspace lies.
+struct Extent {
+  uintptr_t first = 0;
+  uint64_t bytes = 0;
+
+  bool overlaps(const Extent& other) const {
+    return bytes && other.bytes &&
+           (first < other.first ? other.first - first < bytes : first - other.first < other.bytes);
+  }
+};
+
+struct Placed {
+  Tensor tensor;  // its stride is 0 along a size under 2, so those that look alike are equal
+  Extent extent;  // with no data, it starts at the byte offset
+  int ordinal;
+};
+
+/// Throws std::invalid_argument, whose message has `name`.
+Placed read_tensor(const std::string& name, const DLTensor& given);
+
+bool look_alike(const Tensor& a, const Tensor& b);
+
+/// Each dimension must step over all that those with smaller strides reach.
+bool may_overlap_itself(const Tensor& tensor);
+
+/// Whether it has no gaps, with the dimensions in order or, if `channels_last`, with 1 innermost.
+bool is_dense(const Tensor& tensor, bool channels_last = false);
+
+/// "[2, 3]"
+std::string to_text(const std::vector<int64_t>& values);
+/// "float16 [2, 3] with strides [3, 1]"
+std::string to_text(const Tensor& tensor);
+
+}  // namespace cudakern::c

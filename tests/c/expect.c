@@ -1,0 +1,57 @@
+#include "expect.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+const DLDataType F16 = {kDLFloat, 16, 1}, BF16 = {kDLBfloat, 16, 1}, F32 = {kDLFloat, 32, 1},
+                 F64 = {kDLFloat, 64, 1}, E4M3 = {10, 8, 1}, I8 = {kDLInt, 8, 1},
+                 I32 = {kDLInt, 32, 1}, I64 = {kDLInt, 64, 1}, U8 = {kDLUInt, 8, 1};
+
+const cudakern_gpu H100 = {90, 132, 227 << 10, 50 << 20, 3352000000000},
+                   A100 = {80, 108, 163 << 10, 40 << 20, 2039000000000};
+
+static int failures;
+
+int expect(int holds, const char* what, const char* file, int line) {
+  if (!holds) fprintf(stderr, "%s:%d: expected %s\n", file, line, what), ++failures;
+  return holds;
+}
+
+int expect_status(cudakern_status found, cudakern_status status, const char* words,
+                  const char* file, int line) {
+  const char* message = found == CUDAKERN_OK ? "" : cudakern_last_error();
+  if (found == status && strstr(message, words)) return 1;
+  fprintf(stderr, "%s:%d: expected status %d with \"%s\", and got %d with \"%s\"\n", file, line,
+          (int)status, words, (int)found, message);
+  ++failures;
+  return 0;
+}
+
+int verdict(void) { return failures ? EXIT_FAILURE : EXIT_SUCCESS; }
+
+DLTensor* described(DLDataType dtype, int rank, const int64_t* shape) {
+  static struct {
+    DLTensor tensor;
+    int64_t shape[8];
+  } pool[1024];
+  static uintptr_t used;
+  if (used == COUNT(pool) || rank > 8) abort();
+  DLTensor* tensor = &pool[used].tensor;
+  tensor->shape = memcpy(pool[used].shape, shape, rank * sizeof *shape);
+  tensor->ndim = rank;
+  tensor->dtype = dtype;
+  tensor->device.device_type = kDLCUDA;
+  tensor->data = (void*)(++used << 36);
+  return tensor;
+}
+
+void describe_trimul(const DLTensor** tensors, DLDataType dtype, int64_t n, int64_t c) {
+  for (int i = 0; i < CUDAKERN_TRIMUL_TENSORS; ++i) tensors[i] = NULL;
+  tensors[CUDAKERN_TRIMUL_X] = TENSOR(dtype, n, n, c);
+  tensors[CUDAKERN_TRIMUL_P_IN_WEIGHT] = TENSOR(dtype, 2 * c, c);
+  tensors[CUDAKERN_TRIMUL_G_IN_WEIGHT] = TENSOR(dtype, 2 * c, c);
+  tensors[CUDAKERN_TRIMUL_P_OUT_WEIGHT] = TENSOR(dtype, c, c);
+  tensors[CUDAKERN_TRIMUL_G_OUT_WEIGHT] = TENSOR(dtype, c, c);
+  tensors[CUDAKERN_TRIMUL_OUT] = TENSOR(dtype, n, n, c);
+}

@@ -1,0 +1,98 @@
+/* The triangle multiplicative update, on a GPU. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "arrays.h"
+
+enum { C = 64, H = 64 };
+static const double EPS = 0.01;
+
+/* A layer is a weight, which its bias follows. */
+static double project(Array* const* layer, int row, const double* values) {
+  int64_t width = layer[0]->shape[1];
+  double sum = value_or(layer[1], row, 0);
+  for (int i = 0; i < width; ++i) sum += layer[0]->values[row * width + i] * values[i];
+  return sum;
+}
+
+static void normalise(Array* const* layer, int width, const double* from, double* to) {
+  double mean = 0, variance = 0;
+  for (int i = 0; i < width; ++i) mean += from[i] / width;
+  for (int i = 0; i < width; ++i) variance += pow(from[i] - mean, 2) / width;
+  for (int i = 0; i < width; ++i) {
+    to[i] = (from[i] - mean) / sqrt(variance + EPS) * value_or(layer[0], i, 1) +
+            value_or(layer[1], i, 0);
+  }
+}
+
+static void reference(Array* const* t, int n, unsigned flags) {
+  const double* x = t[CUDAKERN_TRIMUL_X]->values;
+  double (*z)[C] = malloc(n * n * sizeof *z);
+  double (*ab)[2 * H] = malloc(n * n * sizeof *ab);
+  for (int p = 0; p < n * n; ++p) {
+    normalise(t + CUDAKERN_TRIMUL_NORM_IN_WEIGHT, C, x + p * C, z[p]);
+    for (int h = 0; h < 2 * H; ++h) {
+      ab[p][h] = value_or(t[CUDAKERN_TRIMUL_MASK], p, 1) *
+                 sigmoid(project(t + CUDAKERN_TRIMUL_G_IN_WEIGHT, h, z[p])) *
+                 project(t + CUDAKERN_TRIMUL_P_IN_WEIGHT, h, z[p]);
+    }
+  }
+  int along = flags & CUDAKERN_INCOMING ? 1 : n, deep = flags & CUDAKERN_INCOMING ? n : 1;
+  int is_hidden = flags & CUDAKERN_HIDDEN_GATE;
+  for (int p = 0; p < n * n; ++p) {
+    double sums[H] = {0};
+    for (int k = 0; k < n; ++k) {
+      const double *a = ab[p / n * along + k * deep], *b = ab[p % n * along + k * deep] + H;
+      for (int h = 0; h < H; ++h) sums[h] += a[h] * b[h];
+    }
+    normalise(t + CUDAKERN_TRIMUL_NORM_OUT_WEIGHT, H, sums, sums);
+    for (int h = 0; is_hidden && h < H; ++h) {
+      sums[h] *= sigmoid(project(t + CUDAKERN_TRIMUL_G_OUT_WEIGHT, h, z[p]));
+    }
+    for (int c = 0; c < C; ++c) {
+      double gate = is_hidden ? 1 : sigmoid(project(t + CUDAKERN_TRIMUL_G_OUT_WEIGHT, c, z[p]));
+      t[CUDAKERN_TRIMUL_OUT]->expected[p * C + c] =
+          gate * project(t + CUDAKERN_TRIMUL_P_OUT_WEIGHT, c, sums) +
+          (flags & CUDAKERN_ADD_RESIDUAL ? x[p * C + c] : 0);
+    }
+  }
+  free(z), free(ab);
+}
+
+static void test_trimul(DLDataType dtype, int n, Layout layout, int has_options, unsigned flags) {
+  Array* t[CUDAKERN_TRIMUL_TENSORS] = {input(dtype, layout, 1, SHAPE(1, n, n, C))};
+  const int rows[] = {C, 2 * H, 2 * H, H, C, flags & CUDAKERN_HIDDEN_GATE ? H : C};
+  const int columns[] = {0, C, C, 0, H, C};
+  for (int i = 0; i < 6; ++i) {
+    Array** layer = t + CUDAKERN_TRIMUL_NORM_IN_WEIGHT + 2 * i;
+    for (int j = 0; has_options && j < 2; ++j)
+      layer[j] = input(F32, CONTIGUOUS, 0.5, SHAPE(rows[i]));
+    for (int j = 0; has_options && j < rows[i]; ++j) layer[0]->values[j] += 1;
+    if (columns[i]) layer[0] = input(dtype, CONTIGUOUS, 0.25, SHAPE(rows[i], columns[i]));
+  }
+  if (has_options) {
+    Array* mask = t[CUDAKERN_TRIMUL_MASK] = input(U8, CONTIGUOUS, 16, SHAPE(n, n));
+    for (int p = 0; p < n * n; ++p) mask->values[p] = mask->values[p] > 2;
+  }
+  Array* out = flags & CUDAKERN_IN_PLACE ? updated(t[0]) : output(dtype, layout, 4, t[0]->shape);
+  t[CUDAKERN_TRIMUL_OUT] = out;
+  out->tolerance = dtype.code == kDLBfloat || flags & CUDAKERN_ALLOW_BF16 ? 0.04 : 0.01;
+  reference(t, n, flags);
+
+  const DLTensor* tensors[CUDAKERN_TRIMUL_TENSORS];
+  for (size_t i = 0; i < COUNT(t); ++i) tensors[i] = dl(t[i]);
+  cudakern_plan* plan;
+  EXPECT_OK(cudakern_plan_trimul(&plan, NULL, tensors, EPS, flags));
+  check_plan("trimul", plan, COUNT(t), t);
+}
+
+int main(void) {
+  start();
+  test_trimul(BF16, 32, CONTIGUOUS, 1, 0);
+  /* Here the variants would use out as scratch, and a little more. */
+  test_trimul(F16, 63, CONTIGUOUS, 0, CUDAKERN_INCOMING | CUDAKERN_ADD_RESIDUAL);
+  test_trimul(F32, 21, RAGGED, 1, CUDAKERN_HIDDEN_GATE | CUDAKERN_ALLOW_TF32);
+  test_trimul(F32, 24, CONTIGUOUS, 0, CUDAKERN_ALLOW_BF16);
+  test_trimul(F16, 20, CONTIGUOUS, 1, CUDAKERN_IN_PLACE | CUDAKERN_ADD_RESIDUAL);
+  return verdict();
+}
