@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.ops import autograd, norm_checks
+from cudakern.ops import autograd, foreign, norm_checks
 from cudakern.ops.batch_norm import Norm, activate, batch_norm, norm_options
 from cudakern.ops.conv_geometry import Geometry
 from cudakern.ops.conv_operators import CONVOLUTIONS, gives_channels_last
@@ -32,6 +32,8 @@ def conv1d(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`activation(F.conv1d(x, weight, ...) + residual)`."""
+    if not isinstance(x, Tensor) and foreign.is_array(x):
+        return foreign.call(conv1d, locals())
     geometry = Geometry.of("conv1d", 1, weight, stride, padding, dilation, groups)
     return convolve(x, weight, bias, geometry, False, None, residual, activation)
 
@@ -49,6 +51,8 @@ def conv2d(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`activation(F.conv2d(x, weight, ...) + residual)`. Channels-last is the fast layout."""
+    if not isinstance(x, Tensor) and foreign.is_array(x):
+        return foreign.call(conv2d, locals())
     geometry = Geometry.of("conv2d", 2, weight, stride, padding, dilation, groups)
     return convolve(x, weight, bias, geometry, False, None, residual, activation)
 
@@ -66,6 +70,8 @@ def conv3d(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`activation(F.conv3d(x, weight, ...) + residual)`. Channels-last is the fast layout."""
+    if not isinstance(x, Tensor) and foreign.is_array(x):
+        return foreign.call(conv3d, locals())
     geometry = Geometry.of("conv3d", 3, weight, stride, padding, dilation, groups)
     return convolve(x, weight, bias, geometry, False, None, residual, activation)
 
@@ -84,6 +90,8 @@ def conv_transpose2d(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`activation(F.conv_transpose2d(x, weight, ...) + residual)`."""
+    if not isinstance(x, Tensor) and foreign.is_array(x):
+        return foreign.call(conv_transpose2d, locals())
     geometry = transposed_geometry(2, stride, padding, output_padding, groups, dilation)
     return convolve(x, weight, bias, geometry, True, None, residual, activation)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.ops import autograd, checks, itemwise
+from cudakern.ops import autograd, checks, foreign, itemwise
 from cudakern.ops.activated import Activated
 from cudakern.ops.activation_grad import gate_grad
 from cudakern.ops.launch import View
@@ -31,6 +31,8 @@ def gated_linear(
 
     `x` is [..., K], `weight` [2N, K] with the gate's rows first, and `bias` [2N]. It is one kernel.
     """
+    if not isinstance(x, Tensor) and foreign.is_array(x):
+        return foreign.call(gated_linear, locals())
     return _joined.apply(x, weight, bias, activation)
 
 

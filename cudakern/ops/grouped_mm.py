@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import checks, itemwise
+from cudakern.ops import checks, foreign, itemwise
 from cudakern.ops.launch import View, core_problem
 from cudakern.ops.layout import Result
 from cudakern.ops.matmul import FAMILY, Form
@@ -27,6 +27,8 @@ def grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     `offsets` is int32 [G], on the same device, and holds each group's end. Each is clamped between
     the end before it and T. Rows after the last end give zeros.
     """
+    if not isinstance(a, Tensor) and foreign.is_array(a):
+        return foreign.call(grouped_mm, locals())
     result: Tensor = _grouped.call(a, b, offsets)
     return result
 

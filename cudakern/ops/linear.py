@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import autograd, checks, itemwise
+from cudakern.ops import autograd, checks, foreign, itemwise
 from cudakern.ops.activated import Activated
 from cudakern.ops.activation_grad import activation_grad
 from cudakern.ops.launch import View, allows_tf32, core_problem
@@ -32,6 +32,8 @@ def linear(
 
     `x` is [..., K], `weight` [N, K] and `bias` [N]. `residual` broadcasts to the result, [..., N].
     """
+    if not isinstance(x, Tensor) and foreign.is_array(x):
+        return foreign.call(linear, locals())
     if activation is None and residual is None:
         result: Tensor = _plain.call(x, weight, bias)
         return result

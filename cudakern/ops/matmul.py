@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import checks
+from cudakern.ops import checks, foreign
 from cudakern.ops.launch import View, allows_tf32, core_problem
 from cudakern.ops.layout import Result
 from cudakern.ops.matmul_cost import estimate
@@ -50,6 +50,8 @@ def matmul(
     sums of 16-bit inputs. `out` must have the result's shape and dtype; it may have any strides,
     and may overlap an input.
     """
+    if not isinstance(a, Tensor) and foreign.is_array(a):
+        return foreign.call(matmul, locals(), None if out is None else "out")
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"matmul: out_dtype is {out_dtype!r}; it must be a torch.dtype or None")
     if out is not None:

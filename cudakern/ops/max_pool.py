@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import autograd, checks, itemwise
+from cudakern.ops import autograd, checks, foreign, itemwise
 from cudakern.ops.gradient import Gradient
 from cudakern.ops.launch import View, core_problem
 from cudakern.ops.layout import Result, suggests_channels_last
@@ -36,6 +36,8 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> Tensor:
     """`F.max_pool2d`, for `x` of shape [N, C, H, W] or [C, H, W]. Ties and NaNs go as they do."""
+    if not isinstance(x, Tensor) and foreign.is_array(x):
+        return foreign.call(max_pool2d, locals())
     arguments = _bind(x, kernel_size, stride, padding, dilation, ceil_mode).arguments
     result: Tensor = _pool.call(*arguments)[0]
     return result if arguments[0] is x else result[0]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import checks, itemwise
+from cudakern.ops import checks, foreign, itemwise
 from cudakern.ops.launch import View, core_problem
 from cudakern.ops.layout import Result
 from cudakern.ops.matmul import FAMILY, Form
@@ -36,6 +36,8 @@ def scaled_mm(
     layout of `b` is `weight.T`. `fast_accumulation` lets fp8's sums stay in the tensor cores,
     whose error grows with K. The scales and the bias have derivatives; `a` and `b` have none.
     """
+    if not isinstance(a, Tensor) and foreign.is_array(a):
+        return foreign.call(scaled_mm, locals())
     _check_options(out_dtype, fast_accumulation)
     result: Tensor = _scaled.call(a, b, scale_a, scale_b, bias, out_dtype, fast_accumulation)
     return result

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import checks, recompute, trimul_checks
+from cudakern.ops import checks, foreign, recompute, trimul_checks
 from cudakern.ops.launch import View, allows_tf32, core_problem
 from cudakern.ops.layout import Result
 from cudakern.ops.linear import linear
@@ -72,6 +72,8 @@ def trimul(
     switch. `residual` gives `x + y`. `inplace` writes the result over `x`, in the least memory,
     and has no gradient.
     """
+    if not isinstance(x, Tensor) and foreign.is_array(x):
+        return foreign.call(trimul, locals(), "x" if inplace else None)
     weights = (
         *(norm_in_weight, norm_in_bias, p_in_weight, p_in_bias, g_in_weight, g_in_bias),
         *(norm_out_weight, norm_out_bias, p_out_weight, p_out_bias, g_out_weight, g_out_bias),

@@ -1,0 +1,147 @@
+"""Calls on other libraries' arrays, such as CuPy's and JAX's, through DLPack and with no copy.
+
+DLPack orders the work on an array, but says nothing about when its memory may be used again. So
+the result lies in memory from the caller's own library, which knows its streams. And the inputs are
+safe to free on return: with CuPy the kernels run on its current stream, like its own; any other
+library keeps its streams to itself, so the call waits for the kernels.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from cudakern.ops.launch import enqueue, prepare
+from cudakern.ops.layout import Result
+from cudakern.ops.operator import BINDERS
+
+T = TypeVar("T")
+
+_CPU, _CUDA = 1, 2  # DLPack's device types
+
+
+def is_array(value: object) -> bool:
+    # By its type, since a `torch.fx` proxy has every attribute.
+    return not isinstance(value, Tensor) and hasattr(type(value), "__dlpack__")
+
+
+def call(function: Callable[..., T], given: Mapping[str, Any], into: str | None = None) -> T:
+    """Call a public function, whose first argument is an array, and give that kind of array.
+
+    `given` has all its arguments. If `into` names one, that takes the result.
+    """
+    given = {name: given[name] for name in _parameters(function)}  # in order, as BINDERS need
+    op, first = function.__name__, next(iter(given.values()))
+    arrays = {name: each for name, each in given.items() if is_array(each)}
+    for name, array in arrays.items():
+        _check(op, name, array, is_written=name == into)
+    with torch.no_grad(), torch._C._DisableAutocast(), _ordered(first, list(given.values())):
+        named = {**given, **{name: from_dlpack(array) for name, array in arrays.items()}}
+        if named.get("out_dtype") is not None:
+            named["out_dtype"] = _torch_dtype(named["out_dtype"])
+        if into is not None:
+            function(**named)
+            return cast(T, given[into])
+        library = _library(first)
+        if library is None:
+            return function(**named)
+        return cast(T, library.from_dlpack(_computed(op, named, first, library)))
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
+
+
+def _check(op: str, name: str, array: Any, is_written: bool) -> None:
+    if (device_type := int(array.__dlpack_device__()[0])) not in (_CPU, _CUDA):
+        raise ValueError(
+            f"{op}: {name} is on DLPack's device type {device_type}; "
+            "it must be in a CUDA GPU's own memory, or in the CPU's"
+        )
+    # PyTorch has no such tensors, and may abort on one.
+    if any(step < 0 for step in getattr(array, "strides", None) or ()):
+        raise ValueError(
+            f"{op}: {name} has strides {array.strides}; none may be negative, so pass a copy"
+        )
+    if is_written:
+        try:
+            array[None][:0] = 0  # PyTorch ignores DLPack's flag for this
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{op}: {name} is a read-only {type(array).__name__}; it must be writable"
+            ) from None
+
+
+def _library(array: Any) -> Any:
+    """The module that makes such arrays, if there is one."""
+    if hasattr(array, "__array_namespace__"):
+        return array.__array_namespace__()
+    return sys.modules["cupy"] if _is_cupy(array) else None
+
+
+def _is_cupy(array: object) -> bool:
+    return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def _torch_dtype(dtype: Any) -> Any:
+    """From a NumPy dtype, or a type such as `jax.numpy.float32`. The op refuses anything else."""
+    name = getattr(dtype, "__name__", None) or getattr(dtype, "name", "")
+    found = getattr(torch, name, None)
+    return found if isinstance(found, torch.dtype) and dtype not in (int, float) else dtype
+
+
+@contextlib.contextmanager
+def _ordered(first: Any, arguments: Sequence[Any]) -> Iterator[None]:
+    """Pick the stream. `from_dlpack` then makes it wait for each array's producer."""
+    device_type, ordinal = first.__dlpack_device__()
+    if device_type != _CUDA:
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.cuda.device(ordinal))
+        stream = own = torch.cuda.current_stream()
+        if _is_cupy(first):
+            stack.enter_context(first.device)
+            address = sys.modules["cupy"].cuda.get_current_stream().ptr
+            stream = torch.cuda.ExternalStream(address) if address else torch.cuda.default_stream()
+            stack.enter_context(torch.cuda.stream(stream))
+        if stream != own and any(isinstance(each, Tensor) for each in arguments):
+            stream.wait_stream(own)
+            stack.callback(own.wait_stream, stream)
+        if not all(_is_cupy(each) for each in arguments if is_array(each)):
+            stack.callback(stream.synchronize)
+        yield
+
+
+def _computed(op: str, named: dict[str, Any], first: Any, library: Any) -> Tensor:
+    """The result, in memory from `library`."""
+    rank = next(iter(named.values())).dim()
+    operator, arguments, _ = BINDERS[op](dict(named))
+    result = operator.output(*arguments)
+    if arguments[0].is_cuda:
+        prepared, addresses = prepare(operator, arguments)
+        out = _allocate(result, prepared.roomy_size, first, library)
+        addresses[-1] = out.data_ptr()
+        enqueue(prepared, addresses, out)
+    else:
+        found = operator.call(*arguments)
+        out = _allocate(result, 0, first, library)
+        out.copy_(found[0] if isinstance(found, tuple) else found)
+    return out[0] if arguments[0].dim() > rank else out  # an image with no batch was given one
+
+
+def _allocate(result: Result, least: int, beside: Any, library: Any) -> Tensor:
+    size = max(math.prod(result.shape), least, 1) * result.dtype.itemsize
+    where = {} if _is_cupy(beside) else {"device": beside.device}
+    memory: Tensor = from_dlpack(library.empty((size,), dtype=library.uint8, **where))
+    return memory.view(result.dtype).as_strided(result.shape, result.strides)
