@@ -117,7 +117,7 @@ void upload(const Array* array) {
   free(bytes);
 }
 
-/* With no `wanted`, the elements may hold anything. */
+/* With no `wanted`, the elements must still have all bits set. */
 static int holds(const Array* array, const double* wanted, double tolerance) {
   unsigned char* bytes = malloc(array->bytes);
   EXPECT_CUDA(cudaMemcpyAsync(bytes, array->tensor.data, array->bytes, cudaMemcpyDefault, stream));
@@ -125,19 +125,19 @@ static int holds(const Array* array, const double* wanted, double tolerance) {
   double largest = 0;
   for (int64_t i = 0; wanted && i < array->count; ++i) largest = fmax(largest, fabs(wanted[i]));
   int is_right = 1, size = array->tensor.dtype.bits / 8;
-  for (int64_t i = 0; is_right && i < array->count; ++i) {
+  for (int64_t i = 0; wanted && is_right && i < array->count; ++i) {
     uint64_t bits = 0;
     memcpy(&bits, bytes + byte_of(array, i), size);
     memset(bytes + byte_of(array, i), 0xff, size);
     double found = decode(array->tensor.dtype, bits);
-    is_right = !wanted || fabs(found - wanted[i]) <= tolerance * largest;
+    is_right = fabs(found - wanted[i]) <= tolerance * largest;
     if (!is_right) fprintf(stderr, "element %ld is %g, not %g\n", (long)i, found, wanted[i]);
   }
   for (size_t i = 0; is_right && i < array->bytes; ++i) {
     if (!(is_right = bytes[i] == 0xff)) fprintf(stderr, "byte %zu is not the tensor's\n", i);
   }
   free(bytes);
-  return is_right && EXPECT(largest > 0 || !array->count || !array->expected);
+  return is_right && EXPECT(largest > 0 || !array->count || !tolerance);
 }
 
 int is_as_expected(const Array* array) {

@@ -36,7 +36,8 @@ DLTensor* described(DLDataType dtype, int rank, const int64_t* shape) {
     int64_t shape[8];
   } pool[1024];
   static uintptr_t used;
-  if (used == COUNT(pool) || rank > 8) abort();
+  used %= COUNT(pool);
+  memset(&pool[used], 0, sizeof *pool);
   DLTensor* tensor = &pool[used].tensor;
   tensor->shape = memcpy(pool[used].shape, shape, rank * sizeof *shape);
   tensor->ndim = rank;

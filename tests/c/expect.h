@@ -28,7 +28,8 @@ extern const cudakern_gpu H100, A100;
 #define INT64S(...) ((int64_t[]){__VA_ARGS__})
 #define INTS(...) ((int[]){__VA_ARGS__})
 
-/* A contiguous tensor on GPU 0, at an address of its own that nothing may read. */
+/* A contiguous tensor on GPU 0, at an address that nothing may read. It and its address are its
+ * own for the next 1,023 calls. */
 DLTensor* described(DLDataType dtype, int rank, const int64_t* shape);
 #define TENSOR(dtype, ...) described(dtype, SHAPE(__VA_ARGS__))
 

@@ -145,7 +145,33 @@ static void test_trimul(void) {
   DOES_NOTHING(cudakern_plan_trimul(FOR_H100, tensors, 0, 0));
 }
 
+static void test_pointwise(void) {
+  DLTensor *x = TENSOR(F16, 4, 6), *order = TENSOR(I64, 4), *row = TENSOR(I32, 6);
+  const double terms[63] = {1};
+  PLANS(cudakern_plan_arange(FOR_H100, order, -2, 3));
+  EXPECT_INVALID(cudakern_plan_arange(FOR_H100, order, 0, 0.5), "step is 0.5");
+  EXPECT_INVALID(cudakern_plan_arange(FOR_H100, order, 1e30, 1), "at most 2^53");
+  EXPECT_INVALID(cudakern_plan_arange(FOR_H100, x, 0, 1), "1 dimension");
+  PLANS(cudakern_plan_add(FOR_H100, x, row, x, 0.5));
+  EXPECT_INVALID(cudakern_plan_add(FOR_H100, x, order, x, 1), "does not broadcast");
+  EXPECT_INVALID(cudakern_plan_add(FOR_H100, row, row, row, NAN), "alpha is");
+  EXPECT_STATUS(cudakern_plan_add(FOR_H100, TENSOR(F32, 6), row, row, 1), CUDAKERN_UNSUPPORTED,
+                "no kernel for this operation on these inputs");
+  PLANS(cudakern_plan_polynomial_activation(FOR_H100, x, x, terms, 62));
+  EXPECT_INVALID(cudakern_plan_polynomial_activation(FOR_H100, x, x, terms, 63), "count is 63");
+  EXPECT_INVALID(cudakern_plan_polynomial_activation(FOR_H100, x, x, terms, 0), "count is 0");
+  EXPECT_INVALID(cudakern_plan_polynomial_activation(FOR_H100, x, x, NULL, 1), "is NULL");
+  EXPECT_INVALID(cudakern_plan_polynomial_activation(FOR_H100, row, x, terms, 1), "x's shape");
+  PLANS(cudakern_plan_mixup(FOR_H100, x, TENSOR(F32, 4), order, x, 0));
+  EXPECT_INVALID(cudakern_plan_mixup(FOR_H100, x, NULL, row, x, 0), "an integer for each sample");
+  EXPECT_INVALID(cudakern_plan_mixup(FOR_H100, x, TENSOR(F32, 3), order, x, 0), "for each sample");
+  PLANS(cudakern_plan_mixup_labels(FOR_H100, order, NULL, order, TENSOR(F32, 4, 6), 0.5, 0.1));
+  EXPECT_INVALID(cudakern_plan_mixup_labels(FOR_H100, row, NULL, order, x, 0, 0), "for each row");
+  EXPECT_INVALID(cudakern_plan_mixup_labels(FOR_H100, x, NULL, order, x, 0, 2), "smoothing is 2");
+}
+
 int main(void) {
+  test_pointwise();
   test_products();
   test_conv();
   test_batch_norm();

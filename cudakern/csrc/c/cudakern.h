@@ -181,6 +181,36 @@ cudakern_status cudakern_plan_trimul(cudakern_plan** plan, const cudakern_gpu* d
                                      const DLTensor* const tensors[CUDAKERN_TRIMUL_TENSORS],
                                      double eps, unsigned flags);
 
+/* out[i] = start + i step, for out [N]. */
+cudakern_status cudakern_plan_arange(cudakern_plan** plan, const cudakern_gpu* described,
+                                     const DLTensor* out, double start, double step);
+
+/* out = a + alpha b. Both are broadcast to out's shape and converted to its dtype, which must hold
+ * floats if either does. out may be a or b itself. */
+cudakern_status cudakern_plan_add(cudakern_plan** plan, const cudakern_gpu* described,
+                                  const DLTensor* a, const DLTensor* b, const DLTensor* out,
+                                  double alpha);
+
+/* out = the polynomial of each element of x, whose highest power has the first coefficient. out may
+ * be x itself. */
+cudakern_status cudakern_plan_polynomial_activation(cudakern_plan** plan,
+                                                    const cudakern_gpu* described,
+                                                    const DLTensor* x, const DLTensor* out,
+                                                    const double* coefficients, size_t count);
+
+/* out[i] = lam x[i] + (1 - lam) x[permutation[i]], for x [B, ...] of out's dtype or uint8. lams?
+ * [B] gives each sample its own lam. A sample with an index out of range comes out as NaN. */
+cudakern_status cudakern_plan_mixup(cudakern_plan** plan, const cudakern_gpu* described,
+                                    const DLTensor* x, const DLTensor* lams,
+                                    const DLTensor* permutation, const DLTensor* out, double lam);
+
+/* The same for labels, which are classes [B] or soft ones [B, K]. Classes need an out of 32 or 64
+ * bits. out [B, K] is then scaled by 1 - smoothing, and gains smoothing / K. */
+cudakern_status cudakern_plan_mixup_labels(cudakern_plan** plan, const cudakern_gpu* described,
+                                           const DLTensor* labels, const DLTensor* lams,
+                                           const DLTensor* permutation, const DLTensor* out,
+                                           double lam, double smoothing);
+
 /* Takes NULL too. Launches that are still pending do not need the plan. */
 void cudakern_destroy(cudakern_plan* plan);
 

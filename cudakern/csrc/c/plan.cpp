@@ -153,6 +153,7 @@ cudakern_status cudakern_tune(cudakern_plan* plan, const DLTensor* const* tensor
     DeviceScope scope(plan->query.device.ordinal);
     CUDAKERN_REQUIRE(!is_capturing(stream), "stream is capturing a graph; tune before that");
     plan->signature.check_reach(binding, {}, stream);
+    if (!plan->signature.numbers.empty()) return;  // the stopwatch takes only the GPU's memory
     plan->adopt(race(plan->query, *plan->selection, binding.addresses, seconds, stream));
   });
 }

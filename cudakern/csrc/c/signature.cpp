@@ -31,6 +31,7 @@ Binding Signature::bind(const DLTensor* const* tensors, size_t count, Extent wor
                    "count is " + std::to_string(count) + "; the op takes " +
                        std::to_string(operands.size()) + " tensors, NULLs included");
   Binding binding{std::vector<void*>(slots), std::vector<Extent>(count)};
+  if (!numbers.empty()) binding.addresses[slots - 2] = const_cast<int64_t*>(numbers.data());
   for (size_t i = 0; i < count; ++i) {
     Extent extent = binding.extents[i] = checked_extent(operands[i], tensors[i], ordinal);
     binding.addresses[operands[i].slot] = reinterpret_cast<void*>(extent.first);

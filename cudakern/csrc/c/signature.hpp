@@ -23,6 +23,8 @@ struct Signature {
   std::vector<Operand> operands;  // in the caller's order
   size_t slots = 0;
   int ordinal = -1;
+  /// The bits of any scalars that each run reads on the host, from the slot before the output's.
+  std::vector<int64_t> numbers;
 
   /// Throws std::invalid_argument unless the tensors look like those planned, have memory, and
   /// overlap no output and not the workspace.
