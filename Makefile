@@ -12,7 +12,7 @@ NATIVE = $(shell find cudakern/csrc -type f) $(wildcard tests/c/*.[ch] tests/c/*
 demo: build
 	$(BIN)/python -m cudakern demo
 
-test: lint build test-c
+test: lint build $(if $(filter none,$(CUDAKERN_ARCHS)),,test-c)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(PYTEST_FLAGS)
 
 # The C library, from the objects that `build` compiled. Each setting is passed, or CMake would keep

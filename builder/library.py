@@ -21,6 +21,7 @@ def build_library(output: Path, version: str, dlpack: Path) -> None:
         for source in sorted((CSRC / "c").glob("*.cpp"))
     ]
     targets = compile_kernels(request, toolkit, interface, output.parent)
+    output.parent.mkdir(parents=True, exist_ok=True)
     record = output.with_name("build_record.cpp")
     record.write_text(_record_source(request, version))
     flags = ["-std=c++17", f"-I{CSRC}", f"-I{dlpack}", f"-Wl,-soname,{output.name},--no-undefined"]

@@ -21,7 +21,8 @@ def compile_kernels(
         print("cudakern: CUDAKERN_VARIANTS=all builds the rest, for full speed", flush=True)
 
     cache = ObjectCache(toolkit, fallback=scratch / "objects")
-    targets = [cache.find(unit) for unit in (*kernel_units(request), *interface)]
+    # The interface is first, so that a compiler that cannot read its outside headers fails early.
+    targets = [cache.find(unit) for unit in (*interface, *kernel_units(request))]
     missing = [target for target in targets if not cache.holds(target)]
     print(f"cudakern: {len(missing)} of {len(targets)} files to compile into {cache.folder}")
     if missing:

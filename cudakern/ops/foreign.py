@@ -63,6 +63,11 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def _check(op: str, name: str, array: Any, is_written: bool) -> None:
+    if not hasattr(array, "__dlpack_device__"):
+        raise TypeError(
+            f"{op}: {name} is a {type(array).__name__}, which is on no device; "
+            "it must be an array with data, so call outside jax.jit and the like"
+        )
     if (device_type := int(array.__dlpack_device__()[0])) not in (_CPU, _CUDA):
         raise ValueError(
             f"{op}: {name} is on DLPack's device type {device_type}; "

@@ -146,6 +146,12 @@ def test_a_producer_with_no_library_gets_a_tensor(device):
     torch.testing.assert_close(ck.matmul(Bare(a), Bare(a)), a @ a)
 
 
+def test_a_traced_array_is_refused():
+    jax, a = pytest.importorskip("jax"), library_named("jax-cpu").put(normal(8, 8))
+    with pytest.raises(TypeError, match=r"a is a \w+Tracer, which is on no device"):
+        jax.jit(ck.matmul)(a, a)
+
+
 def test_bad_arrays_are_refused():
     a = normal(8, 8)
     with pytest.raises(ValueError, match=r"b has strides \(-16, 2\); none may be negative"):
