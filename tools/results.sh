@@ -1,7 +1,8 @@
 #!/bin/sh
 # Rewrites docs/results/CARD/ on this GPU:
 #
-#     tools/results.sh CARD [matmul] [trimul] [conv] [cnn] [runtime] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
+#     tools/results.sh CARD [matmul] [trimul] [conv] [cnn] [pointwise] [runtime]
+#         [ARGUMENTS OF THE SENTENCE EXAMPLE...]
 #
 # Without a family it runs them all. The examples need transformers, trimul cuEquivariance, and cnn
 # torchvision, timm and scikit-image. RESNET18_WEIGHTS may name a file, for a host with no network.
@@ -11,9 +12,9 @@ shift
 families=
 while :; do
     case ${1:--} in
-    matmul | trimul | conv | cnn | runtime) families="$families $1" && shift ;;
+    matmul | trimul | conv | cnn | pointwise | runtime) families="$families $1" && shift ;;
     -*) break ;;
-    *) echo "no family is named '$1'; there are matmul, trimul, runtime, conv and cnn" >&2 && exit 2 ;;
+    *) echo "no family is named '$1'; there are matmul, trimul, pointwise, runtime, conv and cnn" >&2 && exit 2 ;;
     esac
 done
 mkdir -p "$folder"
@@ -60,12 +61,17 @@ cnn() {
     step "$python" examples/resnet18_training.py --json "$folder/resnet18-training.json"
 }
 
+pointwise() {
+    step "$python" -m cudakern bench 'small-ops*' --each "$folder"
+    sanitize memcheck launch_pointwise > "$folder/pointwise-memcheck.txt"
+}
+
 runtime() {
     step "$python" -m cudakern bench 'runtime*' --each "$folder"
     sanitize memcheck launch_runtime > "$folder/runtime-memcheck.txt"
 }
 
-for family in ${families:-matmul trimul conv cnn runtime}; do
+for family in ${families:-matmul trimul conv cnn pointwise runtime}; do
     "$family" "$@"
 done
 exit $status

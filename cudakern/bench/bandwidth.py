@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cudakern.bench import speed, timing
+from cudakern.bench.accuracy import check_case
 from cudakern.bench.case import Case, Inputs
 from cudakern.bench.speed import Row
 
@@ -20,7 +21,26 @@ def share_row(case: Case) -> Row:
     contenders: list[timing.Contender] = [case.ours, case.peer, case.peer, *copies]
     times = timing.device_times(contenders, sets, timing.FEW_ROUNDS)
     bytes_per_us = 2 * sum(each.nbytes for each in _copied(sets[0])) / min(times[3:])
-    return speed.timed_row(case, sets[0], times) | {
+    return _row(case, sets[0], times, bytes_per_us)
+
+
+def traffic_share_row(case: Case) -> Row:
+    """For any dtypes and broadcasts: the copy is of a buffer that makes the op's own traffic."""
+    sets = timing.rotating_inputs(case)
+    sources = [torch.randn(case.moved_bytes // 8, device="cuda") for _ in sets]
+    by_set = {id(inputs[0]): source for inputs, source in zip(sets, sources, strict=True)}
+    copies = [lambda x, *_, copy=copy: copy(by_set[id(x)]) for copy in _COPIES]
+    contenders: list[timing.Contender] = [case.ours, case.peer, case.peer, *copies]
+    times = timing.device_times(contenders, sets, timing.FEW_ROUNDS)
+    return _row(case, sets[0], times, 2 * sources[0].nbytes / min(times[3:]))
+
+
+def _row(case: Case, inputs: Inputs, times: Sequence[float], bytes_per_us: float) -> Row:
+    if case.is_one_call:
+        row = speed.timed_row(case, inputs, times)
+    else:
+        row = {"case": case.label, **speed.race_columns(times), **check_case(case, inputs)}
+    return row | {
         "copy_gb_per_s": bytes_per_us / 1e3,
         "share_of_copy": case.moved_bytes / times[0] / bytes_per_us,
     }

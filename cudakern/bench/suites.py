@@ -12,6 +12,8 @@ from cudakern.bench.conv import shape as conv_shape
 from cudakern.bench.conv import suites as conv
 from cudakern.bench.gemm import dense, grouped, llama, quantize, scaled
 from cudakern.bench.gemm import suites as gemm
+from cudakern.bench.pointwise import cases as pointwise_cases
+from cudakern.bench.pointwise import suites as pointwise
 from cudakern.bench.runtime import suites as runtime
 from cudakern.bench.suite import Suite
 from cudakern.bench.trimul import cases as trimul_cases
@@ -23,6 +25,7 @@ SUITES = {
     **trimul.SUITES,
     **conv.SUITES,
     **cnn.SUITES,
+    **pointwise.SUITES,
     **runtime.SUITES,
 }
 GRAMMARS = (
@@ -36,9 +39,11 @@ GRAMMARS = (
     batch_norm.GRAMMAR,
     max_pool.GRAMMAR,
     cnn_cases.GRAMMAR,
+    *pointwise_cases.GRAMMARS.values(),
 )
 _PARSERS = {
     **gemm.PARSERS,
+    **pointwise_cases.PARSERS,
     trimul_shape.PREFIX: trimul_cases.case,
     conv_shape.PREFIX: conv_cases.case,
     batch_norm.PREFIX: batch_norm.case,

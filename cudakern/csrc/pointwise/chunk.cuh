@@ -47,6 +47,14 @@ __device__ __forceinline__ Values<unsigned, kCount> locate(const Operand& operan
   return offsets;
 }
 
+/// For an operand whose innermost step is 1.
+template <int kCount>
+__device__ __forceinline__ size_t locate_vector(const Operand& operand,
+                                                const Chunk<kCount>& chunk) {
+  unsigned first = chunk.first;
+  return operand.carry_count ? locate<1>(operand, {{first}}).at[0] : first;
+}
+
 /// An element that does not exist gets the offset of the last that does.
 template <int kCount>
 __device__ __forceinline__ Values<unsigned, kCount> locate_each(const Operand& operand,
@@ -92,15 +100,26 @@ __device__ __forceinline__ P load_unaligned(const char* from) {
   return low;
 }
 
+/// Reading a shifted chunk waits for it. This sets the thread's next one on its way beforehand.
+template <int kCount>
+__device__ __forceinline__ void prefetch(const Operand& operand, const char* address,
+                                         const Chunk<kCount>& chunk) {
+  if (operand.access == Access::shifted && chunk.holds(kCount)) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address + size_t(chunk.first) * operand.size));
+  }
+}
+
 template <int kSize, int kCount>
 __device__ __forceinline__ Packet<kSize, kCount> read(const Operand& operand, const char* address,
                                                       const Chunk<kCount>& chunk) {
   using P = Packet<kSize, kCount>;
   Access access = operand.access;
+  if (access == Access::vectors && chunk.holds(kCount)) {
+    return P::load(address + locate_vector(operand, chunk) * kSize);
+  }
   if (access == Access::number || !chunk.exists()) return {};
-  if ((access == Access::vectors || access == Access::repeated) && chunk.holds(kCount)) {
+  if (access == Access::repeated && chunk.holds(kCount)) {
     unsigned offset = locate<1>(operand, {{unsigned(chunk.first)}}).at[0];
-    if (access == Access::vectors) return P::load(address + size_t{offset} * kSize);
     typename P::Bits bits = reinterpret_cast<const typename P::Bits*>(address)[offset];
     P packet{};
 #pragma unroll
@@ -120,7 +139,7 @@ template <int kSize, int kCount>
 __device__ __forceinline__ void write(const Operand& out, char* address, const Chunk<kCount>& chunk,
                                       const Packet<kSize, kCount>& packet) {
   if (out.access != Access::elements && chunk.holds(kCount)) {
-    packet.store(address + size_t{locate<1>(out, {{unsigned(chunk.first)}}).at[0]} * kSize);
+    packet.store(address + locate_vector(out, chunk) * kSize);
   } else if (chunk.exists()) {
     Values<unsigned, kCount> offsets = locate_each(out, chunk);
     auto* elements = reinterpret_cast<typename Unit<kSize>::Bits*>(address);

@@ -71,7 +71,8 @@ Piece piece_of(const std::vector<Walk>& walks, int64_t first, int64_t count) {
       bool is_aligned = alignment_after(walk.tensor->alignment, offset) >= width * bytes;
       Access out = piece.operands.empty() ? Access::vectors : piece.operands[0].access;
       operand.access = access_of(modes, is_aligned, width, out);
-      operand.dtype = static_cast<int>(walk.tensor->dtype);
+      operand.dtype = static_cast<short>(walk.tensor->dtype);
+      operand.size = static_cast<short>(bytes);
       operand.step = static_cast<unsigned>(modes[0].stride);
       for (size_t i = 1; i < modes.size(); ++i) {
         operand.carries[operand.carry_count++] = carry_between(modes[i - 1], modes[i]);

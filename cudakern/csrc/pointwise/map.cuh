@@ -95,10 +95,12 @@ struct Map {
   template <class Next, class... Rest, class... Done>
   __device__ __forceinline__ void fetch(const Done&... done) const {
     constexpr int kIndex = sizeof...(Done);
+    const Operand& operand = p.operands[1 + kIndex];
+    if constexpr (kTurns > 1) prefetch(operand, operand.address, chunks[1]);
     Fetched<Next, kIndex> next;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      next.packets[turn] = Input<Next>::fetch(p.operands[1 + kIndex], chunks[turn]);
+      next.packets[turn] = Input<Next>::fetch(operand, chunks[turn]);
     }
     if constexpr (sizeof...(Rest) > 0) {
       fetch<Rest...>(done..., next);

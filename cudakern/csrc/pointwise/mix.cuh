@@ -56,10 +56,12 @@ struct Slice {
 
   template <class In>
   __device__ __forceinline__ Row<In> fetch(int of) const {
+    const char* address = p.x.address + of * p.rows.pitch;
+    prefetch(p.x, address, chunks[kMixTurns - 1]);
     Row<In> row;
 #pragma unroll
     for (int turn = 0; turn < kMixTurns; ++turn) {
-      row.packets[turn] = read<In::kSize>(p.x, p.x.address + of * p.rows.pitch, chunks[turn]);
+      row.packets[turn] = read<In::kSize>(p.x, address, chunks[turn]);
     }
     return row;
   }
@@ -128,9 +130,11 @@ __global__ void __launch_bounds__(kThreads) classes_kernel(const __grid_constant
   slice.finish(is_valid);
 }
 
-/// x is the output's gradient. A sample gathers from all that took it as their partner.
+/// x is the output's gradient. A sample gathers from all that took it as their partner. The
+/// bound stops the compiler from holding every element's offset in a register for the loop.
 template <class Out>
-__global__ void __launch_bounds__(kThreads) gradient_kernel(const __grid_constant__ MixParams p) {
+__global__ void __launch_bounds__(kThreads, 4)
+    gradient_kernel(const __grid_constant__ MixParams p) {
   Slice<Out> slice(p);
   if (!slice.exists()) return;
   auto own = slice.template fetch<Out>(slice.sample);
@@ -143,9 +147,6 @@ __global__ void __launch_bounds__(kThreads) gradient_kernel(const __grid_constan
   slice.add(slice.weights(slice.sample).at[0], own);
   if (taker >= 0) slice.add(weight, other);
   for (; next >= 0; next = p.takers.next[next]) {
-    // Or the compiler finds every element's offset before the loop, and holds them in registers.
-#pragma unroll
-    for (auto& chunk : slice.chunks) asm volatile("" : "+r"(chunk.first));
     slice.add(slice.weights(next).at[1], slice.template fetch<Out>(next));
   }
   slice.finish(is_valid);

@@ -35,7 +35,7 @@ struct Carry {
 struct Operand {
   char* address;
   Access access;
-  int dtype;  // a DType, for inputs whose type is left to run time
+  short dtype, size;  // a DType and its bytes, for code that leaves the type to run time
   unsigned step;
   int carry_count;
   Carry carries[kMostModes - 1];

@@ -40,8 +40,7 @@ struct Input<Promoted<To>> {
   static __device__ __forceinline__ auto fetch(const Operand& operand, const Chunk<kCount>& chunk) {
     Packet<To::kSize, kCount> packet{};
     if (operand.access == Access::number) return packet;
-    int size = 0;
-    with_type(operand, [&](auto from) { size = from.kSize; });
+    int size = operand.size;
     auto hold = [&](const auto& narrow) { memcpy(&packet, &narrow, sizeof(narrow)); };
     if (size == To::kSize) {
       hold(read<To::kSize>(operand, operand.address, chunk));

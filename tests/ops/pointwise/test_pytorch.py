@@ -128,6 +128,6 @@ def test_results_may_be_changed_in_place(device):
     x = torch.randn(4, 3, device=device, requires_grad=True)
     for found in (ck.add(x, 0), ck.polynomial_activation(x), *ck.mixup(x, x, 1, partners(x))):
         before = x.detach().clone()
-        found += 1
+        found.add_(1)
         found.sum().backward()
         assert torch.equal(x, before)
