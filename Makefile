@@ -20,7 +20,7 @@ test: lint build $(if $(filter none,$(CUDAKERN_ARCHS)),,test-c)
 test-c: .venv/ready
 	$(BIN)/cmake -S . -B build/c --log-level=WARNING -DPython3_EXECUTABLE=$(abspath $(BIN)/python) \
 		$(foreach name,CUDAKERN_ARCHS CUDAKERN_OPS CUDAKERN_VARIANTS CUDA_HOME,"-D$(name)=$($(name))")
-	$(BIN)/cmake --build build/c
+	MAKEFLAGS=--no-print-directory $(BIN)/cmake --build build/c
 	$(BIN)/ctest --test-dir build/c --output-on-failure
 
 # The real layers of Boltz, Protenix and OpenFold3.

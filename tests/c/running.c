@@ -79,7 +79,7 @@ static void test_tuning_leaves_a_slow_variant(cudaStream_t stream) {
   EXPECT_OK(cudakern_plan_matmul(&tuned, NULL, dl(x), dl(x), dl(out), 0));
   EXPECT_OK(cudakern_plan_matmul(&named, NULL, dl(x), dl(x), dl(out), 0));
   EXPECT_OK(cudakern_choose(tuned, "matmul_naive"));
-  EXPECT_OK(cudakern_tune(tuned, tensors, 3, 2, stream));
+  EXPECT_OK(cudakern_tune(tuned, tensors, 3, 10, stream));
   EXPECT(strcmp(cudakern_choice(tuned), "matmul_naive") != 0);
   EXPECT_OK(cudakern_choose(named, cudakern_choice(tuned)));
   EXPECT(!strcmp(cudakern_choice(named), cudakern_choice(tuned)));
