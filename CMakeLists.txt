@@ -65,7 +65,8 @@ configure_package_config_file(cmake/cudakernConfig.cmake.in package/cudakernConf
 write_basic_package_version_file(package/cudakernConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${package})
 install(DIRECTORY ${headers}/ TYPE INCLUDE)
-install(FILES ${library} ${PROJECT_BINARY_DIR}/lib/libcudakern.so TYPE LIB)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/lib/ TYPE LIB USE_SOURCE_PERMISSIONS
+  FILES_MATCHING PATTERN ${soname} PATTERN libcudakern.so)
 
 if(CUDAKERN_TESTS AND EXISTS ${PROJECT_SOURCE_DIR}/tests/c)
   # The library's own toolkit, which may be pip's, where FindCUDAToolkit does not look.
