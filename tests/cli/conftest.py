@@ -24,6 +24,7 @@ def pretend_gpu(monkeypatch):
 
     monkeypatch.setattr(Suite, "row", row_on_cpu)
     monkeypatch.setattr(workload, "require_gpu", lambda _: None)
+    monkeypatch.setattr(workload, "current_gpu", lambda: devices.described("A100"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "no GPU")
     monkeypatch.setattr(report, "provenance", dict)
     monkeypatch.setattr(speed, "choice", lambda *_: {})
