@@ -11,10 +11,12 @@ import gc
 import inspect
 import operator
 import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ from cudakern.nn import folding
 from cudakern.nn.conv import Convolution
 from cudakern.nn.conv_batch_norm import ConvBatchNorm2d
 from cudakern.nn.fusion import links
-from cudakern.nn.fusion.context import context, region
+from cudakern.nn.fusion.context import context, is_in_autograd_function, region
 from cudakern.nn.fusion.plan import call_switches
 from cudakern.nn.fusion.twin import is_sealed, twins
 from cudakern.nn.linear import Linear
@@ -35,6 +37,8 @@ from cudakern.nn.trimul import TriangleMultiplication
 
 _LEAVES = (Convolution, ConvBatchNorm2d, Linear, MaxPool2d, TriangleMultiplication)
 _MACHINERY = ("cudakern.", "torch.fx.", "torch.overrides", "torch.utils._pytree")
+# A native `apply` leaves no frame of its own by which to tell a custom autograd function.
+_APPLY_IS_NATIVE = inspect.isbuiltin(torch.autograd.Function.apply)
 _MOST_GUESSES = 64  # a loop may never end on guesses
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")
 IN_PLACE_OPERATORS = frozenset(getattr(operator, name) for name in (*_IN_PLACE, "setitem"))
@@ -74,6 +78,8 @@ class _Value(fx.Proxy):
             "isinstance" in frame.f_code.co_names and not asker.startswith(_MACHINERY)
         ):
             self.tracer.observed.add(self.node)
+        elif _APPLY_IS_NATIVE and not asker.startswith(("cudakern.", "torch.")):
+            self.tracer.asked.setdefault((frame.f_code, frame.f_lasti), set()).add(self.node)
         return _Value
 
     def __int__(self) -> int:
@@ -124,6 +130,8 @@ class Trace(fx.proxy.TracerBase):
         self.log: list[fx.Node | Call] = []
         self.observed: set[fx.Node] = set()
         """Values that were returned, stored or inspected."""
+        self.asked: dict[tuple[CodeType, int], set[fx.Node]] = {}
+        """By the place of its call, values whose type native code asked for, and ran no op on."""
         self._calls: tuple[Call, ...] = ()
         self._values: list[weakref.ref[_Value]] = []
         self._results: list[object] = []
@@ -141,6 +149,9 @@ class Trace(fx.proxy.TracerBase):
     def create_proxy(
         self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
     ) -> Any:
+        if self.asked and not is_in_autograd_function():  # the call that asked is an op
+            for frame, _line in traceback.walk_stack(sys._getframe()):
+                self.asked.pop((frame.f_code, frame.f_lasti), None)
         if kind == "call_method" and hasattr(Tensor, target):
             kind, target = "call_function", getattr(Tensor, target)
         link = links.read(target, args, kwargs)
@@ -194,6 +205,7 @@ class Trace(fx.proxy.TracerBase):
                 gc.enable()
         kept = (each() for each in self._values)
         self.observed.update(value.node for value in kept if value is not None)
+        self.observed.update(*self.asked.values())
 
     def _cover(self, module: torch.nn.Module) -> None:
         """Trace `module` unless it ran inside another, and then what it holds but did not call."""

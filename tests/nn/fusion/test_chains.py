@@ -15,6 +15,8 @@ from cudakern.nn.fusion.install import chains
 from tests.nn.fusion.blocks import Free, Residual, Reverse
 from tests.nn.fusion.compare import assert_same, before_and_after, images
 
+reverse = Reverse.apply
+
 
 def check(model, device, expected, x=None):
     """`expected` is what the model launches, in order. The analysis must have foreseen it."""
@@ -220,6 +222,7 @@ def test_an_input_that_changes_in_place(device, flow):
         (lambda m, x: m.bn(m.conv(x) + x), ["add"]),
         (lambda m, x: m.bn(m.conv(x)) + x + x, ["batch_norm+add"]),
         (lambda m, x: F.relu(Reverse.apply(m.bn(m.conv(x)))), ["batch_norm"]),
+        (lambda m, x: torch.relu(reverse(m.bn(m.conv(x)))), ["batch_norm"]),
         (lambda m, x: checkpoint(F.relu, m.bn(m.conv(x)), use_reentrant=False), ["batch_norm"]),
         (lambda m, x: F.relu(F.dropout(m.bn(m.conv(x)), 0.0)), ["batch_norm+relu"]),
         (

@@ -180,7 +180,7 @@ def test_compiles_with_a_graph_break_inside_a_chain(device):
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
         lambda model, x: torch.fx.symbolic_trace(model),
         pytest.param(
-            lambda model, x: torch.jit.trace(model, x),
+            getattr(torch.jit, "trace", None),
             marks=pytest.mark.skipif(
                 not hasattr(torch.jit, "trace"), reason="PyTorch has dropped it"
             ),
