@@ -4,6 +4,7 @@ import dataclasses
 from functools import partial
 
 import pytest
+import torch
 
 import cudakern as ck
 from cudakern import native
@@ -13,7 +14,7 @@ from cudakern.selection import devices, selector
 from cudakern.selection.query import Query
 from cudakern.selection.registry import built_variants
 from cudakern.selection.settings import Settings
-from tests.oracle import needs_wgmma
+from tests.oracle import meta, needs_wgmma
 
 pytestmark = pytest.mark.skipif(
     not ck.variants() or native.build().starter, reason="needs every variant"
@@ -77,7 +78,7 @@ def query_for(text, card):
 
 
 def test_the_calls_reach_every_family_with_a_public_function():
-    reached = {query_for(text, "A6000").family.op for text in CALLS}
+    reached = {query_for(text, "A6000").family.op for text in CALLS} | {"pointwise"}
     assert reached == {each.op for each in ck.variants()} - {"activation_grad"}
 
 
@@ -95,6 +96,18 @@ def test_each_call_gets_a_fitting_variant(text, card):
         assert variant.architecture == "portable" and variant.shared_bytes <= 99 << 10
         assert estimate >= 0
         selector.planned(query, Settings("off"), False, choice, "")
+
+
+@every_card
+def test_each_pointwise_op_gets_a_variant(card):
+    x, indices = meta(8, 64), meta(8, dtype=torch.int64)
+    for explanation in (
+        ck.explain(ck.add, x, x, gpu=card),
+        ck.explain(ck.arange, 512, device="meta", gpu=card),
+        ck.explain(ck.polynomial_activation, x, gpu=card),
+        ck.explain(ck.mixup, x, indices, 0.3, indices, num_classes=10, gpu=card),
+    ):
+        assert explanation.chosen.startswith("pointwise_")
 
 
 @needs_wgmma
