@@ -82,23 +82,19 @@ namespace cudakern::conv {
 [[gnu::weak]] const Kernel& conv_depthwise_f32_1x7_weight_grad_r7s1_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_bf16_128x128x32_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_bf16_128x128x64_w2x2_s3_kernel();
-[[gnu::weak]] const Kernel& conv_mma_sm80_bf16_256x128x32_w4x2_s4_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_bf16_256x64x32_w4x1_s4_kernel();
-[[gnu::weak]] const Kernel& conv_mma_sm80_bf16_128x64x32_w2x2_s4_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_bf16_128x64x64_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_bf16_64x64x64_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_wgrad_sm80_bf16_128x128x32_w2x2_s3_kernel();
-[[gnu::weak]] const Kernel& conv_wgrad_sm80_bf16_64x128x32_w2x2_s4_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm80_bf16_128x128x64_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_wgrad_sm80_bf16_64x64x64_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_f16_128x128x32_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_f16_128x128x64_w2x2_s3_kernel();
-[[gnu::weak]] const Kernel& conv_mma_sm80_f16_256x128x32_w4x2_s4_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_f16_256x64x32_w4x1_s4_kernel();
-[[gnu::weak]] const Kernel& conv_mma_sm80_f16_128x64x32_w2x2_s4_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_f16_128x64x64_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_f16_64x64x64_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_wgrad_sm80_f16_128x128x32_w2x2_s3_kernel();
-[[gnu::weak]] const Kernel& conv_wgrad_sm80_f16_64x128x32_w2x2_s4_kernel();
+[[gnu::weak]] const Kernel& conv_wgrad_sm80_f16_128x128x64_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_wgrad_sm80_f16_64x64x64_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_tf32_128x128x16_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_tf32_128x64x16_w2x2_s4_kernel();
@@ -190,7 +186,6 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_mma_sm80_f16_128x128x32_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& matmul_mma_sm80_f16_64x64x64_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& matmul_mma_sm80_f16_16x64x64_w1x4_s4_kernel();
-[[gnu::weak]] const Kernel& matmul_mma_sm80_bf16_128x256x64_w2x4_s2_kernel();
 [[gnu::weak]] const Kernel& matmul_mma_sm80_i8_128x128x64_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& matmul_mma_sm80_i8_32x64x128_w1x4_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_mma_sm80_fp8_128x64x64_w2x2_s3_kernel();
@@ -255,11 +250,11 @@ namespace cudakern::trimul {
 [[gnu::weak]] const Kernel& trimul_mma_sm80_bf16_64x64x64_fused_w3x3_kernel();
 [[gnu::weak]] const Kernel& trimul_mma_sm80_bf16_64x128x128_stored_w3x3_kernel();
 [[gnu::weak]] const Kernel& trimul_mma_sm80_bf16_64x256x256_stored_w3x1_kernel();
-[[gnu::weak]] const Kernel& trimul_mma_sm80_bf16_64x512x512_streamed_w3x3_kernel();
+[[gnu::weak]] const Kernel& trimul_mma_sm80_bf16_64x512x512_streamed_w2x2_kernel();
 [[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x64x64_fused_w3x3_kernel();
 [[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x128x128_stored_w3x3_kernel();
 [[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x256x256_stored_w3x1_kernel();
-[[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x512x512_streamed_w3x3_kernel();
+[[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x512x512_streamed_w2x2_kernel();
 }  // namespace cudakern::trimul
 
 const std::vector<cudakern::Family>& cudakern::families() {
@@ -419,40 +414,32 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 128, 32}, "multistage", 3, 49152, conv::conv_mma_sm80_bf16_128x128x32_w2x2_s3_kernel},
       {"conv_mma_sm80_bf16_128x128x64_w2x2_s3", "conv", "portable", {"bfloat16"},
        {128, 128, 64}, "multistage", 3, 98304, conv::conv_mma_sm80_bf16_128x128x64_w2x2_s3_kernel},
-      {"conv_mma_sm80_bf16_256x128x32_w4x2_s4", "conv", "portable", {"bfloat16"},
-       {256, 128, 32}, "multistage", 4, 98304, conv::conv_mma_sm80_bf16_256x128x32_w4x2_s4_kernel},
       {"conv_mma_sm80_bf16_256x64x32_w4x1_s4", "conv", "portable", {"bfloat16"},
        {256, 64, 32}, "multistage", 4, 81920, conv::conv_mma_sm80_bf16_256x64x32_w4x1_s4_kernel},
-      {"conv_mma_sm80_bf16_128x64x32_w2x2_s4", "conv", "portable", {"bfloat16"},
-       {128, 64, 32}, "multistage", 4, 49152, conv::conv_mma_sm80_bf16_128x64x32_w2x2_s4_kernel},
       {"conv_mma_sm80_bf16_128x64x64_w2x2_s3", "conv", "portable", {"bfloat16"},
        {128, 64, 64}, "multistage", 3, 73728, conv::conv_mma_sm80_bf16_128x64x64_w2x2_s3_kernel},
       {"conv_mma_sm80_bf16_64x64x64_w2x2_s3", "conv", "portable", {"bfloat16"},
        {64, 64, 64}, "multistage", 3, 49152, conv::conv_mma_sm80_bf16_64x64x64_w2x2_s3_kernel},
       {"conv_wgrad_sm80_bf16_128x128x32_w2x2_s3", "conv", "portable", {"bfloat16", "float32"},
        {128, 128, 32}, "multistage", 3, 49152, conv::conv_wgrad_sm80_bf16_128x128x32_w2x2_s3_kernel},
-      {"conv_wgrad_sm80_bf16_64x128x32_w2x2_s4", "conv", "portable", {"bfloat16", "float32"},
-       {64, 128, 32}, "multistage", 4, 49152, conv::conv_wgrad_sm80_bf16_64x128x32_w2x2_s4_kernel},
+      {"conv_wgrad_sm80_bf16_128x128x64_w2x2_s3", "conv", "portable", {"bfloat16", "float32"},
+       {128, 128, 64}, "multistage", 3, 98304, conv::conv_wgrad_sm80_bf16_128x128x64_w2x2_s3_kernel},
       {"conv_wgrad_sm80_bf16_64x64x64_w2x2_s3", "conv", "portable", {"bfloat16", "float32"},
        {64, 64, 64}, "multistage", 3, 49152, conv::conv_wgrad_sm80_bf16_64x64x64_w2x2_s3_kernel},
       {"conv_mma_sm80_f16_128x128x32_w2x2_s3", "conv", "portable", {"float16"},
        {128, 128, 32}, "multistage", 3, 49152, conv::conv_mma_sm80_f16_128x128x32_w2x2_s3_kernel},
       {"conv_mma_sm80_f16_128x128x64_w2x2_s3", "conv", "portable", {"float16"},
        {128, 128, 64}, "multistage", 3, 98304, conv::conv_mma_sm80_f16_128x128x64_w2x2_s3_kernel},
-      {"conv_mma_sm80_f16_256x128x32_w4x2_s4", "conv", "portable", {"float16"},
-       {256, 128, 32}, "multistage", 4, 98304, conv::conv_mma_sm80_f16_256x128x32_w4x2_s4_kernel},
       {"conv_mma_sm80_f16_256x64x32_w4x1_s4", "conv", "portable", {"float16"},
        {256, 64, 32}, "multistage", 4, 81920, conv::conv_mma_sm80_f16_256x64x32_w4x1_s4_kernel},
-      {"conv_mma_sm80_f16_128x64x32_w2x2_s4", "conv", "portable", {"float16"},
-       {128, 64, 32}, "multistage", 4, 49152, conv::conv_mma_sm80_f16_128x64x32_w2x2_s4_kernel},
       {"conv_mma_sm80_f16_128x64x64_w2x2_s3", "conv", "portable", {"float16"},
        {128, 64, 64}, "multistage", 3, 73728, conv::conv_mma_sm80_f16_128x64x64_w2x2_s3_kernel},
       {"conv_mma_sm80_f16_64x64x64_w2x2_s3", "conv", "portable", {"float16"},
        {64, 64, 64}, "multistage", 3, 49152, conv::conv_mma_sm80_f16_64x64x64_w2x2_s3_kernel},
       {"conv_wgrad_sm80_f16_128x128x32_w2x2_s3", "conv", "portable", {"float16"},
        {128, 128, 32}, "multistage", 3, 49152, conv::conv_wgrad_sm80_f16_128x128x32_w2x2_s3_kernel},
-      {"conv_wgrad_sm80_f16_64x128x32_w2x2_s4", "conv", "portable", {"float16"},
-       {64, 128, 32}, "multistage", 4, 49152, conv::conv_wgrad_sm80_f16_64x128x32_w2x2_s4_kernel},
+      {"conv_wgrad_sm80_f16_128x128x64_w2x2_s3", "conv", "portable", {"float16"},
+       {128, 128, 64}, "multistage", 3, 98304, conv::conv_wgrad_sm80_f16_128x128x64_w2x2_s3_kernel},
       {"conv_wgrad_sm80_f16_64x64x64_w2x2_s3", "conv", "portable", {"float16"},
        {64, 64, 64}, "multistage", 3, 49152, conv::conv_wgrad_sm80_f16_64x64x64_w2x2_s3_kernel},
       {"conv_mma_sm80_tf32_128x128x16_w2x2_s3", "conv", "portable", {"float32"},
@@ -627,8 +614,6 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 64, 64}, "multistage", 3, 49152, matmul::matmul_mma_sm80_f16_64x64x64_w2x2_s3_kernel},
       {"matmul_mma_sm80_f16_16x64x64_w1x4_s4", "matmul", "portable", {"float16"},
        {16, 64, 64}, "multistage", 4, 40960, matmul::matmul_mma_sm80_f16_16x64x64_w1x4_s4_kernel},
-      {"matmul_mma_sm80_bf16_128x256x64_w2x4_s2", "matmul", "portable", {"bfloat16"},
-       {128, 256, 64}, "multistage", 2, 98304, matmul::matmul_mma_sm80_bf16_128x256x64_w2x4_s2_kernel},
       {"matmul_mma_sm80_i8_128x128x64_w2x2_s3", "matmul", "portable", {"int8"},
        {128, 128, 64}, "multistage", 3, 49152, matmul::matmul_mma_sm80_i8_128x128x64_w2x2_s3_kernel},
       {"matmul_mma_sm80_i8_32x64x128_w1x4_s4", "matmul", "portable", {"int8"},
@@ -725,16 +710,16 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 128, 128}, "stored", 1, 101376, trimul::trimul_mma_sm80_bf16_64x128x128_stored_w3x3_kernel},
       {"trimul_mma_sm80_bf16_64x256x256_stored_w3x1", "trimul", "portable", {"bfloat16", "float32"},
        {64, 256, 256}, "stored", 1, 101376, trimul::trimul_mma_sm80_bf16_64x256x256_stored_w3x1_kernel},
-      {"trimul_mma_sm80_bf16_64x512x512_streamed_w3x3", "trimul", "portable", {"bfloat16", "float32"},
-       {64, 512, 512}, "streamed", 1, 101376, trimul::trimul_mma_sm80_bf16_64x512x512_streamed_w3x3_kernel},
+      {"trimul_mma_sm80_bf16_64x512x512_streamed_w2x2", "trimul", "portable", {"bfloat16", "float32"},
+       {64, 512, 512}, "streamed", 1, 101376, trimul::trimul_mma_sm80_bf16_64x512x512_streamed_w2x2_kernel},
       {"trimul_mma_sm80_f16_64x64x64_fused_w3x3", "trimul", "portable", {"float16", "float32"},
        {64, 64, 64}, "fused", 1, 63488, trimul::trimul_mma_sm80_f16_64x64x64_fused_w3x3_kernel},
       {"trimul_mma_sm80_f16_64x128x128_stored_w3x3", "trimul", "portable", {"float16", "float32"},
        {64, 128, 128}, "stored", 1, 101376, trimul::trimul_mma_sm80_f16_64x128x128_stored_w3x3_kernel},
       {"trimul_mma_sm80_f16_64x256x256_stored_w3x1", "trimul", "portable", {"float16", "float32"},
        {64, 256, 256}, "stored", 1, 101376, trimul::trimul_mma_sm80_f16_64x256x256_stored_w3x1_kernel},
-      {"trimul_mma_sm80_f16_64x512x512_streamed_w3x3", "trimul", "portable", {"float16", "float32"},
-       {64, 512, 512}, "streamed", 1, 101376, trimul::trimul_mma_sm80_f16_64x512x512_streamed_w3x3_kernel},
+      {"trimul_mma_sm80_f16_64x512x512_streamed_w2x2", "trimul", "portable", {"float16", "float32"},
+       {64, 512, 512}, "streamed", 1, 101376, trimul::trimul_mma_sm80_f16_64x512x512_streamed_w2x2_kernel},
   };
   return table;
 }

@@ -101,6 +101,10 @@ class Mma(Multistage):
     arithmetics: ClassVar[tuple[str, ...]] = ("bf16", "f16", "tf32")
     policies: ClassVar[str] = "forward"
 
+    @property
+    def transposed_sides(self) -> tuple[int, ...]:
+        return self.tile[:2] if self.policies == "gradient" else self.tile[1:2]
+
 
 class MmaWgrad(Mma):
     """The weight's gradient. `tile` is (output channels, taps times input channels, pixels)."""
@@ -108,7 +112,6 @@ class MmaWgrad(Mma):
     kernel = "wgrad"
     arithmetics = ("bf16", "f16")
     policies = "gradient"
-    transposes = True
 
     @property
     def dtypes(self) -> tuple[str, ...]:

@@ -150,7 +150,6 @@ class Mma(Multistage):
 
     op = "matmul"
     needs = ("activation_grad",)
-    transposes = True
 
 
 @dataclass(frozen=True, kw_only=True)

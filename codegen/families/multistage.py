@@ -18,8 +18,6 @@ class Multistage(Variant):
     template = "mma.cu.j2"
     kernel: ClassVar[str] = "mma"
     arithmetics: ClassVar[tuple[str, ...]] = tuple(ELEMENT_BYTES)
-    transposes: ClassVar[bool] = False
-    """Whether its 16-bit operands may be MN-major."""
 
     dtype: str
     warps: tuple[int, int]
@@ -50,6 +48,11 @@ class Multistage(Variant):
         m, n, k = self.tile
         return self.stages * (m + n) * k * ELEMENT_BYTES[self.dtype]
 
+    @property
+    def transposed_sides(self) -> tuple[int, ...]:
+        """Of the tile, those along which an operand may be contiguous."""
+        return self.tile[:2]
+
     def faults(self) -> Iterator[str]:
         if self.dtype not in self.arithmetics:
             yield f"the dtype must be one of {', '.join(self.arithmetics)}"
@@ -68,7 +71,7 @@ class Multistage(Variant):
             yield f"needs {accumulators} accumulator registers a thread, of {MOST_ACCUMULATORS}"
         if line not in (64, 128):
             yield f"a row of a stage must be 64 or 128 bytes, not {line}"
-        if min(m, n) * line < 16 * threads or (self.transposes and max(m, n) > threads):
+        if min(m, n) * line < 16 * threads or max(self.transposed_sides) > threads:
             yield f"{threads} threads cannot copy equal shares of both operands, in whole lines"
         if self.stages < 2:
             yield "the pipeline needs at least 2 stages"

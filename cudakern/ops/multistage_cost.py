@@ -37,7 +37,7 @@ def estimate(
     steps = math.ceil(k / tile_k / split) * stage_steps
     tiles = batch * math.ceil(m / tile_m) * math.ceil(n / tile_n) * split
     turns = max(1, math.ceil(tiles / device.sm_count))  # of the busiest SM
-    together = min(turns, device.shared_bytes_per_block // variant.shared_bytes, 4)
+    together = min(turns, device.shared_bytes_per_block // variant.shared_bytes, 3)
 
     memory_bytes_per_us = device.bytes_per_second / 1e6
     loaded = (min(m, tile_m) + min(n, tile_n)) * _STEP_BYTES
@@ -48,7 +48,7 @@ def estimate(
     )
     # Blocks that share an SM hide each other's start and end.
     ends_us = (_LATENCY_US + tile_m * tile_n * _STORE_US) / math.sqrt(together)
-    busy_us = math.hypot(turns * (steps * step_us + ends_us), moved / memory_bytes_per_us)
+    busy_us = math.hypot(turns * (steps * step_us + ends_us), 1.3 * moved / memory_bytes_per_us)
     partial_bytes = 4 * split * batch * m * n
     reduce_us = (split > 1) * (_REDUCE_US + 1.5 * partial_bytes / memory_bytes_per_us)
     return _LAUNCH_US + busy_us + reduce_us

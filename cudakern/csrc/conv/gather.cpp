@@ -63,11 +63,11 @@ Point Gatherer::locate(int phase) const {
   return Raster::of({count(0), count(1), count(2)}).locate(phase);
 }
 
-Lattice Gatherer::taps(int phase, int64_t tap_vectors) const {
-  Lattice found{{}, {}, {{1, 0, 1}}, int(ceil_div(gather_.group_bytes, kVectorBytes))};
+Lattice Gatherer::taps(int phase, uint32_t tap_step, uint32_t vector_step) const {
+  Lattice found{{}, {}, {{1, 0, vector_step}}, int(ceil_div(gather_.group_bytes, kVectorBytes))};
   int64_t counts[kAxes + 1] = {found.count};
   Point point = locate(phase);
-  Site tap{0, 0, uint32_t(tap_vectors)};
+  Site tap{0, 0, tap_step};
   for (int i = 0; i < kAxes; ++i) {
     const AxisPhases::Taps& own = axes_[i].phases[point.at[i]];
     found.origin = found.origin.plus(own.offset, pixel_steps_[i]).plus(own.first, tap);

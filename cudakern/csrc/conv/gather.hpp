@@ -59,9 +59,9 @@ class Gatherer {
   int64_t phases() const;
   /// A phase's number along each axis.
   Point locate(int phase) const;
-  /// A site for each vector of a group's channels in each of a phase's taps. In the filter, taps
-  /// are `tap_vectors` apart.
-  Lattice taps(int phase, int64_t tap_vectors) const;
+  /// A site for each vector of a group's channels in each of a phase's taps. The steps are the
+  /// filter's.
+  Lattice taps(int phase, uint32_t tap_step, uint32_t vector_step) const;
 
  private:
   AxisPhases axes_[kAxes];

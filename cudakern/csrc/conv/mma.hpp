@@ -12,13 +12,15 @@ struct MmaForwardParams {
   sm90::SchedulerParams order;  // the batch is (phase, group)
   Gather image;
   const uint4* filter;
-  uint32_t filter_pitch;  // from one output channel to the next, in vectors
-  int channels;           // of a group
+  uint32_t filter_pitch, filter_group;  // in vectors: from one line to the next, and one group
+  bool filter_is_k_major;
+  int channels;  // of a group
 
   char* out;             // dense rows, as are those of the residual
   const char* residual;  // may be null
   float* partial_sums;   // if K is split: (Split, Pixel, Pitch)
   int pitch;
+  bool has_affine;
   Affine affine;
   Activation activation;
   /// The positions are the output's pixels. Otherwise one goes to position * scale + shift.

@@ -23,13 +23,17 @@ Product MmaForward::product(const Convolution& c, const Device&, ArgumentReader&
   Gatherer image(c, lowered);
   bool is_too_wide =
       (c.filter.batch * c.filter.batch_stride + c.taps() * c.filter.plane_stride()) >> 32;
-  FilterLines filter(c, lowered, is_too_wide, c.is_transposed(), vector, workspace);
+  bool k_major = !c.is_transposed() || c.dtype == DType::f32;  // as TF32 must be
+  FilterLines filter(c, lowered, is_too_wide, c.is_transposed() && k_major, vector, workspace);
   Output output(c, workspace);
   if (image.phases() > kMostPhases * kMostLaunches) throw Refusal("needs smaller strides");
 
   MmaForwardParams fixed{};
   int positions = image.at(nullptr).positions.count;
-  fixed.filter_pitch = filter.row_stride / vector, fixed.channels = lowered.group_out;
+  fixed.filter_pitch = filter.row_stride / vector,
+  fixed.filter_group = filter.rows * fixed.filter_pitch;
+  fixed.filter_is_k_major = k_major, fixed.channels = lowered.group_out,
+  fixed.has_affine = c.has_affine;
   fixed.pitch = output.pitch(), fixed.activation = output.activation();
   fixed.is_flat = image.phases() == 1;
   for (int i = 0; i < kAxes; ++i) {
@@ -44,8 +48,9 @@ Product MmaForward::product(const Convolution& c, const Device&, ArgumentReader&
   for (int first = 0; first < image.phases(); first += kMostPhases) {
     int count = std::min<int64_t>(kMostPhases, image.phases() - first), depth = vector;
     for (int i = 0; i < count; ++i) {
-      fixed.phases[i] = {image.taps(first + i, filter.tap_stride / vector),
-                         image.locate(first + i)};
+      fixed.phases[i] = {
+          image.taps(first + i, filter.tap_stride / vector, k_major ? 1 : filter.row_stride),
+          image.locate(first + i)};
       depth = std::max(depth, fixed.phases[i].taps.count * vector);
     }
     fixed.order = order({ceil_div(positions, tile_.m),

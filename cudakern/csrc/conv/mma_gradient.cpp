@@ -43,7 +43,7 @@ Product MmaGradient::product(const Convolution& c, const Device&, ArgumentReader
   Lowering lowered = Lowering::of(c, fold, terms_of(c, Terms::low_second), workspace);
   Input grad(c.out, Input::Need::dense, terms_of(c, Terms::low_third), workspace);
   Gatherer image(c, lowered);
-  Lattice taps = image.taps(0, 0);
+  Lattice taps = image.taps(0, 0, 0);
   int columns = taps.count * kVector;
   if (columns * c.out.channels >> 30) throw Refusal("needs a smaller filter");
   FilterSum sum{lowered.filter, c.dtype, split, 1, 1, width_of(lowered), columns};

@@ -20,23 +20,38 @@ class TapSource {
   CUTE_DEVICE TapSource(const MmaGradientParams& p, int group, int column, sm80::Range pixels)
       : gather_(p.image),
         tap_(gather_, p.taps, column / Panel::kVectorElements + Panel::vector(), p.taps.count),
-        pixels_{pixels.first + Panel::line(), pixels.end} {
+        pixels_(pixels) {
     tap_.site = tap_.site.plus(group, gather_.group);
+    find_positions();
   }
 
   CUTE_DEVICE sm80::Vector operator()(int i) const {
-    const Lattice& positions = gather_.positions;
-    int pixel = pixels_.first + i * Panel::kLineStep;
-    sm80::Vector found = tap_.at(gather_, positions.site(positions.digits.locate(pixel)));
-    return {found.at, pixel < pixels_.end ? found.bytes : 0};
+    int line = Panel::line() + i * Panel::kLineStep;
+    const Site& held = positions_[i * Panel::kLineStep / 32];
+    Site position{__shfl_sync(~0u, held.image, line), __shfl_sync(~0u, held.coordinates, line)};
+    sm80::Vector found = tap_.at(gather_, position);
+    return {found.at, pixels_.first + line < pixels_.end ? found.bytes : 0};
   }
 
-  CUTE_DEVICE void advance() { pixels_.first += Panel::kLines; }
+  CUTE_DEVICE void advance() {
+    pixels_.first += Panel::kLines;
+    find_positions();
+  }
 
  private:
+  /// A stage's, shared out among the lanes.
+  CUTE_DEVICE void find_positions() {
+    const Lattice& all = gather_.positions;
+    CUTE_UNROLL
+    for (int i = 0; i < Panel::kLines / 32; ++i) {
+      positions_[i] = all.site(all.digits.locate(pixels_.first + 32 * i + threadIdx.x % 32));
+    }
+  }
+
   const Gather& gather_;
   Tap tap_;
   sm80::Range pixels_;
+  Site positions_[Panel::kLines / 32];
 };
 
 template <class Tiling>

@@ -12,99 +12,110 @@ namespace cudakern::matmul {
 
 template <class Tiling>
 class MmaEpilogue {
+  using Runs = sm80::Runs<Tiling>;
+  using Sum = typename Tiling::Sum;
+  using Element = typename Tiling::Element;
+  using Values = float[Runs::kValues];
   static constexpr int kRun = sm80::kRun;
-  static constexpr bool kIsScaled = sizeof(typename Tiling::Element) == 1;
-  using Element = std::conditional_t<kIsScaled, float, typename Tiling::Element>;
-  using Values = float[kRun];
-
-  /// What a run takes from memory: a float product's residual, or an 8-bit one's scale.
-  using Fetched = std::conditional_t<kIsScaled, float, sm80::Run<Element>>;
+  static constexpr bool kIsScaled = sizeof(Element) == 1;
 
  public:
   CUTE_DEVICE MmaEpilogue(const MmaParams& params, const Job& job) : p_(params), job_(job) {
     const Fusion& fusion = p_.fusion;
-    int within = sm80::Runs<Tiling>::column();
+    int within = Runs::column();
     is_up_ = fusion.is_gated && threadIdx.x % 2;
     column_ = job.columns.first + (fusion.is_gated ? within / (2 * kRun) * kRun : within);
-    ChannelVector bias = is_up_ ? fusion.up_bias : fusion.bias;
-    CUTE_UNROLL
-    for (int i = 0; i < kRun; ++i) {
-      int column = min(column_ + i, job.columns.end - 1);
-      biases_[i] = read(bias, column, 0.f);
-      scales_[i] = kIsScaled ? read(fusion.column_scale, column, 1.f) : 1;
-    }
+    read_run(is_up_ ? fusion.up_bias : fusion.bias, 0, biases_);
+    if (kIsScaled) read_run(fusion.column_scale, 1, scales_);
   }
 
   CUTE_DEVICE void operator()(const typename Tiling::Accumulator& sums) const {
-    sm80::Runs<Tiling>::visit(
-        sums, [&](int row) { return fetch(job_.rows.first + row); },
-        [&](int row, const auto& run, const Fetched& fetched) {
-          finish(job_.rows.first + row, run, fetched);
-        });
+    Runs::visit(sums, [&](int row, auto take) {
+      if constexpr (kIsScaled) {
+        finish_scaled(job_.rows.first + row, take);
+      } else {
+        finish_fused(job_.rows.first + row, take);
+      }
+    });
   }
 
  private:
-  /// The columns from this thread's first on; none past the last row.
-  CUTE_DEVICE int count(int row) const {
-    return row < job_.rows.end ? job_.columns.end - column_ : 0;
+  CUTE_DEVICE void read_run(ChannelVector vector, float absent, float (&values)[kRun]) const {
+    for (float& value : values) value = absent;
+    if (!vector.data) return;
+    CUTE_UNROLL
+    for (int i = 0; i < kRun; ++i)
+      values[i] = read(vector, min(column_ + i, job_.columns.end - 1), absent);
   }
 
-  CUTE_DEVICE int64_t offset(const Strides& strides, int row) const {
-    return strides.at(row, column_, job_.batch[0], job_.batch[1]);
-  }
-
-  CUTE_DEVICE Fetched fetch(int row) const {
-    const Fusion& fusion = p_.fusion;
-    if constexpr (kIsScaled) {
-      return read(fusion.row_scale, min(row, job_.rows.end - 1), 1.f);
-    } else {
-      if (!p_.has_aligned_residual || !fusion.residual) return {};
-      return Fetched::load(residual(row), count(row));
+  /// Calls `body(run, address, count)` for each run of a tensor, from the one in `row` on. `count`
+  /// is the elements from there to the row's end, and 0 past the last row.
+  template <class Stored, class Body>
+  CUTE_DEVICE void for_each_run(Stored* tensor, const Strides& strides, int row, Body body) const {
+    tensor += strides.at(row, column_, job_.batch[0], job_.batch[1]);
+    CUTE_UNROLL
+    for (int run = 0; run < Runs::kCount; ++run, tensor += Runs::kRowStep * strides.row) {
+      body(run, tensor,
+           row + run * Runs::kRowStep < job_.rows.end ? job_.columns.end - column_ : 0);
     }
   }
 
-  CUTE_DEVICE const Element* residual(int row) const {
-    return static_cast<const Element*>(p_.fusion.residual) +
-           offset(p_.fusion.residual_strides, row);
-  }
-
-  /// From an 8-bit product. An int32 result passes through a float's bits.
-  CUTE_DEVICE void finish(int row, const typename Tiling::Sum (&sums)[kRun],
-                          float row_scale) const {
+  /// An int32 result passes through a float's bits.
+  template <class Take>
+  CUTE_DEVICE void finish_scaled(int row, Take take) const {
+    float row_scales[Runs::kCount];
+    CUTE_UNROLL
+    for (int run = 0; run < Runs::kCount; ++run) {
+      row_scales[run] =
+          read(p_.fusion.row_scale, min(row + run * Runs::kRowStep, job_.rows.end - 1), 1.f);
+    }
+    Sum sums[Runs::kValues];
+    take(sums);
     DType dtype = p_.fusion.out_dtype;
     Values values;
     CUTE_UNROLL
-    for (int i = 0; i < kRun; ++i) {
-      float sum = std::is_integral_v<typename Tiling::Sum> ? float(int(sums[i])) : sums[i];
-      values[i] = dtype == DType::i32 ? __uint_as_float(sums[i])
-                                      : sum * row_scale * scales_[i] + biases_[i];
+    for (int i = 0; i < Runs::kValues; ++i) {
+      float sum = std::is_integral_v<Sum> ? float(int(sums[i])) : sums[i];
+      values[i] = sum * row_scales[i / kRun] * scales_[i % kRun] + biases_[i % kRun];
+      if (std::is_integral_v<Sum> && dtype == DType::i32) values[i] = __uint_as_float(sums[i]);
     }
     if (dtype == DType::f16) return store<f16>(p_.out, row, values);
     dtype == DType::bf16 ? store<bf16>(p_.out, row, values) : store<float>(p_.out, row, values);
   }
 
-  CUTE_DEVICE void finish(int row, const Values& sums, const sm80::Run<Element>& fetched) const {
+  template <class Take>
+  CUTE_DEVICE void finish_fused(int row, Take take) const {
     const Fusion& fusion = p_.fusion;
-    Values values, factors;
+    auto* residual = static_cast<const Element*>(fusion.residual);
+    sm80::Run<Element> fetched[Runs::kCount] = {};
+    if (residual && p_.has_aligned_residual) {
+      for_each_run(residual, fusion.residual_strides, row, [&](int run, auto* from, int count) {
+        fetched[run] = sm80::Run<Element>::load(from, count);
+      });
+    } else if (residual) {
+      for_each_run(residual, fusion.residual_strides, row, [&](int run, auto* from, int count) {
+        Element elements[kRun] = {};
+        CUTE_UNROLL
+        for (int i = 0; i < kRun; ++i, from += fusion.residual_strides.column) {
+          if (i < count) elements[i] = *from;
+        }
+        memcpy(&fetched[run], elements, sizeof(elements));
+      });
+    }
+    Values values;
+    take(values);
     CUTE_UNROLL
-    for (int i = 0; i < kRun; ++i) values[i] = sums[i] + biases_[i] + fetched[i];
-    if (fusion.residual && !p_.has_aligned_residual) {
-      const Element* from = residual(row);
+    for (int i = 0; i < Runs::kValues; ++i) values[i] += biases_[i % kRun];
+    if (residual) {
       CUTE_UNROLL
-      for (int i = 0; i < kRun; ++i) {
-        if (i < count(row)) values[i] += float(from[i * fusion.residual_strides.column]);
-      }
+      for (int i = 0; i < Runs::kValues; ++i) values[i] += fetched[i / kRun][i % kRun];
     }
     if (fusion.kept[0]) store<Element>(is_up_ ? fusion.kept[1] : fusion.kept[0], row, values);
 
+    if (!is_up_) sm80::activate(fusion.activation, values);
     if (fusion.is_gated) {
       CUTE_UNROLL
-      for (int i = 0; i < kRun; ++i) factors[i] = __shfl_xor_sync(~0u, values[i], 1);
-    }
-    sm80::activate(fusion.activation, values);
-    if (fusion.is_gated) {
-      CUTE_UNROLL
-      for (int i = 0; i < kRun; ++i) values[i] *= factors[i];
+      for (float& value : values) value *= __shfl_xor_sync(~0u, value, 1);
     }
     if (is_up_) return;
     bool is_wide = sizeof(Element) == 4 || fusion.out_dtype == DType::f32;
@@ -114,23 +125,28 @@ class MmaEpilogue {
   /// Into a tensor that has out's strides.
   template <class Stored>
   CUTE_DEVICE void store(void* tensor, int row, const Values& values) const {
-    auto* to =
-        static_cast<Stored*>(tensor) + offset(p_.gemm.out, row) + job_.split * p_.split_stride;
-    auto run = sm80::Run<Stored>::round(values);
-    if (p_.has_aligned_out) return run.store(to, count(row));
-    Stored elements[kRun];
-    memcpy(elements, &run, sizeof(run));
-    CUTE_UNROLL
-    for (int i = 0; i < kRun; ++i, to += p_.gemm.out.column) {
-      if (i < count(row)) *to = elements[i];
+    auto* first = static_cast<Stored*>(tensor) + job_.split * p_.split_stride;
+    auto rounded = [&](int run) { return sm80::Run<Stored>::round(values + run * kRun); };
+    if (p_.has_aligned_out) {
+      return for_each_run(first, p_.gemm.out, row,
+                          [&](int run, Stored* to, int count) { rounded(run).store(to, count); });
     }
+    for_each_run(first, p_.gemm.out, row, [&](int run, Stored* to, int count) {
+      Stored elements[kRun];
+      sm80::Run<Stored> bits = rounded(run);
+      memcpy(elements, &bits, sizeof(bits));
+      CUTE_UNROLL
+      for (int i = 0; i < kRun; ++i, to += p_.gemm.out.column) {
+        if (i < count) *to = elements[i];
+      }
+    });
   }
 
   const MmaParams& p_;
   const Job& job_;
   int column_;
   bool is_up_;
-  Values biases_, scales_;
+  float biases_[kRun], scales_[kRun];
 };
 
 }  // namespace cudakern::matmul

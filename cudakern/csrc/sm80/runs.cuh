@@ -1,8 +1,9 @@
 // Hands a tile's sums to an epilogue as runs of 8 neighbouring columns.
 //
 // The atom leaves a thread pairs of columns. So each warp passes its sums through a slab of shared
-// memory, 16 rows at a time. A thread keeps the same columns throughout, and the loops are not
-// unrolled, so an epilogue may be long.
+// memory, 16 rows at a time. A thread keeps the same columns throughout. The loop over slabs is not
+// unrolled, so an epilogue may be long. But an SM has few warps to hide a branch behind, so each
+// branch should serve all of a slab's runs.
 #pragma once
 
 #include "core/activation.cuh"
@@ -29,7 +30,7 @@ struct Run {
     return run;
   }
 
-  static CUTE_DEVICE Run round(const float (&values)[kRun]) {
+  static CUTE_DEVICE Run round(const float* values) {
     Run run;
     CUTE_UNROLL
     for (int i = 0; i < kRun; i += kWidth) {
@@ -48,65 +49,58 @@ struct Run {
   CUTE_DEVICE float operator[](int i) const { return parts[i / kWidth][i % kWidth]; }
 };
 
-CUTE_DEVICE void activate(const Activation& activation, float (&values)[kRun]) {
-  if (activation.is_curved()) bend_quickly<kRun>(activation, values);
+template <int kCount>
+CUTE_DEVICE void activate(const Activation& activation, float (&values)[kCount]) {
+  if (activation.is_curved()) bend_quickly<kCount>(activation, values);
   if (!activation.is_clamp()) return;
   CUTE_UNROLL
-  for (float& value : values) value = clamp(activation, value);
+  for (float& value : values) {
+    asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;"
+        : "+&f"(value)
+        : "f"(activation.low), "f"(activation.high));
+  }
 }
 
 template <class Tiling>
 class Runs {
   using Sum = typename Tiling::Sum;
   static constexpr int kLanes = Tiling::kWarpN / kRun;  // that share a row
-  static constexpr int kPassRows = 32 / kLanes, kPasses = 16 / kPassRows;
-  static constexpr int kPitch = Tiling::kWarpN + 8;  // 4 rows of pairs then fill the banks
+  static constexpr int kPitch = Tiling::kWarpN + 8;     // 4 rows of pairs then fill the banks
   static_assert(Tiling::kThreads / 2 * kPitch * sizeof(Sum) <= Tiling::kSharedBytes,
                 "the slabs fit where the stages were");
 
-  template <int kCount>
-  struct alignas(4 * kCount) Sums {
-    Sum values[kCount];
+  template <int kLength>
+  struct alignas(4 * kLength) Sums {
+    Sum values[kLength];
   };
 
  public:
+  /// Of a slab, a thread has kCount runs, which are kRowStep rows apart.
+  static constexpr int kRowStep = 32 / kLanes, kCount = 16 / kRowStep, kValues = kCount * kRun;
+
   /// In the tile, of this thread's runs.
   static CUTE_DEVICE int column() { return Tiling::warp_column() + threadIdx.x % kLanes * kRun; }
 
-  /// Calls `finish(row, sums, fetch(row))` for each of this thread's runs. The warp's lanes call it
-  /// together. Several runs' fetches come first, so that their loads are in flight together.
-  template <class Fetch, class Finish>
-  static CUTE_DEVICE void visit(const typename Tiling::Accumulator& sums, Fetch fetch,
-                                Finish finish) {
+  /// Calls `finish(row, take)` for each slab, with the row of this thread's first run. It may start
+  /// its loads, and must then call `take(values)`, in all lanes together.
+  template <class Finish>
+  static CUTE_DEVICE void visit(const typename Tiling::Accumulator& sums, Finish finish) {
     int lane = threadIdx.x % 32;
     Sum* slab = reinterpret_cast<Sum*>(shared_memory()) + threadIdx.x / 32 * 16 * kPitch;
+    const Sum* first_run = slab + lane / kLanes * kPitch + lane % kLanes * kRun;
     CUTE_NO_UNROLL
     for (int block = 0; block < Tiling::kWarpM / 16; ++block) {
-      int first_row = Tiling::warp_row() + 16 * block + lane / kLanes;
-      decltype(fetch(0)) fetched[kPasses];
-      CUTE_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass)
-        fetched[pass] = fetch(first_row + pass * kPassRows);
-
-      __syncwarp();  // the slab has been read
-      CUTE_UNROLL
-      for (int i = 0; i < Tiling::kWarpM / 16; ++i) {
-        if (i == block) write(sums[i], slab + lane / 4 * kPitch + lane % 4 * 2);
-      }
-      __syncwarp();
-
-      CUTE_NO_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) {
-        auto* from = reinterpret_cast<const Sums<4>*>(
-            slab + (pass * kPassRows + lane / kLanes) * kPitch + lane % kLanes * kRun);
-        Sums<4> halves[] = {from[0], from[1]};
-        Sum run[kRun];
+      finish(Tiling::warp_row() + 16 * block + lane / kLanes, [&](Sum(&values)[kValues]) {
+        __syncwarp();  // the slab has been read
+        write<0>(sums, block, slab + lane / 4 * kPitch + lane % 4 * 2);
+        __syncwarp();
         CUTE_UNROLL
-        for (int i = 0; i < kRun; ++i) run[i] = halves[i / 4].values[i % 4];
-        finish(first_row + pass * kPassRows, run, fetched[0]);
-        CUTE_UNROLL  // an index would put them in memory
-            for (int i = 1; i < kPasses; ++i) fetched[i - 1] = fetched[i];
-      }
+        for (int i = 0; i < kValues; i += 4) {
+          auto four = *reinterpret_cast<const Sums<4>*>(first_run + i / kRun * kRowStep * kPitch +
+                                                        i % kRun);
+          memcpy(values + i, &four, sizeof(four));
+        }
+      });
     }
   }
 
@@ -114,21 +108,30 @@ class Runs {
   /// vectors.
   static CUTE_DEVICE void store(const typename Tiling::Accumulator& sums, float* tile,
                                 int64_t pitch, int rows, int columns) {
-    visit(
-        sums, [](int) { return 0; },
-        [&](int row, const float (&run)[kRun], int) {
-          if (row >= rows) return;
-          Run<float>::round(run).store(tile + row * pitch + column(), columns - column());
-        });
+    visit(sums, [&](int row, auto take) {
+      float values[kValues];
+      take(values);
+      CUTE_UNROLL
+      for (int i = 0; i < kValues; i += kRun, row += kRowStep) {
+        Run<float>::round(values + i)
+            .store(tile + row * pitch + column(), row < rows ? columns - column() : 0);
+      }
+    });
   }
 
  private:
-  static CUTE_DEVICE void write(const Sum (&blocks)[Tiling::kWarpN / 16][8], Sum* to) {
+  /// Tries each block from kBlock on, since an index would put the sums in memory.
+  template <int kBlock>
+  static CUTE_DEVICE void write(const typename Tiling::Accumulator& sums, int block, Sum* to) {
+    if constexpr (16 * (kBlock + 1) < Tiling::kWarpM) {
+      if (block != kBlock) return write<kBlock + 1>(sums, block, to);
+    }
     CUTE_UNROLL
     for (int i = 0; i < Tiling::kWarpN / 4; ++i) {
-      const Sum* pair = &blocks[i / 4][i % 4 * 2];
+      const Sum* pair = &sums[kBlock][i / 4][i % 4 * 2];
       *reinterpret_cast<Sums<2>*>(to + i % 2 * 8 * kPitch + i / 2 * 8) = {pair[0], pair[1]};
     }
+    asm volatile("// block %0" ::"n"(kBlock) : "memory");  // keeps the branches apart
   }
 };
 

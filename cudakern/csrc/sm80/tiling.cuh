@@ -75,9 +75,7 @@ struct Tiling {
   static constexpr int kSteps = kK * sizeof(Element) / kStepBytes;
   static constexpr int kStageBytes = (kM + kN) * kK * sizeof(Element);
   static constexpr int kSharedBytes = kStages * kStageBytes;
-  static constexpr int kRegisters = kWarpM * kWarpN > 2048   ? 256
-                                    : kWarpM * kWarpN > 1024 ? 168
-                                                             : 128;
+  static constexpr int kRegisters = kWarpM * kWarpN > 2048 ? 256 : 168;
   static constexpr int kMostBlocks = 65536 / kRegisters / kThreads;
   static_assert(kWarpM % 16 == 0 && kWarpN % 16 == 0, "a warp has whole blocks");
   static_assert(kSteps % 2 == 0, "the steps alternate between two sets of registers");

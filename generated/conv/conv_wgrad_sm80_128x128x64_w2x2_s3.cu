@@ -1,0 +1,18 @@
+// Generated from templates/conv/mma.cu.j2 by `python -m codegen`. Do not edit.
+#include "conv/mma_gradient.cuh"
+
+namespace cudakern::conv {
+
+const Kernel& conv_wgrad_sm80_bf16_128x128x64_w2x2_s3_kernel() {
+  using Tiling = sm80::Tiling<bf16, 128, 128, 64, /*warps=*/2, 2, /*stages=*/3>;
+  static_assert(Tiling::kSharedBytes == 98304, "codegen miscounts the shared memory");
+  return wgrad_kernel<Tiling>();
+}
+
+const Kernel& conv_wgrad_sm80_f16_128x128x64_w2x2_s3_kernel() {
+  using Tiling = sm80::Tiling<f16, 128, 128, 64, /*warps=*/2, 2, /*stages=*/3>;
+  static_assert(Tiling::kSharedBytes == 98304, "codegen miscounts the shared memory");
+  return wgrad_kernel<Tiling>();
+}
+
+}  // namespace cudakern::conv
