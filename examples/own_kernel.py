@@ -63,11 +63,16 @@ class RunningSum(torch.autograd.Function):
         return launch(grad, backwards=True)
 
 
+def running_sum(x: Tensor) -> Tensor:
+    result: Tensor = RunningSum.apply(x)
+    return result
+
+
 class Model(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.inner, self.outer = torch.nn.Linear(64, 600), torch.nn.Linear(300, 64)
-        self.running_sum: Callable[..., Tensor] = RunningSum.apply
+        self.running_sum: Callable[..., Tensor] = running_sum
         self.gate: Callable[..., Tensor] = gate
 
     def forward(self, x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ Column column_of(const std::optional<Tensor>& tensor) {
 int lane_bits_for(int64_t chunks, int64_t samples, const Device& device) {
   int bits = 0;
   while (1 << bits < kThreads && kMixTurns << bits < chunks) ++bits;
-  while (bits > 5 && (samples * kMixTurns * kVectorBytes << bits) > device.l2_bytes / 8) --bits;
+  while (bits > 5 && (samples * kMixTurns * kVectorBytes << bits) > device.l2_bytes / 4) --bits;
   return bits;
 }
 
@@ -25,7 +25,7 @@ Takers link_takers(const Column& permutation, int samples, const Call& call) {
   int* lists = reinterpret_cast<int*>(call.workspace);
   auto list = [&](int64_t index) { return lists + index * samples; };
   LinkParams params{permutation, {list(0), list(1)}, {list(2), list(3)}, samples, 0, 2};
-  if (samples <= 4 * kLinkThreads) {
+  if (samples <= kMostLinkedInBlock) {
     link_entry().launch({1, kLinkThreads, 1, true}, &params, call);
     return params.takers;
   }

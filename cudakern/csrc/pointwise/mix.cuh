@@ -15,6 +15,7 @@ template <class Out>
 struct Slice {
   static constexpr int kCount = kVectorBytes / Out::kSize;
   using Real = typename Out::Real;
+  using Sums = Values<Real, kCount>;
 
   template <class In>
   struct Row {
@@ -25,7 +26,6 @@ struct Slice {
   unsigned sample;
   char* out;
   Chunk<kCount> chunks[kMixTurns];
-  Values<Real, kCount> sums[kMixTurns] = {};
 
   __device__ __forceinline__ explicit Slice(const MixParams& params) : p(params) {
     int slice = blockIdx.x / p.groups, lanes = 1 << p.lane_bits;
@@ -54,63 +54,68 @@ struct Slice {
     return {{lam, 1 - lam}};
   }
 
+  __device__ __forceinline__ const char* start(int of) const {
+    return p.x.address + of * p.rows.pitch;
+  }
+
   template <class In>
   __device__ __forceinline__ Row<In> fetch(int of) const {
-    const char* address = p.x.address + of * p.rows.pitch;
-    prefetch(p.x, address, chunks[kMixTurns - 1]);
     Row<In> row;
 #pragma unroll
+    for (int turn = 1; turn < kMixTurns; ++turn) prefetch(p.x, start(of), chunks[turn]);
+#pragma unroll
     for (int turn = 0; turn < kMixTurns; ++turn) {
-      row.packets[turn] = read<In::kSize>(p.x, address, chunks[turn]);
+      row.packets[turn] = read<In::kSize>(p.x, start(of), chunks[turn]);
     }
     return row;
   }
 
   template <class In>
-  __device__ __forceinline__ void add(Real weight, const Row<In>& row) {
+  static __device__ __forceinline__ void add(Sums& sums, Real weight,
+                                             const Packet<In::kSize, kCount>& packet) {
+    Sums values = unpack<Real, In>(packet);
 #pragma unroll
-    for (int turn = 0; turn < kMixTurns; ++turn) {
-      Values<Real, kCount> values = unpack<Real, In>(row.packets[turn]);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) sums[turn].at[i] += weight * values.at[i];
-    }
+    for (int i = 0; i < kCount; ++i) sums.at[i] += weight * values.at[i];
   }
 
   /// Adds a row that is 1 at `column`, and otherwise 0.
-  __device__ __forceinline__ void add_one_hot(Real weight, int64_t column) {
+  __device__ __forceinline__ void add_one_hot(Sums& sums, int turn, Real weight,
+                                              int64_t column) const {
+    int64_t place = column - p.first - chunks[turn].first;
 #pragma unroll
-    for (int turn = 0; turn < kMixTurns; ++turn) {
-      int64_t place = column - p.first - chunks[turn].first;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        sums[turn].at[i] += weight * Real(place == i * chunks[turn].gap ? 1 : 0);
-      }
-    }
+    for (int i = 0; i < kCount; ++i)
+      sums.at[i] += weight * Real(place == i * chunks[turn].gap ? 1 : 0);
   }
 
-  __device__ __forceinline__ void finish(bool is_valid) {
+  /// `sum(sums, turn)` adds up one chunk. Each is stored before the next, which saves registers.
+  template <class Sum>
+  __device__ __forceinline__ void finish(bool is_valid, Sum sum) const {
     Real scale = value_of<Real>(p.numbers[2]);
     Real offset = is_valid ? value_of<Real>(p.numbers[3]) : Real(NAN);
 #pragma unroll
     for (int turn = 0; turn < kMixTurns; ++turn) {
+      Sums sums{};
+      sum(sums, turn);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) sums[turn].at[i] = sums[turn].at[i] * scale + offset;
-      write(p.out, out, chunks[turn], Out::round(sums[turn]));
+      for (int i = 0; i < kCount; ++i) sums.at[i] = sums.at[i] * scale + offset;
+      write(p.out, out, chunks[turn], Out::round(sums));
     }
   }
 };
 
 template <class Out, class In>
-__global__ void __launch_bounds__(kThreads) mix_kernel(const __grid_constant__ MixParams p) {
+__global__ void __launch_bounds__(kThreads, kMixBlocks)
+    mix_kernel(const __grid_constant__ MixParams p) {
   Slice<Out> slice(p);
   if (!slice.exists()) return;
   auto own = slice.template fetch<In>(slice.sample);
   int partner = slice.partner();
   auto other = slice.template fetch<In>(max(partner, 0));
   auto weights = slice.weights(slice.sample);
-  slice.add(weights.at[0], own);
-  slice.add(weights.at[1], other);
-  slice.finish(partner >= 0);
+  slice.finish(partner >= 0, [&](auto& sums, int turn) {
+    slice.template add<In>(sums, weights.at[0], own.packets[turn]);
+    slice.template add<In>(sums, weights.at[1], other.packets[turn]);
+  });
 }
 
 /// The rows of x are one-hot, and given by their classes.
@@ -123,33 +128,35 @@ __global__ void __launch_bounds__(kThreads) classes_kernel(const __grid_constant
   int64_t other = value_at<int64_t>(p.rows, max(partner, 0));
   auto weights = slice.weights(slice.sample);
   bool is_valid = partner >= 0 && own >= 0 && own < p.classes && other >= 0 && other < p.classes;
-  if (is_valid) {
-    slice.add_one_hot(weights.at[0], own);
-    slice.add_one_hot(weights.at[1], other);
-  }
-  slice.finish(is_valid);
+  slice.finish(is_valid, [&](auto& sums, int turn) {
+    if (!is_valid) return;
+    slice.add_one_hot(sums, turn, weights.at[0], own);
+    slice.add_one_hot(sums, turn, weights.at[1], other);
+  });
 }
 
-/// x is the output's gradient. A sample gathers from all that took it as their partner. The
-/// bound stops the compiler from holding every element's offset in a register for the loop.
+/// x is the output's gradient. A sample gathers from all that took it as their partner.
 template <class Out>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kMixBlocks)
     gradient_kernel(const __grid_constant__ MixParams p) {
   Slice<Out> slice(p);
   if (!slice.exists()) return;
   auto own = slice.template fetch<Out>(slice.sample);
-  int taker = p.takers.first[slice.sample];
-  bool is_valid = slice.partner() >= 0;
   // A true permutation has one taker, whose load overlaps the sample's own.
+  int taker = p.takers.first[slice.sample];
   auto other = slice.template fetch<Out>(max(taker, 0));
-  int next = taker < 0 ? -1 : p.takers.next[taker];
-  auto weight = slice.weights(max(taker, 0)).at[1];
-  slice.add(slice.weights(slice.sample).at[0], own);
-  if (taker >= 0) slice.add(weight, other);
-  for (; next >= 0; next = p.takers.next[next]) {
-    slice.add(slice.weights(next).at[1], slice.template fetch<Out>(next));
-  }
-  slice.finish(is_valid);
+  int second = taker < 0 ? -1 : p.takers.next[taker];
+  auto own_weight = slice.weights(slice.sample).at[0], weight = slice.weights(max(taker, 0)).at[1];
+  slice.finish(slice.partner() >= 0, [&](auto& sums, int turn) {
+    slice.template add<Out>(sums, own_weight, own.packets[turn]);
+    if (taker >= 0) slice.template add<Out>(sums, weight, other.packets[turn]);
+    for (int next = second; next >= 0; next = p.takers.next[next]) {
+      auto chunk = slice.chunks[turn];
+      asm volatile("" : "+r"(chunk.first));  // or each element's offset would be held for the loop
+      slice.template add<Out>(sums, slice.weights(next).at[1],
+                              read<Out::kSize>(p.x, slice.start(next), chunk));
+    }
+  });
 }
 
 template <void (*kFunction)(MixParams)>

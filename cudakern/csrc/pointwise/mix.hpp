@@ -6,8 +6,8 @@
 
 namespace cudakern::pointwise {
 
-constexpr int kMixTurns = chunks_per_thread(2);
-constexpr int kLinkThreads = 1024;
+constexpr int kMixTurns = 4, kMixBlocks = 4;  // chunks a thread, and blocks an SM
+constexpr int kLinkThreads = 1024, kMostLinkedInBlock = 4 * kLinkThreads;
 
 /// One value for each sample.
 struct Column {

@@ -59,7 +59,7 @@ def mixup(
         raise ValueError(f"mixup: num_classes is {num_classes}; the soft labels have {classes}")
 
     mixed = _mix.call(x, weights, permutation, number, 1.0, 0.0)
-    numbers = number, 1.0 - smoothing, smoothing / torch.sym_max(classes, 1) if smoothing else 0.0
+    numbers = number, 1.0 - smoothing, smoothing / max(classes, 1) if smoothing else 0.0
     if is_soft:
         return mixed, _mix.call(labels, weights, permutation, *numbers)
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
