@@ -6,7 +6,7 @@
 
 namespace cudakern::pointwise {
 
-constexpr int kMixTurns = 4, kMixBlocks = 4;  // chunks a thread, and blocks an SM
+constexpr int kMixTurns = 3, kMixBlocks = 4;  // chunks a thread, and blocks an SM
 constexpr int kLinkThreads = 1024, kMostLinkedInBlock = 4 * kLinkThreads;
 
 /// One value for each sample.
