@@ -16,7 +16,7 @@ from cudakern.ops.pointwise.mixup import mixup
 from cudakern.ops.pointwise.polynomial import polynomial_activation
 from cudakern.ops.quantize import quantize_rows
 from cudakern.ops.scaled_mm import scaled_mm
-from cudakern.ops.trimul import trimul
+from cudakern.ops.trimul.op import trimul
 from cudakern.runtime.kernels import compile_kernels
 from cudakern.runtime.pointwise import pointwise
 from cudakern.selection.registry import variants

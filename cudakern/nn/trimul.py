@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from cudakern.ops import trimul_checks
-from cudakern.ops.trimul import update
+from cudakern.ops.trimul import checks as trimul_checks
+from cudakern.ops.trimul.op import update
 from cudakern.reference.trimul import Weights
 
 _NAMES = Weights._fields[:12]

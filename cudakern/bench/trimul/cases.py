@@ -14,7 +14,7 @@ from cudakern.bench import packages
 from cudakern.bench.case import Case, Inputs, Samples
 from cudakern.bench.trimul import eager
 from cudakern.bench.trimul.shape import Shape
-from cudakern.ops.trimul import trimul
+from cudakern.ops.trimul.op import trimul
 
 _SAMPLED_ROWS = 48
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from cudakern.nn.folding import layouts
 from cudakern.nn.folding.accelerated import Accelerated
 from cudakern.nn.folding.overwrite import update_over
-from cudakern.ops.trimul import update
+from cudakern.ops.trimul.op import update
 
 
 class _OpenFoldFamily(Accelerated):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cudakern.ops.trimul_checks import DTYPES
+from cudakern.ops.trimul.checks import DTYPES
 
 Layout = tuple[str, ...]
 """The names of a layer's sublayers, in the order of `Weights`."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cudakern.ops.plain import are_plain
-from cudakern.ops.trimul import update
+from cudakern.ops.trimul.op import update
 
 PATIENCE = 500
 """Calls between attempts at an allocation that failed, which costs a flush of PyTorch's cache."""

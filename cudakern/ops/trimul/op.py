@@ -4,37 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import checks, foreign, recompute, trimul_checks
+from cudakern.ops import checks, foreign, recompute
+from cudakern.ops.autograd import is_nested
 from cudakern.ops.launch import View, allows_tf32, core_problem
 from cudakern.ops.layout import Result
 from cudakern.ops.linear import linear
 from cudakern.ops.matmul import matmul
 from cudakern.ops.operator import Bound, Operator
-from cudakern.ops.trimul_cost import estimate
-from cudakern.reference import trimul as reference
+from cudakern.ops.trimul import checks as trimul_checks
+from cudakern.ops.trimul import family
+from cudakern.ops.trimul.backward import Contraction, gradients
+from cudakern.ops.trimul.call import NARROW, OPTION_SCHEMA, TENSOR_SCHEMA, TENSORS, Call
 from cudakern.reference.trimul import Weights
-from cudakern.selection.registry import Family, register_family
 
-FAMILY = register_family(
-    Family(
-        "trimul",
-        ("trimul",),
-        bucketed=("batch", "n"),
-        estimate=estimate,
-        # A race needs an output of its own, which is the memory that these calls lack.
-        is_raced=lambda traits: not traits["frugal"],
-    )
-)
-
-_NARROW = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-_NAMES = {dtype: name for name, dtype in _NARROW.items()}
-_TENSORS = 2 + len(Weights._fields)
+_NAMES = {dtype: name for name, dtype in NARROW.items()}
 
 
 def trimul(
@@ -115,49 +104,10 @@ def _options(
     return direction, float(eps), precision, gate, residual, inplace
 
 
-class _Call(NamedTuple):
-    """The registered op's arguments, with the tensors or their `View`s."""
-
-    x: Any
-    mask: Any
-    weights: Weights
-    direction: str
-    eps: float
-    precision: str | None
-    """As in `trimul`; or "bfloat16" or "float16" for the update's dtype, whatever that of `x`."""
-    gate: str
-    residual: bool
-    frugal: bool
-    """Work by blocks, in an order that lets the result overwrite `x`, and give it x's dtype."""
-
-    @classmethod
-    def of(cls, arguments: Sequence[Any]) -> _Call:
-        x, mask, *weights = arguments[:_TENSORS]
-        return cls(x, mask, Weights(*weights), *arguments[_TENSORS:])
-
-    @property
-    def update_dtype(self) -> torch.dtype:
-        return _NARROW.get(self.precision or "") or self.x.dtype
-
-    @property
-    def result_dtype(self) -> Any:
-        if self.frugal:
-            return self.x.dtype
-        promoted = torch.promote_types(self.x.dtype, self.update_dtype)
-        return promoted if self.residual else self.update_dtype
-
-    def compute(self, dtype: torch.dtype, **products: Any) -> Tensor:
-        y = reference.trimul(*self[:5], self.gate, dtype=dtype, **products)
-        return (self.x + y if self.residual else y).to(self.result_dtype)
-
-
 class _Trimul(Operator):
     name = "trimul"
-    schema = (
-        f"(Tensor x, Tensor? mask, {', '.join(f'Tensor? {name}' for name in Weights._fields)}, "
-        "str direction, float eps, str? precision, str gate, bool residual, bool frugal) -> Tensor"
-    )
-    family = FAMILY
+    schema = f"({TENSOR_SCHEMA}, {OPTION_SCHEMA}) -> Tensor"
+    family = family.FORWARD
     has_many_tensors = True
     switches = staticmethod(allows_tf32)
 
@@ -169,13 +119,8 @@ class _Trimul(Operator):
         return Bound(self, self.autocast(arguments), named["x"] if named["inplace"] else None)
 
     def output(self, *arguments: Any) -> Result:
-        call = _Call.of(arguments)
-        trimul_checks.options(call.direction, call.eps, call.gate)
-        if call.precision not in (None, "ieee", "tf32", *_NARROW):
-            raise ValueError(
-                f"trimul: precision is {call.precision!r}; the registered op takes None, "
-                '"ieee", "tf32", "bfloat16" or "float16"'
-            )
+        call = Call.of(arguments)
+        trimul_checks.registered_options(call)
         trimul_checks.tensors(call.x, call.mask, call.weights, call.gate)
         return Result(tuple(call.x.shape), call.result_dtype)
 
@@ -189,33 +134,24 @@ class _Trimul(Operator):
         return (*arguments[:-4], precision, *arguments[-3:])
 
     def reference(self, *arguments: Any) -> Tensor:
-        call = _Call.of(arguments)
+        call = Call.of(arguments)
         return call.compute(torch.promote_types(call.x.dtype, torch.float32))
 
     def problem(self, out: View, *arguments: Any) -> native.core.Problem:
-        call = _Call.of(arguments)
-        is_tf32 = allows_tf32() if call.precision is None else call.precision == "tf32"
-        options = {
-            "incoming": call.direction == "incoming",
-            "eps": call.eps,
-            "bf16": call.update_dtype == torch.bfloat16,
-            "f16": call.update_dtype == torch.float16,
-            "tf32": call.update_dtype == torch.float32 and is_tf32,
-            "hidden_gate": call.gate == "hidden",
-            "residual": call.residual,
-            "frugal": call.frugal,
-        }
-        return core_problem(arguments[:_TENSORS], (out,), options)
+        return core_problem(arguments[:TENSORS], (out,), Call.of(arguments).native_options())
 
     def save(
         self, needed: Sequence[bool], *arguments: Any
     ) -> tuple[Sequence[Tensor | None], Sequence[object]]:
-        return arguments[:_TENSORS], arguments[_TENSORS:]
+        return arguments[:TENSORS], arguments[TENSORS:]
 
     def backward(
         self, grad: Tensor, needed: Sequence[bool], *saved: Any
     ) -> tuple[Tensor | None, ...]:
-        return recompute.backward(_composed, grad, needed[:_TENSORS], saved)
+        if is_nested():
+            return recompute.backward(_composed, grad, needed[:TENSORS], saved)
+        call = Call.of(saved)
+        return tuple(gradients(call, grad, needed[:TENSORS], Contraction(call)))
 
     def jvp(self, tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
         return recompute.jvp(_composed, tangents, arguments)
@@ -243,5 +179,5 @@ _trimul = _Trimul()
 
 def _composed(*arguments: Any) -> Tensor:
     """The op from differentiable pieces, with the products on the matmul family's kernels."""
-    call = _Call.of(arguments)
+    call = Call.of(arguments)
     return call.compute(call.update_dtype, linear=linear, matmul=matmul)

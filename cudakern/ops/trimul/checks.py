@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cudakern.ops import checks
+from cudakern.ops.trimul.call import NARROW, Call
 from cudakern.reference.trimul import Weights
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -60,12 +61,35 @@ def options(direction: object, eps: Any, gate: object, **flags: object) -> None:
             raise TypeError(f"trimul: {name} is {flag!r}; it must be True or False")
 
 
+def registered_options(call: Call) -> None:
+    options(call.direction, call.eps, call.gate)
+    if call.precision not in (None, "ieee", "tf32", *NARROW):
+        raise ValueError(
+            f"trimul: precision is {call.precision!r}; the registered op takes None, "
+            '"ieee", "tf32", "bfloat16" or "float16"'
+        )
+
+
 def tensors(x: Tensor, mask: Tensor | None, weights: Weights, gate: str) -> None:
     checks.typed_tensor("trimul", "x", x, DTYPES)
     if x.dim() < 3 or x.shape[-3] != x.shape[-2] or x.shape[-1] == 0:
         raise ValueError(
             f"trimul: x has shape {tuple(x.shape)}; it must be [..., N, N, C], with C from 1 up"
         )
+    _beside_x(x, mask, weights, gate)
+
+
+def rows(x: Tensor, mask: Tensor | None, weights: Weights, gate: str) -> None:
+    """`tensors`, for a stage."""
+    checks.typed_tensor("trimul", "x", x, DTYPES)
+    if x.dim() != 4 or x.shape[-1] == 0:
+        raise ValueError(
+            f"trimul: x has shape {tuple(x.shape)}; a stage takes [B, R, N, C], with C from 1 up"
+        )
+    _beside_x(x, mask, weights, gate)
+
+
+def _beside_x(x: Tensor, mask: Tensor | None, weights: Weights, gate: str) -> None:
     for name, tensor in (("mask", mask), *zip(Weights._fields, weights, strict=True)):
         if tensor is not None:
             checks.typed_tensor("trimul", name, tensor, _MASK_DTYPES if name == "mask" else DTYPES)

@@ -57,3 +57,15 @@ def estimate(
     # Each of these is worth a percent or two, and `cached` is offered only where it may pay.
     seconds *= 1 + 0.02 * is_across - 0.01 * arguments["cached"]
     return _LAUNCHES_US * (1 + is_portable) + 1e6 * pixels * seconds
+
+
+def estimate_gradient(
+    variant: Variant, _: Mapping[str, int], traits: Traits, device: Device
+) -> float:
+    """For either stage. The pixels' bytes are counted in 16-bit tensors of the variant's width."""
+    pixels = int(traits["batch"]) * int(traits["rows"]) * int(traits["n"])
+    width = variant.tile[1]
+    tensors = 7 if variant.schedule == "held" else 14
+    moved = 2 * width * tensors / device.bytes_per_second
+    products = 2 * 9 * width * width / (_FLOPS_PER_SM * device.sm_count)
+    return 2 * _LAUNCHES_US + 1e6 * pixels * max(moved, products)

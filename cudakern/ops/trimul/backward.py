@@ -1,0 +1,125 @@
+"""`trimul`'s backward pass. The forward pass keeps only its inputs, so a, b and t are made again.
+
+Each tensor is dropped as soon as it has been used, so at most five of x's size are alive.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from cudakern.ops.trimul import stages
+from cudakern.ops.trimul.call import Call
+from cudakern.ops.trimul.product import product
+from cudakern.reference.trimul import Weights
+
+# Where each stage's parameters stand in `Weights`, after norm_in's, which both have.
+_PROJECTED, _EMITTED, _APART = range(2, 6), range(6, 12), range(12, 16)
+
+
+class Contraction:
+    """t and the gradients of a and b, all as planes. A subclass may spread them over GPUs."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.is_outgoing = call.direction == "outgoing"
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.product(a, b.mT) if self.is_outgoing else self.product(a.mT, b)
+
+    def grad_a(self, grad_t: Tensor, b: Tensor) -> Tensor:
+        return self.product(grad_t, b) if self.is_outgoing else self.product(b, grad_t.mT)
+
+    def grad_b(self, grad_t: Tensor, a: Tensor) -> Tensor:
+        return self.product(grad_t.mT, a) if self.is_outgoing else self.product(a, grad_t)
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        return product(self.call, left, right)
+
+    def total(self, sums: Tensor) -> Tensor:
+        """A stage's sums over all pixels, from those over the pixels that are here."""
+        return sums
+
+
+def with_one_batch(call: Call) -> Call:
+    """The call with `x` as [B, R, N, C], which the stages take."""
+    x, mask = call.x, call.mask
+    if x.dim() == 4:
+        return call
+    shape = (math.prod(x.shape[:-3]), *x.shape[-3:])
+    if mask is not None and mask.dim() > 2:
+        mask = mask.expand(x.shape[:-1]).reshape(shape[:-1])
+    return call._replace(x=x.reshape(shape), mask=mask)
+
+
+def gradients(
+    given: Call, grad: Tensor, needed: Sequence[bool], contraction: Contraction
+) -> list[Tensor | None]:
+    """One for `x`, the mask and each of the weights; None where it is not `needed`."""
+    call = with_one_batch(given)
+    wants_x, wants_mask, *wanted = needed
+    trains_project = any(wanted[index] for index in (0, 1, *_PROJECTED, *_APART))
+    trains_emit = any(wanted[index] for index in (0, 1, *_EMITTED))
+    if call is not given:
+        grad = grad.reshape(call.x.shape)
+
+    a, b = stages.project(call)
+    grad_x, grad_t, emitted = stages.emit_grad(call, grad, contraction.forward(a, b), trains_emit)
+    grad_mask = projected = None
+    if wants_x or wants_mask or trains_project:
+        grad_a = contraction.grad_a(grad_t, b)
+        del b
+        grad_b = contraction.grad_b(grad_t, a)
+        del a, grad_t
+        grad_x, grad_mask, projected = stages.project_grad(
+            call, grad_x, grad_a, grad_b, trains_project, wants_mask
+        )
+        del grad_a, grad_b
+
+    if wants_mask:
+        assert grad_mask is not None
+        grad_mask = grad_mask.view(given.x.shape[:-1]).sum_to_size(given.mask.shape)
+    return [
+        (grad_x if call is given else grad_x.view(given.x.shape)) if wants_x else None,
+        grad_mask.to(given.mask.dtype) if wants_mask and grad_mask is not None else None,
+        *_of_weights(
+            call,
+            wanted,
+            contraction.total(projected) if trains_project and projected is not None else None,
+            contraction.total(emitted) if trains_emit else None,
+        ),
+    ]
+
+
+def _of_weights(
+    call: Call, wanted: Sequence[bool], projected: Tensor | None, emitted: Tensor | None
+) -> list[Tensor | None]:
+    weights: Any = call.weights
+    found: list[Tensor | None] = [None] * len(Weights._fields)
+
+    def share_out(sums: Tensor, places: Sequence[int], shapes: stages.Shapes) -> None:
+        """One cast serves all the parameters of a dtype."""
+        pieces = {}
+        for index, (place, shape) in enumerate(zip(places, shapes, strict=True)):
+            if place >= 0 and wanted[place]:
+                dtype = weights[place].dtype
+                if dtype not in pieces:
+                    pieces[dtype] = sums.to(dtype).split_with_sizes([*map(math.prod, shapes)])
+                piece = pieces[dtype][index]
+                found[place] = piece.view(shape) if len(shape) > 1 else piece
+
+    if projected is not None:
+        if emitted is not None:
+            both = 2 * call.x.shape[-1]
+            projected[:both].add_(emitted[:both])
+        places, shapes = [*_PROJECTED], stages.project_shapes(call)
+        if weights.p_b_weight is not None:
+            places = [place for pair in zip(_PROJECTED, _APART, strict=True) for place in pair]
+            shapes[2:] = [(call.hidden, *each[1:]) for each in shapes[2:] for _ in "ab"]
+        share_out(projected, (0, 1, *places), shapes)
+    if emitted is not None:
+        share_out(emitted, (-1, -1, *_EMITTED), stages.emit_shapes(call))
+    return found

@@ -1,0 +1,18 @@
+"""The families of variants that `trimul` runs on."""
+
+from cudakern.ops.trimul import cost
+from cudakern.selection.registry import Family, register_family
+
+FORWARD = register_family(
+    Family(
+        "trimul",
+        ("trimul",),
+        bucketed=("batch", "rows", "n"),
+        estimate=cost.estimate,
+        # A race needs an output of its own, which is the memory that these calls lack.
+        is_raced=lambda traits: not traits["frugal"],
+    )
+)
+BACKWARD = register_family(
+    Family("trimul_grad", (), bucketed=("batch", "rows", "n"), estimate=cost.estimate_gradient)
+)
