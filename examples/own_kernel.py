@@ -64,7 +64,7 @@ class RunningSum(torch.autograd.Function):
 
 
 def running_sum(x: Tensor) -> Tensor:
-    result: Tensor = RunningSum.apply(x)
+    result: Tensor = RunningSum.apply(x)  # type: ignore[no-untyped-call]
     return result
 
 
