@@ -1,20 +1,21 @@
 #!/bin/sh
 # Rewrites docs/results/CARD/ on this GPU:
 #
-#     tools/results.sh CARD [matmul] [trimul] [conv] [cnn] [pointwise] [runtime]
+#     tools/results.sh CARD [matmul] [trimul] [conv] [cnn] [pointwise] [runtime] [portable]
 #         [ARGUMENTS OF THE SENTENCE EXAMPLE...]
 #
-# Without a family it runs them all. The examples need transformers, trimul cuEquivariance, and cnn
-# torchvision, timm and scikit-image. RESNET18_WEIGHTS may name a file, for a host with no network.
+# Without a family it runs all but portable, which on Hopper needs a build for "8.6+PTX" alone.
+# The examples need transformers, trimul cuEquivariance, and cnn torchvision, timm and scikit-image.
+# RESNET18_WEIGHTS may name a file, for a host with no network.
 set -eu
 folder=docs/results/${1:?"name the card's folder, as in: make results CARD=h200"}
 shift
-families=
+usual="matmul trimul conv cnn pointwise runtime" families=
 while :; do
-    case ${1:--} in
-    matmul | trimul | conv | cnn | pointwise | runtime) families="$families $1" && shift ;;
-    -*) break ;;
-    *) echo "no family is named '$1'; there are matmul, trimul, pointwise, runtime, conv and cnn" >&2 && exit 2 ;;
+    case ${1:--} in -*) break ;; esac
+    case " $usual portable " in
+    *" $1 "*) families="$families $1" && shift ;;
+    *) echo "no family is named '$1'; there are: $usual portable" >&2 && exit 2 ;;
     esac
 done
 mkdir -p "$folder"
@@ -30,8 +31,9 @@ step() {
     "$@" || { status=1 && echo "failed: $*" >&2; }
 }
 
-sanitize() { # tool, program
-    step compute-sanitizer --tool "$1" --error-exitcode 1 "$python" -m "tests.gpu.$2"
+sanitize() { # tool, program, its arguments
+    tool=$1 program=$2 && shift 2
+    step compute-sanitizer --tool "$tool" --error-exitcode 1 "$python" -m "tests.gpu.$program" "$@"
 }
 
 matmul() {
@@ -71,7 +73,16 @@ runtime() {
     sanitize memcheck launch_runtime > "$folder/runtime-memcheck.txt"
 }
 
-for family in ${families:-matmul trimul conv cnn pointwise runtime}; do
+portable() {
+    step "$python" -m cudakern bench gemm gemm-int8 conv conv-backward trimul-eager --each "$folder"
+    for check in memcheck racecheck; do
+        sanitize $check launch_all 0 1 sm80 > "$folder/$check.txt"
+        sanitize $check launch_conv 0 1 sm80 > "$folder/conv-$check.txt"
+        sanitize $check launch_trimul sm80 > "$folder/trimul-$check.txt"
+    done
+}
+
+for family in ${families:-$usual}; do
     "$family" "$@"
 done
 exit $status

@@ -12,7 +12,7 @@ jobs:
   test:
     # Its glibc suits CUDA 13.0. There is no GPU, so the variants are compiled but not run.
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -23,22 +23,7 @@ jobs:
           path: ~/.cache/cudakern/objects
           key: objects-${{ hashFiles('cudakern/csrc/**', 'generated/**', 'builder/**') }}
           restore-keys: objects-
-      - run: make test CUDAKERN_VARIANTS=all
-
-  ampere:
-    runs-on: ubuntu-24.04
-    timeout-minutes: 60
-    steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
-      - uses: actions/cache@v4
-        with:
-          path: ~/.cache/cudakern/objects
-          key: ampere-${{ hashFiles('cudakern/csrc/**', 'generated/**', 'builder/**') }}
-          restore-keys: ampere-
-      - run: make demo CUDAKERN_VARIANTS=all CUDAKERN_ARCHS=8.6+PTX
+      - run: make test CUDAKERN_VARIANTS=all CUDAKERN_ARCHS="8.6 9.0+PTX"
 
   installs:
     runs-on: ubuntu-24.04
