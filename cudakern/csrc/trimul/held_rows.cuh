@@ -78,6 +78,12 @@ class HeldRows {
     }
   }
 
+  /// As a fragment has them, slab after slab.
+  CUTLASS_DEVICE const uint32_t* pairs() const { return pairs_; }
+
+  /// The reciprocal of a pixel's standard deviation.
+  CUTLASS_DEVICE float scale(int second) const { return scales_[second]; }
+
   /// Calls `meanwhile` while the tensor cores finish.
   template <class Meanwhile = Nothing>
   CUTLASS_DEVICE Fragment project(const Resident<Math>& weights, int step,
@@ -134,6 +140,7 @@ class HeldRows {
       float share = reciprocal(width), mean = sum_over_lanes<4>(sums[i]) * share;
       float variance = sum_over_lanes<4>(squares[i]) * share - mean * mean;
       scales[i] = reciprocal_root(variance + eps), shifts[i] = -mean * scales[i];
+      if (!is_done[i]) scales_[i] = scales[i];
     }
     cute::for_each(cute::make_int_sequence<kGroups / kKept>{}, [&](auto chunk) {
       constexpr int first = chunk * kKept;
@@ -172,7 +179,7 @@ class HeldRows {
       float share = reciprocal(width), mean = sum_over_lanes<4>(sum) * share;
       float variance = sum_over_lanes<4>(squares) * share - mean * mean;
       is_done[second] = 4 * mean * mean <= variance;
-      float scale = reciprocal_root(variance + eps);
+      float scale = scales_[second] = reciprocal_root(variance + eps);
       nv_bfloat162 high = __float2bfloat162_rn(scale), shift = __float2bfloat162_rn(-mean * scale);
       nv_bfloat162 low = __float2bfloat162_rn(scale - __low2float(high));
       cute::for_each(cute::make_int_sequence<kWidth / 8>{}, [&](auto i) {
@@ -186,6 +193,7 @@ class HeldRows {
   }
 
   uint32_t pairs_[kWidth / 4];
+  float scales_[2];
 };
 
 }  // namespace cudakern::trimul

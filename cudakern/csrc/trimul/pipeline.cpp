@@ -34,14 +34,6 @@ int64_t band_size(const Update& u, const Storage& storage) {
   return std::min(u.n, std::max<int64_t>(steps, 1) * kBandStep);
 }
 
-void check_sizes(const Update& u) {
-  if (u.n == 0 || u.items == 0) throw Refusal("needs every dimension to be at least 1");
-  Window all = whole_window(u);
-  if (u.n > 1 << 16 || all.plane() > kLargestCount || all.tiles() > kLargestCount) {
-    throw Refusal("needs under 2^31 pixels an item, and under 2^37 in all");
-  }
-}
-
 /// The padding of t is computed too, so that its rows are stored whole. Outgoing, the padding of K
 /// is zero, and that of t's columns comes from whatever follows b's last row.
 Contraction contraction(const Update& u, const Window& band, Planes whole, Planes block,
@@ -96,7 +88,28 @@ Step repeated(const Update& u, std::vector<Step> steps) {
   };
 }
 
+Launches one_stage(const Update& u, const Stages& made, WorkspaceLayout& workspace) {
+  Window all = whole_window(u);
+  std::vector<Step> steps{made.prepare()};
+  if (u.scope == Scope::project) {
+    int64_t bytes = all.items * u.h * all.plane() * dtype_bytes(DType::bf16);
+    steps.push_back(made.project(all, {{kStagePlanes}, bytes}, {{kStageOut}, bytes}, {}));
+  } else {
+    int64_t gate_bytes = all.tiles() * kTilePixels * made.storage().gate_bytes;
+    Address gates = Address::in_workspace(workspace.reserve(gate_bytes));
+    if (gate_bytes) steps.push_back(made.project(all, {}, {}, gates));
+    steps.push_back(made.emit(all, {kStagePlanes}, gates));
+  }
+  return {workspace.bytes(), in_turn(std::move(steps))};
+}
+
 }  // namespace
+
+Step in_turn(std::vector<Step> steps) {
+  return [steps = std::move(steps)](const Call& call) {
+    for (const Step& step : steps) step(call);
+  };
+}
 
 Grid Window::grid() const {
   return {int(rows), int(columns), int(tiles()), cutlass::FastDivmod(pitch),
@@ -114,13 +127,26 @@ Pixels Window::planes(Address first, DType dtype, int channels) const {
   return {{first, dtype, bytes}, channels * channel, pitch * bytes, bytes, channel, channels};
 }
 
-Window whole_window(const Update& update) { return band_window(update, 0, update.n); }
+Window whole_window(const Update& u) {
+  if (u.scope == Scope::all) return band_window(u, 0, u.n);
+  return {u.items, 0, 0, u.rows, u.n, round_up(u.n, kWarpPixels), kWarpPixels};
+}
+
+void check_sizes(const Update& u) {
+  if (u.n == 0 || u.rows == 0 || u.items == 0)
+    throw Refusal("needs every dimension to be at least 1");
+  Window all = whole_window(u);
+  if (std::max(u.rows, u.n) > 1 << 16 || all.plane() > kLargestCount ||
+      all.tiles() > kLargestCount) {
+    throw Refusal("needs under 2^31 pixels an item, and under 2^37 in all");
+  }
+}
 
 std::vector<Arguments> Pipeline::candidates(const Problem& problem, const Device& device) const {
   Update u = analyse(problem);
   std::vector<Arguments> found;
   for (Arguments arguments : offers(u, device)) {
-    bool natural = u.lies_by_columns();
+    bool natural = u.lies_by_columns() && u.scope == Scope::all;
     arguments["transpose"] = natural;
     found.push_back(arguments);
     // Only the outgoing contraction has its K padded, which may repay walking x the slow way.
@@ -134,11 +160,13 @@ std::vector<Arguments> Pipeline::candidates(const Problem& problem, const Device
 Composition Pipeline::compose(const Problem& problem, const Device& device, const Arguments& given,
                               const Delegate& delegate) const {
   ArgumentReader arguments(given);
-  Update u = arguments.take("transpose", 0, 1) ? analyse(problem).transposed() : analyse(problem);
+  Update u = analyse(problem);
+  if (arguments.take("transpose", 0, u.scope == Scope::all)) u = u.transposed();
   check_sizes(u);
   WorkspaceLayout workspace;
   std::unique_ptr<Stages> made = stages(u, device, arguments, workspace);
   arguments.finish();
+  if (u.scope != Scope::all) return {one_stage(u, *made, workspace)};
 
   Storage storage = made->storage();
   int64_t band = band_size(u, storage), element_bytes = dtype_bytes(storage.operand);

@@ -12,6 +12,9 @@
 // it stores gates that fit where the whole was, and x is cheap to read again, it makes them only
 // after the contraction.
 //
+// A stage that runs alone has its planes among the call's tensors. It must be in bf16, whose planes
+// have no scales.
+//
 // Every variant has this run-time argument:
 //   transpose   1 walks x by columns, which turns one direction into the other
 #pragma once
@@ -28,8 +31,9 @@ namespace cudakern::trimul {
 struct Window {
   int64_t items, first_row, first_column, rows, columns;
   int64_t pitch;
+  int64_t row_step = 1;  // the planes' rows are padded to a multiple of this
 
-  int64_t plane() const { return round_up(rows * pitch, kTilePixels); }
+  int64_t plane() const { return round_up(round_up(rows, row_step) * pitch, kTilePixels); }
   int64_t tiles() const { return items * plane() / kTilePixels; }
   Grid grid() const;
   Pixels crop(Pixels pixels) const;
@@ -38,6 +42,9 @@ struct Window {
 };
 
 Window whole_window(const Update& update);
+
+/// Throws Refusal unless the kernels' counts can hold the update's pixels.
+void check_sizes(const Update& update);
 
 /// How a variant keeps what passes between its stages.
 struct Storage {
@@ -68,6 +75,8 @@ struct Contraction {
 };
 
 using Step = std::function<void(const Call&)>;
+
+Step in_turn(std::vector<Step> steps);
 
 /// A variant's launches for one update.
 class Stages {

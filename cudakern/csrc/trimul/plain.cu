@@ -218,12 +218,14 @@ class PlainStages : public Stages {
 };
 
 class Plain : public Pipeline {
-  std::vector<Arguments> offers(const Update&, const Device&) const override {
+  std::vector<Arguments> offers(const Update& update, const Device&) const override {
+    if (update.scope != Scope::all) throw Refusal("does not run a stage alone");
     return {Arguments{}};
   }
 
-  std::unique_ptr<Stages> stages(const Update& update, const Device&, ArgumentReader&,
+  std::unique_ptr<Stages> stages(const Update& update, const Device& device, ArgumentReader&,
                                  WorkspaceLayout&) const override {
+    offers(update, device);
     if (update.precision == Precision::f64) return std::make_unique<PlainStages<double>>(update);
     return std::make_unique<PlainStages<float>>(update);
   }

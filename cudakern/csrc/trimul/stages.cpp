@@ -53,13 +53,16 @@ struct Sizes {
     if (u.precision != own) {
       throw Refusal("computes to " + precision_name(own) + ", not " + precision_name(u.precision));
     }
+    if (u.scope != Scope::all && own != Precision::bf16) {
+      throw Refusal("does not run a stage alone, since it scales the planes");
+    }
     if (u.c > shape.c || u.h > shape.h) {
       throw Refusal("takes C up to " + std::to_string(shape.c) + " and H up to " +
                     std::to_string(shape.h));
     }
     if (u.out.dtype == DType::f64) throw Refusal("does not write float64");
     for (const Pixels& pixels : {u.x, u.mask, u.out}) {
-      if (u.n > 1 && std::max(pixels.row, pixels.column) >> 32) {
+      if (std::max(pixels.row, pixels.column) >> 32) {
         throw Refusal("needs rows and columns less than 4 GiB apart");
       }
     }
@@ -188,7 +191,7 @@ class ResidentStages : public Stages {
     return [=, shape = shape_](const Call& call) {
       ProjectParams p = fixed;
       bind_all(call, p.x, p.mask, p.mask_peaks, p.panel, p.planes.whole, p.planes.block, p.gates);
-      launch(shape, shape.project, p, call);
+      launch(shape.project, p, call, !shape.is_portable);
     };
   }
 
@@ -219,7 +222,9 @@ class ResidentStages : public Stages {
     }
     // Discarding costs time too, so it pays only while all of t is still in L2.
     bool has_stayed = window.items * fixed.t.item < kUsableL2 / 2 * device_.l2_bytes;
-    fixed.discards_t = cached_ == 2 && has_stayed && emit_parts_ == 1 && !shape_.streams_t;
+    bool is_alone = u_.scope == Scope::emit;  // t is the caller's, and the pack comes just before
+    fixed.discards_t =
+        cached_ == 2 && has_stayed && emit_parts_ == 1 && !shape_.streams_t && !is_alone;
     std::copy_n(unscales_, 2, fixed.unscales);
     fixed.mask_peaks = mask_peaks_;
     TensorMapShape map{dtype_bytes(shape_.dtype),
@@ -232,7 +237,7 @@ class ResidentStages : public Stages {
       bind_all(call, p.t, p.x, p.residual, p.out, p.panel, p.gate_panel, p.gates, p.norm,
                p.unscales[0], p.unscales[1], p.mask_peaks);
       if (!shape.streams_t && !shape.is_portable) p.t_map = map.encode(p.t.data);
-      launch(shape, shape.emit, p, call);
+      launch(shape.emit, p, call, !shape.is_portable && !is_alone);
     };
   }
 
@@ -253,14 +258,13 @@ class ResidentStages : public Stages {
     return {window.grid(), cutlass::FastDivmod(parts), workers, 1};
   }
 
-  /// A portable stage reads its weights at once, so it must not start early.
+  /// A stage that reads its weights at once, as a portable one does, must not overlap the pack.
   template <class Params>
-  static void launch(const Shape& shape, const ResidentPipeline::Stage& stage, const Params& params,
-                     const Call& call) {
+  static void launch(const ResidentPipeline::Stage& stage, const Params& params, const Call& call,
+                     bool overlaps) {
     unsigned blocks = params.sharing.workers * params.sharing.parts.divisor;
-    stage.entry->launch(
-        {blocks, unsigned(stage.warpgroups * kWarpgroupThreads), 1, !shape.is_portable}, &params,
-        call);
+    stage.entry->launch({blocks, unsigned(stage.warpgroups * kWarpgroupThreads), 1, overlaps},
+                        &params, call);
   }
 
   Shape shape_;

@@ -103,29 +103,13 @@ int64_t dense_bytes(const Tensor& tensor) {
   return tensor.alignment >= 16 ? elements * dtype_bytes(tensor.dtype) : 0;
 }
 
-}  // namespace
-
-std::string precision_name(Precision precision) {
-  const char* names[] = {"bf16", "f16", "f32", "f64"};
-  return names[int(precision)];
-}
-
-Update Update::transposed() const {
-  Update turned = *this;
-  for (Pixels* each : {&turned.x, &turned.mask, &turned.out}) std::swap(each->row, each->column);
-  std::swap(turned.a, turned.b);
-  turned.incoming = !incoming;
-  return turned;
-}
-
-Update analyse(const Problem& problem) {
+Update read_update(const Problem& problem, int out_slot) {
   const auto& tensors = problem.tensors;
-  require(tensors.size() == kTensors && tensors[kX] && tensors[kPOut] && tensors[kOut],
+  require(tensors[kX] && tensors[kPOut] && tensors[out_slot],
           "takes x, a mask, eight layers' weights and biases, and out");
-  const Tensor &x = *tensors[kX], &out = *tensors[kOut];
+  const Tensor &x = *tensors[kX], &out = *tensors[out_slot];
   int batch_rank = x.rank() - 3;
-  require(batch_rank >= 0 && x.shape[batch_rank] == x.shape[batch_rank + 1] && out.shape == x.shape,
-          "x and out must be [..., N, N, C]");
+  require(batch_rank >= 0 && out.shape == x.shape, "x and out must be [..., N, N, C]");
   require(is_float(x.dtype) && is_float(out.dtype), "x and out must hold floats");
   require(!tensors[kMask] ||
               (tensors[kMask]->dtype != DType::e4m3 && tensors[kMask]->dtype != DType::e5m2),
@@ -133,7 +117,8 @@ Update analyse(const Problem& problem) {
   require(tensors[kPOut]->rank() == 2, "p_out must be [C, H]");
 
   Update u{};
-  u.n = x.shape[batch_rank], u.c = x.shape.back(), u.h = tensors[kPOut]->shape[1];
+  u.rows = x.shape[batch_rank], u.n = x.shape[batch_rank + 1];
+  u.c = x.shape.back(), u.h = tensors[kPOut]->shape[1];
   require(std::min(u.c, u.h) >= 1 && std::max(u.c, u.h) <= 1 << 24, "C and H must be 1 to 2^24");
   u.eps = option(problem, "eps");
   u.incoming = option(problem, "incoming"), u.hidden_gate = option(problem, "hidden_gate");
@@ -169,25 +154,87 @@ Update analyse(const Problem& problem) {
   u.items = items.extent;
   u.x = pixels(problem, kX, in_x, items.x, u.c);
   u.mask = pixels(problem, kMask, in_mask, items.mask, 1);
-  u.out = pixels(problem, kOut, in_out, items.out, u.c);
+  u.out = pixels(problem, out_slot, in_out, items.out, u.c);
   u.spare_bytes = u.frugal || !u.outer.empty() ? 0 : dense_bytes(out);
   return u;
 }
 
+}  // namespace
+
+std::string precision_name(Precision precision) {
+  const char* names[] = {"bf16", "f16", "f32", "f64"};
+  return names[int(precision)];
+}
+
+Update Update::transposed() const {
+  Update turned = *this;
+  for (Pixels* each : {&turned.x, &turned.mask, &turned.out}) std::swap(each->row, each->column);
+  std::swap(turned.a, turned.b);
+  turned.incoming = !incoming;
+  return turned;
+}
+
+Update analyse(const Problem& problem) {
+  bool is_stage = option(problem, "stage") != 0;
+  require(problem.tensors.size() == size_t(kTensors + is_stage),
+          "takes x, a mask, eight layers' weights and biases, and out");
+  if (!is_stage) {
+    Update u = read_update(problem, kOut);
+    require(u.rows == u.n, "x and out must be [..., N, N, C]");
+    return u;
+  }
+  bool projects = option(problem, "stage") == double(Scope::project);
+  Update u = analyse_stage(problem, projects ? kX : kStageOut);
+  check_planes(problem, u, kStagePlanes);
+  if (projects) check_planes(problem, u, kStageOut);
+  return u;
+}
+
+Update analyse_stage(const Problem& problem, int out_slot) {
+  Update u = read_update(problem, out_slot);
+  double stage = option(problem, "stage");
+  require(stage == double(Scope::project) || stage == double(Scope::emit), "stage must be 1 or 2");
+  require(problem.tensors[kX]->rank() == 4 && !u.incoming && !u.frugal,
+          "a stage takes x as [B, R, N, C], and is neither incoming nor frugal");
+  u.scope = Scope(int(stage));
+  return u;
+}
+
+Pixels stage_pixels(const Problem& problem, int slot) {
+  const auto& tensor = problem.tensors[slot];
+  require(tensor && tensor->shape == problem.tensors[kX]->shape, "a gradient must have x's shape");
+  auto strides = strides_at(tensor, tensor->shape);
+  return pixels(problem, slot, strides, strides[0], tensor->shape.back());
+}
+
+void check_planes(const Problem& problem, const Update& u, int slot) {
+  const auto& planes = problem.tensors[slot];
+  std::vector<int64_t> shape{u.items, u.h, round_up(u.rows, kWarpPixels),
+                             round_up(u.n, kWarpPixels)};
+  require(planes && planes->shape == shape && dense_bytes(*planes) == planes->span_bytes(),
+          "planes must be dense, aligned, and [B, H, R, N] with R and N padded");
+  require(u.precision != Precision::bf16 || planes->dtype == DType::bf16, "planes must be bf16");
+}
+
 Traits traits(const Problem& problem) {
   Update u = analyse(problem);
-  return {{"dtype", dtype_name(u.x.dtype)},
-          {"out_dtype", dtype_name(u.out.dtype)},
-          {"precision", precision_name(u.precision)},
-          {"direction", u.incoming ? "incoming" : "outgoing"},
-          {"gate", u.hidden_gate ? "hidden" : "output"},
-          {"x", u.lies_by_columns() ? "columns" : "rows"},
-          {"aligned", int64_t{u.x.vectors}},
-          {"frugal", int64_t{u.frugal}},
-          {"batch", u.items},
-          {"n", u.n},
-          {"c", u.c},
-          {"h", u.h}};
+  Traits found{{"dtype", dtype_name(u.x.dtype)},
+               {"out_dtype", dtype_name(u.out.dtype)},
+               {"precision", precision_name(u.precision)},
+               {"direction", u.incoming ? "incoming" : "outgoing"},
+               {"gate", u.hidden_gate ? "hidden" : "output"},
+               {"x", u.lies_by_columns() ? "columns" : "rows"},
+               {"aligned", int64_t{u.x.vectors}},
+               {"frugal", int64_t{u.frugal}},
+               {"batch", u.items},
+               {"n", u.n},
+               {"c", u.c},
+               {"h", u.h}};
+  if (u.scope != Scope::all) {
+    found["stage"] = u.scope == Scope::project ? "project" : "emit";
+    found["rows"] = u.rows;
+  }
+  return found;
 }
 
 }  // namespace cudakern::trimul

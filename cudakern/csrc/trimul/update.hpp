@@ -6,6 +6,10 @@
 //   incoming, hidden_gate, residual
 //   bf16, f16, tf32   the precision that is asked for; with none, that of x
 //   frugal            use little memory, and let out be x itself
+//
+// The option `stage` asks for project or emit alone, on any rows of a pair tensor: x is then
+// [B, R, N, C]. In the place of out, project has b and a, and emit has t and out. Those are dense
+// planes, [B, H, R, N], with R and N rounded up to multiples of 16.
 #pragma once
 
 #include "trimul/tensors.hpp"
@@ -13,6 +17,10 @@
 namespace cudakern::trimul {
 
 constexpr int kX = 0, kMask = 1, kOut = 18, kTensors = 19;
+constexpr int kStagePlanes = 18, kStageOut = 19;
+
+/// The stages that a call runs.
+enum class Scope { all, project, emit };
 
 /// The least that a product's operands must keep. fp16 has TF32's mantissa.
 enum class Precision { bf16, f16, f32, f64 };
@@ -30,7 +38,8 @@ struct Branch {
 };
 
 struct Update {
-  int64_t items, n, c, h;
+  Scope scope;
+  int64_t items, rows, n, c, h;
   Pixels x, mask, out;
   std::vector<Mode> outer;  // batch modes that do not merge into `items`, looped over by the host
   Layer norm_in, norm_out, p_out, g_out;
@@ -50,6 +59,15 @@ struct Update {
 
 /// Throws std::invalid_argument if the tensors do not make an update.
 Update analyse(const Problem& problem);
+
+/// The same for a stage's x, mask and parameters, where `out_slot` has a tensor of x's shape.
+Update analyse_stage(const Problem& problem, int out_slot);
+
+/// Another tensor of x's shape, in a stage.
+Pixels stage_pixels(const Problem& problem, int slot);
+
+/// Throws std::invalid_argument unless `slot` has a stage's planes.
+void check_planes(const Problem& problem, const Update& update, int slot);
 
 Traits traits(const Problem& problem);
 
