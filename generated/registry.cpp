@@ -257,6 +257,13 @@ namespace cudakern::trimul {
 [[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x512x512_streamed_w2x2_kernel();
 }  // namespace cudakern::trimul
 
+namespace cudakern::trimul_grad {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& trimul_grad_composed_kernel();
+[[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_bf16_64x64_held_kernel();
+[[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_bf16_64x128_held_kernel();
+}  // namespace cudakern::trimul_grad
+
 const std::vector<cudakern::Family>& cudakern::families() {
   static const std::vector<Family> table = {
       {"activation_grad", activation_grad::traits},
@@ -267,6 +274,7 @@ const std::vector<cudakern::Family>& cudakern::families() {
       {"pointwise", pointwise::traits},
       {"quantize", quantize::traits},
       {"trimul", trimul::traits},
+      {"trimul_grad", trimul_grad::traits},
   };
   return table;
 }
@@ -720,6 +728,12 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 256, 256}, "stored", 1, 101376, trimul::trimul_mma_sm80_f16_64x256x256_stored_w3x1_kernel},
       {"trimul_mma_sm80_f16_64x512x512_streamed_w2x2", "trimul", "portable", {"float16", "float32"},
        {64, 512, 512}, "streamed", 1, 101376, trimul::trimul_mma_sm80_f16_64x512x512_streamed_w2x2_kernel},
+      {"trimul_grad_composed", "trimul_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {128}, "composed", 1, 0, trimul_grad::trimul_grad_composed_kernel},
+      {"trimul_grad_wgmma_sm90_bf16_64x64_held", "trimul_grad", "sm90", {"bfloat16", "float32"},
+       {64, 64}, "held", 1, 100352, trimul_grad::trimul_grad_wgmma_sm90_bf16_64x64_held_kernel},
+      {"trimul_grad_wgmma_sm90_bf16_64x128_held", "trimul_grad", "sm90", {"bfloat16", "float32"},
+       {64, 128}, "held", 1, 232448, trimul_grad::trimul_grad_wgmma_sm90_bf16_64x128_held_kernel},
   };
   return table;
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from codegen.variant import Variant
 
@@ -13,6 +14,7 @@ class Streaming(Variant):
     architecture = "portable"
     template = "streaming.cu.j2"
     tuned = False
+    threads: ClassVar[int] = 256
 
     @property
     def name(self) -> str:
@@ -27,5 +29,5 @@ class Streaming(Variant):
         return 0
 
     def faults(self) -> Iterator[str]:
-        if self.tile != (256,):
-            yield "the kernel's blocks have 256 threads, so the tile must be (256,)"
+        if self.tile != (count := self.threads,):
+            yield f"the kernel's blocks have {count} threads, so the tile must be ({count},)"

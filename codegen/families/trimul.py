@@ -13,6 +13,7 @@ ARITHMETICS = {
     "f16x2": ("f16", 2, ("f32",)),
 }
 SCHEDULES = ("fused", "stored", "streamed")
+NEEDS = ("trimul_grad", "matmul", "activation_grad")
 
 MOST_HELD = 384  # a wider pixel spills, even with 255 registers a thread
 
@@ -38,7 +39,7 @@ class Wgmma(Variant):
     kernel: ClassVar[str] = "wgmma"
     gpu: ClassVar[str] = "sm90"
     """The header with its instructions."""
-    needs = ("matmul", "activation_grad")
+    needs = NEEDS
 
     arithmetic: str
     warpgroups: tuple[int, int]
@@ -163,7 +164,7 @@ class Plain(Variant):
     architecture = "portable"
     template = "plain.cu.j2"
     tuned = False
-    needs = ("matmul", "activation_grad")
+    needs = NEEDS
 
     tile: tuple[int, ...] = (16, 128, 128)
     schedule: str = "plain"

@@ -3,7 +3,7 @@
 // fp64.
 #include "core/driver.hpp"
 #include "trimul/access.cuh"
-#include "trimul/pipeline.hpp"
+#include "trimul/composed.hpp"
 #include "trimul/plain.hpp"
 
 namespace cudakern::trimul {
@@ -218,23 +218,39 @@ class PlainStages : public Stages {
 };
 
 class Plain : public Pipeline {
-  std::vector<Arguments> offers(const Update& update, const Device&) const override {
-    if (update.scope != Scope::all) throw Refusal("does not run a stage alone");
+  std::vector<Arguments> offers(const Update&, const Device&) const override {
     return {Arguments{}};
   }
 
-  std::unique_ptr<Stages> stages(const Update& update, const Device& device, ArgumentReader&,
+  std::unique_ptr<Stages> stages(const Update& update, const Device&, ArgumentReader&,
                                  WorkspaceLayout&) const override {
-    offers(update, device);
     if (update.precision == Precision::f64) return std::make_unique<PlainStages<double>>(update);
     return std::make_unique<PlainStages<float>>(update);
   }
 };
 
+class CatchAll : public Composite {
+  std::vector<Arguments> candidates(const Problem& problem, const Device& device) const override {
+    Update update = analyse(problem);
+    if (update.scope == Scope::all) return whole_.candidates(problem, device);
+    check_sizes(update);
+    return {Arguments{}};
+  }
+
+  Composition compose(const Problem& problem, const Device& device, const Arguments& arguments,
+                      const Delegate& delegate) const override {
+    Update update = analyse(problem);
+    if (update.scope == Scope::all) return whole_.compose(problem, device, arguments, delegate);
+    return {compose_stage(update, device, arguments, delegate)};
+  }
+
+  Plain whole_;
+};
+
 }  // namespace
 
 const Kernel& plain_kernel() {
-  static const Plain kernel;
+  static const CatchAll kernel{};
   return kernel;
 }
 

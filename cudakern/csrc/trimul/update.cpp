@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arguments.hpp"
+#include "trimul/bands.hpp"
 
 namespace cudakern::trimul {
 namespace {
@@ -197,6 +198,7 @@ Update analyse_stage(const Problem& problem, int out_slot) {
   require(problem.tensors[kX]->rank() == 4 && !u.incoming && !u.frugal,
           "a stage takes x as [B, R, N, C], and is neither incoming nor frugal");
   u.scope = Scope(int(stage));
+  require((u.x.dtype == DType::f64) == (u.out.dtype == DType::f64), "float64 does not mix");
   return u;
 }
 
@@ -213,7 +215,8 @@ void check_planes(const Problem& problem, const Update& u, int slot) {
                              round_up(u.n, kWarpPixels)};
   require(planes && planes->shape == shape && dense_bytes(*planes) == planes->span_bytes(),
           "planes must be dense, aligned, and [B, H, R, N] with R and N padded");
-  require(u.precision != Precision::bf16 || planes->dtype == DType::bf16, "planes must be bf16");
+  require(planes->dtype == working_dtype(u),
+          "planes must be bf16, fp32 or fp64, as the precision is");
 }
 
 Traits traits(const Problem& problem) {

@@ -1,0 +1,51 @@
+"""The trimul_grad family's variants, which differentiate one stage of a trimul."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from codegen.families.streaming import Streaming
+from codegen.variant import Variant
+
+NEEDS = ("trimul", "matmul", "activation_grad")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wgmma(Variant):
+    """A launch for each side, in bf16. The tile is (pixels, the most that C and H may be)."""
+
+    op = "trimul_grad"
+    architecture = "sm90"
+    template = "side.cu.j2"
+    needs = NEEDS
+
+    schedule: str = "held"
+
+    @property
+    def name(self) -> str:
+        return f"trimul_grad_wgmma_sm90_bf16_{'x'.join(map(str, self.tile))}_{self.schedule}"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return ("bf16", "f32")
+
+    @property
+    def shared_bytes(self) -> int:
+        """As in csrc/trimul_grad/desk.cuh, where the barriers take the last KB."""
+        pixels, width = self.tile
+        weights, desks, biases = 2 * width * width * 2, 2 * 5 * pixels * width * 2, 16 * width
+        return weights + desks + biases + 1024
+
+    def faults(self) -> Iterator[str]:
+        if self.schedule != "held":
+            yield 'the schedule must be "held"'
+        if self.tile not in ((64, 64), (64, 128)):
+            yield "the tile must be (64, 64) or (64, 128): wider gradients outgrow the registers"
+
+
+class Composed(Streaming):
+    op = "trimul_grad"
+    needs = NEEDS
+    threads = 128
+
+
+KINDS = {"wgmma": Wgmma, "composed": Composed}

@@ -1,0 +1,151 @@
+#include "trimul/bands.hpp"
+
+#include <cmath>
+
+namespace cudakern::trimul {
+namespace {
+
+constexpr double kMostPlanes = 1.5;           // the matrices' size, over that of one operand
+constexpr double kFewestBandBytes = 1 << 26;  // smaller bands would be bound by their launches
+
+int padded(int64_t width) { return round_up(width, kStripChannels); }
+
+}  // namespace
+
+DType working_dtype(const Update& u) {
+  if (u.precision == Precision::bf16) return DType::bf16;
+  return u.precision == Precision::f64 ? DType::f64 : DType::f32;
+}
+
+Field Field::part(int index, int each) const {
+  Field found = *this;
+  found.offset += int64_t{index} * trimul::padded(each) * element_bytes;
+  found.width = each;
+  return found;
+}
+
+Matrix Folded::bias(int layer) const {
+  Matrix found = biases;
+  found.offset += layer * padded(rows) * biases.row;
+  return found;
+}
+
+struct Bands::Operand {
+  Address first;
+  Tensor tensor;
+
+  Operand(Address at, DType dtype, int64_t rows, int64_t columns, int64_t pitch)
+      : first(at), tensor{dtype, {rows, columns}, {pitch, 1}, 16, false} {}
+
+  Operand(const Field& of, const Band& band)
+      : Operand(of, of.dtype, band.pixels(), of.padded(), of.column / of.element_bytes) {}
+
+  Operand(const Folded& of, DType dtype)
+      : Operand(of.weights, dtype, of.height(), padded(of.depth), padded(of.depth)) {}
+
+  Operand transposed() const {
+    Operand turned = *this;
+    std::swap(turned.tensor.shape[0], turned.tensor.shape[1]);
+    std::swap(turned.tensor.strides[0], turned.tensor.strides[1]);
+    return turned;
+  }
+};
+
+Bands::Bands(const Update& update, const Device& device, const Delegate& delegate, int64_t channels,
+             int count)
+    : u_(update), sm_count_(device.sm_count), delegate_(delegate), dtype_(working_dtype(update)) {
+  Grid grid = whole_window(u_).grid();
+  double channel_bytes = double(grid.tiles) * kTilePixels * dtype_bytes(dtype_);
+  double room = std::max(kMostPlanes * std::max(u_.c, u_.h) * channel_bytes, kFewestBandBytes);
+  int tiles = ceil_div(grid.tiles, count ? count : std::ceil(channels * channel_bytes / room));
+  if (tiles >= 1 << 24) throw Refusal("needs under 2^30 pixels a band");
+  band_ = {grid, tiles, 0};
+  count_ = ceil_div(grid.tiles, tiles);
+}
+
+Address Bands::reserve_reals(int64_t count) {
+  return Address::in_workspace(workspace_.reserve(count * dtype_bytes(real())));
+}
+
+Field Bands::matrix(int width) {
+  int bytes = dtype_bytes(dtype_);
+  int64_t pitch = int64_t{padded(width)} * bytes;
+  Address first = Address::in_workspace(workspace_.reserve(band_.pixels() * pitch));
+  return {{{first, dtype_, bytes}, 0, 0, pitch, bytes, width}, Field::Kind::band};
+}
+
+Field Bands::planes(int slot) const {
+  return {whole_window(u_).planes({slot}, dtype_, u_.h), Field::Kind::planes};
+}
+
+int Bands::sharers(int width) const {
+  int64_t seats =
+      sm_count_ * kBandWarps * gater_blocks(dtype_bytes(dtype_)) / ceil_div(width, kGroupChannels);
+  return std::clamp<int64_t>(seats, 1, band_.pieces());
+}
+
+Folded Bands::fold(const std::vector<Layer>& layers, const Layer& norm, int rows, int depth) {
+  FoldParams fixed{{}, norm, {{}, {}, int(layers.size()), rows, depth}};
+  std::copy(layers.begin(), layers.end(), fixed.layers);
+  int64_t height = fixed.to.height(), bytes = dtype_bytes(real());
+  fixed.to.weights =
+      Address::in_workspace(workspace_.reserve(height * padded(depth) * dtype_bytes(dtype_)));
+  fixed.to.biases = {{reserve_reals(height), real(), int(bytes)}, bytes, 0};
+  folds_.push_back([=, &entry = fold_entry(dtype_)](const Call& call) {
+    FoldParams p = fixed;
+    for (Layer& layer : p.layers) layer.bind(call);
+    bind_all(call, p.norm, p.to.weights, p.to.biases);
+    entry.launch({unsigned(height / kBandWarps), 32 * kBandWarps}, &p, call);
+  });
+  return fixed.to;
+}
+
+Normal Bands::normalise(const Field& from) {
+  Normal to{matrix(from.width), reserve_reals(band_.pixels())};
+  launch(normalise_entry(dtype_), band_.pieces(), NormaliseParams{{}, from, to, u_.eps});
+  return to;
+}
+
+Field Bands::project(const Field& rows, const Folded& layers) {
+  Field out = matrix(layers.height());
+  multiply({rows, band_}, Operand(layers, dtype_).transposed(), {out, band_});
+  return out;
+}
+
+void Bands::project_back(const Field& grad, const Folded& layers, const Field& to) {
+  multiply({grad, band_}, {layers, dtype_}, {to, band_});
+}
+
+Parts Bands::sum_products(const Field& grad, const Field& rows) {
+  int64_t size = int64_t{grad.padded()} * rows.padded();
+  Operand out(reserve_reals(count_ * size), real(), grad.padded(), rows.padded(), rows.padded());
+  multiply(Operand(grad, band_).transposed(), {rows, band_}, out, size * dtype_bytes(real()));
+  return {out.first, count_, size};
+}
+
+void Bands::multiply(const Operand& a, const Operand& b, const Operand& out, int64_t band_bytes) {
+  Problem problem{{a.tensor, b.tensor, std::nullopt, out.tensor},
+                  {{"tf32", u_.precision == Precision::f16}}};
+  problem.tensors.back()->written = true;
+  Plan plan = delegate_("matmul", problem);
+  scratch_bytes_ = std::max(scratch_bytes_, plan.workspace_bytes());
+  steps_.push_back([=](const Call& call, int band, char* scratch) {
+    void* tensors[] = {a.first.at(call), b.first.at(call), nullptr,
+                       out.first.at(call) + band * band_bytes};
+    plan.enqueue({tensors, scratch, call.stream, call.ordinal});
+  });
+}
+
+Launches Bands::finish(Step last) {
+  int64_t scratch = workspace_.reserve(scratch_bytes_);
+  auto enqueue = [=, first = in_turn(folds_), steps = steps_, count = count_](const Call& call) {
+    first(call);
+    for (int band = 0; band < count; ++band) {
+      for (const auto& step : steps) step(call, band, call.workspace + scratch);
+    }
+    if (last) last(call);
+  };
+  return {workspace_.bytes(), enqueue};
+}
+
+}  // namespace cudakern::trimul

@@ -1,0 +1,174 @@
+// Plans a stage as products of the matmul family, with kernels of this family between them.
+//
+// All that passes between those lies in the workspace, as matrices with a row for each pixel. The
+// stage goes through them once for each band of tiles, which bounds their size. The last band is
+// filled up with zeros, so all bands share their plans.
+#pragma once
+
+#include "core/driver.hpp"
+#include "trimul/pipeline.hpp"
+
+namespace cudakern::trimul {
+
+/// A thread takes this many channels, and a band's rows are padded by zeros to a multiple of it.
+constexpr int kStripChannels = 8;
+/// A warp takes this many.
+constexpr int kGroupChannels = 4 * kStripChannels;
+constexpr int kBandWarps = 4;
+
+/// The blocks of a gating kernel that an SM holds. Wider types need more registers.
+constexpr int gater_blocks(int element_bytes) { return element_bytes == 2 ? 3 : 8 / element_bytes; }
+
+struct Band {
+  Grid grid;
+  int tiles, index;
+
+  CUTLASS_HOST_DEVICE int pieces() const { return tiles * (kTilePixels / kWarpPixels); }
+  CUTLASS_HOST_DEVICE int64_t pixels() const { return int64_t{tiles} * kTilePixels; }
+};
+
+/// Some channels of every pixel. Planes and a band's matrices have the stage's working type.
+struct Field : Pixels {
+  enum class Kind { pair, planes, band };
+  Kind kind = Kind::pair;
+
+  CUTLASS_HOST_DEVICE int padded() const { return round_up(width, kStripChannels); }
+
+  /// Of matrices that lie side by side, each `each` wide before its padding.
+  Field part(int index, int each) const;
+};
+
+/// `count` arrays, `stride` elements apart, that are yet to be added up.
+struct Parts {
+  Address first;
+  int count;
+  int64_t stride;
+};
+
+/// Pixels at zero mean and unit variance, and the factor that each took.
+struct Normal {
+  Field rows;
+  Address scales;
+};
+
+/// Layers of one shape, each padded, one above the other. They take a norm's `Normal` rows, since
+/// its weight and bias are folded in.
+struct Folded {
+  Address weights;
+  Matrix biases;
+  int layers, rows, depth;
+
+  int height() const { return layers * round_up(rows, kStripChannels); }
+  Matrix bias(int layer) const;
+};
+
+/// bf16, or fp32 for whatever has fp16's or fp32's precision, or fp64.
+DType working_dtype(const Update& update);
+
+class Bands {
+ public:
+  /// `channels` is the width of all its matrices together. A `count` of 0 leaves it to choose.
+  Bands(const Update& update, const Device& device, const Delegate& delegate, int64_t channels,
+        int count);
+
+  const Update& update() const { return u_; }
+  const Band& band() const { return band_; }
+  int count() const { return count_; }
+  DType dtype() const { return dtype_; }
+  /// The type of sums.
+  DType real() const { return dtype_ == DType::f64 ? dtype_ : DType::f32; }
+  WorkspaceLayout& workspace() { return workspace_; }
+
+  Address reserve_reals(int64_t count);
+  Field matrix(int width);
+  Field planes(int slot) const;
+
+  /// The warps that divide a band's pixels, if each keeps to one group of `width` channels.
+  int sharers(int width) const;
+
+  /// Runs once, before the bands.
+  Folded fold(const std::vector<Layer>& layers, const Layer& norm, int rows, int depth);
+
+  // Each of these adds a step to every band.
+
+  Normal normalise(const Field& from);
+  /// rows * weights', without the bias.
+  Field project(const Field& rows, const Folded& layers);
+  /// to = grad * weights
+  void project_back(const Field& grad, const Folded& layers, const Field& to);
+  /// grad' * rows, with one part for each band.
+  Parts sum_products(const Field& grad, const Field& rows);
+
+  template <class Params>
+  void launch(const Entry& entry, int64_t warps, const Params& fixed) {
+    steps_.push_back([=, &entry, band = band_](const Call& call, int index, char*) {
+      Params p = fixed;
+      p.band = band, p.band.index = index;
+      p.bind(call);
+      entry.launch({unsigned(ceil_div(warps, kBandWarps)), 32 * kBandWarps}, &p, call);
+    });
+  }
+
+  /// `last`, unless it is empty, runs after the bands.
+  Launches finish(Step last = {});
+
+ private:
+  struct Operand;
+
+  void multiply(const Operand& a, const Operand& b, const Operand& out, int64_t band_bytes = 0);
+
+  Update u_;
+  int sm_count_;
+  const Delegate& delegate_;
+  DType dtype_;
+  Band band_;
+  int count_;
+  WorkspaceLayout workspace_;
+  int64_t scratch_bytes_ = 0;  // the products' own workspace, which they share
+  std::vector<Step> folds_;
+  std::vector<std::function<void(const Call&, int band, char* scratch)>> steps_;
+};
+
+struct FoldParams {
+  static constexpr int kMostLayers = 4;
+
+  Layer layers[kMostLayers], norm;
+  Folded to;
+};
+
+struct NormaliseParams {
+  Band band;
+  Field from;
+  Normal to;
+  double eps;
+
+  void bind(const Call& call) { bind_all(call, from, to.rows, to.scales); }
+};
+
+/// mask * sigmoid(gate + gate_bias) * (value * affine.weight + affine.bias). Any may be absent.
+struct Gating {
+  int width;
+  Field value;
+  Layer affine;
+  Field gate;
+  Matrix gate_bias;
+  Pixels mask;
+
+  void bind(const Call& call) { bind_all(call, value, affine, gate, gate_bias, mask); }
+};
+
+struct GateParams {
+  Band band;
+  int sharers;
+  Gating gating;
+  Field residual, out;
+
+  void bind(const Call& call) { bind_all(call, gating, residual, out); }
+};
+
+// The kernels, for a working type.
+const Entry& fold_entry(DType dtype);
+const Entry& normalise_entry(DType dtype);
+const Entry& gate_entry(DType dtype);
+
+}  // namespace cudakern::trimul

@@ -1,0 +1,41 @@
+// Project or emit alone, from the matmul family's products: for any GPU, width, stride and type.
+// The stages' gradients start with the same steps.
+//
+// Their run-time argument:
+//   bands   how many the pixels are divided into; 0 is the fewest whose workspace is modest
+#pragma once
+
+#include "trimul/bands.hpp"
+
+namespace cudakern::trimul {
+
+/// Throws Refusal if the arguments or the sizes are unfit.
+Bands stage_bands(const Update& update, const Device& device, const Arguments& arguments,
+                  const Delegate& delegate, int64_t channels);
+
+/// out = residual + the gating
+void apply(Bands& bands, const Gating& gating, const Field& residual, const Field& out);
+
+/// Project's steps before its gates. The products are a's and b's values, and then their gates.
+struct FirstLayers {
+  Folded folded;
+  Normal x;
+  Field products;
+  Gating gatings[2];
+
+  explicit FirstLayers(Bands& bands);
+};
+
+/// Emit's steps before its gate. With a hidden gate, p_out takes no norm in, and is yet to come.
+struct LastLayers {
+  Folded p_out, g_out;
+  Normal x, t;
+  Gating gating;
+
+  LastLayers(Bands& bands, int t_slot);
+};
+
+Launches compose_stage(const Update& update, const Device& device, const Arguments& arguments,
+                       const Delegate& delegate);
+
+}  // namespace cudakern::trimul

@@ -1,0 +1,119 @@
+// The kernels between a band's products, for the gradients.
+#include "trimul/strips.cuh"
+#include "trimul_grad/composed.hpp"
+
+namespace cudakern::trimul_grad {
+namespace {
+
+constexpr int kThreads = 32 * kBandWarps;
+
+template <class Work>
+__global__ void __launch_bounds__(kThreads, gater_blocks(sizeof(Work)))
+    gate_grad_kernel(const __grid_constant__ GateGradParams p) {
+  using Real = Real<Work>;
+  using Sum = GateGradParams::Sum;
+  Gater<Work> gater(p.gating, p.sharers);
+  if (gater.is_idle()) return;
+  Real sums[Sum::kSumCount][kStripChannels] = {};
+  for (int piece = gater.sharer; piece < p.band.pieces(); piece += p.sharers) {
+    Cursor<Work> cursor(p.band, piece);
+    auto inputs = gater.fetch(cursor);
+    Strip<Work> grad = cursor.read(p.upstream, gater.channel), gate_grad;
+    Real of_mask[2] = {};
+    gater.for_each(inputs, [&](int second, int i, auto terms) {
+      Real opened = grad[second][i] * terms.opening, of_value = opened * terms.mask;
+      of_mask[second] += opened * terms.value;
+      grad[second][i] = of_value * gater.gain(i);
+      gate_grad[second][i] = of_value * terms.value * (1 - terms.opening);
+      sums[Sum::kGain][i] += of_value * terms.raw, sums[Sum::kBias][i] += of_value;
+      sums[Sum::kGateBias][i] += gate_grad[second][i];
+    });
+    cursor.write(p.value_grad, gater.channel, grad);
+    cursor.write(p.gating.gate, gater.channel, gate_grad);
+    if (!p.mask_terms.data) continue;
+    Real* terms = reinterpret_cast<Real*>(p.mask_terms.data) + gater.group * p.band.pixels();
+    for (int i : {0, 1}) {
+      Real term = sum_over_lanes<4>(of_mask[i]);
+      if (threadIdx.x % 4 == 0) terms[cursor.in_band(i)] = term;
+    }
+  }
+
+  if (!p.sums.data) return;
+  int64_t width = round_up(p.gating.width, kStripChannels);
+  Real* to = reinterpret_cast<Real*>(p.sums.data) + gater.channel +
+             (p.band.index * p.sharers + gater.sharer) * Sum::kSumCount * width;
+#pragma unroll
+  for (int i = 0; i < Sum::kSumCount * kStripChannels; ++i) {
+    Real sum = sums[i / kStripChannels][i % kStripChannels];
+    for (int step : {4, 8, 16}) sum += __shfl_xor_sync(~0u, sum, step);
+    if (threadIdx.x % 32 < 4 && gater.channel < width) {
+      to[i / kStripChannels * width + i % kStripChannels] = sum;
+    }
+  }
+}
+
+/// A warp takes one piece, and reads it twice.
+template <class Work>
+__global__ void __launch_bounds__(kThreads)
+    norm_grad_kernel(const __grid_constant__ NormGradParams p) {
+  using Real = Real<Work>;
+  Cursor<Work> cursor(p.band, warp_of_grid());
+  int width = p.out.width, groups = ceil_div(width, kGroupChannels);
+  Real scales[2], shifts[2] = {}, slopes[2] = {};
+  for (int i : {0, 1}) scales[i] = reinterpret_cast<Real*>(p.normal.scales.data)[cursor.in_band(i)];
+#pragma unroll 2
+  for (int group = 0; group < groups; ++group) {
+    auto grad = cursor.fetch(p.upstream, strip_of(group)),
+         normal = cursor.fetch(p.normal.rows, strip_of(group));
+    for_each_in_strip([&](int second, int i) {
+      shifts[second] += grad.pixels[second][i];
+      slopes[second] += grad.pixels[second][i] * normal.pixels[second][i];
+    });
+  }
+  for (int i : {0, 1}) {
+    shifts[i] = sum_over_lanes<4>(shifts[i]) / width;
+    slopes[i] = sum_over_lanes<4>(slopes[i]) / width;
+  }
+  for (int group = groups - 1; group >= 0; --group) {
+    auto grad = cursor.fetch(p.upstream, strip_of(group)),
+         normal = cursor.fetch(p.normal.rows, strip_of(group));
+    Strip<Work> strip = cursor.read(p.earlier, strip_of(group));
+    for_each_in_strip([&](int second, int i) {
+      Real along = normal.pixels[second][i] * slopes[second] + shifts[second];
+      strip[second][i] += (grad.pixels[second][i] - along) * scales[second];
+    });
+    cursor.write(p.out, strip_of(group), strip);
+  }
+}
+
+template <class Work>
+__global__ void __launch_bounds__(kThreads)
+    mask_grad_kernel(const __grid_constant__ MaskGradParams p) {
+  using Real = Real<Work>;
+  Cursor<Work> cursor(p.band, warp_of_grid());
+  for (int second : {0, 1}) {
+    const Real* terms = reinterpret_cast<Real*>(p.terms.data) + cursor.in_band(second);
+    Real sum = 0;
+    for (int i = threadIdx.x % 4; i < p.groups; i += 4) sum += terms[i * p.band.pixels()];
+    sum = sum_over_lanes<4>(sum);
+    if (threadIdx.x % 4 == 0 && cursor.is_inside(second)) {
+      *reinterpret_cast<Real*>(p.out.data + cursor.offset(p.out, second)) = sum;
+    }
+  }
+}
+
+}  // namespace
+
+const Entry& gate_grad_entry(DType dtype) {
+  return entry_for(dtype, [](auto work) { return gate_grad_kernel<decltype(work)>; });
+}
+
+const Entry& norm_grad_entry(DType dtype) {
+  return entry_for(dtype, [](auto work) { return norm_grad_kernel<decltype(work)>; });
+}
+
+const Entry& mask_grad_entry(DType dtype) {
+  return entry_for(dtype, [](auto work) { return mask_grad_kernel<decltype(work)>; });
+}
+
+}  // namespace cudakern::trimul_grad

@@ -1,0 +1,52 @@
+// trimul_grad_composed: the catch-all. Its products are the matmul family's, band by band, so it
+// takes any GPU, width, stride and type. trimul/composed.hpp has its run-time argument.
+#pragma once
+
+#include "trimul/bands.hpp"
+#include "trimul_grad/gradient.hpp"
+
+namespace cudakern::trimul_grad {
+
+const Kernel& composed_kernel();
+
+/// The gradient of a Gating's gate takes the gate's place.
+struct GateGradParams {
+  /// A sharer's sums over its pixels, each as wide as the padded gating.
+  enum Sum { kGain, kBias, kGateBias, kSumCount };
+
+  Band band;
+  int sharers;
+  Gating gating;
+  Field upstream, value_grad;
+  Address sums;        // (band, sharer, Sum, channel), or absent
+  Address mask_terms;  // (group, pixel), or absent
+
+  void bind(const Call& call) { bind_all(call, gating, upstream, value_grad, sums, mask_terms); }
+};
+
+/// out = earlier + the gradient of what was normalised
+struct NormGradParams {
+  Band band;
+  Normal normal;
+  Field upstream, earlier, out;
+
+  void bind(const Call& call) {
+    bind_all(call, normal.rows, normal.scales, upstream, earlier, out);
+  }
+};
+
+struct MaskGradParams {
+  Band band;
+  Address terms;
+  int groups;
+  Pixels out;
+
+  void bind(const Call& call) { bind_all(call, terms, out); }
+};
+
+// The kernels, for a working type.
+const Entry& gate_grad_entry(DType dtype);
+const Entry& norm_grad_entry(DType dtype);
+const Entry& mask_grad_entry(DType dtype);
+
+}  // namespace cudakern::trimul_grad

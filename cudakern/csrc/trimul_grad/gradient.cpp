@@ -1,0 +1,66 @@
+#include "trimul_grad/gradient.hpp"
+
+#include "trimul_grad/sums.hpp"
+
+namespace cudakern::trimul_grad {
+namespace {
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(std::string("trimul_grad: ") + message);
+}
+
+bool is_dense(const std::optional<Tensor>& tensor, DType dtype, const std::vector<int64_t>& shape) {
+  if (tensor->dtype != dtype || tensor->shape != shape) return false;
+  int64_t elements = 1;
+  for (int dim = shape.size() - 1; dim >= 0; elements *= shape[dim--]) {
+    if (shape[dim] > 1 && tensor->strides[dim] != elements) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Gradient analyse(const Problem& problem) {
+  const auto& tensors = problem.tensors;
+  require(tensors.size() == kXGrad + 1, "takes a stage's inputs, three more, and three results");
+  Gradient g{analyse_stage(problem, kXGrad), stage_pixels(problem, kUpstream)};
+  bool projects = g.scope == Scope::project;
+  require(g.out.dtype == g.x.dtype, "dx must have the dtype of x");
+  auto is_narrow = [](DType of) {
+    return of == DType::f16 || of == DType::bf16 || of == DType::f32;
+  };
+  require(g.upstream.dtype == g.x.dtype ||
+              (!projects && is_narrow(g.x.dtype) && is_narrow(g.upstream.dtype)),
+          "the upstream gradient's dtype is unfit");
+  check_planes(problem, g, kPlanes);
+  check_planes(problem, g, projects ? kPlanes + 1 : kByProduct);
+
+  DType real = g.precision == Precision::f64 ? DType::f64 : DType::f32;
+  if (projects && tensors[kByProduct]) {
+    require(is_dense(tensors[kByProduct], real, {g.items, g.rows, g.n}), "dmask is unfit");
+    int bytes = dtype_bytes(real);
+    g.mask_grad = {{{kByProduct}, real, bytes}, g.rows * g.n * bytes, g.n * bytes, bytes, 0, 1};
+  }
+  g.trains = tensors[kSums].has_value();
+  require(!g.trains || is_dense(tensors[kSums], real, {sums_size(g)}), "sums is unfit");
+  return g;
+}
+
+Traits traits(const Problem& problem) {
+  Gradient g = analyse(problem);
+  bool projects = g.scope == Scope::project;
+  return {{"stage", projects ? "project" : "emit"},
+          {"dtype", dtype_name(g.x.dtype)},
+          {"grad_dtype", dtype_name(g.upstream.dtype)},
+          {"precision", precision_name(g.precision)},
+          {"gate", g.hidden_gate && !projects ? "hidden" : "output"},
+          {"aligned", int64_t{g.x.vectors && g.upstream.vectors}},
+          {"trains", int64_t{g.trains}},
+          {"batch", g.items},
+          {"rows", g.rows},
+          {"n", g.n},
+          {"c", g.c},
+          {"h", g.h}};
+}
+
+}  // namespace cudakern::trimul_grad

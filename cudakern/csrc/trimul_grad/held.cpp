@@ -1,0 +1,115 @@
+#include "trimul_grad/held.hpp"
+
+#include <cfloat>
+
+#include "core/tensor_map.hpp"
+#include "trimul_grad/sums.hpp"
+
+namespace cudakern::trimul_grad {
+
+void Held::check(const Gradient& g) const {
+  check_sizes(g);
+  if (g.precision != Precision::bf16) {
+    throw Refusal("computes to bf16, not " + precision_name(g.precision));
+  }
+  if (std::max(g.c, g.h) > width_) throw Refusal("takes C and H up to " + std::to_string(width_));
+  if (g.scope == Scope::emit && g.hidden_gate) throw Refusal("does not take a hidden gate");
+  if (g.scope == Scope::emit && g.h % 2) throw Refusal("needs an even H");
+  for (const Pixels& pixels : {g.x, g.upstream, g.out}) {
+    if (pixels.dtype == DType::f16) throw Refusal("takes bfloat16 or float32, not float16");
+    if (!pixels.vectors) throw Refusal("needs contiguous channels, in aligned runs of 16 bytes");
+  }
+  if (g.upstream.dtype != g.x.dtype && (g.residual || g.x.dtype == DType::bf16)) {
+    throw Refusal("needs a gradient of x's dtype");
+  }
+  for (const Pixels& pixels : {g.x, g.mask, g.upstream, g.out}) {
+    if (std::max(pixels.row, pixels.column) >> 32) {
+      throw Refusal("needs rows and columns less than 4 GiB apart");
+    }
+  }
+}
+
+std::vector<Arguments> Held::candidates(const Problem& problem, const Device&) const {
+  check(analyse(problem));
+  return {Arguments{}};
+}
+
+Launches Held::plan(const Problem& problem, const Device& device, const Arguments& given) const {
+  Gradient g = analyse(problem);
+  check(g);
+  ArgumentReader(given).finish();
+  WorkspaceLayout workspace;
+  auto reserve = [&](int64_t bytes) { return Address::in_workspace(workspace.reserve(bytes)); };
+  Window all = whole_window(g);
+  int blocks = std::min<int64_t>(device.sm_count, all.tiles());
+  int c = g.c, h = g.h;
+  int panel_steps = width_ / kStepColumns, step_bytes = width_ / kSlabChannels * kSlabBytes;
+  int64_t matrix = width_ * width_;
+  bool emits = g.scope == Scope::emit;
+  int sides = emits ? 1 : 2;
+  const Entry* entry = entries_[emits][g.x.dtype == DType::f32];
+  TensorMapShape map{dtype_bytes(DType::bf16),
+                     {all.plane(), h, g.items, 1},
+                     {all.plane(), all.plane() * h},
+                     {kTilePixels, width_}};
+
+  Pack pack{{}, DType::bf16, 1};
+  std::vector<Collected> collected(2 * sides);
+  std::vector<Step> steps(1);
+  for (int side = 0; side < sides; ++side) {
+    SideParams fixed{};
+    fixed.grid = all.grid(), fixed.x = g.x, fixed.dx = g.out, fixed.hidden = h;
+    // The padding of t has no variance, and must stay finite where eps is 0.
+    fixed.eps = g.eps, fixed.t_eps = std::max<float>(g.eps, 2 * FLT_MIN);
+    if (emits) {
+      fixed.dy = g.upstream;
+      if (g.residual) fixed.earlier = g.upstream;
+    } else {
+      fixed.mask = g.mask, fixed.earlier = side == 0 ? g.upstream : g.out;
+      fixed.mask_grad = g.mask_grad, fixed.adds_to_mask_grad = side == 1;
+    }
+    if (g.trains) {
+      fixed.products = reserve(blocks * 2 * matrix * sizeof(float));
+      fixed.biases = reserve(blocks * 2 * width_ * sizeof(float));
+    }
+    Branch branch = emits ? Branch{g.p_out, g.g_out} : side == 0 ? g.a : g.b;
+    for (Half half : {kValue, kGate}) {
+      bool is_gate = half == kGate, takes_t = emits && !is_gate;
+      int row_run = emits ? g.upstream.run : kNaturalRun;
+      int depth_run = takes_t ? kNaturalRun : g.x.run;
+      fixed.panels[half] = {reserve(panel_steps * step_bytes),
+                            reserve(panel_steps * kConstantBytes), panel_steps, step_bytes};
+      pack.packings[half * sides + side] = {is_gate ? Packing::Role::gate : Packing::Role::value,
+                                            is_gate ? branch.gate : branch.value,
+                                            takes_t ? g.norm_out : g.norm_in,
+                                            emits ? c : h,
+                                            takes_t ? h : c,
+                                            row_run,
+                                            depth_run,
+                                            fixed.panels[half],
+                                            0,
+                                            kStepColumns};
+      // A packed gate is halved, so the kernel finds twice its gradient.
+      collected[half * sides + side] = {
+          {fixed.products.after(half * matrix * sizeof(float)), blocks, 2 * matrix},
+          {fixed.biases.after(half * width_ * sizeof(float)), blocks, 2 * width_},
+          width_,
+          row_run,
+          depth_run,
+          is_gate ? 0.5f : 1};
+    }
+    steps.push_back([=](const Call& call) {
+      SideParams p = fixed;
+      bind_all(call, p.x, p.mask, p.dy, p.earlier, p.dx, p.mask_grad, p.panels[kValue],
+               p.panels[kGate], p.products, p.biases);
+      p.planes_map = map.encode(call.tensors[kPlanes + side]);
+      if (emits) p.dt_map = map.encode(call.tensors[kByProduct]);
+      entry->launch({unsigned(blocks), kThreads, 1, true}, &p, call);
+    });
+  }
+  steps.front() = [pack](const Call& call) { pack.enqueue(call); };
+  if (g.trains) steps.push_back(finish_sums(g, collected, workspace));
+  return {workspace.bytes(), in_turn(std::move(steps))};
+}
+
+}  // namespace cudakern::trimul_grad
