@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.gpu import trimul_grad_table
 from tests.gpu.trimul_table import VARIANTS
 from tests.oracle import ROOT, runs_here
 
@@ -44,6 +45,14 @@ def test_every_trimul_variant_is_clean(tool, kind):
         pytest.skip("needs a Hopper GPU")
     printed = sanitized(tool, "launch_trimul", *(variant.name for variant in variants))
     assert all(f"{variant.name}: " in printed for variant in variants)
+
+
+@pytest.mark.parametrize("tool", CLEAN)
+@pytest.mark.parametrize("variant", trimul_grad_table.VARIANTS, ids=lambda variant: variant.name)
+def test_every_trimul_grad_variant_is_clean(tool, variant):
+    if not runs_here(variant):
+        pytest.skip("needs a Hopper GPU")
+    assert f"{variant.name}: " in sanitized(tool, "launch_trimul_grad", variant.name)
 
 
 @pytest.mark.parametrize("tool", CLEAN)

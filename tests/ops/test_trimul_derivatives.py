@@ -5,6 +5,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
+from tests.trimul_grad_oracle import gradients
 from tests.trimul_oracle import (
     DIRECTIONS,
     GATES,
@@ -30,13 +31,6 @@ def small(device):
         return random_call(device, "fp64", n=5, c=8, h=6, mask=mask, **keywords)
 
     return make
-
-
-def gradients(function, call, names, upstream):
-    leaves = {name: call[name].detach().requires_grad_() for name in names}
-    result = function(call | leaves)
-    found = torch.autograd.grad(result, [*leaves.values()], upstream.to(result.dtype))
-    return dict(zip(names, found, strict=True))
 
 
 def of_tensors(function, call):
