@@ -54,7 +54,7 @@ class Case:
     measure: Callable[["Case"], dict[str, Any]] | None = None
     """Makes its row, in a suite with no method of its own. Without it, that is device time."""
     is_one_call: bool = True
-    """False for a whole model, which `explain` cannot follow."""
+    """False for a whole model or a training step, which `explain` cannot follow."""
 
     @property
     def flops(self) -> int:

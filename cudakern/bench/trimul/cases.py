@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cudakern.bench import packages
 from cudakern.bench.case import Case, Inputs, Samples
-from cudakern.bench.trimul import eager
+from cudakern.bench.trimul import eager, training
 from cudakern.bench.trimul.shape import Shape
 from cudakern.ops.trimul.op import trimul
 
@@ -41,7 +41,7 @@ def case(text: str, ours: Callable[..., Tensor] | None = None) -> Case:
         result = (ours or plain)(*inputs)  # last, since it may overwrite x
         return Samples(result[:, rows], pytorchs, exact, peers)
 
-    return Case(
+    forward = Case(
         shape.label,
         ours or plain,
         library if has_library else partial(eager.update, shape),
@@ -52,6 +52,7 @@ def case(text: str, ours: Callable[..., Tensor] | None = None) -> Case:
         bind=lambda x, *rest: partial(trimul, x, direction, *rest, **options),
         sample=sample,
     )
+    return training.case(shape, forward) if "train" in shape.flags else forward
 
 
 def against_ours_without(flag: str, text: str) -> Case:

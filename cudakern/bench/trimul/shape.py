@@ -27,7 +27,10 @@ _SETTINGS = {
     "autocast": (torch.float32, torch.float32),
     "gpumode": (torch.float32, torch.float32),
 }
-_FLAGS = ("incoming", "hidden", "bias", "nomask", "residual", "inplace", "cauchy", "cueq")
+_FLAGS = (
+    *("incoming", "hidden", "bias", "nomask", "residual", "inplace"),
+    *("train", "frozen", "cauchy", "cueq"),
+)
 _SIZE = "([1-9][0-9]{0,5})"
 
 GRAMMAR = f"{PREFIX}[Bx]N[,C[/H]][,{'|'.join(_SETTINGS)}]{''.join(f'[,{f}]' for f in _FLAGS)}"
@@ -49,6 +52,7 @@ class Shape:
 
         The defaults are batch 1, C = 128, H = C, bf16, outgoing, masked, with biases on the norms
         alone. "cauchy" is the distribution of x, and "cueq" makes cuEquivariance the peer.
+        "train" adds the backward pass, and "frozen" adds it for the gradient of x alone.
         """
         label = text.lower().replace(" ", "")
         match = re.fullmatch(
@@ -60,6 +64,9 @@ class Shape:
             raise ValueError(f"{text!r} is not a shape; write {GRAMMAR}, with sizes from 1 up")
         setting, c = (settings or ["bf16"])[0], int(match[3] or 128)
         flags |= {"hidden"} if setting == "gpumode" else set()
+        flags |= {"train"} if "frozen" in flags else set()
+        if flags >= {"train", "inplace"}:
+            raise ValueError(f"{text!r}: inplace has no backward pass")
         if "cueq" in flags and flags & {"hidden", "residual", "inplace"}:
             raise ValueError(f"{text!r}: cuEquivariance has no hidden gate, residual or inplace")
         sizes = int(match[1] or 1), int(match[2]), c, int(match[4] or c)
@@ -77,24 +84,34 @@ class Shape:
         return options | dict.fromkeys(self.flags & {"residual", "inplace"}, True)
 
     @property
+    def result_dtype(self) -> torch.dtype:
+        narrows = self.setting == "autocast" and not self.flags & {"residual", "inplace"}
+        return torch.bfloat16 if narrows else _SETTINGS[self.setting][0]
+
+    @property
     def stages(self) -> tuple[Stage, ...]:
-        """Project, contract and emit, with 16-bit a, b and t between them."""
+        """Project, contract and emit, with 16-bit a, b and t between them.
+
+        A backward pass makes a, b and t again, and then goes back through the three.
+        """
         pixels = self.batch * self.n**2
         x, plane = pixels * self.c * _SETTINGS[self.setting][0].itemsize, pixels * self.h * 2
-        narrows = self.setting == "autocast" and not self.flags & {"residual", "inplace"}
-        return (
-            Stage(0, x + 2 * plane),
-            Stage(2 * pixels * self.n * self.h, 3 * plane),
-            Stage(0, plane + x + (x // 2 if narrows else x)),
-        )
+        y = pixels * self.c * self.result_dtype.itemsize
+        project, contract = Stage(0, x + 2 * plane), Stage(2 * pixels * self.n * self.h, 3 * plane)
+        forward = project, contract, Stage(0, plane + x + y)
+        if "train" not in self.flags:
+            return forward
+        emit_grad, project_grad = Stage(0, 2 * plane + 2 * x + y), Stage(0, 2 * plane + 3 * x)
+        return *forward, project, contract, emit_grad, contract, contract, project_grad
 
     @contextlib.contextmanager
     def switches(self, device: str) -> Iterator[None]:
         is_cast = self.setting in ("mixed", "autocast")
+        keeps_casts = "train" not in self.flags  # in training, each step has new weights to cast
         with (
             cublas.tf32(self.setting in ("tf32", "gpumode")),
             torch.no_grad(),
-            torch.autocast(device, torch.bfloat16, enabled=is_cast),
+            torch.autocast(device, torch.bfloat16, enabled=is_cast, cache_enabled=keeps_casts),
         ):
             yield
 

@@ -124,6 +124,26 @@ SUITES = {
         memory.time_and_memory_row,
         _with_memory,
     ),
+    "trimul-training": Suite(
+        "forward + backward against cuEquivariance, loop time, and our host time",
+        _cases("384 768 384,autocast 768,autocast 384,64 768,64 384,256 768,256", ",train,cueq"),
+        speed.loop_and_host_row,
+        _with_host_time,
+    ),
+    "trimul-training-memory": Suite(
+        "peak memory of forward + backward against cuEquivariance, in sizes of x",
+        _cases("384 768 701,incoming 384,autocast 768,64 384,256", ",train,cueq"),
+        memory.memory_row,
+        memory.summary,
+        plotted="memory",
+    ),
+    "trimul-training-more": Suite(
+        "forward + backward at odd N, incoming, frozen, fp16 and TF32 against cuEquivariance, "
+        "loop time",
+        _cases("701 768,incoming 768,frozen 384,fp16 384,tf32", ",train,cueq"),
+        speed.loop_and_host_row,
+        _with_host_time,
+    ),
 }
 
 DEMO = _cases("384 301,64,incoming,fp16,bias 384,tf32")
