@@ -94,6 +94,11 @@ def not_differentiated(op: str, option: str, tensors: Sequence[Tensor]) -> None:
         raise ValueError(f"{op}: {option} has no gradient; leave it out, or call under no_grad()")
 
 
+def is_dtensor(value: object) -> bool:
+    """By name, since `torch.distributed.tensor` is slow to import, and some builds lack it."""
+    return type(value).__name__ == "DTensor"
+
+
 def one_item(batch: Tensor) -> Tensor:
     """A stand-in for a batch item, to check its shape. The batch may be empty."""
     return batch.new_empty(()).expand(batch.shape[1:])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cudakern.ops.checks import is_dtensor
 from cudakern.ops.trimul.checks import DTYPES
 
 Layout = tuple[str, ...]
@@ -59,7 +60,7 @@ def read(layer: torch.nn.Module, layout: Layout) -> Parts | str:
             return f"its {name} is not just a weight and a bias"
         weight = parameters["weight"]
         if weight is not None:
-            if type(weight) not in _PLAIN_TENSORS and not torch.compiler.is_compiling():
+            if type(weight) not in _PLAIN_TENSORS and not _is_whole(weight):
                 return f"the weight of its {name} is a {type(weight).__name__}"
             if weight.dtype not in DTYPES:
                 return f"the weight of its {name} is {weight.dtype}"
@@ -76,3 +77,10 @@ def read(layer: torch.nn.Module, layout: Layout) -> Parts | str:
     if len(layout) != len(APART):
         weights += None, None, None, None
     return Parts(weights, eps)
+
+
+def _is_whole(weight: Any) -> bool:
+    """Whether a weight of another type is a tracer's, or a replicated DTensor."""
+    if torch.compiler.is_compiling():
+        return True
+    return is_dtensor(weight) and all(each.is_replicate() for each in weight.placements)

@@ -27,13 +27,17 @@ class Contraction:
         self.call = call
         self.is_outgoing = call.direction == "outgoing"
 
-    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+    def operand(self, planes: Tensor) -> Any:
+        """a, b or t's gradient, in the form that the three products take."""
+        return planes
+
+    def forward(self, a: Any, b: Any) -> Tensor:
         return self.product(a, b.mT) if self.is_outgoing else self.product(a.mT, b)
 
-    def grad_a(self, grad_t: Tensor, b: Tensor) -> Tensor:
+    def grad_a(self, grad_t: Any, b: Any) -> Tensor:
         return self.product(grad_t, b) if self.is_outgoing else self.product(b, grad_t.mT)
 
-    def grad_b(self, grad_t: Tensor, a: Tensor) -> Tensor:
+    def grad_b(self, grad_t: Any, a: Any) -> Tensor:
         return self.product(grad_t.mT, a) if self.is_outgoing else self.product(a, grad_t)
 
     def product(self, left: Tensor, right: Tensor) -> Tensor:
@@ -67,9 +71,12 @@ def gradients(
         grad = grad.reshape(call.x.shape)
 
     a, b = stages.project(call)
+    a = contraction.operand(a)
+    b = contraction.operand(b)
     grad_x, grad_t, emitted = stages.emit_grad(call, grad, contraction.forward(a, b), trains_emit)
     grad_mask = projected = None
     if wants_x or wants_mask or trains_project:
+        grad_t = contraction.operand(grad_t)
         grad_a = contraction.grad_a(grad_t, b)
         del b
         grad_b = contraction.grad_b(grad_t, a)

@@ -60,6 +60,8 @@ def trimul(
     `precision` is for an fp32 `x`: "ieee", "tf32", "bfloat16", or None to follow PyTorch's TF32
     switch. `residual` gives `x + y`. `inplace` writes the result over `x`, in the least memory,
     and has no gradient.
+
+    `x` may be a DTensor that is sharded by rows, on dimension -3. Then so is the result.
     """
     if not isinstance(x, Tensor) and foreign.is_array(x):
         return foreign.call(trimul, locals(), "x" if inplace else None)
@@ -89,6 +91,10 @@ def update(
         *weights,
         *_options(x, direction, eps, precision, gate, residual, inplace),
     )
+    if type(x) is not Tensor and checks.is_dtensor(x):
+        from cudakern.ops.trimul.sharded import function  # noqa: PLC0415  # slow to import
+
+        return function.update(Call.of(_trimul.autocast(arguments)))
     call = _trimul.call_in_place if inplace else _trimul.call
     result: Tensor = call(*arguments)
     return result

@@ -1,0 +1,123 @@
+"""The contraction, for ranks that each have some rows of every plane.
+
+A channel's product needs its whole planes, and no other channel. So an all-to-all trades each
+rank's rows of all planes for all rows of some planes, and another trades the product back. What a
+rank sends then falls with the number of ranks, which it would not if b were gathered.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from cudakern.ops.trimul.backward import Contraction
+from cudakern.ops.trimul.call import Call
+from cudakern.ops.trimul.product import operand_dtype
+from cudakern.ops.trimul.sharded.placement import Sharding, chunk
+from cudakern.ops.trimul.stages import PLANE_STEP
+
+# The planes travel in steps, which bounds the buffers. Smaller steps would be bound by latency.
+_MOST_STEPS = 8
+_FEWEST_STEP_BYTES = 1 << 22
+
+Share = Iterable[Tensor]
+"""This rank's whole planes, a tensor for each step."""
+
+
+class Exchange(Contraction):
+    def __init__(self, call: Call, sharding: Sharding) -> None:
+        """`call` has this rank's part of x."""
+        super().__init__(call)
+        *batch, _, self.n, _ = call.x.shape
+        self.sharding, self.group = sharding, sharding.row_group
+        self.rank, ranks = self.group.rank(), self.group.size()
+        self.rows = [chunk(self.n, ranks, rank) for rank in range(ranks)]
+        self.heights, self.pitch = [_padded(len(each)) for each in self.rows], _padded(self.n)
+        self.shape = math.prod(batch), call.hidden, self.heights[self.rank], self.pitch
+
+        count = math.prod(self.shape[:2]) if self.n else 0
+        share = count * self.pitch**2 * operand_dtype(call).itemsize // ranks
+        steps = min(max(share // _FEWEST_STEP_BYTES, 1), _MOST_STEPS)
+        self.step = max(math.ceil(count / (ranks * steps)), 1) * ranks
+        self.starts = range(0, count, self.step)
+
+    def forward_over(self, a: Tensor, b: Tensor) -> Tensor:
+        """t, in the memory of `a`. Each step's whole planes are dropped before the next."""
+        return self._collect(map(super().forward, self._spread(a), self._spread(b)), a)
+
+    def operand(self, planes: Tensor) -> Share:
+        """Each is used twice, and sent once."""
+        return list(self._spread(planes))
+
+    def forward(self, a: Share, b: Share) -> Tensor:
+        return self._collect(map(super().forward, a, b))
+
+    def grad_a(self, grad_t: Share, b: Share) -> Tensor:
+        return self._collect(map(super().grad_a, grad_t, b))
+
+    def grad_b(self, grad_t: Share, a: Share) -> Tensor:
+        return self._collect(map(super().grad_b, grad_t, a))
+
+    def total(self, sums: Tensor) -> Tensor:
+        """In the order of the ranks, whereas an all-reduce's order is the backend's choice."""
+        for group in self.sharding.groups:
+            parts = [torch.empty_like(sums) for _ in range(group.size())]
+            dist.all_gather(parts, sums, group)
+            sums = functools.reduce(Tensor.add_, parts)
+        return sums
+
+    def _spread(self, planes: Tensor) -> Iterator[Tensor]:
+        return map(self._whole, self._steps(planes))
+
+    def _collect(self, products: Share, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = self.call.x.new_empty(self.shape, dtype=operand_dtype(self.call))
+        products = iter(products)
+        for own in self._steps(out):
+            self._send_back(next(products), own)
+        return out
+
+    def _steps(self, planes: Tensor) -> list[Tensor]:
+        return [planes.flatten(0, 1)[start : start + self.step] for start in self.starts]
+
+    def _whole(self, own: Tensor) -> Tensor:
+        count, own_sizes, block_sizes = self._sizes(own)
+        blocks = own.new_empty(sum(block_sizes))
+        dist.all_to_all_single(blocks, own.flatten(), block_sizes, own_sizes, self.group)
+        whole = own.new_empty(count, self.pitch, self.pitch)
+        for rows, block in zip(self.rows, self._views(blocks, count, block_sizes), strict=True):
+            whole[:, rows.start : rows.stop] = block[:, : len(rows)]
+        whole[:, self.n :] = 0
+        return whole
+
+    def _send_back(self, whole: Tensor, own: Tensor) -> None:
+        count, own_sizes, block_sizes = self._sizes(own)
+        blocks = own.new_empty(sum(block_sizes))
+        for rows, block in zip(self.rows, self._views(blocks, count, block_sizes), strict=True):
+            block[:, : len(rows)] = whole[:, rows.start : rows.stop]
+        dist.all_to_all_single(own.view(-1), blocks, own_sizes, block_sizes, self.group)
+        own[:, len(self.rows[self.rank]) :] = 0  # the blocks' padding was not written
+
+    def _sizes(self, own: Tensor) -> tuple[int, list[int], list[int]]:
+        """How many of a step's planes this rank multiplies, and two lists of elements by rank.
+
+        They are its rows of each rank's planes, and each rank's rows of its planes.
+        """
+        ranks = len(self.rows)
+        counts = [len(chunk(len(own), ranks, rank)) for rank in range(ranks)]
+        own_sizes = [count * self.heights[self.rank] * self.pitch for count in counts]
+        block_sizes = [counts[self.rank] * height * self.pitch for height in self.heights]
+        return counts[self.rank], own_sizes, block_sizes
+
+    def _views(self, blocks: Tensor, count: int, sizes: Sequence[int]) -> Iterator[Tensor]:
+        for block, height in zip(blocks.split_with_sizes(sizes), self.heights, strict=True):
+            yield block.view(count, height, self.pitch)
+
+
+def _padded(side: int) -> int:
+    return math.ceil(side / PLANE_STEP) * PLANE_STEP
