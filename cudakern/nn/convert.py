@@ -1,15 +1,17 @@
 """`accelerate`: move an existing model onto cudakern's kernels."""
 
 import logging
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
 
-from cudakern.nn import conv, folding, linear, max_pool, mlp
+from cudakern.nn import conv, folding, fsdp, linear, max_pool, mlp
 from cudakern.nn.fusion.install import fuse
 
 _log = logging.getLogger("cudakern")
 _Model = TypeVar("_Model", bound=torch.nn.Module)
+_Adopter = Callable[[torch.nn.Module], bool | str]
 
 # Each converts a module in place and returns True, or says why not, or returns False if the module
 # is not of its kind.
@@ -37,6 +39,12 @@ def accelerate(model: _Model, *, only: str | None = None) -> _Model:
     if not adopters:
         accepted = ", ".join(f'"{op}"' for op in _ADOPTERS)
         raise ValueError(f"accelerate: only is {only!r}; it must be {accepted} or None")
+    with fsdp.unsharded_view(model):
+        _convert(model, adopters, only)
+    return model
+
+
+def _convert(model: torch.nn.Module, adopters: Sequence[_Adopter], only: str | None) -> None:
     converted = 0
     fused: set[int] = set()  # sublayers whose work their parent's kernels do
     for name, module in model.named_modules():
@@ -51,4 +59,3 @@ def accelerate(model: _Model, *, only: str | None = None) -> _Model:
         mlp.fuse(model)
     if only in (None, "conv") and any(isinstance(m, conv.Convolution) for m in model.modules()):
         _log.info("accelerate fused %d chains for evaluation and %d for training", *fuse(model))
-    return model

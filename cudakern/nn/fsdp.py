@@ -1,0 +1,61 @@
+"""Lets `accelerate` see a model as it was before `fully_shard`.
+
+FSDP2 puts a class of its own in front of each unit's, and shows parameters as DTensors between
+calls. During a call they are plain tensors, so our layers themselves need not know of it.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from cudakern.ops.checks import is_dtensor
+
+_STATE_PREFIX = "__composable_api"
+
+
+@contextlib.contextmanager
+def unsharded_view(model: torch.nn.Module) -> Iterator[None]:
+    """Afterwards FSDP's class stands in front of whichever class a unit has by then."""
+    # A program that has not imported FSDP has no units.
+    unit_class = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            state = vars(module)
+            if state.get("_is_fsdp_managed_module"):
+                for name, parameter in module._parameters.items():
+                    if parameter is not None and _is_whole_in_calls(parameter):
+                        undo.callback(module._parameters.__setitem__, name, parameter)
+                        module._parameters[name] = _stand_in(parameter)
+            # The analyses copy a module's attributes, and this one leads to all of its shards.
+            for name in [name for name in state if name.startswith(_STATE_PREFIX)]:
+                undo.callback(state.__setitem__, name, state.pop(name))
+            if isinstance(module, unit_class) and len(type(module).__bases__) == 2:
+                undo.callback(_rewrap, module, type(module))
+                module.__class__ = type(module).__bases__[1]
+        yield
+
+
+def _is_whole_in_calls(parameter: Any) -> bool:
+    """FSDP's shard comes last, unless tensor parallelism has added a placement that stays."""
+    if not is_dtensor(parameter):
+        return False
+    *replicas, last = parameter.placements
+    return bool(last.is_shard()) and all(each.is_replicate() for each in replicas)
+
+
+def _stand_in(parameter: torch.Tensor) -> torch.nn.Parameter:
+    empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+    return torch.nn.Parameter(empty, parameter.requires_grad)
+
+
+_wrappers: dict[tuple[type, type], type] = {}
+
+
+def _rewrap(module: torch.nn.Module, wrapper: type) -> None:
+    bases = wrapper.__bases__[0], type(module)
+    if bases != wrapper.__bases__:  # one class for each, or torch.compile would take each apart
+        wrapper = _wrappers.setdefault(bases, type(wrapper.__name__, bases, dict(vars(wrapper))))
+    module.__class__ = wrapper
