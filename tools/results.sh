@@ -1,16 +1,16 @@
 #!/bin/sh
 # Rewrites docs/results/CARD/ on this GPU:
 #
-#     tools/results.sh CARD [matmul] [trimul] [conv] [cnn] [pointwise] [runtime] [portable]
+#     tools/results.sh CARD [matmul] [trimul] [training] [conv] [cnn] [pointwise] [runtime] [portable]
 #         [ARGUMENTS OF THE SENTENCE EXAMPLE...]
 #
 # Without a family it runs all but portable, which on Hopper needs a build for "8.6+PTX" alone.
-# The examples need transformers, trimul cuEquivariance, and cnn torchvision, timm and scikit-image.
-# RESNET18_WEIGHTS may name a file, for a host with no network.
+# training is trimul's backward pass. Both need cuEquivariance, the examples transformers, and cnn
+# torchvision, timm and scikit-image. RESNET18_WEIGHTS may name a file, for a host with no network.
 set -eu
 folder=docs/results/${1:?"name the card's folder, as in: make results CARD=h200"}
 shift
-usual="matmul trimul conv cnn pointwise runtime" families=
+usual="matmul trimul training conv cnn pointwise runtime" families=
 while :; do
     case ${1:--} in -*) break ;; esac
     case " $usual portable " in
@@ -44,10 +44,17 @@ matmul() {
 }
 
 trimul() {
-    step "$python" -m cudakern bench 'trimul*' --each "$folder"
+    step "$python" -m cudakern bench trimul 'trimul-[!t]*' --each "$folder"
     sanitize memcheck launch_trimul > "$folder/trimul-memcheck.txt"
     sanitize racecheck launch_trimul > "$folder/trimul-racecheck.txt"
     step "$python" examples/esmfold2_pair_stack.py --json "$folder/esmfold2-pair-stack.json"
+}
+
+training() {
+    step "$python" -m cudakern bench 'trimul-training*' --each "$folder"
+    sanitize memcheck launch_trimul_grad > "$folder/trimul-training-memcheck.txt"
+    sanitize racecheck launch_trimul_grad > "$folder/trimul-training-racecheck.txt"
+    step "$python" examples/esmfold2_training.py --json "$folder/esmfold2-training.json"
 }
 
 conv() {

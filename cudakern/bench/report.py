@@ -30,6 +30,7 @@ _FORMATS = {
     "host_us": ".1f",
     "memory": ".2f",
     "peer_memory": ".2f",
+    "share_of_whole": ".3f",
     "error": ".1e",
     "share_of_tolerance": ".2f",
     "accurate": "",

@@ -44,12 +44,12 @@ def trimul(
     wide = torch.promote_types(dtype, torch.float32)
 
     def normalise(rows: Tensor, name: Literal["norm_in", "norm_out"]) -> Tensor:
-        affine = _parameters(weights, name, wide)
+        affine = parameters(weights, name, wide)
         normal = torch.nn.functional.layer_norm(rows.to(wide), rows.shape[-1:], *affine, eps)
         return normal.to(dtype)
 
     def project(rows: Tensor, name: str) -> Tensor:
-        return linear(rows, *_parameters(weights, name, dtype))
+        return linear(rows, *parameters(weights, name, dtype))
 
     def gated(value: str, gate: str) -> Tensor:
         product = project(z, gate).sigmoid() * project(z, value)
@@ -68,7 +68,7 @@ def trimul(
     return opening * project(t, "p_out") if gate == "output" else project(opening * t, "p_out")
 
 
-def _parameters(
+def parameters(
     weights: Weights, name: str, dtype: torch.dtype
 ) -> tuple[Tensor | None, Tensor | None]:
     weight, bias = getattr(weights, f"{name}_weight"), getattr(weights, f"{name}_bias")

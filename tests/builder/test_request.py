@@ -76,7 +76,7 @@ def test_a_family_brings_those_that_it_hands_work_to():
     def built(ops):
         return read_request(known_ops(), {"CUDAKERN_OPS": ops}).ops
 
-    assert built("trimul") == ("activation_grad", "matmul", "trimul")
+    assert built("trimul") == ("activation_grad", "matmul", "trimul", "trimul_grad")
     assert built("matmul") == ("activation_grad", "matmul")
     assert built("max_pool") == ("max_pool",)
 

@@ -4,7 +4,6 @@ import os
 import subprocess
 
 import pytest
-import torch
 
 import cudakern as ck
 from cudakern.bench import memory, packages, speed, timing

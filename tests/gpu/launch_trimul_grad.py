@@ -21,7 +21,7 @@ from tests.gpu.trimul_grad_table import VARIANTS, Subject
 from tests.oracle import runs_here
 from tests.trimul_stage_oracle import STAGES, Stage
 
-# The setting, (B, R, N), which widths, the rest of the call, and the bands of a stored variant.
+# The setting, (B, R, N), which widths, the rest of the call, and the bands of the composed variant.
 CALLS = [
     ("bf16", (1, 16, 32), "full", {"residual": True}, 1),
     ("autocast-bf16", (2, 11, 21), "wide", {"residual": True}, 2),
@@ -29,13 +29,18 @@ CALLS = [
     # More pairs of tiles than an H100 has SMs.
     ("bf16", (1, 131, 135), "narrow", {}, 3),
 ]
+# These take project and emit through their composed forms too.
+COMPOSED_CALLS = [
+    ("fp16", (2, 11, 21), "wide", {"residual": True, "gate": "hidden"}, 2),
+    ("ieee", (1, 19, 35), "tall", {}, 1),
+    ("fp64", (3, 19, 5), "full", {"residual": True}, 4),
+]
 
 
 def launch(subject, setting, sizes, kind, keywords, bands):
     widths = subject.widths.get(kind, (16, 24))
     stages = [Stage.random(name, "cpu", setting, sizes, *widths, **keywords) for name in STAGES]
-    is_banded = subject.variant and subject.variant.schedule == "stored"
-    with ck.tuning("off"), subject.forced(arguments=f"bands={bands}" if is_banded else ""):
+    with ck.tuning("off"), subject.forced(arguments="" if subject.is_held else f"bands={bands}"):
         results = [stage.to(subject.device).run() for stage in stages]
     for stage, found in zip(stages, results, strict=True):
         stage.assert_right({name: each.cpu() for name, each in found.items()})
@@ -48,9 +53,11 @@ def main(texts):
     for variant in VARIANTS:
         is_named = not texts or any(text in variant.name for text in texts)
         if is_named and runs_here(variant):
-            for call in CALLS:
-                launch(Subject(variant), *call)
-            print(f"{variant.name}: {len(CALLS) * len(STAGES)} calls right", flush=True)
+            subject = Subject(variant)
+            calls = CALLS if subject.is_held else CALLS + COMPOSED_CALLS
+            for call in calls:
+                launch(subject, *call)
+            print(f"{variant.name}: {len(calls) * len(STAGES)} calls right", flush=True)
 
 
 if __name__ == "__main__":

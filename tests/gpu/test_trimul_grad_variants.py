@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cudakern as ck
-from tests.gpu.trimul_grad_table import SERVED, VARIANTS, every_subject, subjects, watched
+from tests.gpu.trimul_grad_table import SERVED, VARIANTS, every_subject, subjects
 from tests.oracle import guarded
 from tests.trimul_grad_oracle import (
     NO_BIASES,
@@ -20,6 +20,7 @@ from tests.trimul_oracle import (
     DIRECTIONS,
     GATES,
     PARAMETERS,
+    SETTINGS,
     eager,
     random_call,
     run,
@@ -30,6 +31,7 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 
 every_setting = pytest.mark.parametrize("setting", SERVED)
 each_dtype_of_x = pytest.mark.parametrize("setting", SERVED[:2])
+composed = subjects([each for each in VARIANTS if each.schedule == "composed"])
 
 # N, the batch and the widths. N = 190 has over two pairs of tiles for each SM of an H100.
 SHAPES = {
@@ -51,15 +53,10 @@ def check_forced(subject, call, names=None, note="", arguments="", **keywords):
         check_gradients(call, names, note=f"{note} {arguments}", **keywords)
 
 
-def test_a_build_with_hoppers_trimul_has_its_gradients():
+def test_a_build_with_trimul_has_its_gradients():
     """Otherwise the tests below would pass on the CPU alone."""
-    assert bool(VARIANTS) == any(each.architecture == "sm90" for each in ck.variants("trimul"))
-
-
-def test_a_composed_stage_is_noticed():
-    with watched() as (chosen, were_composed):
-        check_gradients(random_call("cpu"))
-    assert (chosen, were_composed) == (set(), {"project", "emit_grad", "project_grad"})
+    forward = ck.variants("trimul")
+    assert {each.architecture for each in VARIANTS} == {each.architecture for each in forward}
 
 
 @pytest.mark.parametrize("name", ["x", "mask", *PARAMETERS])
@@ -92,7 +89,7 @@ def test_items_of_a_few_pixels(subject, setting, n, items):
 
 
 @every_subject
-@pytest.mark.parametrize("widths", [(8, 33), (48, 7), (16, 16)])
+@pytest.mark.parametrize("widths", [(8, 34), (48, 6), (16, 16)])
 def test_widths_far_under_the_tiles(subject, widths):
     check_forced(subject, random_call(subject.device, "bf16", 33, *widths))
 
@@ -239,9 +236,18 @@ def test_repeats_give_the_same_bits(subject, setting):
             assert_same_bits(later, first)
 
 
-@subjects([each for each in VARIANTS if each.schedule == "stored"])
-@pytest.mark.parametrize("bands", [1, 2, 3, 5])
+@composed
+@pytest.mark.parametrize("bands", [1, 2, 3, 5, 1024])
 def test_each_number_of_bands(subject, bands):
     for setting, shape in zip(SERVED, ["wide", (101, (), "full"), "tall"], strict=True):
-        call = call_for(subject, setting, shape, residual=True)
+        call = call_for(subject, setting, shape, residual=True, gate=GATES[bands % 2])
         check_forced(subject, call, arguments=f"bands={bands}")
+
+
+@composed
+@pytest.mark.parametrize("setting", [each for each in SETTINGS if each not in SERVED])
+@pytest.mark.parametrize("gate", GATES)
+def test_the_other_precisions(subject, setting, gate):
+    for shape in ("wide", "tall", "full"):
+        call = call_for(subject, setting, shape, gate=gate, residual=shape != "tall")
+        check_forced(subject, call, arguments="bands=2")

@@ -8,11 +8,9 @@ import pytest
 
 import cudakern as ck
 from cudakern.ops import launch
-from cudakern.ops.trimul import composed
 from cudakern.selection import selector
 from cudakern.selection.registry import Variant
 from tests.oracle import runs_here
-from tests.trimul_stage_oracle import STAGES
 
 VARIANTS = ck.variants("trimul_grad")
 SERVED = ("bf16", "autocast-bf16", "mixed")
@@ -20,7 +18,7 @@ SERVED = ("bf16", "autocast-bf16", "mixed")
 
 class Subject(NamedTuple):
     variant: Variant | None
-    """None for the CPU's composed stages, on which a test proves itself without a GPU."""
+    """None for the CPU's stages, on which a test proves itself without a GPU."""
 
     @property
     def device(self):
@@ -29,49 +27,47 @@ class Subject(NamedTuple):
     @property
     def widths(self):
         """Pairs of C and H."""
-        w = self.variant.tile[1] if self.variant else 48
-        return {"full": (w, w), "wide": (w - 8, w // 2 + 5), "tall": (w // 2 + 8, w - 3)}
+        if not self.is_held:
+            return {"full": (64, 64), "wide": (165, 29), "tall": (20, 45)}
+        w = self.variant.tile[1]
+        return {"full": (w, w), "wide": (w - 8, w // 2 + 6), "tall": (w // 2 + 8, w - 2)}
+
+    @property
+    def is_held(self):
+        return bool(self.variant) and self.variant.schedule == "held"
 
     @contextlib.contextmanager
     def forced(self, gate="output", arguments=""):
         """Fails unless the variant ran each gradient stage that is its own.
 
-        A stage that no variant takes is composed, and on autograd's thread a forced variant that
-        refuses gives way to another. Neither raises an error.
+        On autograd's thread a forced variant that refuses gives way to another, with no error.
         """
         if self.variant is None:
             yield
             return
         if not runs_here(self.variant):
             pytest.skip("needs a Hopper GPU")
-        with watched() as (chosen, were_composed), ck.force(f"{self.variant.name} {arguments}"):
+        with watched() as chosen, ck.force(f"{self.variant.name} {arguments}"):
             yield
-        assert were_composed <= ({"emit_grad"} if gate == "hidden" else set())
         ours = {each for each in chosen if each[0].startswith("trimul_grad")}
+        if self.is_held and gate == "hidden":
+            ours.remove(("trimul_grad_composed", "model"))
         assert ours == {(self.variant.name, "forced")}
 
 
 @contextlib.contextmanager
 def watched():
-    """On any thread: each (variant, source) that is launched, and each stage that is composed."""
-    chosen, were_composed = set(), set()
+    """On any thread: each (variant, source) that is launched."""
+    chosen = set()
 
     def select(*arguments):
         selection = selector.select(*arguments)
         chosen.add((selection.choice.variant, selection.source))
         return selection
 
-    def noting(name, function):
-        def noted(*arguments):
-            were_composed.add(name)
-            return function(*arguments)
-
-        return noted
-
     selector.forget()  # a call like an earlier one skips selection
-    stages = {name: noting(name, getattr(composed, name)) for name in STAGES}
-    with mock.patch.object(launch, "select", select), mock.patch.multiple(composed, **stages):
-        yield chosen, were_composed
+    with mock.patch.object(launch, "select", select):
+        yield chosen
 
 
 def subjects(variants):

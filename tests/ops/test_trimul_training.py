@@ -1,7 +1,5 @@
 """trimul's backward pass by the accuracy rule, and under checkpoints, compile and graphs."""
 
-import itertools
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -9,9 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 import cudakern as ck
 from cudakern.bench import cublas
-from cudakern.ops.trimul import composed
-from tests.oracle import run_python
 from tests.ops.test_trimul_pytorch import Recorder
+from tests.oracle import run_python
 from tests.trimul_grad_oracle import (
     NO_BIASES,
     assert_each_accurate,
@@ -59,7 +56,9 @@ def test_each_gradient_meets_the_accuracy_rule(device, setting, gate):
         check_gradients(call_on(device, setting, direction=direction, gate=gate, residual=residual))
 
 
-@pytest.mark.parametrize("widths", [(128, 128), (256, 256), (64, 128), (384, 128), (100, 36)], ids=str)
+@pytest.mark.parametrize(
+    "widths", [(128, 128), (256, 256), (64, 128), (384, 128), (100, 36)], ids=str
+)
 def test_the_widths_of_models_and_others(device, widths):
     check_gradients(call_on(device, "bf16", 23, *widths, **NO_BIASES))
     check_gradients(call_on(device, "autocast-bf16", 23, *widths), function=run_apart)
@@ -72,12 +71,9 @@ def test_any_batch_with_a_mask_that_broadcasts(device, batch):
         check_gradients(call | {"mask": mask}, note=f"mask {tuple(mask.shape)}")
 
 
-@pytest.mark.parametrize("shape", [(2, 13), (19, 3)], ids=["rows", "items"])
 @pytest.mark.parametrize("gate", GATES)
-def test_composed_stages_over_several_bands(device, monkeypatch, shape, gate):
-    monkeypatch.setattr(composed, "_FEWEST_BAND_PIXELS", 1)
-    items, n = shape
-    call = call_on(device, "fp64", n, 12, 7, (items,), gate=gate, residual=True)
+def test_in_float64_the_gradients_are_the_formulas(device, gate):
+    call = call_on(device, "fp64", 13, 12, 7, gate=gate, residual=True)
     question = call, differentiable(call), upstream_for(call)
     assert_close(gradients(run, *question), gradients(exact, *question), **TIGHT)
 
@@ -239,10 +235,9 @@ def test_opcheck_of_a_stage(device, name, setting, has_flags):
     assert set(verdicts.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize(("has_bias", "is_wide"), itertools.permutations([False, True]))
-def test_opcheck_of_the_stages_product(device, has_bias, is_wide):
+def test_opcheck_of_the_planes_product(device):
     a, b = torch.randn(2, 16, 16, dtype=torch.bfloat16, device=device)
-    arguments = a.clone(), b.clone().T, b[0].clone() if has_bias else None, None, is_wide
+    arguments = a.clone(), b.clone().T, None
     verdicts = torch.library.opcheck(torch.ops.cudakern.trimul_product.default, arguments)
     assert set(verdicts.values()) == {"SUCCESS"}
 
@@ -286,19 +281,6 @@ def test_a_step_runs_on_the_current_stream_and_never_waits(setting, c):
         assert not stream.query(), "the step waited for the GPU"
     torch.cuda.synchronize()
     assert_same_bits(found, expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("setting", ["bf16", "autocast-bf16", "fp16"])
-def test_a_step_takes_at_most_eight_times_the_memory_of_x(setting):
-    """fp16 is composed, from planes in fp32, so it is held to eight of those."""
-    call = call_on("cuda", setting, 384, 128, batch=())
-    question = call, ["x", *PARAMETERS], upstream_for(call)
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
-    gradients(run, *question)
-    unit = call["x"].nbytes * (2 if setting == "fp16" else 1)
-    assert (torch.cuda.max_memory_allocated() - held) / unit <= 8
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ from cudakern.bench import memory, speed
 from cudakern.bench.case import Case
 from cudakern.bench.speed import Row
 from cudakern.bench.suite import Suite, texts
-from cudakern.bench.trimul import cases, layer, leaderboard
+from cudakern.bench.trimul import cases, layer, leaderboard, sharded
 from cudakern.bench.trimul.shape import PREFIX, Shape
 
 
@@ -140,9 +140,16 @@ SUITES = {
     "trimul-training-more": Suite(
         "forward + backward at odd N, incoming, frozen, fp16 and TF32 against cuEquivariance, "
         "loop time",
-        _cases("701 768,incoming 768,frozen 384,fp16 384,tf32", ",train,cueq"),
+        _cases("701 768,incoming 768,frozen 768,fp16 768,tf32", ",train,cueq"),
         speed.loop_and_host_row,
         _with_host_time,
+    ),
+    "trimul-training-sharded": Suite(
+        "peak memory of each of two ranks against the unsharded call, in sizes of the whole x",
+        _cases("768 768,train 701,incoming,train"),
+        sharded.row,
+        sharded.summary,
+        plotted="share_of_whole",
     ),
 }
 

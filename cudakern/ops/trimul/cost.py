@@ -22,7 +22,7 @@ def estimate(
     variant: Variant, arguments: Mapping[str, int], traits: Traits, device: Device
 ) -> float:
     batch, n, c, h = (int(traits[name]) for name in ("batch", "n", "c", "h"))
-    pixels = batch * n * n
+    pixels = batch * int(traits.get("rows", n)) * n
     gates = h if traits["gate"] == "hidden" else c
     if variant.schedule == "plain":
         flops = 2 * pixels * ((4 * h + gates) * c + (c + n) * h)
@@ -62,10 +62,11 @@ def estimate(
 def estimate_gradient(
     variant: Variant, _: Mapping[str, int], traits: Traits, device: Device
 ) -> float:
-    """For either stage. The pixels' bytes are counted in 16-bit tensors of the variant's width."""
+    """For either stage, by the tensors of x's size that it moves, and its nine products."""
     pixels = int(traits["batch"]) * int(traits["rows"]) * int(traits["n"])
-    width = variant.tile[1]
-    tensors = 7 if variant.schedule == "held" else 14
+    is_held = variant.schedule == "held"
+    width = variant.tile[1] if is_held else (int(traits["c"]) + int(traits["h"])) / 2
+    tensors, launches = (7, 2) if is_held else (29, 6)
     moved = 2 * width * tensors / device.bytes_per_second
     products = 2 * 9 * width * width / (_FLOPS_PER_SM * device.sm_count)
-    return 2 * _LAUNCHES_US + 1e6 * pixels * max(moved, products)
+    return launches * _LAUNCHES_US + 1e6 * pixels * max(moved, products)

@@ -21,14 +21,13 @@ from torch import Tensor
 from cudakern import native
 from cudakern.ops import checks, repeat
 from cudakern.ops.gradient import Gradient
-from cudakern.ops.launch import ALIGNMENT, View, core_problem, enqueue, launch, query_for
+from cudakern.ops.launch import ALIGNMENT, View, allows_tf32, core_problem, enqueue, launch
 from cudakern.ops.layout import Result
 from cudakern.ops.trimul import checks as trimul_checks
-from cudakern.ops.trimul import composed, family
+from cudakern.ops.trimul import family
 from cudakern.ops.trimul.call import OPTION_SCHEMA, TENSOR_SCHEMA, TENSORS, Call
 from cudakern.ops.trimul.product import operand_dtype
-from cudakern.selection import devices
-from cudakern.selection.selector import prepared_calls
+from cudakern.reference import trimul_stages as reference
 
 PLANE_STEP = 16
 
@@ -88,6 +87,16 @@ def _sums(call: Call, shapes: Shapes) -> Result:
     return _wide(call, [sum(math.prod(each) for each in shapes)])
 
 
+def _as_planes(pixels: Tensor) -> Tensor:
+    _, rows, columns, _ = pixels.shape
+    padding = 0, -columns % PLANE_STEP, 0, -rows % PLANE_STEP
+    return torch.nn.functional.pad(pixels.movedim(-1, 1), padding)
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([each.flatten() for each in tensors])
+
+
 def _in_vectors(tensor: Tensor, may_have_gaps: bool) -> Tensor:
     """The tensor, or a copy that the kernels can read 16 bytes at a time."""
     if tensor.data_ptr() % ALIGNMENT == 0:
@@ -100,8 +109,7 @@ def _in_vectors(tensor: Tensor, may_have_gaps: bool) -> Tensor:
 
 
 class _Stage(Gradient):
-    """It runs on a variant if one takes calls of its kind, and is otherwise composed."""
-
+    switches = staticmethod(allows_tf32)
     planes: tuple[str, ...] = ()
     """Its last tensors."""
     native_stage: int
@@ -112,8 +120,8 @@ class _Stage(Gradient):
         """`arguments` are those between the weights and the options."""
 
     @abstractmethod
-    def compose(self, call: Call, arguments: Sequence[Any], *results: Any) -> None:
-        """Fill the results."""
+    def compute(self, call: Call, *tensors: Tensor) -> Any:
+        """The results, with x and `tensors` widened, and planes in the shape of x."""
 
     def output(self, *arguments: Any) -> Result:
         call = Call.of(arguments)
@@ -134,10 +142,13 @@ class _Stage(Gradient):
             )
 
     def reference(self, *arguments: Any) -> Any:
-        described = self.output(*arguments), *self.by_products(*arguments)
-        results = [each and each.empty(arguments[0]) for each in described]
-        self.compose(Call.of(arguments), arguments[TENSORS:-6], *results)
-        return tuple(results) if len(results) > 1 else results[0]
+        call, tensors = Call.of(arguments), [*arguments[TENSORS : self.tensor_count]]
+        _, rows, columns, _ = call.x.shape
+        for index in range(-len(self.planes), 0):
+            tensors[index] = tensors[index][:, :, :rows, :columns].movedim(1, -1)
+        wide = torch.promote_types(call.x.dtype, torch.float32)
+        x, *tensors = (each.to(wide).contiguous() for each in (call.x, *tensors))
+        return self.compute(call._replace(x=x), *tensors)
 
     def problem(self, out: View, *arguments: Any) -> native.core.Problem:
         end = len(arguments) - (self.result_count - 1)
@@ -147,24 +158,13 @@ class _Stage(Gradient):
         return core_problem(inputs, (*arguments[end:], out), options)
 
     def _launch(self, arguments: Sequence[Any], out: Tensor | None = None) -> Any:
-        x = arguments[0]
-        if x.numel() and Call.of(arguments).update_dtype == torch.bfloat16:
-            fit = [*arguments]
-            for index in (0, *range(TENSORS, self.tensor_count)):
-                fit[index] = _in_vectors(fit[index], index < self.tensor_count - len(self.planes))
-            if self._has_variant(fit):
-                found = repeat.find(self, fit)
-                return enqueue(*found) if found else launch(self, fit)
-        return self._run_reference(arguments)
-
-    def _has_variant(self, arguments: Sequence[Any]) -> bool:
-        call = Call.of(arguments)
-        x = call.x
-        key = self, x.get_device(), x.dtype, x.shape[-1], call.hidden, call.gate
-        if (known := prepared_calls.get(key)) is None:
-            known = bool(query_for(self, arguments, devices.present(x.get_device())).ranking)
-            prepared_calls.put(key, known)
-        return bool(known)
+        if not arguments[0].numel():  # the sums are zeros, which no kernel would write
+            return self._run_reference(arguments)
+        fit = [*arguments]
+        for index in (0, *range(TENSORS, self.tensor_count)):
+            fit[index] = _in_vectors(fit[index], index < self.tensor_count - len(self.planes))
+        found = repeat.find(self, fit)
+        return enqueue(*found) if found else launch(self, fit)
 
 
 class _Project(_Stage):
@@ -179,8 +179,9 @@ class _Project(_Stage):
     def by_products(self, *arguments: Any) -> Sequence[Result | None]:
         return (_planes(Call.of(arguments)),)
 
-    def compose(self, call: Call, _: Sequence[Any], *results: Any) -> None:
-        composed.project(call, *results)
+    def compute(self, call: Call, *_: Tensor) -> Any:
+        both = reference.Project(call.x, call.mask, call.weights, call.eps).out
+        return [_as_planes(each) for each in both.chunk(2, -1)]
 
 
 class _Emit(_Stage):
@@ -193,8 +194,9 @@ class _Emit(_Stage):
     def result(self, call: Call, *_: Any) -> Result:
         return Result(tuple(call.x.shape), call.result_dtype)
 
-    def compose(self, call: Call, arguments: Sequence[Any], *results: Any) -> None:
-        composed.emit(call, arguments[0], *results)
+    def compute(self, call: Call, *tensors: Tensor) -> Any:
+        y = reference.Emit(call.x, tensors[0], call.weights, call.eps, call.gate).out
+        return call.x + y if call.residual else y
 
 
 class _EmitGrad(_Stage):
@@ -216,8 +218,11 @@ class _EmitGrad(_Stage):
         call, trains = Call.of(arguments), arguments[self.tensor_count]
         return _planes(call), _sums(call, emit_shapes(call)) if trains else None
 
-    def compose(self, call: Call, arguments: Sequence[Any], *results: Any) -> None:
-        composed.emit_grad(call, arguments[0], arguments[1], *results)
+    def compute(self, call: Call, *tensors: Tensor) -> Any:
+        grad, t = tensors
+        stage = reference.Emit(call.x, t, call.weights, call.eps, call.gate)
+        grad_x, grad_t, sums = stage.backward(grad)
+        return grad_x + grad if call.residual else grad_x, _as_planes(grad_t), _joined(sums)
 
 
 class _ProjectGrad(_Stage):
@@ -242,8 +247,11 @@ class _ProjectGrad(_Stage):
             _sums(call, project_shapes(call)) if trains else None,
         )
 
-    def compose(self, call: Call, arguments: Sequence[Any], *results: Any) -> None:
-        composed.project_grad(call, arguments[0], arguments[1:3], *results)
+    def compute(self, call: Call, *tensors: Tensor) -> Any:
+        earlier, *grads = tensors
+        stage = reference.Project(call.x, call.mask, call.weights, call.eps)
+        grad_x, grad_mask, sums = stage.backward(torch.cat(grads, -1))
+        return earlier + grad_x, grad_mask, _joined(sums)
 
 
 _project, _emit, _emit_grad, _project_grad = _Project(), _Emit(), _EmitGrad(), _ProjectGrad()

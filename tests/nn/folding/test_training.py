@@ -72,7 +72,9 @@ def test_a_pair_stack_with_its_linear_layers_converted_too(way, device):
         result = checkpoint(after, z, mask, use_reentrant=way == "reentrant")
     else:
         is_whole = way == "whole"
-        result = torch.compile(after, fullgraph=True, backend="aot_eager", disable=is_whole)(z, mask)
+        result = torch.compile(after, fullgraph=True, backend="aot_eager", disable=is_whole)(
+            z, mask
+        )
     result.backward(upstream)
     for name, leaf in [("z", z), *after.named_parameters()]:
         assert_same(leaf.grad, expected[name], name)

@@ -1,0 +1,125 @@
+"""Accelerated models under DDP and FSDP2, against the model as it was on the whole batch."""
+
+import copy
+
+import pytest
+import torch
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.nn.parallel import DistributedDataParallel
+
+import cudakern as ck
+from cudakern.bench.trimul.ranks import distributed, own_part
+from cudakern.nn.folding import Accelerated
+from tests.distributed.ranks import meshes, on_each_rank
+from tests.nn.folding import stand_ins
+from tests.nn.folding.models import assert_same, inputs, randomised
+
+WIDTH = 16
+
+
+class Stack(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(
+            [stand_ins.BoltzOutgoing(WIDTH), stand_ins.OpenFold(WIDTH, WIDTH, False, bias=True)]
+        )
+        self.head = torch.nn.Sequential(
+            torch.nn.Linear(WIDTH, 24), torch.nn.GELU(), torch.nn.Linear(24, WIDTH)
+        )
+
+    def forward(self, z, mask):
+        for layer in self.layers:
+            z = z + layer(z, mask)
+        return self.head(z)
+
+
+def train(model, z, mask, steps=2):
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.5)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(z, mask).float().square().mean().backward()
+        optimizer.step()
+
+
+def models_and_batch(mesh):
+    """The start, and where training on all the ranks' items takes it; and this rank's items."""
+    start = randomised(Stack()).train().to(mesh.device_type)
+    batch = inputs(WIDTH, mesh.device_type, (2 * mesh.size(),))
+    trained = copy.deepcopy(start)
+    train(trained, *batch)
+    return start, trained, [own_part(each, mesh, Shard(0)) for each in batch]
+
+
+def assert_moved_alike(model, start, trained, own=lambda whole: whole):
+    for name, first in start.named_parameters():
+        found = model.get_parameter(name)
+        found = found.to_local() if hasattr(found, "to_local") else found
+        assert_same(found - own(first), own(trained.get_parameter(name) - first), name)
+
+
+@meshes(2, 3, gpu=True)
+@pytest.mark.parametrize("as_views", [False, True])
+@on_each_rank
+def test_ddp(mesh, as_views):
+    start, trained, batch = models_and_batch(mesh)
+    model = ck.accelerate(copy.deepcopy(start))
+    assert all(isinstance(each, Accelerated) for each in model.layers)
+    train(DistributedDataParallel(model, gradient_as_bucket_view=as_views), *batch)
+    assert_moved_alike(model, start, trained)
+
+
+def sharded(start, mesh, shards_first, **options):
+    model = copy.deepcopy(start)
+    if not shards_first:
+        ck.accelerate(model)
+    for unit in (*model.layers, model):
+        fully_shard(unit, mesh=mesh, **options)
+    if shards_first:
+        ck.accelerate(model)
+    assert all(isinstance(x, Accelerated) and isinstance(x, FSDPModule) for x in model.layers)
+    return model
+
+
+@meshes(2, 3, gpu=True)
+@pytest.mark.parametrize("shards_first", [False, True])
+@on_each_rank
+def test_fsdp2(mesh, shards_first):
+    start, trained, batch = models_and_batch(mesh)
+    model = sharded(start, mesh, shards_first)
+    train(model, *batch)
+    assert_moved_alike(model, start, trained, lambda whole: own_part(whole, mesh, Shard(0)))
+
+
+@meshes(2, gpu=True)
+@on_each_rank
+def test_fsdp2_with_parameters_in_bf16(mesh):
+    start, trained, batch = models_and_batch(mesh)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    model = sharded(start, mesh, False, mp_policy=policy)
+    train(model, *batch)
+
+    def flat(parameters):
+        return torch.cat([each.detach().flatten() for each in parameters])
+
+    first, last = (
+        flat(own_part(each, mesh, Shard(0)) for each in whole.parameters())
+        for whole in (start, trained)
+    )
+    found = flat(each.to_local() for each in model.parameters())
+    assert (found - last).norm() < 0.05 * (last - first).norm()
+
+
+@meshes(2, 3, gpu=True)
+@on_each_rank
+def test_an_accelerated_layer_takes_a_pair_tensor_sharded_by_rows(mesh):
+    before = randomised(stand_ins.BoltzIncoming(WIDTH)).to(mesh.device_type)
+    after = ck.accelerate(copy.deepcopy(before))
+    z, mask = inputs(WIDTH, mesh.device_type)
+    expected = before(z, mask)
+    result = after(distributed(z, mesh, Shard(1)), mask).to_local()
+    assert_same(result, own_part(expected, mesh, Shard(1)))
+    for each in (expected, result):
+        each.square().sum().backward()
+    for name, parameter in before.named_parameters():
+        assert_same(after.get_parameter(name).grad, parameter.grad, name)
