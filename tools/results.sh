@@ -1,12 +1,13 @@
 #!/bin/sh
 # Rewrites docs/results/CARD/ on this GPU:
 #
-#     tools/results.sh CARD [matmul] [trimul] [training] [conv] [cnn] [pointwise] [runtime] [portable]
-#         [ARGUMENTS OF THE SENTENCE EXAMPLE...]
+#     tools/results.sh CARD [matmul] [trimul] [training] [conv] [cnn] [pointwise] [runtime]
+#         [portable] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
 #
 # Without a family it runs all but portable, which on Hopper needs a build for "8.6+PTX" alone.
-# training is trimul's backward pass. Both need cuEquivariance, the examples transformers, and cnn
-# torchvision, timm and scikit-image. RESNET18_WEIGHTS may name a file, for a host with no network.
+# trimul and training, its backward pass, need cuEquivariance; the examples need transformers; and
+# cnn needs torchvision, timm and scikit-image. RESNET18_WEIGHTS may name a file, for a host with no
+# network.
 set -eu
 folder=docs/results/${1:?"name the card's folder, as in: make results CARD=h200"}
 shift
