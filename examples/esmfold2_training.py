@@ -22,7 +22,7 @@ import cudakern as ck
 from cudakern.bench import report
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-LAYERS, MOST_STEPS, LEARNING_RATE = 2, 2000, 3e-4
+LAYERS, MOST_STEPS, LEARNING_RATE = 2, 2000, 2e-3
 
 
 @torch.no_grad()

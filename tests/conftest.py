@@ -98,7 +98,8 @@ def poisoned(monkeypatch):
 
     def full_of_nan(*args, **kwargs):
         tensor = allocate(*args, **kwargs)
-        tensor.untyped_storage().fill_(255)
+        if type(tensor) is torch.Tensor and not tensor.is_meta:  # not torch.compile's
+            tensor.untyped_storage().fill_(255)
         return tensor
 
     monkeypatch.setattr(torch, "empty_strided", full_of_nan)

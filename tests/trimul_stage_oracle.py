@@ -49,7 +49,7 @@ class Stage(NamedTuple):
             if each in ("grad", "earlier"):
                 call[each] = upstream_for(call if each == "grad" else {"x": call["x"]})
             else:
-                pixels = torch.randn(*shape, h, dtype=_operand_dtype(call), device=device)
+                pixels = torch.randn(*shape, h, dtype=_planes_dtype(call), device=device)
                 call[each] = fenced(_planes(pixels))
         return cls(name, call, trains, wants_mask)
 
@@ -99,7 +99,10 @@ class Stage(NamedTuple):
         """PyTorch's results and the exact ones, with planes in the shape of x."""
         wide = {name: each.double() for name, each in tensors_of(self.call).items()}
         exact = self._replace(call=self.call | wide)._formula(torch.float64)
-        return self._formula(_operand_dtype(self.call)), exact
+        pytorchs = self._formula(_operand_dtype(self.call))
+        for name in pytorchs.keys() & _PLANES:
+            pytorchs[name] = pytorchs[name].to(_planes_dtype(self.call))
+        return pytorchs, exact
 
     def assert_right(self, found, expected=None, note=""):
         note = f"{self.name} {note} {describe(self.call)}"
@@ -154,6 +157,11 @@ class Stage(NamedTuple):
 def _operand_dtype(call):
     is_narrowed = call.get("precision") == "bfloat16"
     return call.get("autocast") or (torch.bfloat16 if is_narrowed else call["x"].dtype)
+
+
+def _planes_dtype(call):
+    dtype = _operand_dtype(call)
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def _planes(pixels):

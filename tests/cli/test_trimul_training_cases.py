@@ -9,7 +9,7 @@ import cudakern as ck
 from cudakern.bench import memory, packages, speed, timing
 from cudakern.bench.accuracy import check_case
 from cudakern.bench.suites import SUITES, suites_named
-from cudakern.bench.trimul import cases
+from cudakern.bench.trimul import cases, sharded
 from cudakern.cli import main
 from cudakern.selection import devices
 from tests.oracle import ROOT
@@ -68,7 +68,15 @@ def test_the_floor_is_that_of_nine_kernels():
     assert floor == pytest.approx(1e6 * (19 * size / 3.0e12 + 4 * 1024 * size / 790e12), rel=0.01)
 
 
-@pytest.mark.parametrize("name", suites_named(["trimul-training*"]))
+@pytest.mark.gpu
+def test_a_sharded_row_compares_a_rank_with_the_whole_call():
+    row = sharded.row(cases.case("trimul:512,64,train"))
+    assert row["accurate"] and 0.4 < row["share_of_whole"] < 1
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in suites_named(["trimul-training*"]) if "sharded" not in name]
+)
 def test_a_suite_writes_its_rows(any_gpu, request, monkeypatch, tmp_path, name):
     """Our own call stands in for cuEquivariance's."""
     monkeypatch.setenv("CUDAKERN_TUNE", "off")

@@ -143,6 +143,16 @@ def test_an_impossible_trimul_variant_is_refused(
     assert reason in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [("tile=(64, 256)", "outgrow the registers"), ("tile=(64, 64), schedule='ring'", '"held"')],
+)
+def test_an_impossible_trimul_grad_variant_is_refused(root, fields, reason, capsys):
+    add_line(root, f"{{{{ wgmma({fields}) }}}}", "trimul_grad")
+    assert main([], root) == 2
+    assert reason in capsys.readouterr().err
+
+
 MMA = {"dtype": "bf16", "tile": (128, 128, 32), "warps": (2, 2), "stages": 5}
 STAGES = {"arithmetic": "f16", "tile": (64, 64, 64), "schedule": "stored", "warpgroups": (2, 2)}
 

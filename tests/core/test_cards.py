@@ -79,7 +79,7 @@ def query_for(text, card):
 
 def test_the_calls_reach_every_family_with_a_public_function():
     reached = {query_for(text, "A6000").family.op for text in CALLS} | {"pointwise"}
-    assert reached == {each.op for each in ck.variants()} - {"activation_grad"}
+    assert reached == {each.op for each in ck.variants()} - {"activation_grad", "trimul_grad"}
 
 
 @every_card

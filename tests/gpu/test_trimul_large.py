@@ -9,10 +9,18 @@ import cudakern as ck
 from cudakern.bench import memory
 from cudakern.bench.trimul import cases
 from tests.oracle import sm80
+from tests.trimul_grad_oracle import (
+    assert_each_accurate,
+    expected_gradients,
+    gradients,
+    upstream_for,
+)
 from tests.trimul_oracle import (
+    PARAMETERS,
     assert_accurate,
     check,
     random_call,
+    run,
     untuned,  # noqa: F401
 )
 
@@ -26,7 +34,8 @@ def _leaves_the_card_to_others():
 
 
 def forced_or_chosen(name):
-    names = {"chosen": [], "sm80": sm80("trimul", "matmul"), "plain": ["trimul_plain"]}[name]
+    catch_alls = {"plain": ["trimul_plain"], "composed": ["trimul_grad_composed"]}
+    names = {"chosen": [], "sm80": sm80("trimul", "matmul"), **catch_alls}[name]
     return ck.force(*names) if names else contextlib.nullcontext()
 
 
@@ -39,6 +48,28 @@ def test_more_than_two_billion_elements():
             with forced_or_chosen(name):
                 assert_accurate(*case.samples(case.make_inputs("cuda"))[:3], f"{name} {text}")
             torch.cuda.empty_cache()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["chosen", "composed"])
+def test_gradients_of_more_than_two_billion_elements(name):
+    """Only the last residues are unmasked, so their gradients are those of a small call."""
+    small, n, corner = random_call("cuda", n=48, c=128, batch=()), 4100, (slice(-48, None),) * 2
+    upstream, names = upstream_for(small), ["x", *PARAMETERS]
+
+    def padded(tensor):
+        large = tensor.new_zeros(n, n, *tensor.shape[2:])
+        large[corner] = tensor
+        return large
+
+    large = small | {"x": padded(small["x"]), "mask": padded(small["mask"])}
+    if torch.cuda.mem_get_info()[0] < 8 * large["x"].nbytes:
+        pytest.skip("needs 40 GB of free GPU memory")
+    with forced_or_chosen(name):
+        found = gradients(run, large, names, padded(upstream))
+    assert not found["x"][:-48].any()
+    found["x"] = found["x"][corner]
+    assert_each_accurate(found, *expected_gradients(small, names, upstream))
 
 
 @pytest.mark.parametrize(
@@ -64,6 +95,8 @@ def test_long_sums_are_as_accurate_as_pytorchs(setting):
         ("512,256", 3.1),
         ("2048,inplace", 1.5),
         ("2048,inplace,incoming", 1.5),
+        ("768,train", 8),
+        ("768,256,incoming,train", 8),
     ],
 )
 def test_peak_memory(text, sizes_of_x):
