@@ -47,7 +47,7 @@ class Subject(NamedTuple):
             return
         if not runs_here(self.variant):
             pytest.skip("needs a Hopper GPU")
-        with watched() as chosen, ck.force(f"{self.variant.name} {arguments}"):
+        with watched() as chosen, ck.force(f"{self.variant.name} {arguments}".strip()):
             yield
         ours = {each for each in chosen if each[0].startswith("trimul_grad")}
         if self.is_held and gate == "hidden":

@@ -77,13 +77,9 @@ __device__ __forceinline__ Packet<kSize, kCount> gather(const char* address,
   return packet;
 }
 
-/// From the two aligned vectors that hold it.
+/// The packet that starts `skip` bytes into `low`, and ends in `high`.
 template <class P>
-__device__ __forceinline__ P load_unaligned(const char* from) {
-  unsigned skip = reinterpret_cast<size_t>(from) % P::kBytes;
-  P low = P::load(from - skip);
-  if (skip == 0) return low;
-  P high = P::load(from - skip + P::kBytes);
+__device__ __forceinline__ P splice(P low, const P& high, unsigned skip) {
   unsigned words[2 * P::kWords];
 #pragma unroll
   for (int i = 0; i < P::kWords; ++i) words[i] = low.words[i], words[P::kWords + i] = high.words[i];
@@ -98,6 +94,21 @@ __device__ __forceinline__ P load_unaligned(const char* from) {
     low.words[i] = __funnelshift_r(words[i], words[i + 1], skip % 4 * 8);
   }
   return low;
+}
+
+/// Packets that lie `pitch` bytes apart, each from the two aligned vectors that hold it. All are on
+/// their way before the first is waited for.
+template <class P, int kPackets>
+__device__ __forceinline__ void load_unaligned(const char* from, int pitch, P (&to)[kPackets]) {
+  unsigned skip = reinterpret_cast<size_t>(from) % P::kBytes;
+#pragma unroll
+  for (int i = 0; i < kPackets; ++i) to[i] = P::load(from - skip + i * pitch);
+  if (skip == 0) return;
+  P highs[kPackets];
+#pragma unroll
+  for (int i = 0; i < kPackets; ++i) highs[i] = P::load(from - skip + i * pitch + P::kBytes);
+#pragma unroll
+  for (int i = 0; i < kPackets; ++i) to[i] = splice(to[i], highs[i], skip);
 }
 
 /// Reading a shifted chunk waits for it. This sets the thread's next one on its way beforehand.
@@ -129,7 +140,9 @@ __device__ __forceinline__ Packet<kSize, kCount> read(const Operand& operand, co
   if constexpr (P::kBytes >= 4) {
     // The second vector must not reach past the operand's end.
     if (access == Access::shifted && chunk.holds(2 * kCount)) {
-      return load_unaligned<P>(address + size_t(chunk.first) * kSize);
+      P packets[1];
+      load_unaligned(address + size_t(chunk.first) * kSize, 0, packets);
+      return packets[0];
     }
   }
   return gather<kSize>(address, locate_each(operand, chunk));

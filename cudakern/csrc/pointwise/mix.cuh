@@ -61,8 +61,14 @@ struct Slice {
   template <class In>
   __device__ __forceinline__ Row<In> fetch(int of) const {
     Row<In> row;
-#pragma unroll
-    for (int turn = 1; turn < kMixTurns; ++turn) prefetch(p.x, start(of), chunks[turn]);
+    if constexpr (In::kSize * kCount >= 4) {
+      bool is_inside = chunks[0].first >= 0 && chunks[kMixTurns - 1].holds(2 * kCount);
+      if (p.x.access == Access::shifted && is_inside) {
+        const char* from = start(of) + size_t(chunks[0].first) * In::kSize;
+        load_unaligned(from, In::kSize * kCount << p.lane_bits, row.packets);
+        return row;
+      }
+    }
 #pragma unroll
     for (int turn = 0; turn < kMixTurns; ++turn) {
       row.packets[turn] = read<In::kSize>(p.x, start(of), chunks[turn]);
