@@ -12,13 +12,14 @@ struct Chunk {
   int first, gap, count;
 
   /// Turn number `turn` of thread `lane`, among `lanes` that work side by side on `out`.
+  /// An unaligned output's chunks start early, at a multiple of `unit` bytes, a power of two.
   template <int kSize>
   static __device__ __forceinline__ Chunk of(const Operand& out, const char* address, int count,
-                                             int turn, int lane, int lanes) {
+                                             int turn, int lane, int lanes,
+                                             int unit = kVectorBytes) {
     // Where the output has no vectors, neighbouring threads take neighbouring elements.
     if (out.access == Access::elements) return {turn * lanes * kCount + lane, lanes, count};
-    // An unaligned output's chunks start early, at the vector that holds its first element.
-    int early = reinterpret_cast<size_t>(address) % kVectorBytes / kSize;
+    int early = (reinterpret_cast<size_t>(address) & (unit - 1)) / kSize;
     return {(turn * lanes + lane) * kCount - early, 1, count};
   }
 
@@ -77,9 +78,13 @@ __device__ __forceinline__ Packet<kSize, kCount> gather(const char* address,
   return packet;
 }
 
-/// The packet that starts `skip` bytes into `low`, and ends in `high`.
+/// From the two aligned vectors that hold it.
 template <class P>
-__device__ __forceinline__ P splice(P low, const P& high, unsigned skip) {
+__device__ __forceinline__ P load_unaligned(const char* from) {
+  unsigned skip = reinterpret_cast<size_t>(from) % P::kBytes;
+  P low = P::load(from - skip);
+  if (skip == 0) return low;
+  P high = P::load(from - skip + P::kBytes);
   unsigned words[2 * P::kWords];
 #pragma unroll
   for (int i = 0; i < P::kWords; ++i) words[i] = low.words[i], words[P::kWords + i] = high.words[i];
@@ -94,21 +99,6 @@ __device__ __forceinline__ P splice(P low, const P& high, unsigned skip) {
     low.words[i] = __funnelshift_r(words[i], words[i + 1], skip % 4 * 8);
   }
   return low;
-}
-
-/// Packets that lie `pitch` bytes apart, each from the two aligned vectors that hold it. All are on
-/// their way before the first is waited for.
-template <class P, int kPackets>
-__device__ __forceinline__ void load_unaligned(const char* from, int pitch, P (&to)[kPackets]) {
-  unsigned skip = reinterpret_cast<size_t>(from) % P::kBytes;
-#pragma unroll
-  for (int i = 0; i < kPackets; ++i) to[i] = P::load(from - skip + i * pitch);
-  if (skip == 0) return;
-  P highs[kPackets];
-#pragma unroll
-  for (int i = 0; i < kPackets; ++i) highs[i] = P::load(from - skip + i * pitch + P::kBytes);
-#pragma unroll
-  for (int i = 0; i < kPackets; ++i) to[i] = splice(to[i], highs[i], skip);
 }
 
 /// Reading a shifted chunk waits for it. This sets the thread's next one on its way beforehand.
@@ -140,9 +130,7 @@ __device__ __forceinline__ Packet<kSize, kCount> read(const Operand& operand, co
   if constexpr (P::kBytes >= 4) {
     // The second vector must not reach past the operand's end.
     if (access == Access::shifted && chunk.holds(2 * kCount)) {
-      P packets[1];
-      load_unaligned(address + size_t(chunk.first) * kSize, 0, packets);
-      return packets[0];
+      return load_unaligned<P>(address + size_t(chunk.first) * kSize);
     }
   }
   return gather<kSize>(address, locate_each(operand, chunk));

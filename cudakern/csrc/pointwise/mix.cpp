@@ -20,6 +20,12 @@ int lane_bits_for(int64_t chunks, int64_t samples, const Device& device) {
   return bits;
 }
 
+/// Where long samples start within a cache line, each warp would touch one line more than it fills.
+int unit_for(int64_t chunks, int64_t pitch) {
+  constexpr int kLineBytes = 128;
+  return chunks >= kThreads && pitch % kLineBytes ? kLineBytes : kVectorBytes;
+}
+
 /// The workspace holds four lists of `samples` integers.
 Takers link_takers(const Column& permutation, int samples, const Call& call) {
   int* lists = reinterpret_cast<int*>(call.workspace);
@@ -59,6 +65,7 @@ Launches MixKernel::plan(const Problem& problem, const Device& device,
   fixed.samples = static_cast<int>(task.out.shape[0]), fixed.classes = task.out.shape.back();
   int width = width_of(dtype_);
   fixed.lane_bits = lane_bits_for(pieces[0].chunks(width), fixed.samples, device);
+  fixed.unit = unit_for(pieces[0].chunks(width), fixed.out_pitch);
   fixed.groups = static_cast<unsigned>(ceil_div(fixed.samples, kThreads >> fixed.lane_bits));
 
   bool links = task.operation == Operation::mix_grad;
@@ -73,7 +80,8 @@ Launches MixKernel::plan(const Problem& problem, const Device& device,
             for (const Piece& piece : pieces) {
               p.first = piece.first, p.count = piece.count;
               p.out = piece.at(0, call.tensors[4]), p.x = piece.at(1, call.tensors[0]);
-              int64_t slices = ceil_div(piece.chunks(width), kMixTurns << p.lane_bits);
+              int64_t chunks = piece.chunks(width) + p.unit / kVectorBytes - 1;
+              int64_t slices = ceil_div(chunks, kMixTurns << p.lane_bits);
               entry->launch({static_cast<unsigned>(slices * p.groups), kThreads, 1, true}, &p,
                             call);
             }

@@ -35,7 +35,7 @@ struct Slice {
 #pragma unroll
     for (int turn = 0; turn < kMixTurns; ++turn) {
       chunks[turn] = Chunk<kCount>::template of<Out::kSize>(
-          p.out, out, p.count, slice * kMixTurns + turn, threadIdx.x & (lanes - 1), lanes);
+          p.out, out, p.count, slice * kMixTurns + turn, threadIdx.x & (lanes - 1), lanes, p.unit);
     }
     wait_for_previous_kernel();
     admit_next_kernel();
@@ -61,14 +61,8 @@ struct Slice {
   template <class In>
   __device__ __forceinline__ Row<In> fetch(int of) const {
     Row<In> row;
-    if constexpr (In::kSize * kCount >= 4) {
-      bool is_inside = chunks[0].first >= 0 && chunks[kMixTurns - 1].holds(2 * kCount);
-      if (p.x.access == Access::shifted && is_inside) {
-        const char* from = start(of) + size_t(chunks[0].first) * In::kSize;
-        load_unaligned(from, In::kSize * kCount << p.lane_bits, row.packets);
-        return row;
-      }
-    }
+#pragma unroll
+    for (int turn = 1; turn < kMixTurns; ++turn) prefetch(p.x, start(of), chunks[turn]);
 #pragma unroll
     for (int turn = 0; turn < kMixTurns; ++turn) {
       row.packets[turn] = read<In::kSize>(p.x, start(of), chunks[turn]);
