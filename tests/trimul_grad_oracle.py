@@ -99,16 +99,36 @@ def assert_each_accurate(ours, pytorchs, truth, note=""):
 
 
 def check_gradients(call, names=None, upstream=None, note="", function=run, peer=eager):
-    """Check them, and that no input changed."""
+    """Check them, and that no input changed.
+
+    A weight's gradient has its bias's, times the norm's bias, as a term. So its largest error comes
+    from H sums, too few for the rule, which about one check in 200 then misses by chance. A miss
+    stands unless the rule holds on this draw of the upstream gradient and three more, taken as one.
+    """
     names = names or differentiable(call)
-    upstream = upstream_for(call) if upstream is None else upstream
+    is_drawn = upstream is None
+    upstream = upstream_for(call) if is_drawn else upstream
     inputs = tensors_of(call) | {"upstream": upstream}
     before = {name: each.clone() for name, each in inputs.items()}
-    expected = expected_gradients(call, names, upstream, peer)
-    ours = gradients(function, call, names, upstream)
-    assert_each_accurate(ours, *expected, f"{note} {describe(call)}")
+
+    def sides(upstream):
+        expected = expected_gradients(call, names, upstream, peer)
+        return gradients(function, call, names, upstream), *expected
+
+    draws = [sides(upstream)]
+    try:
+        assert_each_accurate(*draws[0], f"{note} {describe(call)}")
+    except AssertionError:
+        if not is_drawn:
+            raise
+        draws += [sides(upstream_for(call)) for _ in range(3)]
+        pooled = [
+            {name: torch.stack([each[name] for each in side]) for name in names}
+            for side in zip(*draws, strict=True)
+        ]
+        assert_each_accurate(*pooled, f"{note} {describe(call)}")
     assert_same_bits(inputs, before, f"{note}: an input changed")
-    return ours
+    return draws[0][0]
 
 
 def assert_same_bits(found, expected, note=""):

@@ -126,7 +126,9 @@ def eager(call, wide_sums=False):
     dtype = torch.float32 if autocast else torch.bfloat16 if precision == "bfloat16" else x.dtype
     p = {name: each.to(dtype) for name, each in tensors_of(call).items()}
     # Whether cuBLAS uses TF32 when allowed depends on the shape, so its rounding is done here.
-    operand = _rounded_to_tf32 if precision == "tf32" and not autocast else lambda each: each
+    is_tf32 = precision == "tf32" and not autocast
+    operand = _rounded_to_tf32 if is_tf32 else lambda each: each
+    product = _with_gradient_in_tf32 if is_tf32 else lambda each: each
 
     def norm(v, layer):
         v = v.float() if autocast else v  # as CUDA's autocast does, and the CPU's does not
@@ -135,7 +137,10 @@ def eager(call, wide_sums=False):
         return F.layer_norm(v, v.shape[-1:], *affine, call.get("eps", 1e-5)).to(dtype)
 
     def project(v, layer):
-        return F.linear(operand(v), operand(p[f"{layer}_weight"]), p.get(f"{layer}_bias"))
+        operands, bias = (operand(v), operand(p[f"{layer}_weight"])), p.get(f"{layer}_bias")
+        if is_tf32 and bias is not None:
+            return product(F.linear(*operands)) + bias
+        return product(F.linear(*operands, bias))
 
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
         z = norm(p["x"], "norm_in")
@@ -143,7 +148,7 @@ def eager(call, wide_sums=False):
         both = both * p["mask"][..., None].to(both.dtype) if "mask" in p else both
         with torch.autocast(x.device.type, enabled=False):
             a, b = operand(both.float() if wide_sums else both).chunk(2, -1)
-            t = norm(torch.einsum(_equation(call), a, b), "norm_out")
+            t = norm(product(torch.einsum(_equation(call), a, b)), "norm_out")
         gate = project(z, "g_out").sigmoid()
         is_hidden = call.get("gate") == "hidden"
         y = project(gate * t, "p_out") if is_hidden else gate * project(t, "p_out")
@@ -206,6 +211,13 @@ def _rounded_to_tf32(values):
     """To the nearest number with a 10-bit mantissa. Derivatives pass through."""
     rounded = ((values.detach().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
     return values + (rounded - values.detach())
+
+
+def _with_gradient_in_tf32(product):
+    """A product's gradient is an operand of the two products in its backward pass."""
+    if product.requires_grad:
+        product.register_hook(_rounded_to_tf32)
+    return product
 
 
 def _errors(result, truth):

@@ -108,9 +108,10 @@ def _addresses(case: Case, inputs: Inputs) -> Sequence[int]:
     """None, so that the stopwatch makes inputs up, unless offsets among them decide the work."""
     if not any(isinstance(x, torch.Tensor) and x.dtype == torch.int32 for x in inputs):
         return ()
-    with tuning("off"), noting() as launches:
+    launches: list[list[int]] = []
+    with tuning("off"), noting(lambda _, addresses, __: launches.append(addresses)):
         case.ask(lambda function, *args, **keywords: function(*args, **keywords), inputs)
-    return launches[-1][1]
+    return launches[-1]
 
 
 def _chosen(case: Case, inputs: Inputs) -> tuple[Choice, str]:

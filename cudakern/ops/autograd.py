@@ -59,6 +59,10 @@ class Cudakern(_SingleLevelFunction):
                 found = ctx.operator.backward(grads, needed, *ctx.saved_tensors, *ctx.values)
         elif (grad := grads[0]) is not None:
             operator, saved, values = ctx.operator, ctx.saved_tensors, ctx.values
+            if operator.frees_by_products:
+                saved = (*saved[: operator.tensor_count], [*saved[operator.tensor_count :]])
+                if not is_watched():
+                    ctx.maybe_clear_saved_tensors()  # unless the graph is retained
             run = functools.partial(operator.backward, grad, needed, *saved, *values)
             if operator.replays_backward and grad.is_cuda and not is_nested() and not is_watched():
                 found = replay(
@@ -109,6 +113,7 @@ def _wanted(ctx: Any) -> list[bool]:
                 wanted[index] = torch._C._will_engine_execute_node(node)
             except RuntimeError:
                 _tasks_that_take_leaves.append(task)
+                takes_leaves = True
     return wanted
 
 

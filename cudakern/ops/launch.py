@@ -91,20 +91,21 @@ class Prepared(NamedTuple):
     """Whether a later call like this one may use it too."""
 
 
-Noted = tuple[Prepared, list[int], Any]
-"""A launch, its addresses, and what it made."""
+Listener = Callable[[Prepared, list[int], Any], None]
+"""Takes a launch, its addresses, and what it made."""
 
-_noted: dict[int, list[Noted]] = {}  # by thread; nearly always empty
+_listeners: list[tuple[int, Listener]] = []  # with their threads; nearly always empty
 
 
 @contextlib.contextmanager
-def noting() -> Iterator[list[Noted]]:
-    """Collect this thread's launches."""
-    thread = threading.get_ident()
+def noting(listener: Listener) -> Iterator[None]:
+    """Tell `listener` of this thread's launches."""
+    entry = threading.get_ident(), listener
+    _listeners.append(entry)
     try:
-        yield _noted.setdefault(thread, [])
+        yield
     finally:
-        _noted.pop(thread, None)
+        _listeners.remove(entry)
 
 
 def query_for(
@@ -171,8 +172,10 @@ def enqueue(prepared: Prepared, addresses: list[int], out: Tensor | None = None)
             if view:
                 addresses[index] = made[-1].data_ptr()
         result = tuple(made)
-    if _noted:
-        _noted.get(threading.get_ident(), []).append((prepared, addresses, result))
+    if _listeners:
+        for thread, listener in _listeners.copy():
+            if thread == threading.get_ident():
+                listener(prepared, addresses, result)
     if plan is None:
         return result
     stream = torch._C._cuda_getCurrentRawStream(ordinal)

@@ -63,6 +63,9 @@ class Operator(ABC):
     """If so, `backward` takes a gradient or None for each result, and `jvp` gives each tangent."""
     replays_backward = False
     """Whether `backward` may be only launches, and its saved values are hashable: see `replay`."""
+    frees_by_products = False
+    """If so, it saves its tensors and then its by-products. `backward` takes the latter as one
+    list, which it empties to free each after its last use."""
 
     @abstractmethod
     def output(self, *arguments: Any) -> Result:
@@ -106,6 +109,9 @@ class Operator(ABC):
 
     _launch = launch
     """Runs the op on CUDA tensors."""
+    _find_earlier: Callable[..., Any] = repeat.find
+    """With `has_many_tensors`: the arguments of `_repeat`, or None."""
+    _repeat: Callable[..., Any] = staticmethod(enqueue)
 
     def __init__(self) -> None:
         _library.define(self.name + self.schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -143,10 +149,10 @@ class Operator(ABC):
         ):
             if torch._C._is_any_autocast_enabled():
                 arguments = self.autocast(arguments)
-            if found := repeat.find(self, arguments):
+            if found := self._find_earlier(arguments):
                 if torch.is_grad_enabled() and _any_requires_grad(*arguments):
-                    return record(*arguments, (self, lambda _: enqueue(*found), False))
-                return enqueue(*found)
+                    return record(*arguments, (self, lambda _: self._repeat(*found), False))
+                return self._repeat(*found)
         if not are_plain(arguments[: self.tensor_count]):
             return self._dispatch(arguments)
         if torch._C._is_any_autocast_enabled():

@@ -1,12 +1,17 @@
 """trimul's backward pass by the accuracy rule, and under checkpoints, compile and graphs."""
 
+from unittest import mock
+
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import cudakern as ck
 from cudakern.bench import cublas
+from cudakern.ops.trimul import backward
+from cudakern.selection import selector
 from tests.ops.test_trimul_pytorch import Recorder
 from tests.oracle import run_python
 from tests.trimul_grad_oracle import (
@@ -26,6 +31,7 @@ from tests.trimul_oracle import (
     GATES,
     PARAMETERS,
     SETTINGS,
+    assert_update,
     eager,
     exact,
     random_call,
@@ -135,15 +141,73 @@ def test_frozen_tensors_cost_nothing(device, setting, names, expected):
     ran = [(op.name().removeprefix("cudakern::trimul_"), args) for op, args in recorder.calls]
     flags = {op: [x for x in args[:-6] if type(x) is bool] for op, args in ran if "_grad" in op}
     assert flags == expected
-    assert [op for op, _ in ran].count("product") == (3 if "project_grad" in expected else 1)
+    remakes_t = setting == "tf32"
+    assert [op for op, _ in ran].count("product") == 2 * ("project_grad" in expected) + remakes_t
 
 
-def test_only_the_inputs_are_kept_for_the_backward_pass(device):
-    call, kept = call_on(device, "autocast-bf16"), set()
+@pytest.mark.parametrize(("setting", "planes"), [("autocast-bf16", 3), ("fp16", 0), ("tf32", 0)])
+def test_what_is_kept_for_the_backward_pass(device, setting, planes):
+    call, kept = call_on(device, setting), {}
+
+    def keep(tensor):
+        kept[tensor.data_ptr()] = tensor
+
     given = [each.requires_grad_() for each in tensors_of(call).values()]
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.add(x.data_ptr()), lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
         run(call)
-    assert kept == {each.data_ptr() for each in given}
+    for each in given:
+        del kept[each.data_ptr()]
+    assert [each.shape for each in kept.values()] == [(2, 64, 32, 32)] * planes
+
+
+def test_each_kept_plane_is_freed_after_its_last_use(device):
+    call, planes, alive = call_on(device), [], []
+    call["x"].requires_grad_()
+
+    def keep(tensor):
+        if tensor.shape == (2, 64, 32, 32):
+            planes.append(StorageWeakRef(tensor.untyped_storage()))
+        return tensor.detach()
+
+    def listen():
+        alive.append(sum(not each.expired() for each in planes))
+
+    def product(*arguments):
+        listen()
+        return original(*arguments)
+
+    original = backward.product
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        result = run(call)
+    selector.forget()  # an earlier pass like this one would be replayed
+    with mock.patch.object(backward, "product", product):
+        result.backward(upstream_for(call))
+    listen()
+    assert alive == [2, 1, 0]
+
+
+@pytest.mark.parametrize("batch", [(), (2,), (2, 1)], ids=str)
+def test_later_steps_repeat_the_first_on_their_own_tensors(device, batch):
+    calls = [call_on(device, batch=batch, direction=each) for each in DIRECTIONS * 2]
+    for names in (None, ["x"], PARAMETERS[6:], None):
+        for call in calls:
+            check_gradients(call, names)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)], ids=str)
+def test_a_result_that_needs_a_gradient_is_accurate_and_may_be_changed_in_place(device, batch):
+    call = call_on(device, batch=batch, n=33)
+    for _ in range(2):
+        assert_update(run(call | {"x": call["x"].clone().requires_grad_()}).detach(), call)
+    check_gradients(call, function=lambda each: run(each).neg_().neg_())
+
+
+def test_opcheck_of_the_op_that_keeps_its_planes(device):
+    call = call_on(device, n=5, c=16, h=8)
+    tensors = [call[name].requires_grad_() for name in ("x", "mask", *PARAMETERS)]
+    arguments = *tensors, *[None] * 4, "incoming", 1e-5, None, "output", False, False
+    verdicts = torch.library.opcheck(torch.ops.cudakern.trimul_training.default, arguments)
+    assert set(verdicts.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("name", ["x", "mask", "g_out_weight"])

@@ -1,16 +1,19 @@
-"""`trimul`'s backward pass. The forward pass keeps only its inputs, so a, b and t are made again.
+"""`trimul`'s backward pass. It makes a, b and t again, unless the forward pass has kept them.
 
 Each tensor is dropped as soon as it has been used, so at most five of x's size are alive.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from cudakern.ops.plain import is_watched
+from cudakern.ops.replay import Results, replay
 from cudakern.ops.trimul import stages
 from cudakern.ops.trimul.call import Call
 from cudakern.ops.trimul.product import product
@@ -18,6 +21,13 @@ from cudakern.reference.trimul import Weights
 
 # Where each stage's parameters stand in `Weights`, after norm_in's, which both have.
 _PROJECTED, _EMITTED, _APART = range(2, 6), range(6, 12), range(12, 16)
+
+
+class _Wants(NamedTuple):
+    x: bool
+    mask: bool
+    project_sums: bool
+    emit_sums: bool
 
 
 class Contraction:
@@ -60,9 +70,16 @@ def with_one_batch(call: Call) -> Call:
 
 
 def gradients(
-    given: Call, grad: Tensor, needed: Sequence[bool], contraction: Contraction
+    given: Call,
+    grad: Tensor,
+    needed: Sequence[bool],
+    contraction: Contraction,
+    kept: list[Tensor] | None = None,
 ) -> list[Tensor | None]:
-    """One for `x`, the mask and each of the weights; None where it is not `needed`."""
+    """One for `x`, the mask and each of the weights; None where it is not `needed`.
+
+    `kept` holds a, b and t, and is emptied.
+    """
     call = with_one_batch(given)
     wants_x, wants_mask, *wanted = needed
     trains_project = any(wanted[index] for index in (0, 1, *_PROJECTED, *_APART))
@@ -70,35 +87,53 @@ def gradients(
     if call is not given:
         grad = grad.reshape(call.x.shape)
 
-    a, b = stages.project(call)
-    a = contraction.operand(a)
-    b = contraction.operand(b)
-    grad_x, grad_t, emitted = stages.emit_grad(call, grad, contraction.forward(a, b), trains_emit)
-    grad_mask = projected = None
-    if wants_x or wants_mask or trains_project:
-        grad_t = contraction.operand(grad_t)
-        grad_a = contraction.grad_a(grad_t, b)
-        del b
-        grad_b = contraction.grad_b(grad_t, a)
-        del a, grad_t
-        grad_x, grad_mask, projected = stages.project_grad(
-            call, grad_x, grad_a, grad_b, trains_project, wants_mask
-        )
-        del grad_a, grad_b
+    wants = _Wants(wants_x, wants_mask, trains_project, trains_emit)
+    run = functools.partial(_through_stages, call, grad, wants, contraction, kept)
+    found: Sequence[Any]
+    if kept and grad.is_cuda and not is_watched():
+        key = stages.circumstances_of(call), wants
+        found = replay(key, (grad, call.x, call.mask, *call.weights), run, kept)
+    else:
+        found = run()
+    grad_x, grad_mask, projected, emitted = found
 
     if wants_mask:
-        assert grad_mask is not None
         grad_mask = grad_mask.view(given.x.shape[:-1]).sum_to_size(given.mask.shape)
     return [
         (grad_x if call is given else grad_x.view(given.x.shape)) if wants_x else None,
-        grad_mask.to(given.mask.dtype) if wants_mask and grad_mask is not None else None,
+        grad_mask.to(given.mask.dtype) if wants_mask else None,
         *_of_weights(
             call,
             wanted,
-            contraction.total(projected) if trains_project and projected is not None else None,
+            contraction.total(projected) if trains_project else None,
             contraction.total(emitted) if trains_emit else None,
         ),
     ]
+
+
+def _through_stages(
+    call: Call, grad: Tensor, wants: _Wants, contraction: Contraction, kept: list[Tensor] | None
+) -> Results:
+    """The gradients of x and the mask, and the sums of project and emit."""
+    if kept:
+        a, b, t = kept
+        kept.clear()
+    else:
+        a, b = stages.project(call)
+        a = contraction.operand(a)
+        b = contraction.operand(b)
+        t = contraction.forward(a, b)
+    grad_x, grad_t, emitted = stages.emit_grad(call, grad, t, wants.emit_sums)
+    del t
+    if not (wants.x or wants.mask or wants.project_sums):
+        return None, None, None, emitted
+    grad_t = contraction.operand(grad_t)
+    grad_a = contraction.grad_a(grad_t, b)
+    del b
+    grad_b = contraction.grad_b(grad_t, a)
+    del a, grad_t
+    found = stages.project_grad(call, grad_x, grad_a, grad_b, wants.project_sums, wants.mask)
+    return (*found, emitted)
 
 
 def _of_weights(

@@ -21,7 +21,15 @@ from torch import Tensor
 from cudakern import native
 from cudakern.ops import checks, repeat
 from cudakern.ops.gradient import Gradient
-from cudakern.ops.launch import ALIGNMENT, View, allows_tf32, core_problem, enqueue, launch
+from cudakern.ops.launch import (
+    ALIGNMENT,
+    View,
+    allows_tf32,
+    circumstances,
+    core_problem,
+    enqueue,
+    launch,
+)
 from cudakern.ops.layout import Result
 from cudakern.ops.trimul import checks as trimul_checks
 from cudakern.ops.trimul import family
@@ -60,6 +68,11 @@ def project_grad(
     return found
 
 
+def circumstances_of(call: Call) -> tuple[object, ...]:
+    """All that the stages' plans depend on, beside the layouts of the tensors."""
+    return *circumstances(_project), call.x.shape, *call[3:]
+
+
 def emit_shapes(call: Call) -> Shapes:
     """The weight and the bias of norm_in, norm_out, p_out and g_out."""
     c, h = call.x.shape[-1], call.hidden
@@ -73,10 +86,10 @@ def project_shapes(call: Call) -> Shapes:
     return [(c,), (c,), (both, c), (both,), (both, c), (both,)]
 
 
-def _planes(call: Call) -> Result:
-    items, *sides, _ = call.x.shape
-    padded = ((side + PLANE_STEP - 1) // PLANE_STEP * PLANE_STEP for side in sides)
-    return Result((items, call.hidden, *padded), operand_dtype(call))
+def planes_of(call: Call) -> Result:
+    *batch, rows, columns, _ = call.x.shape
+    padded = ((side + PLANE_STEP - 1) // PLANE_STEP * PLANE_STEP for side in (rows, columns))
+    return Result((math.prod(batch), call.hidden, *padded), operand_dtype(call))
 
 
 def _wide(call: Call, shape: Sequence[int]) -> Result:
@@ -127,7 +140,7 @@ class _Stage(Gradient):
         call = Call.of(arguments)
         trimul_checks.registered_options(call)
         trimul_checks.rows(call.x, call.mask, call.weights, call.gate)
-        planes = _planes(call)
+        planes = planes_of(call)
         given = arguments[self.tensor_count - len(self.planes) :]
         for name, tensor in zip(self.planes, given, strict=False):
             self.expect(name, tensor, planes, call)
@@ -174,10 +187,10 @@ class _Project(_Stage):
     native_stage = 1
 
     def result(self, call: Call, *_: Any) -> Result:
-        return _planes(call)
+        return planes_of(call)
 
     def by_products(self, *arguments: Any) -> Sequence[Result | None]:
-        return (_planes(Call.of(arguments)),)
+        return (planes_of(Call.of(arguments)),)
 
     def compute(self, call: Call, *_: Tensor) -> Any:
         both = reference.Project(call.x, call.mask, call.weights, call.eps).out
@@ -216,7 +229,7 @@ class _EmitGrad(_Stage):
 
     def by_products(self, *arguments: Any) -> Sequence[Result | None]:
         call, trains = Call.of(arguments), arguments[self.tensor_count]
-        return _planes(call), _sums(call, emit_shapes(call)) if trains else None
+        return planes_of(call), _sums(call, emit_shapes(call)) if trains else None
 
     def compute(self, call: Call, *tensors: Tensor) -> Any:
         grad, t = tensors
