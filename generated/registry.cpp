@@ -262,6 +262,7 @@ namespace cudakern::trimul_grad {
 [[gnu::weak]] const Kernel& trimul_grad_composed_kernel();
 [[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_bf16_64x64_held_kernel();
 [[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_bf16_64x128_held_kernel();
+[[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_bf16_64x256_sliced_kernel();
 }  // namespace cudakern::trimul_grad
 
 const std::vector<cudakern::Family>& cudakern::families() {
@@ -734,6 +735,8 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 64}, "held", 1, 100352, trimul_grad::trimul_grad_wgmma_sm90_bf16_64x64_held_kernel},
       {"trimul_grad_wgmma_sm90_bf16_64x128_held", "trimul_grad", "sm90", {"bfloat16", "float32"},
        {64, 128}, "held", 1, 232448, trimul_grad::trimul_grad_wgmma_sm90_bf16_64x128_held_kernel},
+      {"trimul_grad_wgmma_sm90_bf16_64x256_sliced", "trimul_grad", "sm90", {"bfloat16", "float32"},
+       {64, 256}, "sliced", 1, 214016, trimul_grad::trimul_grad_wgmma_sm90_bf16_64x256_sliced_kernel},
   };
   return table;
 }

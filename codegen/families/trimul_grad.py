@@ -42,10 +42,30 @@ class Wgmma(Variant):
             yield "the tile must be (64, 64) or (64, 128): wider gradients outgrow the registers"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sliced(Wgmma):
+    """A block takes 64 channels of a side, and the matmul family takes their gradients back."""
+
+    template = "slice.cu.j2"
+
+    schedule: str = "sliced"
+
+    @property
+    def shared_bytes(self) -> int:
+        """As in csrc/trimul_grad/slice.cuh, for emit. The last KB has the biases and barriers."""
+        pixels, width = self.tile
+        weights, stages, grads = 2 * 64 * width * 2, 2 * 2 * pixels * width * 2, 2 * pixels * 64 * 2
+        return weights + stages + grads + 1024
+
+    def faults(self) -> Iterator[str]:
+        if (self.schedule, self.tile) != ("sliced", (64, 256)):
+            yield 'the schedule must be "sliced", and the tile (64, 256)'
+
+
 class Composed(Streaming):
     op = "trimul_grad"
     needs = NEEDS
     threads = 128
 
 
-KINDS = {"wgmma": Wgmma, "composed": Composed}
+KINDS = {"wgmma": Wgmma, "sliced": Sliced, "composed": Composed}

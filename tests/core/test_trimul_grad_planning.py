@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(not ck.variants("trimul_grad"), reason="needs tr
 both_stages = pytest.mark.parametrize("stage", ["emit_grad", "project_grad"])
 
 HELD, COMPOSED = "trimul_grad_wgmma_sm90_bf16_64x128_held", "trimul_grad_composed"
+SLICED = "trimul_grad_wgmma_sm90_bf16_64x256_sliced"
 
 
 def stage_of(stage, setting="bf16", c=128, h=128, n=384, **keywords):
@@ -43,16 +44,30 @@ def test_bf16_is_fused_on_hopper(stage, setting):
     [
         ("project_grad", {"setting": "fp16"}, "computes to bf16"),
         ("project_grad", {"setting": "tf32"}, "computes to bf16"),
-        ("project_grad", {"c": 136}, "up to 128"),
-        ("project_grad", {"h": 136}, "up to 128"),
-        ("project_grad", {"c": 100}, "aligned"),
+        ("project_grad", {"c": 264}, "up to 128"),
+        ("project_grad", {"h": 264}, "up to 128"),
+        ("emit_grad", {"c": 100}, "aligned"),
         ("emit_grad", {"gate": "hidden"}, "hidden gate"),
-        ("emit_grad", {"h": 127}, "even H"),
     ],
 )
 def test_what_the_fused_variant_refuses_is_composed(stage, keywords, reason):
     assert reason in query_of(stage, **keywords).refusals[HELD]
     assert selection_of(stage, **keywords).choice.variant == COMPOSED
+
+
+@pytest.mark.skipif(SLICED not in [each.name for each in ck.variants()], reason="needs it built")
+@pytest.mark.parametrize(
+    ("stage", "keywords", "reason"),
+    [
+        ("project_grad", {"c": 256, "h": 256}, "up to 128"),
+        ("emit_grad", {"h": 136, "setting": "autocast-bf16"}, "up to 128"),
+        ("project_grad", {"c": 100}, "aligned"),
+        ("emit_grad", {"h": 127}, "even H"),
+    ],
+)
+def test_other_widths_up_to_256_are_sliced(stage, keywords, reason):
+    assert reason in query_of(stage, **keywords).refusals[HELD]
+    assert selection_of(stage, **keywords).choice.variant == SLICED
 
 
 @pytest.mark.skipif(not ck.variants() or native.build().starter, reason="needs every variant")

@@ -21,7 +21,7 @@ from tests.gpu.trimul_grad_table import VARIANTS, Subject
 from tests.oracle import runs_here
 from tests.trimul_stage_oracle import STAGES, Stage
 
-# The setting, (B, R, N), which widths, the rest of the call, and the bands of the composed variant.
+# The setting, (B, R, N), which widths, the rest of the call, and the bands, where there are any.
 CALLS = [
     ("bf16", (1, 16, 32), "full", {"residual": True}, 1),
     ("autocast-bf16", (2, 11, 21), "wide", {"residual": True}, 2),
@@ -40,7 +40,7 @@ COMPOSED_CALLS = [
 def launch(subject, setting, sizes, kind, keywords, bands):
     widths = subject.widths.get(kind, (16, 24))
     stages = [Stage.random(name, "cpu", setting, sizes, *widths, **keywords) for name in STAGES]
-    with ck.tuning("off"), subject.forced(arguments="" if subject.is_held else f"bands={bands}"):
+    with ck.tuning("off"), subject.forced(arguments=f"bands={bands}" if subject.has_bands else ""):
         results = [stage.to(subject.device).run() for stage in stages]
     for stage, found in zip(stages, results, strict=True):
         stage.assert_right({name: each.cpu() for name, each in found.items()})
@@ -54,7 +54,7 @@ def main(texts):
         is_named = not texts or any(text in variant.name for text in texts)
         if is_named and runs_here(variant):
             subject = Subject(variant)
-            calls = CALLS if subject.is_held else CALLS + COMPOSED_CALLS
+            calls = CALLS if subject.is_fused else CALLS + COMPOSED_CALLS
             for call in calls:
                 launch(subject, *call)
             print(f"{variant.name}: {len(calls) * len(STAGES)} calls right", flush=True)

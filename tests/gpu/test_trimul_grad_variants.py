@@ -236,12 +236,19 @@ def test_repeats_give_the_same_bits(subject, setting):
             assert_same_bits(later, first)
 
 
-@composed
+@subjects([each for each in VARIANTS if each.schedule != "held"])
 @pytest.mark.parametrize("bands", [1, 2, 3, 5, 1024])
 def test_each_number_of_bands(subject, bands):
     for setting, shape in zip(SERVED, ["wide", (101, (), "full"), "tall"], strict=True):
         call = call_for(subject, setting, shape, residual=True, gate=GATES[bands % 2])
         check_forced(subject, call, arguments=f"bands={bands}")
+
+
+@composed
+@pytest.mark.parametrize("widths", [(300, 72), (40, 530)], ids=str)
+def test_widths_with_more_groups_than_a_team_has_warps(subject, widths):
+    for setting in ("bf16", "ieee"):
+        check_forced(subject, random_call(subject.device, setting, 17, *widths, residual=True))
 
 
 @composed

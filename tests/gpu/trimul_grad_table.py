@@ -27,14 +27,18 @@ class Subject(NamedTuple):
     @property
     def widths(self):
         """Pairs of C and H."""
-        if not self.is_held:
+        if not self.is_fused:
             return {"full": (64, 64), "wide": (165, 29), "tall": (20, 45)}
         w = self.variant.tile[1]
         return {"full": (w, w), "wide": (w - 8, w // 2 + 6), "tall": (w // 2 + 8, w - 2)}
 
     @property
-    def is_held(self):
-        return bool(self.variant) and self.variant.schedule == "held"
+    def is_fused(self):
+        return bool(self.variant) and self.variant.schedule != "composed"
+
+    @property
+    def has_bands(self):
+        return not self.variant or self.variant.schedule != "held"
 
     @contextlib.contextmanager
     def forced(self, gate="output", arguments=""):
@@ -50,7 +54,7 @@ class Subject(NamedTuple):
         with watched() as chosen, ck.force(f"{self.variant.name} {arguments}".strip()):
             yield
         ours = {each for each in chosen if each[0].startswith("trimul_grad")}
-        if self.is_held and gate == "hidden":
+        if self.is_fused and gate == "hidden":
             ours.remove(("trimul_grad_composed", "model"))
         assert ours == {(self.variant.name, "forced")}
 

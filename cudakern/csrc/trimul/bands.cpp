@@ -102,7 +102,8 @@ Folded Bands::fold(const std::vector<Layer>& layers, const Layer& norm, int rows
 
 Normal Bands::normalise(const Field& from) {
   Normal to{matrix(from.width), reserve_reals(band_.pixels())};
-  launch(normalise_entry(dtype_), band_.pieces(), NormaliseParams{{}, from, to, u_.eps});
+  launch_teams(normalise_entry(dtype_, from.width), from.width,
+               NormaliseParams{{}, from, to, u_.eps});
   return to;
 }
 
@@ -121,6 +122,12 @@ Parts Bands::sum_products(const Field& grad, const Field& rows) {
   Operand out(reserve_reals(count_ * size), real(), grad.padded(), rows.padded(), rows.padded());
   multiply(Operand(grad, band_).transposed(), {rows, band_}, out, size * dtype_bytes(real()));
   return {out.first, count_, size};
+}
+
+void Bands::add(std::function<void(const Call&, const Band&)> step) {
+  steps_.push_back([step = std::move(step), band = band_](const Call& call, int index, char*) {
+    step(call, {band.grid, band.tiles, index});
+  });
 }
 
 void Bands::multiply(const Operand& a, const Operand& b, const Operand& out, int64_t band_bytes) {

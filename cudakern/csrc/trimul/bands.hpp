@@ -15,9 +15,21 @@ constexpr int kStripChannels = 8;
 /// A warp takes this many.
 constexpr int kGroupChannels = 4 * kStripChannels;
 constexpr int kBandWarps = 4;
+/// A block of the norms' kernels, in which a team of warps takes each piece.
+constexpr int kTeamsWarps = 8;
+
+/// A team has a warp for each group, as far as the block allows. A block has at most a tile.
+CUTLASS_HOST_DEVICE constexpr int team_size(int width) {
+  return width > 4 * kGroupChannels ? 8 : width > 2 * kGroupChannels ? 4 : 2;
+}
 
 /// The blocks of a gating kernel that an SM holds. Wider types need more registers.
 constexpr int gater_blocks(int element_bytes) { return element_bytes == 2 ? 3 : 8 / element_bytes; }
+
+/// The same for the norms' kernels.
+constexpr int team_blocks(int element_bytes, bool is_wide) {
+  return std::max(1, (is_wide ? 4 : 8) / element_bytes);
+}
 
 struct Band {
   Grid grid;
@@ -99,14 +111,23 @@ class Bands {
   /// grad' * rows, with one part for each band.
   Parts sum_products(const Field& grad, const Field& rows);
 
+  void add(std::function<void(const Call&, const Band&)> step);
+
+  /// The kernel must first wait for the previous one.
   template <class Params>
-  void launch(const Entry& entry, int64_t warps, const Params& fixed) {
-    steps_.push_back([=, &entry, band = band_](const Call& call, int index, char*) {
+  void launch(const Entry& entry, int64_t warps, const Params& fixed,
+              unsigned block_warps = kBandWarps) {
+    add([=, &entry](const Call& call, const Band& band) {
       Params p = fixed;
-      p.band = band, p.band.index = index;
+      p.band = band;
       p.bind(call);
-      entry.launch({unsigned(ceil_div(warps, kBandWarps)), 32 * kBandWarps}, &p, call);
+      entry.launch({unsigned(ceil_div(warps, block_warps)), 32 * block_warps, 1, true}, &p, call);
     });
+  }
+
+  template <class Params>
+  void launch_teams(const Entry& entry, int width, const Params& fixed) {
+    launch(entry, int64_t{band_.pieces()} * team_size(width), fixed, kTeamsWarps);
   }
 
   /// `last`, unless it is empty, runs after the bands.
@@ -168,7 +189,7 @@ struct GateParams {
 
 // The kernels, for a working type.
 const Entry& fold_entry(DType dtype);
-const Entry& normalise_entry(DType dtype);
+const Entry& normalise_entry(DType dtype, int width);
 const Entry& gate_entry(DType dtype);
 
 }  // namespace cudakern::trimul

@@ -28,45 +28,50 @@ __global__ void __launch_bounds__(kThreads) fold_kernel(const __grid_constant__ 
   if (threadIdx.x % 32 == 0) reinterpret_cast<Real*>(p.to.biases.data)[line] = shift;
 }
 
-/// A warp takes one piece, and reads it twice. Deviations are from the mean of the first group, so
-/// the variance survives a mean far from zero.
-template <class Work>
-__global__ void __launch_bounds__(kThreads)
+/// Deviations are from a first estimate of the mean, so the variance survives a mean far from zero.
+template <class Work, bool kIsWide>
+__global__ void __launch_bounds__(32 * kTeamsWarps, team_blocks(sizeof(Work), kIsWide))
     normalise_kernel(const __grid_constant__ NormaliseParams p) {
   using Real = Real<Work>;
-  Cursor<Work> cursor(p.band, warp_of_grid());
-  int width = p.from.width, groups = ceil_div(width, kGroupChannels);
-  Real pivots[2] = {}, sums[2] = {}, squares[2] = {}, scales[2], shifts[2];
-  for (int group = 0; group < groups; ++group) {
-    Strip<Work> strip = cursor.read(p.from, strip_of(group));
-    if (group == 0) {
-      for_each_in_strip([&](int second, int i) { pivots[second] += strip[second][i]; });
-      for (Real& pivot : pivots) pivot = sum_over_lanes<4>(pivot) / min(width, kGroupChannels);
-    }
+  int width = p.from.width;
+  Team<kIsWide> team(width);
+  Cursor<Work> cursor(p.band, team.piece);
+  wait_for_previous_kernel();
+  auto read = [&](int channel) { return cursor.read(p.from, channel); };
+  Strip<Work> first = read(team.channel());
+
+  Real share = Real(1) / width, pivots[2] = {}, moments[4] = {}, scales[2], shifts[2];
+  team.for_each(first, read, [&](int, Strip<Work> strip) {
+    for_each_in_strip([&](int second, int i) { pivots[second] += strip[second][i]; });
+  });
+  team.add_up(pivots);
+  for (Real& pivot : pivots) pivot *= share;
+  team.for_each(first, read, [&](int channel, Strip<Work> strip) {
     for_each_in_strip([&](int second, int i) {
-      Real deviation = strip_of(group) + i < width ? strip[second][i] - pivots[second] : 0;
-      sums[second] += deviation, squares[second] += deviation * deviation;
+      Real deviation = channel + i < width ? strip[second][i] - pivots[second] : 0;
+      moments[second] += deviation, moments[2 + second] += deviation * deviation;
     });
-  }
+  });
+  team.add_up(moments);
   for (int i : {0, 1}) {
-    Real mean = sum_over_lanes<4>(sums[i]) / width;
-    Real variance = sum_over_lanes<4>(squares[i]) / width - mean * mean;
-    scales[i] = 1 / sqrt(variance + Real(p.eps)), shifts[i] = -mean * scales[i];
-    if (threadIdx.x % 4 == 0)
+    Real mean = moments[i] * share, variance = moments[2 + i] * share - mean * mean;
+    scales[i] = rsqrt(variance + Real(p.eps)), shifts[i] = -mean * scales[i];
+    if (team.channel() == 0) {
       reinterpret_cast<Real*>(p.to.scales.data)[cursor.in_band(i)] = scales[i];
+    }
   }
-  for (int group = groups - 1; group >= 0; --group) {  // the latest are likeliest to be in L1
-    Strip<Work> strip = cursor.read(p.from, strip_of(group));
+  team.for_each(first, read, [&](int channel, Strip<Work> strip) {
     for_each_in_strip([&](int second, int i) {
       strip[second][i] = (strip[second][i] - pivots[second]) * scales[second] + shifts[second];
     });
-    cursor.write(p.to.rows, strip_of(group), strip);
-  }
+    cursor.write(p.to.rows, channel, strip);
+  });
 }
 
 template <class Work>
 __global__ void __launch_bounds__(kThreads, gater_blocks(sizeof(Work)))
     gate_kernel(const __grid_constant__ GateParams p) {
+  wait_for_previous_kernel();
   Gater<Work> gater(p.gating, p.sharers);
   if (gater.is_idle()) return;
   for (int piece = gater.sharer; piece < p.band.pieces(); piece += p.sharers) {
@@ -86,8 +91,10 @@ const Entry& fold_entry(DType dtype) {
   return entry_for(dtype, [](auto work) { return fold_kernel<decltype(work)>; });
 }
 
-const Entry& normalise_entry(DType dtype) {
-  return entry_for(dtype, [](auto work) { return normalise_kernel<decltype(work)>; });
+const Entry& normalise_entry(DType dtype, int width) {
+  return entry_for(dtype, width, [](auto work, auto is_wide) {
+    return normalise_kernel<decltype(work), decltype(is_wide)::value>;
+  });
 }
 
 const Entry& gate_entry(DType dtype) {

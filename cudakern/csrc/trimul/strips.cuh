@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/bundle.cuh"
+#include "core/overlap.cuh"
 #include "trimul/access.cuh"
 #include "trimul/bands.hpp"
 
@@ -164,6 +165,53 @@ class Cursor {
   int in_band_;
 };
 
+/// The warps that take one piece together. Each keeps its first group in registers, and where the
+/// groups outnumber the warps (`kIsWide`), it reads its later ones again for each pass.
+template <bool kIsWide>
+class Team {
+ public:
+  const int size, piece;
+
+  __device__ explicit Team(int width)
+      : size(team_size(width)),
+        piece((blockIdx.x * kTeamsWarps + threadIdx.x / 32) / size),
+        groups_(ceil_div(width, kGroupChannels)),
+        rank_(threadIdx.x / 32 & (size - 1)) {}
+
+  /// The thread's first channel, which may lie past the width.
+  __device__ int channel() const { return strip_of(rank_); }
+
+  /// Calls `body(channel, inputs)` for each of the thread's strips. `first` is `read(channel())`.
+  template <class Inputs, class Read, class Body>
+  __device__ void for_each(const Inputs& first, Read read, Body body) const {
+    body(channel(), first);
+#pragma unroll 1
+    for (int group = rank_ + size; kIsWide && group < groups_; group += size) {
+      body(strip_of(group), read(strip_of(group)));
+    }
+  }
+
+  /// Sums over each pixel's channels, in a fixed order. A kernel may call it once for each kCount.
+  template <class Real, int kCount>
+  __device__ void add_up(Real (&values)[kCount]) const {
+    __shared__ Real parts[8][kTeamsWarps][kCount];
+    int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, lane = threadIdx.x % 4;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (Real sum = sum_over_lanes<4>(values[i]); lane == 0) parts[quad][warp][i] = sum;
+    }
+    __syncthreads();
+    const auto* own = parts[quad] + (warp - rank_) + lane;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = sum_over_lanes<4>((lane < size ? own[0][i] : 0) + (size > 4 ? own[4][i] : 0));
+    }
+  }
+
+ private:
+  int groups_, rank_;
+};
+
 /// A warp that keeps to one group of a Gating's channels, and takes every `sharers`-th piece.
 template <class Work>
 class Gater {
@@ -242,6 +290,15 @@ const Entry& entry_for(DType dtype, Kernel kernel) {
   static const Entry entries[] = {Entry(kernel(bf16{})), Entry(kernel(f32{})),
                                   Entry(kernel(f64{}))};
   return entries[dtype == DType::bf16 ? 0 : dtype == DType::f32 ? 1 : 2];
+}
+
+/// The same for `kernel(Work{}, is_wide)`, which has teams.
+template <class Kernel>
+const Entry& entry_for(DType dtype, int width, Kernel kernel) {
+  if (width > kTeamsWarps * kGroupChannels) {
+    return entry_for(dtype, [=](auto work) { return kernel(work, std::true_type{}); });
+  }
+  return entry_for(dtype, [=](auto work) { return kernel(work, std::false_type{}); });
 }
 
 }  // namespace cudakern::trimul

@@ -12,6 +12,7 @@ __global__ void __launch_bounds__(kThreads, gater_blocks(sizeof(Work)))
     gate_grad_kernel(const __grid_constant__ GateGradParams p) {
   using Real = Real<Work>;
   using Sum = GateGradParams::Sum;
+  wait_for_previous_kernel();
   Gater<Work> gater(p.gating, p.sharers);
   if (gater.is_idle()) return;
   Real sums[Sum::kSumCount][kStripChannels] = {};
@@ -52,38 +53,40 @@ __global__ void __launch_bounds__(kThreads, gater_blocks(sizeof(Work)))
   }
 }
 
-/// A warp takes one piece, and reads it twice.
-template <class Work>
-__global__ void __launch_bounds__(kThreads)
+template <class Work, bool kIsWide>
+__global__ void __launch_bounds__(32 * kTeamsWarps, team_blocks(sizeof(Work), kIsWide))
     norm_grad_kernel(const __grid_constant__ NormGradParams p) {
   using Real = Real<Work>;
-  Cursor<Work> cursor(p.band, warp_of_grid());
-  int width = p.out.width, groups = ceil_div(width, kGroupChannels);
-  Real scales[2], shifts[2] = {}, slopes[2] = {};
+  struct Inputs {
+    typename Cursor<Work>::Bits grad, normal;
+  };
+  Team<kIsWide> team(p.out.width);
+  Cursor<Work> cursor(p.band, team.piece);
+  wait_for_previous_kernel();
+  auto read = [&](int channel) {
+    return Inputs{cursor.fetch(p.upstream, channel), cursor.fetch(p.normal.rows, channel)};
+  };
+  Inputs first = read(team.channel());
+  Real scales[2], sums[4] = {}, share = Real(1) / p.out.width;
   for (int i : {0, 1}) scales[i] = reinterpret_cast<Real*>(p.normal.scales.data)[cursor.in_band(i)];
-#pragma unroll 2
-  for (int group = 0; group < groups; ++group) {
-    auto grad = cursor.fetch(p.upstream, strip_of(group)),
-         normal = cursor.fetch(p.normal.rows, strip_of(group));
+  Strip<Work> first_earlier = cursor.read(p.earlier, team.channel());
+
+  team.for_each(first, read, [&](int, const Inputs& inputs) {
     for_each_in_strip([&](int second, int i) {
-      shifts[second] += grad.pixels[second][i];
-      slopes[second] += grad.pixels[second][i] * normal.pixels[second][i];
+      sums[second] += inputs.grad.pixels[second][i];
+      sums[2 + second] += inputs.grad.pixels[second][i] * inputs.normal.pixels[second][i];
     });
-  }
-  for (int i : {0, 1}) {
-    shifts[i] = sum_over_lanes<4>(shifts[i]) / width;
-    slopes[i] = sum_over_lanes<4>(slopes[i]) / width;
-  }
-  for (int group = groups - 1; group >= 0; --group) {
-    auto grad = cursor.fetch(p.upstream, strip_of(group)),
-         normal = cursor.fetch(p.normal.rows, strip_of(group));
-    Strip<Work> strip = cursor.read(p.earlier, strip_of(group));
+  });
+  team.add_up(sums);
+  for (Real& sum : sums) sum *= share;
+  team.for_each(first, read, [&](int channel, const Inputs& inputs) {
+    Strip<Work> strip = channel == team.channel() ? first_earlier : cursor.read(p.earlier, channel);
     for_each_in_strip([&](int second, int i) {
-      Real along = normal.pixels[second][i] * slopes[second] + shifts[second];
-      strip[second][i] += (grad.pixels[second][i] - along) * scales[second];
+      Real along = inputs.normal.pixels[second][i] * sums[2 + second] + sums[second];
+      strip[second][i] += (inputs.grad.pixels[second][i] - along) * scales[second];
     });
-    cursor.write(p.out, strip_of(group), strip);
-  }
+    cursor.write(p.out, channel, strip);
+  });
 }
 
 template <class Work>
@@ -91,6 +94,7 @@ __global__ void __launch_bounds__(kThreads)
     mask_grad_kernel(const __grid_constant__ MaskGradParams p) {
   using Real = Real<Work>;
   Cursor<Work> cursor(p.band, warp_of_grid());
+  wait_for_previous_kernel();
   for (int second : {0, 1}) {
     const Real* terms = reinterpret_cast<Real*>(p.terms.data) + cursor.in_band(second);
     Real sum = 0;
@@ -108,8 +112,10 @@ const Entry& gate_grad_entry(DType dtype) {
   return entry_for(dtype, [](auto work) { return gate_grad_kernel<decltype(work)>; });
 }
 
-const Entry& norm_grad_entry(DType dtype) {
-  return entry_for(dtype, [](auto work) { return norm_grad_kernel<decltype(work)>; });
+const Entry& norm_grad_entry(DType dtype, int width) {
+  return entry_for(dtype, width, [](auto work, auto is_wide) {
+    return norm_grad_kernel<decltype(work), decltype(is_wide)::value>;
+  });
 }
 
 const Entry& mask_grad_entry(DType dtype) {

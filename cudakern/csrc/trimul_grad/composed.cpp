@@ -6,6 +6,14 @@
 namespace cudakern::trimul_grad {
 namespace {
 
+void through_norm(Bands& bands, const Field& grad, const Normal& normal, const Field& earlier,
+                  const Field& out) {
+  bands.launch_teams(norm_grad_entry(bands.dtype(), out.width), out.width,
+                     NormGradParams{{}, normal, grad, earlier, out});
+}
+
+int mask_groups(const Gradient& g) { return 2 * ceil_div(g.h, kGroupChannels); }
+
 /// The steps that take a stage's gradient back from its gates.
 class Backward {
  public:
@@ -13,23 +21,18 @@ class Backward {
 
   Step project() {
     FirstLayers layers(bands_);
-    int groups = ceil_div(g_.h, kGroupChannels);
-    bool wants_mask = g_.mask_grad.slot != Address::kAbsent;
-    int64_t terms = groups * bands_.band().pixels();
-    Address mask_terms = wants_mask ? bands_.reserve_reals(2 * terms) : Address{};
+    int64_t terms = mask_groups(g_) / 2 * bands_.band().pixels();
+    Address mask_terms = reserve_mask_terms(g_, bands_);
     Sums sums[2];
     for (int i : {0, 1}) {
       const Gating& gating = layers.gatings[i];
       sums[i] = through_gate(gating, bands_.planes(kPlanes + i), gating.value,
                              after(mask_terms, i * terms));
     }
-    if (wants_mask) {
-      bands_.launch(mask_grad_entry(bands_.dtype()), bands_.band().pieces(),
-                    MaskGradParams{{}, mask_terms, 2 * groups, g_.mask_grad});
-    }
+    add_up_mask_terms(g_, bands_, mask_terms);
     Collected all = collect(layers.products, layers.x.rows, {});
-    through_layers(layers.products, layers.folded, bands_.matrix(g_.c), layers.x, {g_.upstream},
-                   {g_.out});
+    through_layers(bands_, layers.products, layers.folded, bands_.matrix(g_.c), layers.x,
+                   {g_.upstream}, {g_.out});
 
     std::vector<Collected> each(4, all);
     for (int i = 0; i < 4; ++i) {
@@ -53,14 +56,14 @@ class Backward {
       p_out = collect(output, hidden, biases);
       bands_.project_back(output, layers.p_out, hidden);
       sums = through_gate(gating, hidden, hidden);
-      through_norm(hidden, layers.t, {}, dt);
+      through_norm(bands_, hidden, layers.t, {}, dt);
     } else {
       sums = through_gate(gating, dy, output);
       p_out = collect(output, layers.t.rows, sums.biases);
-      through_layers(output, layers.p_out, hidden, layers.t, {}, dt);
+      through_layers(bands_, output, layers.p_out, hidden, layers.t, {}, dt);
     }
     Collected g_out = collect(gating.gate, layers.x.rows, sums.gate_biases);
-    through_layers(gating.gate, layers.g_out, output, layers.x, g_.residual ? dy : Field{},
+    through_layers(bands_, gating.gate, layers.g_out, output, layers.x, g_.residual ? dy : Field{},
                    {g_.out});
     if (!g_.trains) return {};
     return finish_sums(g_, {p_out, g_out}, bands_.workspace(), sums.gains, sums.biases);
@@ -87,19 +90,6 @@ class Backward {
     return {parts(Params::kGain), parts(Params::kBias), parts(Params::kGateBias)};
   }
 
-  void through_norm(const Field& grad, const Normal& normal, const Field& earlier,
-                    const Field& out) {
-    bands_.launch(norm_grad_entry(bands_.dtype()), bands_.band().pieces(),
-                  NormGradParams{{}, normal, grad, earlier, out});
-  }
-
-  /// Through some projections, and then the norm before them.
-  void through_layers(const Field& grad, const Folded& layers, const Field& between,
-                      const Normal& normal, const Field& earlier, const Field& out) {
-    bands_.project_back(grad, layers, between);
-    through_norm(between, normal, earlier, out);
-  }
-
   Collected collect(const Field& grad, const Field& rows, Parts biases) {
     return {g_.trains ? bands_.sum_products(grad, rows) : Parts{}, biases, rows.padded()};
   }
@@ -117,15 +107,34 @@ class Composed : public Composite {
   Composition compose(const Problem& problem, const Device& device, const Arguments& arguments,
                       const Delegate& delegate) const override {
     Gradient g = analyse(problem);
-    bool projects = g.scope == Scope::project;
-    int64_t channels = 2 * g.c + (projects ? 4 * g.h : 2 * g.h + g.gate_width());
-    Bands bands = stage_bands(g, device, arguments, delegate, channels);
+    Bands bands = stage_bands(g, device, arguments, delegate, band_channels(g));
     Backward backward(g, bands);
-    return {bands.finish(projects ? backward.project() : backward.emit())};
+    return {bands.finish(g.scope == Scope::project ? backward.project() : backward.emit())};
   }
 };
 
 }  // namespace
+
+int64_t band_channels(const Gradient& g) {
+  return 2 * g.c + (g.scope == Scope::project ? 4 * g.h : 2 * g.h + g.gate_width());
+}
+
+void through_layers(Bands& bands, const Field& grad, const Folded& layers, const Field& between,
+                    const Normal& normal, const Field& earlier, const Field& out) {
+  bands.project_back(grad, layers, between);
+  through_norm(bands, between, normal, earlier, out);
+}
+
+Address reserve_mask_terms(const Gradient& g, Bands& bands) {
+  if (g.mask_grad.slot == Address::kAbsent) return {};
+  return bands.reserve_reals(mask_groups(g) * bands.band().pixels());
+}
+
+void add_up_mask_terms(const Gradient& g, Bands& bands, Address terms) {
+  if (terms.slot == Address::kAbsent) return;
+  bands.launch(mask_grad_entry(bands.dtype()), bands.band().pieces(),
+               MaskGradParams{{}, terms, mask_groups(g), g.mask_grad});
+}
 
 const Kernel& composed_kernel() {
   static const Composed kernel;

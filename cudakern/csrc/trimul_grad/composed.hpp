@@ -9,6 +9,17 @@ namespace cudakern::trimul_grad {
 
 const Kernel& composed_kernel();
 
+/// The width of all of a band's matrices together.
+int64_t band_channels(const Gradient& g);
+
+/// out = earlier + the gradient through some projections, and then the norm before them.
+void through_layers(Bands& bands, const Field& grad, const Folded& layers, const Field& between,
+                    const Normal& normal, const Field& earlier, const Field& out);
+
+/// (side, group, pixel), which add up to the mask's gradient; absent if that is not wanted.
+Address reserve_mask_terms(const Gradient& g, Bands& bands);
+void add_up_mask_terms(const Gradient& g, Bands& bands, Address terms);
+
 /// The gradient of a Gating's gate takes the gate's place.
 struct GateGradParams {
   /// A sharer's sums over its pixels, each as wide as the padded gating.
@@ -46,7 +57,7 @@ struct MaskGradParams {
 
 // The kernels, for a working type.
 const Entry& gate_grad_entry(DType dtype);
-const Entry& norm_grad_entry(DType dtype);
+const Entry& norm_grad_entry(DType dtype, int width);
 const Entry& mask_grad_entry(DType dtype);
 
 }  // namespace cudakern::trimul_grad

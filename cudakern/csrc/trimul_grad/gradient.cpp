@@ -46,6 +46,17 @@ Gradient analyse(const Problem& problem) {
   return g;
 }
 
+void check_wgmma(const Gradient& g, int most_width) {
+  check_sizes(g);
+  if (g.precision != Precision::bf16) {
+    throw Refusal("computes to bf16, not " + precision_name(g.precision));
+  }
+  if (std::max(g.c, g.h) > most_width) {
+    throw Refusal("takes C and H up to " + std::to_string(most_width));
+  }
+  if (g.scope == Scope::emit && g.hidden_gate) throw Refusal("does not take a hidden gate");
+}
+
 Traits traits(const Problem& problem) {
   Gradient g = analyse(problem);
   bool projects = g.scope == Scope::project;

@@ -19,6 +19,9 @@ using namespace trimul;
 
 constexpr int kUpstream = 18, kPlanes = 19, kByProduct = 21, kSums = 22, kXGrad = 23;
 
+/// The two projections of a side, which is sigmoid(gate) * value: a, b, or emit's output.
+enum Half { kValue, kGate };
+
 /// `out` is dx.
 struct Gradient : Update {
   Pixels upstream;  // dy, or the earlier dx
@@ -28,6 +31,9 @@ struct Gradient : Update {
 
 /// Throws std::invalid_argument if the tensors do not make one.
 Gradient analyse(const Problem& problem);
+
+/// Throws Refusal unless the problem is of the kind that the Hopper variants take.
+void check_wgmma(const Gradient& g, int most_width);
 
 Traits traits(const Problem& problem);
 

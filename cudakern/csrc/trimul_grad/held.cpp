@@ -8,12 +8,7 @@
 namespace cudakern::trimul_grad {
 
 void Held::check(const Gradient& g) const {
-  check_sizes(g);
-  if (g.precision != Precision::bf16) {
-    throw Refusal("computes to bf16, not " + precision_name(g.precision));
-  }
-  if (std::max(g.c, g.h) > width_) throw Refusal("takes C and H up to " + std::to_string(width_));
-  if (g.scope == Scope::emit && g.hidden_gate) throw Refusal("does not take a hidden gate");
+  check_wgmma(g, width_);
   if (g.scope == Scope::emit && g.h % 2) throw Refusal("needs an even H");
   for (const Pixels& pixels : {g.x, g.upstream, g.out}) {
     if (pixels.dtype == DType::f16) throw Refusal("takes bfloat16 or float32, not float16");

@@ -11,9 +11,6 @@
 
 namespace cudakern::trimul_grad {
 
-/// A side's two projections.
-enum Half { kValue, kGate };
-
 struct SideParams {
   CUtensorMap planes_map, dt_map;  // (pixel, channel, item); the planes are da, db or t
   Grid grid;

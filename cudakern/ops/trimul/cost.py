@@ -16,6 +16,8 @@ _PLAIN_FLOPS_PER_SM = 3e10
 _L2_BYTES_PER_SM = 4e10
 _STEP_ROWS = 64  # of the weights, for each wgmma
 _MOST_HELD = 384  # as in codegen/families/trimul.py
+# The tensors of x's size that a stage's gradient moves, and its launches.
+_GRADIENT_STEPS = {"held": (7, 2), "sliced": (18, 5), "composed": (29, 6)}
 
 
 def estimate(
@@ -66,7 +68,7 @@ def estimate_gradient(
     pixels = int(traits["batch"]) * int(traits["rows"]) * int(traits["n"])
     is_held = variant.schedule == "held"
     width = variant.tile[1] if is_held else (int(traits["c"]) + int(traits["h"])) / 2
-    tensors, launches = (7, 2) if is_held else (29, 6)
+    tensors, launches = _GRADIENT_STEPS[variant.schedule]
     moved = 2 * width * tensors / device.bytes_per_second
     products = 2 * 9 * width * width / (_FLOPS_PER_SM * device.sm_count)
     return launches * _LAUNCHES_US + 1e6 * pixels * max(moved, products)
