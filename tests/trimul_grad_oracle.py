@@ -4,9 +4,11 @@ import math
 
 import torch
 
+from cudakern.bench.accuracy import judge
 from cudakern.ops.trimul.op import update
 from tests.trimul_oracle import (
     PARAMETERS,
+    PROJECTIONS,
     assert_accurate,
     describe,
     eager,
@@ -18,6 +20,12 @@ from tests.trimul_oracle import (
 
 NO_BIASES = dict.fromkeys(name for name in PARAMETERS if "bias" in name)
 _FEWEST = 1024
+
+
+class InaccurateError(AssertionError):
+    def __init__(self, message, names):
+        super().__init__(message)
+        self.names = [*names]
 
 
 def differentiable(call):
@@ -89,21 +97,22 @@ def assert_each_accurate(ours, pytorchs, truth, note=""):
             torch.cat([side[name].flatten()[:n] * scales[name] for name, n in counts.items()])
             for side in sides
         ]
-    faults = []
+    faults = {}
     for name, group in groups.items():
         try:
             assert_accurate(*group, f"WRONG: {name}")
         except AssertionError as error:
-            faults.append(str(error))
-    assert not faults, "\n".join([note, *faults, _relative_errors(*sides)])
+            faults[name] = str(error)
+    if faults:
+        raise InaccurateError("\n".join([note, *faults.values(), _relative_errors(*sides)]), faults)
 
 
 def check_gradients(call, names=None, upstream=None, note="", function=run, peer=eager):
     """Check them, and that no input changed.
 
-    A weight's gradient has its bias's, times the norm's bias, as a term. So its largest error comes
-    from H sums, too few for the rule, which about one check in 200 then misses by chance. A miss
-    stands unless the rule holds on this draw of the upstream gradient and three more, taken as one.
+    A projection's gradient has its bias's, times the norm's bias, as a term. So its largest error
+    comes from one of H sums, too few for the rule, which about one check in 200 misses by chance.
+    If that is all that is wrong, the rule must hold on three more upstream gradients, taken as one.
     """
     names = names or differentiable(call)
     is_drawn = upstream is None
@@ -115,26 +124,33 @@ def check_gradients(call, names=None, upstream=None, note="", function=run, peer
         expected = expected_gradients(call, names, upstream, peer)
         return gradients(function, call, names, upstream), *expected
 
-    draws = [sides(upstream)]
+    first = sides(upstream)
     try:
-        assert_each_accurate(*draws[0], f"{note} {describe(call)}")
-    except AssertionError:
-        if not is_drawn:
+        assert_each_accurate(*first, f"{note} {describe(call)}")
+    except InaccurateError as error:
+        if not (is_drawn and all(_may_be_chance(name, first) for name in error.names)):
             raise
-        draws += [sides(upstream_for(call)) for _ in range(3)]
+        draws = [sides(upstream_for(call)) for _ in range(3)]
         pooled = [
             {name: torch.stack([each[name] for each in side]) for name in names}
             for side in zip(*draws, strict=True)
         ]
         assert_each_accurate(*pooled, f"{note} {describe(call)}")
     assert_same_bits(inputs, before, f"{note}: an input changed")
-    return draws[0][0]
+    return first[0]
 
 
 def assert_same_bits(found, expected, note=""):
     assert found.keys() == expected.keys(), note
     differing = [name for name, each in found.items() if not torch.equal(each, expected[name])]
     assert not differing, f"{note}: {differing}"
+
+
+def _may_be_chance(name, sides):
+    if name not in [f"{layer}_weight" for layer in PROJECTIONS]:
+        return False
+    verdict = judge(*(side[name] for side in sides))
+    return verdict.error <= 2 * verdict.peer_error
 
 
 def _scale(truth, note):

@@ -25,6 +25,7 @@ _Leaf = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 # Asking about a leaf that `torch.autograd.grad` takes raises an error, which is slower than most
 # kernels. So once a backward pass has shown such a leaf, its later ops count every leaf as wanted.
 _tasks_that_take_leaves: deque[int] = deque(maxlen=8)
+_MOST_TAKEN = 3  # and after so many, that op does too
 
 
 class Cudakern(_SingleLevelFunction):
@@ -103,17 +104,17 @@ def is_nested() -> bool:
 def _wanted(ctx: Any) -> list[bool]:
     """The inputs that require a gradient, less those that this backward pass does not ask for."""
     task = torch._C._current_graph_task_id()
-    takes_leaves = task in _tasks_that_take_leaves
+    taken = _MOST_TAKEN if task in _tasks_that_take_leaves else 0
     nodes = iter([node for node, _ in ctx.next_functions if node is not None])
     wanted = list(ctx.needs_input_grad)
     for index in itertools.compress(range(len(wanted)), wanted):
         node = next(nodes)
-        if not (takes_leaves and type(node) is _Leaf):
+        if not (taken >= _MOST_TAKEN and type(node) is _Leaf):
             try:
                 wanted[index] = torch._C._will_engine_execute_node(node)
             except RuntimeError:
                 _tasks_that_take_leaves.append(task)
-                takes_leaves = True
+                taken += 1
     return wanted
 
 

@@ -3,6 +3,7 @@
 `price` uses arithmetic alone, so tools/fit_cost.py can run it on arrays to fit `FITTED`.
 """
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -211,7 +212,8 @@ def _simt(variant: Variant, traits: Traits, device: Device) -> float:
     batch, m, n, k = _sizes(traits)
     tile_m, tile_n, tile_k = variant.tile
     tiles = batch * ceil_div(m, tile_m) * ceil_div(n, tile_n) * (1 + ("up" in traits))
-    return 3 + max(1, tiles / (2 * device.sm_count)) * (0.5 + ceil_div(k, tile_k) * tile_k * 0.06)
+    busy = max(1, tiles / (2 * device.sm_count)) * (0.5 + ceil_div(k, tile_k) * tile_k * 0.06)
+    return 3 + math.hypot(busy, 1.3e6 * _moved(traits) / device.bytes_per_second)
 
 
 def _element_bytes(traits: Traits) -> list[int]:

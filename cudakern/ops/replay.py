@@ -121,5 +121,5 @@ class _Recorder:
         return Tape(self._guards, tuple(reversed(steps)), found)
 
     def _alive(self) -> list[tuple[int, Tensor]]:
-        tensors = enumerate(each and each() for each in self._known)
+        tensors = enumerate(None if each is None else each() for each in self._known)
         return [(number, each) for number, each in tensors if each is not None]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from cudakern.reference.batch_norm import widened
 
@@ -51,7 +52,9 @@ def weight_gradient(
     if x.numel() == 0 or grad.numel() == 0:
         return weight
     # The CPU's kernels misread some strides of dimensions of size 1.
-    grad, x = (each.clone(memory_format=torch.contiguous_format) for each in (grad, x))
+    is_plain = 1 not in (*x.shape[1:], *grad.shape[1:], shape[1])
+    layout = suggest_memory_format(x) if is_plain else torch.contiguous_format
+    grad, x = (each.clone(memory_format=layout) for each in (grad, x))
     x, before = _evenly_padded(x, padding, stride, grad.shape, shape, dilation)
     options = None, stride, before, dilation, False, zeros, groups, (False, True, False)
     found: Tensor = torch.ops.aten.convolution_backward(grad, x, weight, *options)[1]

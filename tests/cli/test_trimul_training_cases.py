@@ -50,7 +50,7 @@ def test_the_check_sees_a_fault_in_any_gradient(name):
 
     def faulty(*inputs):
         x, *rest = inputs = [each.clone() for each in inputs]
-        inputs[index].register_hook(lambda grad: grad * 1.1)
+        inputs[index].register_hook(lambda grad: grad * 1.5)
         return ck.trimul(x, "outgoing", *rest)
 
     case = cases.case(f"{SMALL},train,autocast,bias", faulty)

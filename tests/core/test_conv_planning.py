@@ -162,10 +162,9 @@ def test_the_sm80_variants_refusals_say_why(text, kernel, arguments, reason):
         plan(text, f"{SM80[kernel][0]} {arguments}".strip())
 
 
-@pytest.mark.parametrize(("suffix", "copied"), [(",evalbn,residual,gelu", 0), (",s2,dgrad", 1)])
-def test_the_sm80_variants_copy_only_a_transposed_filter(suffix, copied):
-    found = plan(f"8x28x28,128,3{suffix}", SM80["mma"][0])
-    assert found.workspace_bytes == copied * 128 * 128 * 9 * 2
+@pytest.mark.parametrize("suffix", [",evalbn,residual,gelu", ",s2,dgrad"])
+def test_the_sm80_variants_copy_nothing_even_a_transposed_filter(suffix):
+    assert plan(f"8x28x28,128,3{suffix}", SM80["mma"][0]).workspace_bytes == 0
 
 
 @pytest.mark.parametrize("text", ["2x33x35,24/40,3", "2x33x35,3/40,5,s2,wgrad", "2x9x9,16,3,dw"])

@@ -5,7 +5,7 @@
 namespace cudakern::trimul {
 namespace {
 
-constexpr double kMostPlanes = 1.5;           // the matrices' size, over that of one operand
+constexpr double kMostPlanes = 2;             // the matrices' size, over that of one operand
 constexpr double kFewestBandBytes = 1 << 26;  // smaller bands would be bound by their launches
 
 int padded(int64_t width) { return round_up(width, kStripChannels); }

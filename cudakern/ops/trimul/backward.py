@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -89,13 +89,12 @@ def gradients(
 
     wants = _Wants(wants_x, wants_mask, trains_project, trains_emit)
     run = functools.partial(_through_stages, call, grad, wants, contraction, kept)
-    found: Sequence[Any]
     if kept and grad.is_cuda and not is_watched():
         key = stages.circumstances_of(call), wants
         found = replay(key, (grad, call.x, call.mask, *call.weights), run, kept)
     else:
         found = run()
-    grad_x, grad_mask, projected, emitted = found
+    grad_x, grad_mask, projected, emitted = cast(Any, found)
 
     if wants_mask:
         grad_mask = grad_mask.view(given.x.shape[:-1]).sum_to_size(given.mask.shape)

@@ -77,12 +77,12 @@ def update(
         *weights,
         *options_of(x, direction, eps, precision, gate, residual, inplace),
     )
+    result: Tensor
     if type(x) is not Tensor and checks.is_dtensor(x):
         from cudakern.ops.trimul.sharded import function  # noqa: PLC0415  # slow to import
 
-        return function.update(Call.of(UPDATE.autocast(arguments)))
-    result: Tensor
-    if inplace:
+        result = function.update(Call.of(UPDATE.autocast(arguments)))
+    elif inplace:
         result = UPDATE.call_in_place(*arguments)
     elif torch.is_grad_enabled() and should_keep(arguments):
         result = TRAINING.call(*arguments)[0]

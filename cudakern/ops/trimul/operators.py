@@ -160,12 +160,16 @@ UPDATE, TRAINING = _Trimul(), _Training()
 
 
 def should_keep(arguments: Sequence[Any]) -> bool:
-    """Only in bf16 are the stages as fast apart as together. `torch.func` would not read them."""
+    """Only in bf16 are the stages as fast apart as together.
+
+    `torch.func` would not read the planes, and an exported program seldom trains.
+    """
     x = arguments[0]
     if not (isinstance(x, Tensor) and is_needed(*arguments[:TENSORS])):
         return False
     dtype = NARROW.get(UPDATE.autocast(arguments)[-4] or "", x.dtype)
-    return dtype == torch.bfloat16 and not torch._C._are_functorch_transforms_active()
+    is_unread = torch._C._are_functorch_transforms_active() or torch.compiler.is_exporting()
+    return dtype == torch.bfloat16 and not is_unread
 
 
 def _by_stages(call: Call) -> tuple[Tensor, ...]:

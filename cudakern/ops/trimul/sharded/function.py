@@ -24,7 +24,7 @@ def _update_of_dtensor(call: Call) -> Tensor:
     if call.frugal:
         raise ValueError("trimul: inplace is True; it must be False when x is a DTensor")
     checks.tensors(call.x, call.mask, call.weights, call.gate)
-    result: Tensor = _ShardedTrimul.apply(*call.arguments())
+    result: Tensor = _ShardedTrimul.apply(*call.arguments())  # type: ignore[no-untyped-call]
     return result
 
 
