@@ -11,13 +11,18 @@ from builder.units import family_digest, file_digests
 
 
 def ptxas_report(log: str) -> dict[str, int]:
-    """The worst of a file's kernels, from the output of `ptxas -v`."""
+    """The worst of a file's kernels, from the output of `ptxas -v`.
 
-    def most(pattern: str) -> int:
-        return max(map(int, re.findall(pattern, log)), default=0)
+    A portable kernel's spills on Hopper do not count, since Hopper prefers its own, for sm_90a.
+    """
+    kernels = log.split("Compiling entry function")
+    preferred = "".join(each for each in kernels if "for 'sm_90'" not in each)
+
+    def most(pattern: str, text: str = preferred) -> int:
+        return max(map(int, re.findall(pattern, text)), default=0)
 
     return {
-        "registers": most(r"Used (\d+) registers"),
+        "registers": most(r"Used (\d+) registers", log),
         "spill_bytes": most(r"(\d+) bytes spill"),
         "stack_bytes": most(r"(\d+) bytes stack frame"),
         # ptxas says this when it serialises wgmma or ignores setmaxnreg.
