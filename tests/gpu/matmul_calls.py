@@ -138,8 +138,8 @@ class _Layer(Call):
         saved = []
 
         def note(tensor):
-            saved.append(tensor)
-            return tensor.detach()
+            saved.append(tensor.detach())  # the graph holds this list, which must not hold it
+            return saved[-1]
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             result = self.bind(x.detach().requires_grad_(), *others)()
