@@ -38,7 +38,7 @@ def launch_mixes(device):
     dtypes = itertools.cycle([*FLOATS, torch.uint8])
     for shape, view in itertools.product(SHAPES, VIEWS.values()):
         oracle.check_mixup(view(random(shape, next(dtypes))), device, torch.rand(shape[0]))
-    for shape in [(1,), (700, 3), (5000, 2)]:
+    for shape in [(1,), (700, 3), (5000, 2), (9, 20_001)]:
         oracle.check_mixup(random(shape, torch.float16), device)
     bad = torch.tensor([3, -4, 2**40], device=device)
     x = torch.ones(3, 70).to(device).requires_grad_()

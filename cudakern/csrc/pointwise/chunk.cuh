@@ -78,13 +78,9 @@ __device__ __forceinline__ Packet<kSize, kCount> gather(const char* address,
   return packet;
 }
 
-/// From the two aligned vectors that hold it.
+/// The packet that starts `skip` bytes into `low`, and ends in `high`.
 template <class P>
-__device__ __forceinline__ P load_unaligned(const char* from) {
-  unsigned skip = reinterpret_cast<size_t>(from) % P::kBytes;
-  P low = P::load(from - skip);
-  if (skip == 0) return low;
-  P high = P::load(from - skip + P::kBytes);
+__device__ __forceinline__ P splice(P low, const P& high, unsigned skip) {
   unsigned words[2 * P::kWords];
 #pragma unroll
   for (int i = 0; i < P::kWords; ++i) words[i] = low.words[i], words[P::kWords + i] = high.words[i];
@@ -99,6 +95,14 @@ __device__ __forceinline__ P load_unaligned(const char* from) {
     low.words[i] = __funnelshift_r(words[i], words[i + 1], skip % 4 * 8);
   }
   return low;
+}
+
+/// From the two aligned vectors that hold it.
+template <class P>
+__device__ __forceinline__ P load_unaligned(const char* from) {
+  unsigned skip = reinterpret_cast<size_t>(from) % P::kBytes;
+  P low = P::load(from - skip);
+  return skip == 0 ? low : splice(low, P::load(from - skip + P::kBytes), skip);
 }
 
 /// Reading a shifted chunk waits for it. This sets the thread's next one on its way beforehand.

@@ -21,9 +21,10 @@ int lane_bits_for(int64_t chunks, int64_t samples, const Device& device) {
 }
 
 /// Where long samples start within a cache line, each warp would touch one line more than it fills.
+/// Whole warps' worth of bytes are a little faster still.
 int unit_for(int64_t chunks, int64_t pitch) {
-  constexpr int kLineBytes = 128;
-  return chunks >= kThreads && pitch % kLineBytes ? kLineBytes : kVectorBytes;
+  constexpr int kLineBytes = 128, kWarpBytes = 32 * kVectorBytes;
+  return chunks >= kThreads && pitch % kLineBytes ? kWarpBytes : kVectorBytes;
 }
 
 /// The workspace holds four lists of `samples` integers.
@@ -81,9 +82,8 @@ Launches MixKernel::plan(const Problem& problem, const Device& device,
               p.first = piece.first, p.count = piece.count;
               p.out = piece.at(0, call.tensors[4]), p.x = piece.at(1, call.tensors[0]);
               int64_t chunks = piece.chunks(width) + p.unit / kVectorBytes - 1;
-              int64_t slices = ceil_div(chunks, kMixTurns << p.lane_bits);
-              entry->launch({static_cast<unsigned>(slices * p.groups), kThreads, 1, true}, &p,
-                            call);
+              p.slices = static_cast<int>(ceil_div(chunks, kMixTurns << p.lane_bits));
+              entry->launch({p.slices * p.groups, kThreads, 1, true}, &p, call);
             }
           }};
 }

@@ -28,9 +28,11 @@ struct Slice {
   Chunk<kCount> chunks[kMixTurns];
 
   __device__ __forceinline__ explicit Slice(const MixParams& params) : p(params) {
-    int slice = blockIdx.x / p.groups, lanes = 1 << p.lane_bits;
+    int place = blockIdx.x / p.groups, lanes = 1 << p.lane_bits;
     sample =
-        (blockIdx.x - slice * p.groups) * (kThreads >> p.lane_bits) + (threadIdx.x >> p.lane_bits);
+        (blockIdx.x - place * p.groups) * (kThreads >> p.lane_bits) + (threadIdx.x >> p.lane_bits);
+    // Ragged ends go element by element. The last two slices start first, so that others hide them.
+    int slice = place < 2 ? p.slices - 1 - place : place - 2;
     out = p.out.address + sample * p.out_pitch;
 #pragma unroll
     for (int turn = 0; turn < kMixTurns; ++turn) {
@@ -70,6 +72,39 @@ struct Slice {
     return row;
   }
 
+  /// Whether x is shifted, yet the thread's own chunks are aligned vectors far from either end.
+  template <class In>
+  __device__ __forceinline__ bool is_inside() const {
+    size_t own = reinterpret_cast<size_t>(start(sample)) + size_t(chunks[0].first) * In::kSize;
+    return p.x.access == Access::shifted && p.out.access != Access::elements &&
+           !p.out.carry_count && chunks[0].first >= 0 && chunks[kMixTurns - 1].holds(2 * kCount) &&
+           own % (In::kSize * kCount) == 0;
+  }
+
+  /// Mixes such chunks with no branch between the loads, so that all are in flight at once.
+  template <class In>
+  __device__ __forceinline__ void mix_inside() const {
+    using P = Packet<In::kSize, kCount>;
+    P own[kMixTurns], low[kMixTurns], high[kMixTurns];
+#pragma unroll
+    for (int turn = 0; turn < kMixTurns; ++turn) {
+      own[turn] = P::load(start(sample) + size_t(chunks[turn].first) * In::kSize);
+    }
+    int other = partner();
+    const char* from = start(max(other, 0));
+    unsigned skip = (reinterpret_cast<size_t>(from) + chunks[0].first * In::kSize) % P::kBytes;
+#pragma unroll
+    for (int turn = 0; turn < kMixTurns; ++turn) {
+      const char* aligned = from - skip + size_t(chunks[turn].first) * In::kSize;
+      low[turn] = P::load(aligned), high[turn] = P::load(aligned + P::kBytes);
+    }
+    auto shares = weights(sample);
+    finish<true>(other >= 0, [&](Sums& sums, int turn) {
+      add<In>(sums, shares.at[0], own[turn]);
+      add<In>(sums, shares.at[1], splice(low[turn], high[turn], skip));
+    });
+  }
+
   template <class In>
   static __device__ __forceinline__ void add(Sums& sums, Real weight,
                                              const Packet<In::kSize, kCount>& packet) {
@@ -88,7 +123,7 @@ struct Slice {
   }
 
   /// `sum(sums, turn)` adds up one chunk. Each is stored before the next, which saves registers.
-  template <class Sum>
+  template <bool kIsInside = false, class Sum>
   __device__ __forceinline__ void finish(bool is_valid, Sum sum) const {
     Real scale = value_of<Real>(p.numbers[2]);
     Real offset = is_valid ? value_of<Real>(p.numbers[3]) : Real(NAN);
@@ -98,7 +133,11 @@ struct Slice {
       sum(sums, turn);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) sums.at[i] = sums.at[i] * scale + offset;
-      write(p.out, out, chunks[turn], Out::round(sums));
+      if constexpr (kIsInside) {
+        Out::round(sums).store(out + size_t(chunks[turn].first) * Out::kSize);
+      } else {
+        write(p.out, out, chunks[turn], Out::round(sums));
+      }
     }
   }
 };
@@ -108,6 +147,9 @@ __global__ void __launch_bounds__(kThreads, kMixBlocks)
     mix_kernel(const __grid_constant__ MixParams p) {
   Slice<Out> slice(p);
   if (!slice.exists()) return;
+  if constexpr (In::kSize * Slice<Out>::kCount >= 4) {
+    if (slice.template is_inside<In>()) return slice.template mix_inside<In>();
+  }
   auto own = slice.template fetch<In>(slice.sample);
   int partner = slice.partner();
   auto other = slice.template fetch<In>(max(partner, 0));

@@ -28,7 +28,7 @@ struct MixParams {
   Column lam, permutation;
   Takers takers;
   int64_t first, classes;
-  int count, samples;
+  int count, samples, slices;
   int lane_bits;    // a sample has 2^lane_bits of a block's threads
   int unit;         // a sample's chunks start at a multiple of so many bytes
   unsigned groups;  // of samples that share a block

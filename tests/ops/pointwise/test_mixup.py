@@ -25,6 +25,13 @@ def test_sizes(device, shape):
     check_mixup(random(shape, torch.float16), device, torch.rand(shape[0]), classes=classes)
 
 
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.uint8], ids=str)
+def test_long_samples_at_every_alignment(device, dtype):
+    """From one slice of a sample to many, so that both its ends and its inside are met."""
+    for length in (2047, 6143, 12_289, 30_001):
+        check_mixup(random((17, length), dtype), device, torch.rand(17))
+
+
 def test_empty_batches_and_samples(device):
     for shape in [(0, 5), (4, 0)]:
         x = torch.ones(shape, device=device, requires_grad=True)
