@@ -1,5 +1,7 @@
 """Every form of the product, at drawn sizes and options, on views with drawn strides."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -9,6 +11,8 @@ import cudakern as ck
 from cudakern.bench.cublas import tf32
 from tests.conv_oracle import ACTIVATIONS
 from tests.gpu.matmul_calls import Gated, Grouped, Linear, Pair, Plain, Scaled
+from tests.gpu.matmul_subjects import HOPPERS_FP8_UNIT
+from tests.oracle import has_hoppers
 from tests.strides import laid_out, strided
 
 pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
@@ -49,6 +53,8 @@ FORMS = {
 @given(data=st.data())
 def test_any_strides(device, form, data):
     call, inputs = data.draw(FORMS[form]), []
+    if form == "scaled fp8" and device == "cuda" and has_hoppers():
+        call = replace(call, unit=HOPPERS_FP8_UNIT)
     for each in call.inputs(device):
         layout = None if each is None else data.draw(strided(each.shape))
         changes_groups = layout and each.dtype == torch.int32 and not all(layout[1])
