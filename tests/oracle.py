@@ -15,6 +15,9 @@ from cudakern.bench.accuracy import judge
 ROOT = Path(__file__).resolve().parent.parent
 LAYOUTS = ("nt", "nn", "tn", "tt")
 
+prefers_gpu = pytest.mark.gpu if torch.cuda.is_available() else lambda test: test
+"""For a test that uses a GPU if there is one, so that `-m gpu` includes it there."""
+
 
 def kind_of(variant):
     """Such as "bf16", "tf32x3" or "fp8fast" for a matmul variant; or "grouped" or "simt"."""

@@ -79,6 +79,7 @@ pointwise() {
 runtime() {
     step "$python" -m cudakern bench 'runtime*' --each "$folder"
     sanitize memcheck launch_runtime > "$folder/runtime-memcheck.txt"
+    step "$python" examples/own_kernel.py > "$folder/own-kernel.txt"
 }
 
 portable() {

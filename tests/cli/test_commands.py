@@ -16,7 +16,7 @@ from cudakern.bench.trimul.shape import Shape
 from cudakern.cli import main
 from cudakern.selection import devices, selector, shipped
 from tests import trimul_oracle
-from tests.oracle import needs_wgmma
+from tests.oracle import needs_wgmma, prefers_gpu
 
 
 @pytest.fixture
@@ -25,6 +25,7 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
 
+@prefers_gpu
 def test_info(capsys, cache_dir):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cudakern as ck
-from tests.oracle import assert_product, meta, run_python
+from tests.oracle import assert_product, meta, prefers_gpu, run_python
 
 
 @pytest.fixture
@@ -137,6 +137,7 @@ def test_modes_and_subclasses_see_the_op(half):
     assert type(ck.matmul(a, a.as_subclass(Subclass))) is Subclass
 
 
+@prefers_gpu
 def test_import_is_light(tmp_path):
     (tmp_path / "file").touch()
     run_python(

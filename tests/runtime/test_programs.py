@@ -6,7 +6,7 @@ import runpy
 import torch
 
 from cudakern.bench.runtime import first_call, suites
-from tests.oracle import ROOT
+from tests.oracle import ROOT, prefers_gpu
 
 
 def test_the_port_in_the_docs(launchable):
@@ -21,6 +21,7 @@ def test_the_port_in_the_docs(launchable):
     assert torch.equal(scope["doubled"](x), 2 * x)
 
 
+@prefers_gpu
 def test_the_example(capsys):
     assert runpy.run_path(str(ROOT / "examples" / "own_kernel.py"))["main"]() == 0
     assert ("eager PyTorch" if torch.cuda.is_available() else "(32, 64)") in capsys.readouterr().out

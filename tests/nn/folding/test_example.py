@@ -1,8 +1,9 @@
 import json
 
-from tests.oracle import run_python
+from tests.oracle import prefers_gpu, run_python
 
 
+@prefers_gpu
 def test_the_esmfold2_example(tmp_path):
     arguments = ["--residues", "21", "--layers", "1", "--json", str(tmp_path / "figures.json")]
     printed = run_python(f"""
@@ -14,6 +15,7 @@ def test_the_esmfold2_example(tmp_path):
     assert "ms after" in printed and figures["accurate"] and 0 < figures["difference"] < 0.02
 
 
+@prefers_gpu
 def test_the_training_example(tmp_path):
     run_python(f"""
         import runpy, sys, tests.cpu_torchvision
