@@ -13,6 +13,7 @@ import functools
 import inspect
 import math
 import sys
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -45,7 +46,7 @@ def call(function: Callable[..., T], given: Mapping[str, Any], into: str | None 
     for name, array in arrays.items():
         _check(op, name, array, is_written=name == into)
     with torch.no_grad(), torch._C._DisableAutocast(), _ordered(first, list(given.values())):
-        named = {**given, **{name: from_dlpack(array) for name, array in arrays.items()}}
+        named = {**given, **{name: _imported(array) for name, array in arrays.items()}}
         if named.get("out_dtype") is not None:
             named["out_dtype"] = _torch_dtype(named["out_dtype"])
         if into is not None:
@@ -54,7 +55,18 @@ def call(function: Callable[..., T], given: Mapping[str, Any], into: str | None 
         library = _library(first)
         if library is None:
             return function(**named)
-        return cast(T, library.from_dlpack(_computed(op, named, first, library)))
+        result = _computed(op, named, first, library)
+        # By DLPack from PyTorch 2.7, NumPy would make a read-only array.
+        return cast(T, result.numpy() if _is_numpy(first) else library.from_dlpack(result))
+
+
+def _imported(array: Any) -> Tensor:
+    if _is_numpy(array) and not array.flags.writeable:
+        # NumPy exports these only by a later DLPack than PyTorch 2.7's. None is written to.
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        view = types.SimpleNamespace(__array_interface__=interface, owner=array)
+        array = sys.modules["numpy"].asarray(view)
+    return from_dlpack(array)
 
 
 @functools.cache
@@ -92,6 +104,10 @@ def _library(array: Any) -> Any:
     if hasattr(array, "__array_namespace__"):
         return array.__array_namespace__()
     return sys.modules["cupy"] if _is_cupy(array) else None
+
+
+def _is_numpy(array: object) -> bool:
+    return isinstance(array, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
 def _is_cupy(array: object) -> bool:

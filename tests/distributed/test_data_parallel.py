@@ -34,8 +34,8 @@ class Stack(torch.nn.Module):
         return self.head(z)
 
 
-def train(model, z, mask, steps=2):
-    optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.5)
+def train(model, z, mask, steps=2, gain=1):
+    optimizer = torch.optim.SGD(model.parameters(), 0.5 / gain, momentum=0.5)
     for _ in range(steps):
         optimizer.zero_grad()
         model(z, mask).float().square().mean().backward()
@@ -69,6 +69,13 @@ def test_ddp(mesh, as_views):
     assert_moved_alike(model, start, trained)
 
 
+def fsdp2s_gain(mesh):
+    """What it multiplies any model's gradients by. Over gloo, PyTorch 2.7 sums the ranks'."""
+    layer = fully_shard(torch.nn.Linear(1, mesh.size(), device=mesh.device_type), mesh=mesh)
+    layer(torch.ones(1, 1, device=mesh.device_type)).sum().backward()
+    return round(layer.bias.grad.to_local().item())
+
+
 def sharded(start, mesh, shards_first, **options):
     model = copy.deepcopy(start)
     if not shards_first:
@@ -87,7 +94,7 @@ def sharded(start, mesh, shards_first, **options):
 def test_fsdp2(mesh, shards_first):
     start, trained, batch = models_and_batch(mesh)
     model = sharded(start, mesh, shards_first)
-    train(model, *batch)
+    train(model, *batch, gain=fsdp2s_gain(mesh))
     assert_moved_alike(model, start, trained, lambda whole: own_part(whole, mesh, Shard(0)))
 
 
@@ -97,7 +104,7 @@ def test_fsdp2_with_parameters_in_bf16(mesh):
     start, trained, batch = models_and_batch(mesh)
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     model = sharded(start, mesh, False, mp_policy=policy)
-    train(model, *batch)
+    train(model, *batch, gain=fsdp2s_gain(mesh))
 
     def flat(parameters):
         return torch.cat([each.detach().flatten() for each in parameters])

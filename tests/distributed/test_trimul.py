@@ -221,7 +221,7 @@ def test_inference_mode(mesh):
 @on_each_rank
 def test_compile_breaks_the_graph(mesh):
     def function(call):
-        return oracle.run(call | {"x": call["x"] * 1}) * 1
+        return oracle.run({**call, "x": call["x"] * 1}) * 1
 
     call = small_call(mesh, 6)
     with pytest.raises(torch._dynamo.exc.Unsupported, match="disable"):

@@ -102,6 +102,12 @@ def test_views_are_read_as_they_lie(library):
     torch.testing.assert_close(to_torch(found).cpu().float(), expected, rtol=2e-3, atol=2e-3)
 
 
+def test_numpys_read_only_arrays_are_read_and_its_results_can_be_written():
+    a, row = normal(8, 8), normal(8)
+    found = ck.matmul(a, np.broadcast_to(row, (8, 8)))
+    assert np.array_equal(found, ck.matmul(a, np.tile(row, (8, 1)))) and found.flags.writeable
+
+
 @pytest.mark.parametrize("spelling", [np.float32, np.dtype("float32"), torch.float32])
 def test_out_dtype_may_be_the_librarys(spelling, library):
     a = library.put(normal(8, 8))

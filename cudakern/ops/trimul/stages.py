@@ -101,9 +101,11 @@ def _sums(call: Call, shapes: Shapes) -> Result:
 
 
 def _as_planes(pixels: Tensor) -> Tensor:
-    _, rows, columns, _ = pixels.shape
-    padding = 0, -columns % PLANE_STEP, 0, -rows % PLANE_STEP
-    return torch.nn.functional.pad(pixels.movedim(-1, 1), padding)
+    """Not by `F.pad`, which in PyTorch 2.7 refuses a rank's empty share of rows."""
+    items, rows, columns, channels = pixels.shape
+    planes = pixels.new_zeros(items, channels, *(n + -n % PLANE_STEP for n in (rows, columns)))
+    planes[:, :, :rows, :columns] = pixels.movedim(-1, 1)
+    return planes
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
