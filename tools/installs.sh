@@ -64,6 +64,8 @@ tests_on() { # what pip installs as PyTorch
         source/requirements/build.txt source/requirements/dev.txt > tests.txt
     packaging/bin/pip --python env/bin/python freeze | grep '^torch' >> tests.txt
     pip --requirement tests.txt
+    cuda=$(env/bin/python -c 'import torch; print((torch.version.cuda or "13")[:2])')
+    pip "$(echo wheel/*.whl)[runtime-cu$cuda]"
     cd source
     ../env/bin/python -c 'import cudakern, torch; print(cudakern.__file__, "on", torch.__version__)'
     # shellcheck disable=SC2086

@@ -58,6 +58,8 @@ def _source_hints(errors: str) -> Iterator[str]:
         )
     if 'namespace "std" has no member' in errors:
         yield "for std::name, include <cuda/std/...> and write cuda::std::name."
+    if re.search(r"/cute/.*incompatible with template parameter", errors):
+        yield f"this CuTe needs a libcu++ from before CUDA 13.2. Run {toolchain.install_command()}."
     if "Unresolved extern function" in errors:
         yield "a function is declared and has no body. Nothing is linked, so define it here."
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,5 +67,12 @@ def _candidates(library: Path, major: int) -> list[Path]:
     roots = [Path(site, "nvidia", wheel) for site in sys.path for wheel in wheels]
     roots += [Path(site, "cutlass_library", "source") for site in sys.path]
     toolkits = (library.resolve().parent.parent, os.environ.get("CUDA_HOME"), "/usr/local/cuda")
-    roots += [Path(each) for each in toolkits if each]
+    roots += [Path(each) for each in toolkits if each and _suits(Path(each), major)]
     return [(root / name).absolute() for root in roots for name in ("include", "include/cccl")]
+
+
+def _suits(toolkit: Path, major: int) -> bool:
+    """Another major version's headers would fill gaps in this one's, and clash with the rest."""
+    header = toolkit / "include" / "cuda_runtime_api.h"
+    found = header.is_file() and re.search(rb"#define CUDART_VERSION +(\d+)", header.read_bytes())
+    return not found or int(found[1]) // 1000 == major

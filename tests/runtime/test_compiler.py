@@ -51,6 +51,21 @@ def test_it_compiles_for_the_architecture_asked(capability):
     assert compiler.compile_program(Program(source, ("k",)), capability).cubin[:4] == b"\x7fELF"
 
 
+def test_a_toolkit_of_another_major_version_lends_no_headers(tmp_path, monkeypatch):
+    folder = tmp_path / "toolkit" / "include"
+    folder.mkdir(parents=True)
+    (folder / "cuda_runtime_api.h").write_text("#define CUDART_VERSION  12090\n")
+    monkeypatch.setenv("CUDA_HOME", str(folder.parent))
+    assert folder in toolchain._candidates(tmp_path / "libnvrtc.so", 12)
+    assert folder not in toolchain._candidates(tmp_path / "libnvrtc.so", 13)
+
+
+def test_a_clash_of_cute_and_libcudacxx_names_the_remedy():
+    source = "namespace std { template <class T> struct tuple_size; }"  # as CUDA 13.2's has it
+    with pytest.raises(ValueError, match=r"Hint: this CuTe needs a libcu\+\+ from before"):
+        ck.compile_kernels(source + CUTE, "transpose")
+
+
 def test_options_reach_the_compiler():
     source = f"static_assert(WIDTH == 3 && __cplusplus > 201703);\n{EMPTY}"
     ck.compile_kernels(source, "k", options=["-DWIDTH=3", "-std=c++20"])
