@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from cudakern.reference.batch_norm import widened
 
@@ -22,7 +21,7 @@ def convolve(
     transposed: bool,
 ) -> Tensor:
     """`padding` has all the amounts before, then all those after. `shape` is the result's."""
-    x, weight, zeros = widened(x), widened(weight), [0] * len(stride)
+    x, weight, zeros = _plain(x), _plain(weight), [0] * len(stride)
     before, after = padding[: len(stride)], padding[len(stride) :]
     extra = [first - last for first, last in zip(before, after, strict=True)]
     if x.numel() == 0 or weight.numel() == 0:
@@ -47,18 +46,23 @@ def weight_gradient(
     dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
-    grad, x, zeros = widened(grad), widened(x), [0] * len(stride)
+    grad, x, zeros = _plain(grad), _plain(x), [0] * len(stride)
     weight = x.new_zeros(shape)
     if x.numel() == 0 or grad.numel() == 0:
         return weight
-    # The CPU's kernels misread some strides of dimensions of size 1.
-    is_plain = 1 not in (*x.shape[1:], *grad.shape[1:], shape[1])
-    layout = suggest_memory_format(x) if is_plain else torch.contiguous_format
-    grad, x = (each.clone(memory_format=layout) for each in (grad, x))
     x, before = _evenly_padded(x, padding, stride, grad.shape, shape, dilation)
     options = None, stride, before, dilation, False, zeros, groups, (False, True, False)
     found: Tensor = torch.ops.aten.convolution_backward(grad, x, weight, *options)[1]
     return found
+
+
+def _plain(x: Tensor) -> Tensor:
+    """Widened, and with the strides of a new tensor.
+
+    Channels-last, PyTorch's CPU kernels misread the strides of some dimensions of size 1, and the
+    gradient of a strided 1x1 filter writes past its memory.
+    """
+    return widened(x).clone(memory_format=torch.contiguous_format)
 
 
 def _evenly_padded(

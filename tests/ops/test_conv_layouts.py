@@ -201,3 +201,16 @@ def test_shapes_that_share_a_tuning_bucket(device):
         for batch, size in [(2, (16, 16)), (2, (15, 16)), (1, (31, 15)), (3, (11, 15))]:
             case = Case(batch=batch, size=size, stride=2, padding=1)
             check_gradients(case, make_inputs(case, device), rule=False)
+
+
+def test_a_free_stride_along_a_single_tap_of_a_grouped_filter(device):
+    case = Case(2, 1, 8, 56, (9, 13), (3, 1), (1, 4), (1, 0), groups=4, dtype=torch.float32)
+    inputs = make_inputs(case, device)
+    weight = inputs.weight.as_strided(case.weight_shape, (6, 1, 2, 98))
+    check_gradients(case, inputs.having(weight=weight))
+
+
+def test_the_gradient_of_a_strided_pointwise_filter_on_few_channels(device):
+    case = Case(batch=16, in_channels=3, out_channels=2, size=48, taps=1, stride=2)
+    for _ in range(20):  # a write past the end shows only when that memory is freed
+        check_gradients(case, make_inputs(case, device), rule=False)
