@@ -118,7 +118,9 @@ class _Add(Pointwise):
 
     def reference(self, a: Tensor, b: Tensor | None, dtype: torch.dtype, *options: Any) -> Tensor:
         is_swapped, alpha, number = options
-        terms = a.to(dtype), number if b is None else b.to(dtype)
+        # In 16 bits, PyTorch's CPU kernel would round alpha, the number and their product.
+        wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+        terms = a.to(dtype).to(wide), number if b is None else b.to(dtype).to(wide)
         return torch.add(*(terms[::-1] if is_swapped else terms), alpha=alpha)
 
     def problem(self, out: View, a: View, b: View | None, *options: Any) -> native.core.Problem:

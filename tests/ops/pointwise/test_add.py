@@ -126,3 +126,8 @@ def test_out_may_overlap_the_inputs(device):
 def test_errors(device, call, error, words):
     with pytest.raises(error, match=words):
         call(torch.ones(2, 3, device=device))
+
+
+def test_alpha_is_not_rounded_to_16_bits(device):
+    a, b = torch.tensor([[30.0], [100.0]], dtype=torch.bfloat16, device=device)
+    assert ck.add(a, b, alpha=-0.3).abs().item() < 1e-5
