@@ -26,7 +26,7 @@ from cudakern.ops.batch_norm import Norm
 from cudakern.ops.conv import convolve, transposed_geometry
 from cudakern.ops.conv_geometry import Geometry
 from cudakern.ops.launch import allows_tf32_conv
-from tests.rounding import Bounded, product
+from tests.rounding import Bounded, assert_near, product
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 ACTIVATIONS = {
@@ -194,10 +194,23 @@ def make_upstream(case, inputs):
     )
     grad = surrounded(shape, x.dtype, x.device, is_last)
     if inputs.activation in CORNERS:
-        inner = _analyse(case, inputs).inner
-        for corner in CORNERS[inputs.activation]:
-            grad.masked_fill_((inner.value - corner).abs() <= inner.error, 0)
+        mask_corners(grad, _analyse(case, inputs).inner, inputs.activation)
     return grad
+
+
+def mask_corners(grad, inner, activation):
+    for corner in CORNERS.get(activation, ()):
+        grad.masked_fill_((inner.value - corner).abs() <= inner.error, 0)
+    return grad
+
+
+def through_activation(grad, inner, activation):
+    """`grad` times the slope at `inner`. Away from the corners, no slope is steeper than 1."""
+    if activation is None:
+        return grad
+    slope = _transpose(ACTIVATIONS[activation], inner.value, torch.ones_like(inner.value))
+    error = _approximation(activation, inner) + inner.error * ("relu" not in activation)
+    return grad * Bounded(slope, error, inner.eps)
 
 
 def ours(case, inputs):
@@ -353,15 +366,7 @@ def _check_one_gradient(name, case, inputs, note, rule):
 
 
 def _assert_near(result, exact, error, peers, where):
-    assert result.shape == exact.shape, f"{where} has shape {result.shape}, not {exact.shape}"
-    wrong = ~((result.double() - exact).abs() <= error)
-    if wrong.any():
-        first, last = (tuple(wrong.nonzero()[end].tolist()) for end in (0, -1))
-        raise AssertionError(
-            f"{where}: {wrong.sum()} of {wrong.numel()} wrong ({result.isnan().sum()} NaN), from "
-            f"{first} to {last}. The first is {result[first].item():.6g}; "
-            f"it must be {exact[first].item():.6g} within {error[first].item():.3g}"
-        )
+    assert_near(result, exact, error, where)
     if peers and result.numel() >= 1024 and result.dtype != torch.float64:
         assert (verdict := judge(result.detach(), peers(), exact)).accurate, f"{where}: {verdict}"
 
@@ -480,11 +485,8 @@ def _analyse_gradients(case, inputs, grad, names):
     x, weight, _, _, norm, activation = inputs
     steps = _analyse(case, inputs) if norm or activation else None
     of_y, found = Bounded.exactly(_double(grad), x.dtype), {}
-    if activation:  # away from the corners, no slope is steeper than 1
-        inner = steps.inner
-        slope = _transpose(ACTIVATIONS[activation], inner.value, torch.ones_like(inner.value))
-        error = _approximation(activation, inner) + inner.error * ("relu" not in activation)
-        of_y = (of_y * Bounded(slope, error, inner.eps)).rounded(x.dtype)
+    if activation:
+        of_y = through_activation(of_y, steps.inner, activation).rounded(x.dtype)
     found["residual"] = of_y
     if norm:
         found["norm_weight"] = _channel_sums(of_y * steps.standard)

@@ -22,6 +22,21 @@ class Bounded:
         eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
         return cls(value, torch.zeros_like(value), eps)
 
+    @classmethod
+    def joined(cls, parts, dim):
+        values, errors = zip(*((each.value, each.error) for each in parts), strict=True)
+        return cls(torch.cat(values, dim), torch.cat(errors, dim), parts[0].eps)
+
+    def __getitem__(self, index):
+        return Bounded(self.value[index], self.error[index], self.eps)
+
+    def reshaped(self, shape):
+        return Bounded(self.value.reshape(shape), self.error.reshape(shape), self.eps)
+
+    @property
+    def mT(self):
+        return Bounded(self.value.mT, self.error.mT, self.eps)
+
     @property
     def largest(self):
         return self.value.abs() + self.error
@@ -65,6 +80,31 @@ class Bounded:
         count = self.value.numel() // max(self.value.sum(dims).numel(), 1)
         error = self.error + count * self.eps * self.largest
         return Bounded(self.value.sum(dims, True), error.sum(dims, True), self.eps)
+
+    def summed_to(self, shape):
+        """The gradient of a tensor of this shape, which was broadcast."""
+        extra = self.value.dim() - len(shape)
+        dims = [*range(extra), *(extra + dim for dim, size in enumerate(shape) if size == 1)]
+        return (self.sum(dims) if dims else self).reshaped(shape)
+
+
+def assert_within(found, bounded, dtype, what):
+    """`found` has this dtype, and is one rounding from within the bound."""
+    exact, error = bounded.value, bounded.rounded(dtype).error
+    assert found.dtype == dtype, f"{what} is {found.dtype}, not {dtype}"
+    assert_near(found, exact, error, what)
+
+
+def assert_near(found, exact, error, what):
+    assert found.shape == exact.shape, f"{what} has shape {found.shape}, not {exact.shape}"
+    wrong = ~((found.double() - exact).abs() <= error)
+    if wrong.any():
+        first, last = (tuple(wrong.nonzero()[end].tolist()) for end in (0, -1))
+        raise AssertionError(
+            f"{what}: {wrong.sum()} of {wrong.numel()} wrong ({found.isnan().sum()} NaN), from "
+            f"{first} to {last}. The first is {found[first].item():.6g}; "
+            f"it must be {exact[first].item():.6g} within {error[first].item():.3g}"
+        )
 
 
 def product(multiply, a, b, terms, unit=0.0):

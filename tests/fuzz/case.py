@@ -1,0 +1,142 @@
+"""One case, from its name to its verdict. The name, such as "conv:1234", fixes all of it."""
+
+import contextlib
+import functools
+import warnings
+
+import torch
+from torch._subclasses import FakeTensorMode
+
+import cudakern as ck
+from tests.fuzz import images, products, rig, small_ops, trimul
+from tests.fuzz.draw import Draw
+
+_SHARES = {
+    products.matmul: 14,
+    products.linear: 12,
+    products.gated_linear: 6,
+    products.scaled_mm: 7,
+    products.grouped_mm: 4,
+    products.quantize_rows: 2,
+    images.conv: 17,
+    images.depthwise: 7,
+    images.batch_norm: 6,
+    images.max_pool2d: 3,
+    trimul.trimul: 12,
+    small_ops.add: 4,
+    small_ops.arange: 1,
+    small_ops.polynomial_activation: 2,
+    small_ops.mixup: 2,
+    small_ops.pointwise: 1,
+}
+OPS = {each.__name__: each for each in _SHARES}
+_ROTA = [op.__name__ for turn in range(100) for op, share in _SHARES.items() if turn < share]
+
+
+def name_of(number):
+    return f"{_ROTA[number % len(_ROTA)]}:{number}"
+
+
+def command_for(name, device):
+    return f"python -m tests.fuzz --device {device} --case {name}"
+
+
+def run(name, device, on_launch=None):
+    """Raises if the case fails. Gives each choice that ran, with its launch's estimated time.
+
+    That is None for one that cannot be repeated. On the CPU the choices are for a described card,
+    and are only planned.
+    """
+    draw, ran = Draw(name, device), {}
+    trial = OPS[name.partition(":")[0]](draw)
+
+    def note(query, selection, *launch):
+        estimate = next((x for x, choice in query.ranking if choice == selection.choice), 0)
+        is_repeatable = not (trial.written or selection.source == "measured")
+        ran.update(dict.fromkeys(rig.choices_in(selection), estimate if is_repeatable else None))
+        if on_launch and not trial.written:
+            on_launch(selection, *launch)
+
+    try:
+        with trial.switches(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using padding='same'")
+            _judge(draw, trial, note)
+    except Exception as error:
+        tensors = trial.tensors | ({"upstream": trial.upstream} if trial.wanted else {})
+        lines = [f"{type(error).__name__}: {error}", f"options: {trial.options}"]
+        lines += [f"{name}: {_layout(each)}" for name, each in tensors.items()]
+        lines += [f"gradients: {list(trial.wanted)}", *(f"ran: {choice}" for choice in ran)]
+        raise AssertionError("\n  ".join(lines)) from error
+    return ran
+
+
+def _judge(draw, trial, note):
+    buffers = [each.clone() for each in draw.buffers]
+    overwritten = {name: trial.tensors[name].clone() for name in trial.written}
+    is_raced = draw.chance(0.03)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ck.tuning("auto") if is_raced else rig.at_random(draw.random()))
+        if draw.device == "cuda":
+            stack.enter_context(rig.watching(note))
+        elif rig.built_cards():
+            stack.enter_context(rig.planning(draw.choice(rig.built_cards()), note))
+        stack.enter_context(rig.fenced())
+        result, gradients = outcome(trial, trial.tensors, trial.upstream)
+        if not trial.written and draw.chance(0.3):  # a call like the last takes a shorter route
+            again = outcome(trial, trial.tensors, trial.upstream)
+            pairs = zip(flat(result, gradients), flat(*again), strict=True)
+            assert all(same_bits(*each) for each in pairs), "a second call gave other bits"
+
+    trial.check(result, gradients)
+    for name, values in overwritten.items():
+        trial.tensors[name].copy_(values)
+    if buffers:
+        assert torch.equal(torch.cat(buffers), torch.cat(draw.buffers)), "an input has changed"
+    if draw.device == "cpu":
+        _compare_with_fakes(trial, flat(result, gradients))
+
+
+def outcome(trial, tensors, upstream):
+    leaves = {name: tensors[name].detach().requires_grad_() for name in trial.wanted}
+    result = trial.call(**tensors | leaves)
+    if not leaves:
+        return result, {}
+    first, *rest = result if isinstance(result, tuple) else (result,)
+    gradients = torch.autograd.grad(first, [*leaves.values()], upstream)
+    result = (first.detach(), *rest) if rest else first.detach()
+    return result, dict(zip(leaves, gradients, strict=True))
+
+
+def _compare_with_fakes(trial, found):
+    """What `torch.compile` is told of the results must be true."""
+    with FakeTensorMode() as mode:
+        tensors = {name: mode.from_tensor(each) for name, each in trial.tensors.items()}
+        upstream = None if trial.upstream is None else mode.from_tensor(trial.upstream)
+        fakes = flat(*outcome(trial, tensors, upstream))
+    for index, pair in enumerate(zip(found, fakes, strict=True)):
+        real, fake = map(functools.partial(_layout, exactly=False), pair)
+        assert real == fake, f"result {index} is {real}, and with fake tensors {fake}"
+
+
+def flat(result, gradients):
+    return [*(result if isinstance(result, tuple) else (result,)), *gradients.values()]
+
+
+def same_bits(a, b):
+    return torch.equal(bits_of(a), bits_of(b))
+
+
+def bits_of(tensor):
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+
+
+def _layout(tensor, exactly=True):
+    """Unless `exactly`, without what makes no difference to a new tensor."""
+    shape, strides = list(tensor.shape), tensor.stride()
+    if exactly:
+        offset = tensor.data_ptr() % 16
+        return f"{tensor.dtype} {shape}, strides {strides}, {offset} bytes past a multiple of 16"
+    strides = [
+        step for size, step in zip(shape, strides, strict=True) if size > 1 and 0 not in shape
+    ]
+    return f"{tensor.dtype} {shape}, strides {strides}"

@@ -1,0 +1,119 @@
+"""What a case's call runs inside: chosen variants, fenced outputs, and a record of its launches."""
+
+import contextlib
+import functools
+import random
+from unittest import mock
+
+import torch
+
+import cudakern as ck
+from cudakern import native
+from cudakern.ops import launch
+from cudakern.ops.operator import Operator
+from cudakern.selection import devices, selector, settings
+from cudakern.selection.choice import Choice
+from tests.fuzz.draw import GUARD
+
+_FENCE = 1024  # bytes
+# The first only calls other ops, and the second's plan holds a kernel that a GPU has loaded.
+_NOT_PLANNED = ("trimul_training", "pointwise_expression")
+
+
+def choices_in(selection):
+    """Its own, and those of its parts."""
+    return [selection.choice, *(x for _, part in selection.parts for x in choices_in(part))]
+
+
+@contextlib.contextmanager
+def at_random(seed):
+    """Each problem gets any variant that accepts it, with any of its arguments.
+
+    They come in the place of the tuning cache's, so that they reach gradients and parts too. Some
+    have an argument changed, as an entry for another shape might: it must be refused, or be right.
+    """
+
+    def stored(query):
+        draw, offered = random.Random(f"{seed} {query.key}"), {}
+        for _, choice in query.ranking:
+            offered.setdefault(choice.variant, []).append(choice)
+        if not offered:
+            return
+        choice = draw.choice(offered[draw.choice(sorted(offered))])
+        if choice.arguments and draw.random() < 0.2:
+            name, value = draw.choice(choice.arguments)
+            other = draw.choice([0, 1, 2, 3, 4, 7, value + 1, value * 2])
+            yield Choice.of(choice.variant, dict(choice.arguments) | {name: other}), "cache"
+        yield choice, "cache"
+
+    with ck.tuning("off"), mock.patch.object(selector, "_stored", stored):
+        yield
+
+
+@contextlib.contextmanager
+def watching(on_launch):
+    """Calls `on_launch(query, selection, addresses, made)` before each launch."""
+    selected = {}
+
+    def select(query, *rest):
+        selection = selector.select(query, *rest)
+        selected[id(selection.plan)] = query, selection
+        return selection
+
+    def listener(prepared, addresses, made):
+        if prepared.plan is not None:
+            on_launch(*selected[id(prepared.plan)], addresses, made)
+
+    selector.forget()
+    with (
+        mock.patch.object(launch, "select", select),
+        launch.noting(listener),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def planning(gpu, on_plan):
+    """Each op on CPU tensors is also planned for a described card: `on_plan(query, selection)`."""
+    run_reference, device = Operator._run_reference, devices.described(gpu)
+
+    def planned_too(operator, arguments):
+        results = operator.output(*arguments), *operator.by_products(*arguments)
+        is_empty = all(not each or 0 in each.shape for each in results)
+        is_empty |= "trimul" in operator.name and not arguments[0].numel()
+        if not is_empty and operator.name not in _NOT_PLANNED:
+            query = launch.query_for(operator, arguments, device)
+            selection = selector.select(query, settings.current())
+            assert selection.source != "model" or settings.current().mode != "off", (
+                f"{selection.choice} took the place of a choice that was offered, and then refused"
+            )
+            on_plan(query, selection)
+        return run_reference(operator, arguments)
+
+    with mock.patch.object(Operator, "_run_reference", planned_too):
+        yield
+
+
+@functools.cache
+def built_cards():
+    build = native.build()
+    return [name for name, card in devices.DESCRIBED.items() if build.runs_on(card.capability)]
+
+
+@contextlib.contextmanager
+def fenced():
+    """Outputs and workspace start as NaN, between bands of it that must stay."""
+    bands = []
+
+    def allocate(shape, strides, *, dtype, device):
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        size = 0 if 0 in shape else (last + 1) * dtype.itemsize
+        whole = torch.full((size + 2 * _FENCE,), GUARD, dtype=torch.uint8, device=device)
+        bands.extend([whole[:_FENCE], whole[-_FENCE:]])
+        inside = whole.untyped_storage()[_FENCE : _FENCE + size]
+        return torch.empty(0, dtype=dtype, device=device).set_(inside, 0, shape, strides)
+
+    with mock.patch.object(torch, "empty_strided", allocate):
+        yield
+    assert not bands or (torch.cat(bands) == GUARD).all(), "it wrote outside an allocation"
