@@ -2,16 +2,16 @@
 # Rewrites docs/results/CARD/ on this GPU:
 #
 #     tools/results.sh CARD [matmul] [trimul] [training] [conv] [cnn] [pointwise] [runtime]
-#         [portable] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
+#         [survey] [checks] [portable] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
 #
 # Without a family it runs all but portable, which on Hopper needs a build for "8.6+PTX" alone.
-# trimul and training, its backward pass, need cuEquivariance; the examples need transformers; and
-# cnn needs torchvision, timm and scikit-image. RESNET18_WEIGHTS may name a file, for a host with no
-# network.
+# trimul, training (its backward pass) and survey need cuEquivariance; the examples need
+# transformers; and cnn needs torchvision, timm and scikit-image. checks runs the fuzzer and the
+# sanitizers. RESNET18_WEIGHTS may name a file, for a host with no network.
 set -eu
 folder=docs/results/${1:?"name the card's folder, as in: make results CARD=h200"}
 shift
-usual="matmul trimul training conv cnn pointwise runtime" families=
+usual="matmul trimul training conv cnn pointwise runtime survey checks" families=
 while :; do
     case ${1:--} in -*) break ;; esac
     case " $usual portable " in
@@ -32,36 +32,23 @@ step() {
     "$@" || { status=1 && echo "failed: $*" >&2; }
 }
 
-sanitize() { # tool, program, its arguments
-    tool=$1 program=$2 && shift 2
-    step compute-sanitizer --tool "$tool" --error-exitcode 1 "$python" -m "tests.gpu.$program" "$@"
-}
-
 matmul() {
     step "$python" -m cudakern bench 'gemm*' quantize 'llama-block*' selection host --each "$folder"
-    sanitize memcheck launch_all > "$folder/memcheck.txt"
-    sanitize memcheck launch_rows > "$folder/rows-memcheck.txt"
     step "$python" examples/sentence_embeddings.py --json "$folder/sentence-embeddings.json" "$@"
 }
 
 trimul() {
     step "$python" -m cudakern bench trimul 'trimul-[!t]*' --each "$folder"
-    sanitize memcheck launch_trimul > "$folder/trimul-memcheck.txt"
-    sanitize racecheck launch_trimul > "$folder/trimul-racecheck.txt"
     step "$python" examples/esmfold2_pair_stack.py --json "$folder/esmfold2-pair-stack.json"
 }
 
 training() {
     step "$python" -m cudakern bench 'trimul-training*' --each "$folder"
-    sanitize memcheck launch_trimul_grad > "$folder/trimul-training-memcheck.txt"
-    sanitize racecheck launch_trimul_grad > "$folder/trimul-training-racecheck.txt"
     step "$python" examples/esmfold2_training.py --json "$folder/esmfold2-training.json"
 }
 
 conv() {
     step "$python" -m cudakern bench 'conv*' batch-norm max-pool --each "$folder"
-    sanitize memcheck launch_conv > "$folder/conv-memcheck.txt"
-    sanitize racecheck launch_conv > "$folder/conv-racecheck.txt"
 }
 
 cnn() {
@@ -73,22 +60,25 @@ cnn() {
 
 pointwise() {
     step "$python" -m cudakern bench 'small-ops*' --each "$folder"
-    sanitize memcheck launch_pointwise > "$folder/pointwise-memcheck.txt"
 }
 
 runtime() {
     step "$python" -m cudakern bench 'runtime*' --each "$folder"
-    sanitize memcheck launch_runtime > "$folder/runtime-memcheck.txt"
     step "$python" examples/own_kernel.py > "$folder/own-kernel.txt"
+}
+
+survey() {
+    step "$python" -m cudakern bench 'survey*' --each "$folder"
+}
+
+checks() {
+    step "$python" -m tests.fuzz --repeats 1000 --json "$folder/fuzz.json"
+    step "$python" -m tests.gpu.sanitize --json "$folder/sanitizers.json"
 }
 
 portable() {
     step "$python" -m cudakern bench gemm gemm-int8 conv conv-backward trimul-eager --each "$folder"
-    for check in memcheck racecheck; do
-        sanitize $check launch_all 0 1 sm80 > "$folder/$check.txt"
-        sanitize $check launch_conv 0 1 sm80 > "$folder/conv-$check.txt"
-        sanitize $check launch_trimul sm80 > "$folder/trimul-$check.txt"
-    done
+    step "$python" -m tests.gpu.sanitize --tools memcheck --json "$folder/sanitizers.json"
 }
 
 for family in ${families:-$usual}; do

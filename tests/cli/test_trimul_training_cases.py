@@ -93,8 +93,7 @@ def test_a_suite_writes_its_rows(any_gpu, request, monkeypatch, tmp_path, name):
 
 
 def test_the_results_script_runs_each_trimul_suite_in_one_step(tmp_path):
-    (tmp_path / "compute-sanitizer").symlink_to("/bin/true")
-    environment = os.environ | {"PYTHON": "echo", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    environment = os.environ | {"PYTHON": "echo"}
 
     def suites_of(step):
         command = [ROOT / "tools/results.sh", "card", step]

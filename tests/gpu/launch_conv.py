@@ -1,26 +1,18 @@
 """Launches the conv, batch_norm and max_pool kernels: a program to run under compute-sanitizer.
 
-    python -m tests.gpu.launch_conv [PART PARTS [TEXT]]
+    python -m tests.gpu.launch_conv [PART PARTS]
 
-With PART, it runs every PARTS-th call from that one on; with TEXT, only the conv variants whose
-names hold it. Inputs are made and results are checked on the CPU, since the sanitizer makes
-PyTorch's kernels very slow. Each tensor is an allocation of its own, with no padding, so an overrun
-shows.
+With PART, it runs every PARTS-th call from that one on.
 """
 
 import collections
 import functools
 import itertools
-import json
-import os
 import sys
-
-os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 
 import torch
 
 import cudakern as ck
-from cudakern.bench.report import provenance
 from cudakern.selection.choice import Choice
 from cudakern.selection.registry import built_variants
 from tests.conv_oracle import tf32
@@ -62,7 +54,7 @@ def is_usable(choice):
     return choice.variant in built_variants() and runs_here(built_variants()[choice.variant])
 
 
-def conv_calls(text):
+def conv_calls():
     """On each path, the choices that bring a variant together with an argument that is new to it.
 
     A path that brings none for Hopper's variants, or for the others, still gets one, in turn.
@@ -72,7 +64,6 @@ def conv_calls(text):
         is_few = name.startswith("many") or setting != "bf16"
         path = given.at(SETTINGS[setting])
         offered = [each for each in path.choices(path.inputs("meta")) if is_usable(each)]
-        offered = [each for each in offered if text in each.variant]
         chosen = []
         for choice in offered:
             flags = {(key, min(value, 2) if key == "split" else value) for key, value in choice[1]}
@@ -131,17 +122,15 @@ def streaming_calls():
         yield functools.partial(launch_streaming, *each)
 
 
-def main(part=0, parts=1, text=""):
+def main(part=0, parts=1):
     torch.manual_seed(0)
-    torch.set_num_threads(1)  # the calls are small, and several of these programs may run at once
-    print(json.dumps(provenance()))
     counts = collections.Counter()
     with ck.tuning("off"), tf32(True):
-        for call in [*conv_calls(text), *(() if text else streaming_calls())][part::parts]:
+        for call in [*conv_calls(), *streaming_calls()][part::parts]:
             counts.update(call())
     for name, count in sorted(counts.items()):
         print(f"{name}: {count} calls right")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:3]), *sys.argv[3:])
+    main(*map(int, sys.argv[1:]))

@@ -1,14 +1,7 @@
-"""Launches each path of the pointwise kernels, for compute-sanitizer.
-
-Inputs are made and results are checked on the CPU, since the sanitizer makes PyTorch's kernels
-very slow. Each tensor is an allocation of its own, with no padding, so an overrun shows.
-"""
+"""Launches each path of the pointwise kernels, for compute-sanitizer."""
 
 import itertools
-import os
 import sys
-
-os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 
 import torch
 
@@ -17,6 +10,7 @@ from cudakern.ops.checks import FLOATS
 from cudakern.ops.pointwise.add import DTYPES
 from cudakern.ops.pointwise.scalars import NUMERIC
 from tests import pointwise_oracle as oracle
+from tests.fuzz.rig import watching
 from tests.pointwise_oracle import SHAPES, VIEWS, WRITABLE, random
 
 
@@ -49,10 +43,11 @@ def launch_mixes(device):
 
 def main(device="cuda"):
     torch.manual_seed(0)
-    launch_maps(device)
-    print("pointwise_map: right", flush=True)
-    launch_mixes(device)
-    print("pointwise_mix: right", flush=True)
+    names = set()
+    with watching(lambda _, selection, *__: names.add(selection.choice.variant)):
+        launch_maps(device)
+        launch_mixes(device)
+    print(*(f"{name}: right" for name in sorted(names)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,6 @@
-"""Launches each path of the quantiser and the activations' gradients, for compute-sanitizer.
-
-Inputs are made and results are checked on the CPU, since the sanitizer makes PyTorch's kernels
-very slow. Each tensor is an allocation of its own, with no padding, so an overrun shows.
-"""
+"""Launches each path of the quantiser and the activations' gradients, for compute-sanitizer."""
 
 import itertools
-import os
-
-os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 
 import torch
 

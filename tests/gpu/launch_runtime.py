@@ -1,9 +1,5 @@
 """Launches kernels that are compiled at run time, for compute-sanitizer."""
 
-import os
-
-os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # so that an overrun shows
-
 import torch
 
 import cudakern as ck
@@ -23,7 +19,7 @@ def main():
             for layout in LAYOUTS.values():
                 inputs = layout(a), layout(b), layout(c)
                 torch.testing.assert_close(OP(*map(on_gpu, inputs)).cpu(), OP(*inputs))
-    print("pointwise and compile_kernels: right in every layout")
+    print("pointwise_compiled: right")
 
 
 if __name__ == "__main__":

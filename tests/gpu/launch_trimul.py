@@ -1,23 +1,16 @@
 """Launches trimul's variants down each of their paths: a program to run under compute-sanitizer.
 
-    python -m tests.gpu.launch_trimul [TEXT...]
+    python -m tests.gpu.launch_trimul [PART PARTS]
 
-With TEXT, it runs the variants whose names hold any. Inputs are made and results are checked on
-the CPU, since the sanitizer makes PyTorch's kernels very slow. Each tensor is an allocation of its
-own, with no padding, so an overrun shows.
+With PART, it runs every PARTS-th variant from that one on.
 """
 
 import functools
-import json
-import os
 import sys
-
-os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 
 import torch
 
 import cudakern as ck
-from cudakern.bench.report import provenance
 from tests.gpu.trimul_table import VARIANTS, choice_of, settings_of, widths_of
 from tests.oracle import runs_here
 from tests.trimul_oracle import assert_accurate, eager, exact, random_call, run, tensors_of
@@ -51,17 +44,14 @@ def launch(variant, index):
         assert_accurate(run(call).cpu(), pytorchs, truth, f"{name} {CALLS[index]}")
 
 
-def main(texts):
+def main(part=0, parts=1):
     torch.manual_seed(0)
-    torch.set_num_threads(1)  # the calls are small, and several of these programs may run at once
-    print(json.dumps(provenance()))
-    for variant in VARIANTS:
-        is_named = not texts or any(text in variant.name for text in texts)
-        if is_named and runs_here(variant):
+    for variant in VARIANTS[part::parts]:
+        if runs_here(variant):
             for index in range(len(CALLS)):
                 launch(variant, index)
             print(f"{variant.name}: {len(CALLS)} calls right", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*map(int, sys.argv[1:]))

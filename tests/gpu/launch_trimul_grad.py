@@ -1,22 +1,8 @@
-"""Launches the stages of trimul's backward pass: a program to run under compute-sanitizer.
-
-    python -m tests.gpu.launch_trimul_grad [TEXT...]
-
-With TEXT, it runs the trimul_grad variants whose names hold any. Inputs are made and results are
-checked on the CPU, since the sanitizer makes PyTorch's kernels very slow. Each tensor is an
-allocation of its own, with no padding, so an overrun shows.
-"""
-
-import json
-import os
-import sys
-
-os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+"""Launches the stages of trimul's backward pass: a program to run under compute-sanitizer."""
 
 import torch
 
 import cudakern as ck
-from cudakern.bench.report import provenance
 from tests.gpu.trimul_grad_table import VARIANTS, Subject
 from tests.oracle import runs_here
 from tests.trimul_stage_oracle import STAGES, Stage
@@ -46,13 +32,10 @@ def launch(subject, setting, sizes, kind, keywords, bands):
         stage.assert_right({name: each.cpu() for name, each in found.items()})
 
 
-def main(texts):
+def main():
     torch.manual_seed(0)
-    torch.set_num_threads(1)  # the calls are small, and several of these programs may run at once
-    print(json.dumps(provenance()))
     for variant in VARIANTS:
-        is_named = not texts or any(text in variant.name for text in texts)
-        if is_named and runs_here(variant):
+        if runs_here(variant):
             subject = Subject(variant)
             calls = CALLS if subject.is_fused else CALLS + COMPOSED_CALLS
             for call in calls:
@@ -61,4 +44,4 @@ def main(texts):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -1,4 +1,4 @@
-"""The small ops: large sizes, graphs, streams and the sanitizer."""
+"""The small ops: large sizes, graphs and streams."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +7,6 @@ import torch
 
 import cudakern as ck
 from cudakern.selection.selector import prepared_calls
-from tests.gpu.test_sanitizer import sanitized
 
 pytestmark = pytest.mark.gpu
 
@@ -102,8 +101,3 @@ def test_more_than_two_billion_elements():
         assert torch.equal(found, batch.flip(0))
     del x, a, b, batch, found, indices
     torch.cuda.empty_cache()
-
-
-def test_memcheck_is_clean():
-    printed = sanitized("memcheck", "launch_pointwise")
-    assert "pointwise_map: " in printed and "pointwise_mix: " in printed

@@ -1,11 +1,10 @@
-"""The quantiser and the activations' gradients: large sizes, graphs and the sanitizer."""
+"""The quantiser and the activations' gradients: large sizes and graphs."""
 
 import pytest
 import torch
 
 import cudakern as ck
 from cudakern.ops.activation_grad import activation_grad, gate_grad
-from tests.gpu.test_sanitizer import CLEAN, sanitized
 from tests.row_oracle import assert_gradient, assert_quantized
 
 pytestmark = pytest.mark.gpu
@@ -51,9 +50,3 @@ def test_a_chain_is_captured_and_replays_with_new_data():
         assert_gradient(first, grad, kept, "gelu")
         assert_gradient(second, first, first, "sigmoid")
         assert_quantized(found, second, torch.float8_e4m3fn)
-
-
-@pytest.mark.parametrize("tool", CLEAN)
-def test_the_kernels_are_clean(tool):
-    printed = sanitized(tool, "launch_rows")
-    assert "quantize_held: " in printed and "activation_grad_pointwise: " in printed

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import cudakern as ck
-from tests.gpu.test_sanitizer import sanitized
 from tests.runtime.sources import CUTE, SCALARS
 from tests.runtime.test_kernel import doubled
 
@@ -88,7 +87,3 @@ def test_a_graph_captures_the_compilation_and_the_first_launch():
 def test_the_tensors_device_need_not_be_current(twice):
     x = torch.randn(100, device="cuda:1")
     assert torch.equal(doubled(twice, x), 2 * x) and torch.cuda.current_device() == 0
-
-
-def test_memcheck_is_clean():
-    assert "right in every layout" in sanitized("memcheck", "launch_runtime")

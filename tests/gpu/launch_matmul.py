@@ -1,22 +1,15 @@
 """Launches every matmul variant on every form: a program to run under compute-sanitizer.
 
-    python -m tests.gpu.launch_all [PART PARTS [TEXT]]
+    python -m tests.gpu.launch_matmul [PART PARTS]
 
-With PART, it runs every PARTS-th call from that one on; with TEXT, on the variants whose names hold
-it. Inputs are made and results are checked on the CPU, since the sanitizer makes PyTorch's kernels
-very slow. Each tensor is an allocation of its own, with no padding after it, so an overrun shows.
+With PART, it runs every PARTS-th call from that one on.
 """
 
 import collections
-import json
-import os
 import sys
-
-os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 
 import torch
 
-from cudakern.bench.report import provenance
 from tests.gpu.matmul_calls import Gated, Grouped, Linear, Pair, Plain, Scaled
 from tests.gpu.matmul_subjects import FP8, SUBJECTS
 from tests.oracle import runs_here
@@ -59,12 +52,10 @@ def on_gpu(tensor):
     return buffer.cuda().as_strided(tensor.shape, strides, offset)
 
 
-def main(part=0, parts=1, text=""):
+def main(part=0, parts=1):
     torch.manual_seed(0)
-    torch.set_num_threads(1)  # the calls are small, and several of these programs may run at once
-    print(json.dumps(provenance()))
     choices = collections.defaultdict(list)
-    subjects = [each for each in SUBJECTS if text in each.variant.name and runs_here(each.variant)]
+    subjects = [each for each in SUBJECTS if runs_here(each.variant)]
     for call, arguments in CALLS[part::parts]:
         for subject in subjects:
             if type(call) in subject.forms:
@@ -78,4 +69,4 @@ def main(part=0, parts=1, text=""):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:3]), *sys.argv[3:])
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,92 @@
+"""Runs compute-sanitizer's tools over every variant that this GPU can run.
+
+The programs make their inputs and check their results on the CPU, since the tools slow every
+kernel. Each tensor is an allocation of its own, with no padding, so an overrun shows.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import cudakern as ck
+from cudakern.bench.report import provenance
+from tests.oracle import ROOT, runs_here
+
+TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
+_PARTS = 4
+_SETTINGS = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+
+
+class Outcome(NamedTuple):
+    variants: set[str]
+    """Those that the program ran, with right results."""
+    fault: str
+
+
+def programs():
+    """Modules of tests.gpu with their arguments. Each prints "NAME: ... right" for a variant."""
+    parts = [(str(part), str(_PARTS)) for part in range(_PARTS)]
+    return [
+        *((f"launch_{name}", *part) for name in ("matmul", "conv", "trimul") for part in parts),
+        *((f"launch_{name}",) for name in ("trimul_grad", "pointwise", "rows", "runtime")),
+    ]
+
+
+def sanitized(tool, program, *arguments, timeout=None):
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    command = [*sanitizer, sys.executable, "-m", f"tests.gpu.{program}", *arguments]
+    limit = ["timeout", "--kill-after=2", str(timeout)] if timeout else []
+    environment = os.environ | _SETTINGS
+    result = subprocess.run(
+        [*limit, *command], cwd=ROOT, env=environment, capture_output=True, text=True, check=False
+    )
+    variants = set(re.findall(r"^(\w+): .*right$", result.stdout, re.MULTILINE))
+    if result.returncode == 0 and re.search("SUMMARY: 0 (errors|hazards)", result.stdout):
+        return Outcome(variants, "")
+    printed = result.stdout[:6000] + result.stdout[6000:][-2000:] + result.stderr[-3000:]
+    return Outcome(set(), f"exit status {result.returncode}\n{printed}")
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.gpu.sanitize", description=__doc__)
+    add = parser.add_argument
+    add("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    add("--processes", type=int, default=min(len(os.sched_getaffinity(0)), 16), metavar="N")
+    add("--timeout", type=int, default=1800, metavar="SECONDS", help="for each program")
+    add("--json", type=Path, metavar="F", help="write what each tool covered and found to F")
+    options = parser.parse_args()
+    if not shutil.which("compute-sanitizer"):
+        parser.error("it needs compute-sanitizer, from the CUDA toolkit, on PATH")
+
+    def run(tool, *program):
+        start, outcome = time.monotonic(), sanitized(tool, *program, timeout=options.timeout)
+        took = f"{time.monotonic() - start:.0f} s"
+        print(tool, *program, f"({took}):", outcome.fault or "clean", flush=True)
+        return outcome
+
+    with ThreadPoolExecutor(options.processes) as pool:
+        runs = {
+            tool: {" ".join(each): pool.submit(run, tool, *each) for each in programs()}
+            for tool in options.tools
+        }
+    due, tools = {each.name for each in ck.variants() if runs_here(each)}, {}
+    for tool, futures in runs.items():
+        clean = due & set().union(*(each.result().variants for each in futures.values()))
+        failed = [name for name, each in futures.items() if each.result().fault]
+        tools[tool] = {"clean": len(clean), "failed": failed, "not_shown": sorted(due - clean)}
+    print(json.dumps(tools, indent=1))
+    if options.json:
+        options.json.write_text(json.dumps(provenance() | {"tools": tools}, indent=1) + "\n")
+    return any(each["failed"] or each["not_shown"] for each in tools.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
