@@ -6,7 +6,7 @@ export CUDAKERN_VARIANTS ?= starter
 BIN := .venv/bin
 NATIVE = $(shell find cudakern/csrc -type f) $(wildcard tests/c/*.[ch] tests/c/*.cpp examples/c/*.cpp)
 
-.PHONY: demo test test-c test-models lint format build results
+.PHONY: demo test test-c test-models lint format build results docs
 .NOTPARALLEL:
 
 demo: build
@@ -29,6 +29,7 @@ test-models: build .venv/models
 
 lint: .venv/ready
 	$(BIN)/python -m codegen --check
+	$(BIN)/python tools/publish.py --check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -46,6 +47,9 @@ build: .venv/ready
 results: CUDAKERN_VARIANTS = all
 results: build
 	PYTHON=$(BIN)/python tools/results.sh $(CARD)
+
+docs: .venv/ready
+	$(BIN)/python tools/publish.py
 
 .venv/ready: requirements/build.txt requirements/c.txt requirements/dev.txt
 	$(PYTHON) -m venv .venv

@@ -1,1 +1,1 @@
-"""Benchmarks beside the peer that a user would otherwise call; see docs/performance.md."""
+"""Benchmarks beside the peer that a user would otherwise call; see docs/benchmarks.md."""

@@ -59,6 +59,7 @@ def provenance() -> Row:
         "nvcc": build.nvcc,
         "cutlass": build.cutlass,
         "torch": str(torch.__version__),
+        "cudnn": torch.backends.cudnn.version(),
         "python": platform.python_version(),
     }
 

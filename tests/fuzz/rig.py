@@ -39,11 +39,13 @@ def at_random(seed):
             offered.setdefault(choice.variant, []).append(choice)
         if not offered:
             return
-        choice = draw.choice(offered[draw.choice(sorted(offered))])
+        names = sorted(offered)  # Hopper's are offered in fewer cases, so they weigh more
+        (name,) = draw.choices(names, [1 + 2 * ("sm90" in name) for name in names])
+        choice = draw.choice(offered[name])
         if choice.arguments and draw.random() < 0.2:
-            name, value = draw.choice(choice.arguments)
+            key, value = draw.choice(choice.arguments)
             other = draw.choice([0, 1, 2, 3, 4, 7, value + 1, value * 2])
-            yield Choice.of(choice.variant, dict(choice.arguments) | {name: other}), "cache"
+            yield Choice.of(name, dict(choice.arguments) | {key: other}), "cache"
         yield choice, "cache"
 
     with ck.tuning("off"), mock.patch.object(selector, "_stored", stored):
