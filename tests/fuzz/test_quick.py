@@ -8,11 +8,18 @@ import pytest
 import torch
 
 import cudakern as ck
+from cudakern.selection.registry import FAMILIES
 from tests.fuzz import case, rig, workers
 from tests.fuzz.draw import Draw
 from tests.oracle import ROOT
 
 CASES = 40
+
+
+def test_each_family_has_its_functions_fuzzed():
+    due = {name for family in FAMILIES.values() for name in family.functions}
+    # One drawer serves all the convolutions.
+    assert due - set(FAMILIES["conv"].functions) | {"conv"} <= set(case.OPS)
 
 
 @pytest.mark.parametrize("op", case.OPS)
