@@ -53,6 +53,7 @@ def test_the_python_runs(device, page):
     for package in ("timm", "transformers"):
         if package in program:
             pytest.importorskip(package)
+            program = f"import tests.cpu_torchvision\n{program}"
     if device == "cpu":
         program = program.replace('"cuda"', '"cpu"').replace(".cuda()", ".cpu()")
     assert run_python(f"{program}\nprint('the end')").endswith("the end\n")
