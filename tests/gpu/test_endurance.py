@@ -1,5 +1,6 @@
 """What a long run meets: threads, killed neighbours, short memory, and ever new shapes."""
 
+import gc
 import json
 import random
 import subprocess
@@ -83,6 +84,11 @@ def test_eight_processes_tune_into_one_cache_while_half_are_killed(cache_dir):
     assert_product(ck.matmul(a, b), a, b)
 
 
+def held_bytes():
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
 @pytest.mark.parametrize("mode", ["off", "auto"])
 def test_each_allocation_in_turn_runs_out_of_memory(mode, monkeypatch):
     """In a race that is passed over, and elsewhere it is raised. Nothing is spoiled or kept."""
@@ -103,7 +109,7 @@ def test_each_allocation_in_turn_runs_out_of_memory(mode, monkeypatch):
         monkeypatch.setattr(torch, name, failing(getattr(torch, name)))
     with ck.tuning(mode):
         for trial in work:
-            before = torch.cuda.memory_allocated()
+            before = held_bytes()
             for turn in range(100):
                 left[0] = turn
                 try:
@@ -113,7 +119,7 @@ def test_each_allocation_in_turn_runs_out_of_memory(mode, monkeypatch):
                 if left[0] >= 0:
                     break
             left[0] = -1
-            assert torch.cuda.memory_allocated() == before
+            assert held_bytes() == before, trial.options
             with trial.switches():
                 found = case.outcome(trial, trial.tensors, trial.upstream)
                 trial.check(*found)
