@@ -110,12 +110,18 @@ class MmaWgrad(Mma):
     """The weight's gradient. `tile` is (output channels, taps times input channels, pixels)."""
 
     kernel = "wgrad"
-    arithmetics = ("bf16", "f16")
     policies = "gradient"
 
     @property
     def dtypes(self) -> tuple[str, ...]:
         return ("bf16", "f32") if self.dtype == "bf16" else super().dtypes
+
+    def faults(self) -> Iterator[str]:
+        yield from super().faults()
+        if self.tile[2] < 32:
+            yield "a stage needs at least 32 pixels, which a warp's lanes locate together"
+        if self.dtype == "tf32" and min(self.tile[i] // self.warps[i] for i in (0, 1)) < 32:
+            yield "in TF32 a warp needs at least 32 x 32 outputs"
 
 
 @dataclass(frozen=True, kw_only=True)

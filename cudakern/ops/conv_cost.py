@@ -153,7 +153,7 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
     image_rows = tile_n / shared_taps * line
     if is_gradient:
         columns, stage_steps, buffer_bytes = boxes * width // 2, 1.0, 0
-        steps = ceil_div(pixels * layer.element_bytes // element_bytes, 64 * split) * 1.0
+        steps = ceil_div(pixels * (3 if layer.element_bytes == 4 else 1), 64 * split) * 1.0
         image_rows *= min(1, columns / tile_n)
         partial_bytes = split * columns * layer.channels_out * 4
     else:
@@ -168,6 +168,7 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
     stage_bytes = (tile_m + tile_n / shared_taps) * 128 * stage_steps
     has_residual = "residual" in str(traits["epilogue"])
     moved = layer.in_bytes + layer.out_bytes * (1 + has_residual) + layer.weights * element_bytes
+    passes_us = _staging_us(layer, arguments["fold"], traits, device) + is_packed * _PASS_US
     return Counts(
         steps,
         waves,
@@ -186,7 +187,7 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
         is_gradient or split > 1,
         partial_bytes * 1e-6,
         _memory_us(moved, device),
-        _staging_us(layer, arguments["fold"], traits, device) + is_packed * _PASS_US,
+        passes_us + (layer.element_bytes > element_bytes) * _splitting_us(layer, device),
     )
 
 
@@ -194,16 +195,23 @@ def _multistage(
     variant: Variant, arguments: Mapping[str, int], layer: _Layer, traits: Traits, device: Device
 ) -> float:
     is_gradient = traits["pass"] == "weight_grad"
-    groups, vector = layer.groups // layer.merged, 8 if is_gradient else 16 // layer.element_bytes
+    is_split = layer.element_bytes > variant.dtypes[0].itemsize
+    groups, vector = layer.groups // layer.merged, 16 // variant.dtypes[0].itemsize
     channels = max(1, layer.channels_out // groups)
     taps, inner = layer.lowered(arguments["fold"])
     depth = taps * ceil_div(inner, vector) * vector
     sizes = groups * layer.phases, layer.pixels, channels, ceil_div(depth, layer.phases)
-    if is_gradient:  # fp32 takes three products
-        sizes = groups, channels, depth, layer.pixels * (layer.element_bytes - 1)
+    if is_gradient:
+        sizes = groups, channels, depth, layer.pixels * (3 if is_split else 1)
     moved = layer.in_bytes + layer.out_bytes + layer.weights * layer.element_bytes
     product = multistage_cost.estimate(variant, sizes, arguments["split"], moved, device)
-    return _PASS_US + product + _staging_us(layer, arguments["fold"], traits, device)
+    staging = _staging_us(layer, arguments["fold"], traits, device)
+    return _PASS_US + product + staging + is_split * _splitting_us(layer, device)
+
+
+def _splitting_us(layer: _Layer, device: Device) -> float:
+    """An fp32 gradient on a bf16 kernel first writes both operands as three bf16 images."""
+    return 2 * _PASS_US + 1.3 * _memory_us(2.5 * (layer.in_bytes + layer.out_bytes), device)
 
 
 def _staging_us(layer: _Layer, fold: int, traits: Traits, device: Device) -> float:

@@ -36,9 +36,8 @@ std::vector<Arguments> GradientKernel::offers(const Convolution& c, const Device
     std::vector<Arguments> found;
     TileCounts tiles;
     try {
-      tiles = tiles_of(shape_,
-                       Lowering::of(c, shape.at("fold"), terms_of(c, Terms::low_second), unused),
-                       shape.at("width"));
+      Terms terms = terms_of(c, shape_.dtype, Terms::low_second);
+      tiles = tiles_of(shape_, Lowering::of(c, shape.at("fold"), terms, unused), shape.at("width"));
     } catch (const Refusal&) {
       all.push_back(shape);  // product() gives the reason
       continue;
@@ -58,8 +57,10 @@ std::vector<Arguments> GradientKernel::offers(const Convolution& c, const Device
 Product GradientKernel::product(const Convolution& c, const Device& device,
                                 ArgumentReader& arguments, WorkspaceLayout& workspace) const {
   Choice choice = Choice::read(arguments);
-  Lowering lowered = Lowering::of(c, choice.fold, terms_of(c, Terms::low_second), workspace);
-  Input grad_input(c.out, Input::Need::rows, terms_of(c, Terms::low_third), workspace);
+  Lowering lowered =
+      Lowering::of(c, choice.fold, terms_of(c, shape_.dtype, Terms::low_second), workspace);
+  Input grad_input(c.out, Input::Need::rows, terms_of(c, shape_.dtype, Terms::low_third),
+                   workspace);
   const Axis& row = lowered.axes[0];
   int width = choice.width / kElementBytes, halo = choice.halo ? row.span() - 1 : 0;
   if (shape_.n % width || (choice.halo && row.taps * width != shape_.n)) {

@@ -8,6 +8,7 @@
 #include "conv/mma.hpp"
 #include "sm80/runs.cuh"
 #include "sm80/tiled_source.cuh"
+#include "sm80/word_panel.cuh"
 #include "sm90/tile_scheduler.cuh"
 
 namespace cudakern::conv {
@@ -55,10 +56,17 @@ class TapSource {
 };
 
 template <class Tiling>
+constexpr bool kIsTf32 = std::is_same_v<typename Tiling::Element, f32>;
+
+template <class Tiling, sm80::Side kSide>
+using PixelPanel = std::conditional_t<kIsTf32<Tiling>, sm80::WordPanel<Tiling, kSide>,
+                                      sm80::Panel<Tiling, kSide, sm80::Major::mn>>;
+
+template <class Tiling>
 __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMostBlocks)
     gradient_kernel(const __grid_constant__ MmaGradientParams p) {
-  using A = sm80::TiledSource<sm80::Panel<Tiling, sm80::Side::a, sm80::Major::mn>>;
-  using B = TapSource<sm80::Panel<Tiling, sm80::Side::b, sm80::Major::mn>>;
+  using A = sm80::TiledSource<PixelPanel<Tiling, sm80::Side::a>>;
+  using B = TapSource<PixelPanel<Tiling, sm80::Side::b>>;
   sm90::Work work = sm90::TileScheduler(p.order, {1, 1}, {}).work();
   int group = work.batch[0], column = work.n * Tiling::kN;
   sm80::Range rows{group * p.channels + work.m * Tiling::kM, (group + 1) * p.channels};
@@ -68,9 +76,15 @@ __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMostBlocks)
 
   typename Tiling::Accumulator sums = {};
   sm80::Sources<A, B> loader{{p.grad, p.grad_pitch, rows, pixels}, {p, group, column, pixels}};
-  sm80::multiply<Tiling>(loader, pixels.end - pixels.first, sums);
+  using Product = std::conditional_t<kIsTf32<Tiling>, sm80::WordProduct,
+                                     sm80::Product<typename Tiling::Element>>;
+  sm80::multiply<Tiling>(loader, pixels.end - pixels.first, sums, Product{});
   float* tile = p.sums + work.split * p.split_stride + rows.first * p.pitch + column;
-  sm80::Runs<Tiling>::store(sums, tile, p.pitch, rows.end - rows.first, p.pitch - column);
+  if constexpr (kIsTf32<Tiling>) {
+    sm80::store_word_sums<Tiling>(sums, tile, p.pitch, rows.end - rows.first, p.pitch - column);
+  } else {
+    sm80::Runs<Tiling>::store(sums, tile, p.pitch, rows.end - rows.first, p.pitch - column);
+  }
 }
 
 template <class Tiling>

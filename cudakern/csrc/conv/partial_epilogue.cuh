@@ -53,17 +53,20 @@ class PartialEpilogue {
     return work.m * Tiling::kM + r / 2 * Tiling::kPassRows + r % 2 * 8 + first_row_;
   }
 
-  /// Each 64 columns are a run of one tap's inner channels.
+  /// Each 64 columns are a run of one tap's inner channels. Neighbouring lanes swap a pair, so that
+  /// a store fills whole sectors.
   CUTLASS_DEVICE void store_whole(const Work& work,
                                   const typename Tiling::Accumulator& sums) const {
     using Element = typename Tiling::Element;
     const Params& p = params_;
+    bool is_odd = threadIdx.x % 2;
+    int first_column = is_odd * 8 + threadIdx.x % 4 / 2 * 4;
     CUTLASS_PRAGMA_UNROLL
     for (int box = 0; box < Tiling::kN / 64; ++box) {
       int rest, along, chunk;
       p.taps_along(rest, along, work.n * (Tiling::kN / 64) + box);
       p.chunks(rest, chunk, rest);
-      int tap = rest * p.taps_along.divisor + along, inner = chunk * 64 + threadIdx.x % 4 * 2;
+      int tap = rest * p.taps_along.divisor + along, inner = chunk * 64 + first_column;
       CUTLASS_PRAGMA_UNROLL
       for (int r = 0; r < 2 * Tiling::kPasses; ++r) {
         int row = row_of(work, r),
@@ -71,10 +74,13 @@ class PartialEpilogue {
         int64_t line = int64_t{group_of(work) * p.group_channels + row} * p.taps + tap;
         Element* to = static_cast<Element*>(p.filter) + line * p.inner_channels + inner;
         CUTLASS_PRAGMA_UNROLL
-        for (int column = 0; column < 64; column += 8) {
+        for (int column = 0; column < 64; column += 16) {
           int i = 32 * box + column / 2 + r % 2 * 2;
-          uint32_t pair = round_pair<Element>(sums(i, r / 2, 0), sums(i + 1, r / 2, 0));
-          if (column < columns) *reinterpret_cast<uint32_t*>(to + column) = pair;
+          uint32_t left = round_pair<Element>(sums(i, r / 2, 0), sums(i + 1, r / 2, 0));
+          uint32_t right = round_pair<Element>(sums(i + 4, r / 2, 0), sums(i + 5, r / 2, 0));
+          uint32_t got = __shfl_xor_sync(~0u, is_odd ? left : right, 1);
+          uint2 run{is_odd ? got : left, is_odd ? right : got};
+          if (column < columns) *reinterpret_cast<uint2*>(to + column) = run;
         }
       }
     }

@@ -24,11 +24,13 @@ inline void check_gradient(const Convolution& c, DType dtype) {
     throw Refusal("takes " + dtype_name(dtype) + (dtype == DType::bf16 ? " or TF32" : "") +
                   ", not " + dtype_name(c.dtype));
   }
+  if (c.dtype == DType::f32 && !c.allows_tf32) throw Refusal("needs TF32 to be allowed");
   check_counts(c);
 }
 
-inline Terms terms_of(const Convolution& c, Terms if_split) {
-  return c.dtype == DType::f32 ? if_split : Terms::whole;
+/// `kernels` is the type that the kernel multiplies.
+inline Terms terms_of(const Convolution& c, DType kernels, Terms if_split) {
+  return c.dtype == kernels ? Terms::whole : if_split;
 }
 
 /// The filter as (group, row, tap, column) with aligned columns: in place, or as a packed copy in

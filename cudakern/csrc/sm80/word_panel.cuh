@@ -1,0 +1,111 @@
+// TF32 operands that are MN-major, which ldmatrix cannot transpose.
+//
+// The atom gives a lane two elements of K, and every eighth row. But which rows those stand for is
+// free. So of each 32 rows a lane takes 4 neighbours, as one vector from each of its two lines:
+//
+//   row 4 * (lane / 4) + 2 * block + half   is   row lane / 4 + 8 * half of the group's two blocks
+//
+// The sums are permuted likewise, which leaves a lane runs of 8 columns that it can store at once.
+#pragma once
+
+#include "core/bundle.cuh"
+#include "sm80/tiling.cuh"
+
+namespace cudakern::sm80 {
+
+constexpr int kWordGroup = 32;
+
+/// Stands in for `Panel<Tiling, kSide, Major::mn>`.
+template <class Tiling, Side kSide>
+struct WordPanel {
+  using Element = f32;
+  static constexpr bool kIsKMajor = false;
+  static constexpr int kLines = Tiling::kK, kLength = kSide == Side::a ? Tiling::kM : Tiling::kN;
+  static constexpr int kLineBytes = kLength * sizeof(Element), kVectorElements = 4;
+  static constexpr int kVectors = kLength / kVectorElements;
+  static constexpr int kLineStep = Tiling::kThreads / kVectors, kCopies = kLines / kLineStep;
+  static constexpr int kCopyStride = kLineStep * kLineBytes;
+  static_assert(kLineStep % 4 == 0 && kCopies * kLineStep == kLines, "threads copy equal shares");
+  static_assert((Tiling::kWarpM | Tiling::kWarpN) % kWordGroup == 0, "a warp has whole groups");
+
+  static CUTE_DEVICE int line() { return threadIdx.x / kVectors; }
+  static CUTE_DEVICE int vector() { return threadIdx.x % kVectors; }
+  static CUTE_DEVICE uint32_t first_copy() { return offset(line(), vector()); }
+
+  static CUTE_DEVICE uint32_t first_block() {
+    int row = kSide == Side::a ? Tiling::warp_row() : Tiling::warp_column();
+    return offset(threadIdx.x % 4, row / kVectorElements + threadIdx.x % 32 / 4);
+  }
+
+  template <int kCount>
+  static CUTE_DEVICE void load(uint32_t first, int step, Block (&blocks)[kCount]) {
+    CUTE_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      int group = i / 2, deep = i % 2;
+      uint32_t at = first + (8 * step + 4 * deep) * kLineBytes + group * kWordGroup * sizeof(f32);
+      // The atom wants A's four matrices by columns, and B's by rows.
+      int upper = kSide == Side::a ? 2 * deep : deep, lower = upper + (kSide == Side::a ? 1 : 2);
+      Block &even = blocks[2 * group], &odd = blocks[2 * group + 1];
+      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(even[upper]), "=r"(even[lower]), "=r"(odd[upper]), "=r"(odd[lower])
+                   : "r"(at));
+    }
+  }
+
+ private:
+  /// Eight lanes read two vectors of four lines, which the swizzle puts in different banks.
+  static CUTE_DEVICE uint32_t offset(int line, int vector) {
+    int start = kSide == Side::a ? 0 : Tiling::kM * Tiling::kK * sizeof(Element);
+    return start + line * kLineBytes + (vector ^ line % 4 * 2) * kVectorBytes;
+  }
+};
+
+/// The product policy for two such panels. `Product` rounds in place, and here the values would
+/// then have to be moved to the atom's registers.
+struct WordProduct {
+  template <int kRows, int kColumns>
+  CUTE_DEVICE void operator()(Block (&a)[kRows], Block (&b)[kColumns],
+                              float (&sums)[kRows][kColumns][8]) const {
+    CUTE_UNROLL
+    for (int i = 0; i < 4 * (kRows + kColumns); ++i) {
+      round(i < 4 * kRows ? a[i / 4][i % 4] : b[i / 4 - kRows][i % 4]);
+    }
+    CUTE_UNROLL
+    for (int i = 0; i < kRows * kColumns; ++i) {
+      multiply_add<f32>(a[i / kColumns], b[i % kColumns], sums[i / kColumns][i % kColumns]);
+    }
+  }
+
+ private:
+  static CUTE_DEVICE void round(uint32_t& bits) {
+#if __CUDA_ARCH__ >= 900
+    asm("cvt.rn.tf32.f32 %0, %0;" : "+r"(bits));
+#else  // half of the last place, since the tensor cores truncate
+    bits =
+        __float_as_uint(fmaf(__uint_as_float(bits & 0xff800000), 0x1p-11f, __uint_as_float(bits)));
+#endif
+  }
+};
+
+/// As `Runs::store`, for the product of two such panels.
+template <class Tiling>
+CUTE_DEVICE void store_word_sums(const typename Tiling::Accumulator& sums, float* tile,
+                                 int64_t pitch, int rows, int columns) {
+  int first_row = Tiling::warp_row() + threadIdx.x % 32 / 4 * 4;
+  int first_column = Tiling::warp_column() + threadIdx.x % 4 * 8;
+  CUTE_UNROLL
+  for (int i = 0; i < Tiling::kWarpM / 8; ++i) {
+    int row = first_row + i / 4 * kWordGroup + i % 4;
+    CUTE_UNROLL
+    for (int j = 0; j < Tiling::kWarpN / 16; ++j) {
+      int column = first_column + j / 2 * kWordGroup + j % 2 * 4, at = i % 2 * 2 + j % 2;
+      const float *even = sums[i / 2][j / 2 * 2], *odd = sums[i / 2][j / 2 * 2 + 1];
+      if (row < rows && column < columns) {
+        Bundle<f32, 4>{{even[at], even[at + 4], odd[at], odd[at + 4]}}.store(tile + row * pitch +
+                                                                             column);
+      }
+    }
+  }
+}
+
+}  // namespace cudakern::sm80
