@@ -22,6 +22,8 @@ from tests.oracle import ROOT, runs_here
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 _PARTS = 4
+# Left to count a block's barriers itself, synccheck overruns its table on TriMul's kernels.
+_FLAGS = {"synccheck": ["--num-cuda-barriers", "256"]}
 _SETTINGS = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
 
 
@@ -42,6 +44,7 @@ def programs():
 
 def sanitized(tool, program, *arguments, timeout=None):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    sanitizer += _FLAGS.get(tool, [])
     command = [*sanitizer, sys.executable, "-m", f"tests.gpu.{program}", *arguments]
     limit = ["timeout", "--kill-after=2", str(timeout)] if timeout else []
     environment = os.environ | _SETTINGS
