@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-BUILDS = [("starter", "9.0"), ("all", "8.6"), ("all", "9.0"), ("all", "all")]
+BUILDS = [("starter", "9.0"), ("all", "9.0"), ("all", "all")]
 
 
 def measure(variants: str, archs: str, jobs: int) -> dict[str, object]:
