@@ -100,7 +100,6 @@ namespace cudakern::conv {
 [[gnu::weak]] const Kernel& conv_mma_sm80_tf32_128x64x16_w2x2_s4_kernel();
 [[gnu::weak]] const Kernel& conv_wgrad_sm80_tf32_128x128x32_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_wgrad_sm80_tf32_128x64x32_w2x2_s3_kernel();
-[[gnu::weak]] const Kernel& conv_wgrad_sm80_tf32_64x128x32_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_wgrad_sm80_tf32_64x64x32_w2x2_s3_kernel();
 }  // namespace cudakern::conv
 
@@ -463,8 +462,6 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 128, 32}, "multistage", 3, 98304, conv::conv_wgrad_sm80_tf32_128x128x32_w2x2_s3_kernel},
       {"conv_wgrad_sm80_tf32_128x64x32_w2x2_s3", "conv", "portable", {"float32"},
        {128, 64, 32}, "multistage", 3, 73728, conv::conv_wgrad_sm80_tf32_128x64x32_w2x2_s3_kernel},
-      {"conv_wgrad_sm80_tf32_64x128x32_w2x2_s3", "conv", "portable", {"float32"},
-       {64, 128, 32}, "multistage", 3, 73728, conv::conv_wgrad_sm80_tf32_64x128x32_w2x2_s3_kernel},
       {"conv_wgrad_sm80_tf32_64x64x32_w2x2_s3", "conv", "portable", {"float32"},
        {64, 64, 32}, "multistage", 3, 49152, conv::conv_wgrad_sm80_tf32_64x64x32_w2x2_s3_kernel},
       {"matmul_naive", "matmul", "portable", {"bfloat16", "float16", "float32", "float64", "int8", "float8_e4m3fn", "float8_e5m2"},
