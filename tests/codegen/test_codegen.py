@@ -179,6 +179,7 @@ def portable_line(family, kind, changes):
         ("conv", "mma", {"tile": (64, 128, 32), "warps": (4, 1), "stages": 2}, "epilogue needs"),
         ("conv", "mma", {"dtype": "i8"}, "one of bf16, f16, tf32"),
         ("conv", "mma_wgrad", {"dtype": "tf32", "tile": (128, 128, 16)}, "at least 32 pixels"),
+        ("conv", "mma_wgrad", {"dtype": "tf32", "tile": (32, 64, 32), "warps": (2, 2)}, "32 x 32"),
         ("conv", "mma_wgrad", {"tile": (256, 64, 32), "warps": (4, 1)}, "cannot copy equal"),
         ("trimul", "mma", {"arithmetic": "f16x2"}, "needs Hopper"),
         # Each of these would fit Hopper's shared memory.

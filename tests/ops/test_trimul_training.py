@@ -358,11 +358,7 @@ def test_a_step_that_tunes_is_right_and_so_is_the_next(cache_dir):
 
 
 def check_captured_steps(device, capture):
-    """`capture` takes a function, and gives one that replays it.
-
-    Each gradient has the bits of a plain call's. The matrices also meet the accuracy rule, which is
-    noise on a vector.
-    """
+    """`capture` takes a function, and gives one that replays it."""
     shapes = [("bf16", 40, 128), ("autocast-bf16", 23, 64), ("bf16", 23, 256), ("tf32", 23, 40)]
     calls = [call_on(device, *shape) for shape in shapes]
     upstreams = [upstream_for(call) for call in calls]
@@ -384,13 +380,12 @@ def check_captured_steps(device, capture):
         for call, upstream, grads in zip(calls, upstreams, found, strict=True):
             with ck.tuning("off"):
                 plain.append(gradients(run, call, [*grads], upstream))
-            matrices = [name for name, each in grads.items() if each.dim() > 1]
-            expected.append(expected_gradients(call, matrices, upstream))
+            expected.append(expected_gradients(call, differentiable(call), upstream))
         before = calls[0]["p_in_weight"].clone()
         replay()
         for shape, grads, same, both in zip(shapes, found, plain, expected, strict=True):
             assert_same_bits(grads, same, str(shape))
-            assert_each_accurate({name: grads[name] for name in both[0]}, *both, str(shape))
+            assert_each_accurate(grads, *both, str(shape))
         assert not torch.equal(calls[0]["p_in_weight"], before)
 
 
