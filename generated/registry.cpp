@@ -17,6 +17,7 @@ namespace cudakern::conv {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& conv_direct_kernel();
 [[gnu::weak]] const Kernel& conv_tile_kernel();
+[[gnu::weak]] const Kernel& conv_matmul_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x128_pingpong_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x160_pingpong_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_bf16_128x192_coop_kernel();
@@ -43,7 +44,9 @@ namespace cudakern::conv {
 [[gnu::weak]] const Kernel& conv_wgrad_sm90_f16_64x64_solo_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_128x128_pingpong_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_128x192_coop_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_128x256_coop_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_64x128_pingpong_kernel();
+[[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_64x64_pingpong_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_4x4_forward_r3s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_4x2_forward_r3s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_bf16_2x7_forward_r5s1_kernel();
@@ -112,7 +115,10 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x128x64_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x256x64_coop_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x224x64_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x208x64_coop_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x192x64_coop_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x144x64_coop_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x96x64_pingpong_s7_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x64x64_coop_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x256x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x224x64_pingpong_s5_kernel();
@@ -134,7 +140,10 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x128x64_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x256x64_coop_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x224x64_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x208x64_coop_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x192x64_coop_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x144x64_coop_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x96x64_pingpong_s7_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x64x64_coop_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x256x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x224x64_pingpong_s5_kernel();
@@ -296,6 +305,8 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {1, 1}, "direct", 1, 0, conv::conv_direct_kernel},
       {"conv_tile", "conv", "portable", {"bfloat16", "float16", "float32", "float64"},
        {64, 64}, "tile", 1, 16384, conv::conv_tile_kernel},
+      {"conv_matmul", "conv", "portable", {"bfloat16", "float16", "float32"},
+       {1, 1}, "matmul", 1, 0, conv::conv_matmul_kernel},
       {"conv_wgmma_sm90_bf16_128x128_pingpong", "conv", "sm90", {"bfloat16"},
        {128, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_bf16_128x128_pingpong_kernel},
       {"conv_wgmma_sm90_bf16_128x160_pingpong", "conv", "sm90", {"bfloat16"},
@@ -348,8 +359,12 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_tf32_128x128_pingpong_kernel},
       {"conv_wgmma_sm90_tf32_128x192_coop", "conv", "sm90", {"float32"},
        {128, 192}, "coop", 1, 232448, conv::conv_wgmma_sm90_tf32_128x192_coop_kernel},
+      {"conv_wgmma_sm90_tf32_128x256_coop", "conv", "sm90", {"float32"},
+       {128, 256}, "coop", 1, 232448, conv::conv_wgmma_sm90_tf32_128x256_coop_kernel},
       {"conv_wgmma_sm90_tf32_64x128_pingpong", "conv", "sm90", {"float32"},
        {64, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_tf32_64x128_pingpong_kernel},
+      {"conv_wgmma_sm90_tf32_64x64_pingpong", "conv", "sm90", {"float32"},
+       {64, 64}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_tf32_64x64_pingpong_kernel},
       {"conv_depthwise_bf16_4x4_forward_r3s1", "conv", "portable", {"bfloat16"},
        {4, 4}, "forward", 1, 4608, conv::conv_depthwise_bf16_4x4_forward_r3s1_kernel},
       {"conv_depthwise_bf16_4x2_forward_r3s2", "conv", "portable", {"bfloat16"},
@@ -478,8 +493,14 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 256, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_bf16_128x256x64_coop_s4_kernel},
       {"matmul_wgmma_sm90_bf16_128x224x64_coop_s4", "matmul", "sm90", {"bfloat16"},
        {128, 224, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_bf16_128x224x64_coop_s4_kernel},
+      {"matmul_wgmma_sm90_bf16_128x208x64_coop_s5", "matmul", "sm90", {"bfloat16"},
+       {128, 208, 64}, "coop", 5, 232448, matmul::matmul_wgmma_sm90_bf16_128x208x64_coop_s5_kernel},
       {"matmul_wgmma_sm90_bf16_128x192x64_coop_s5", "matmul", "sm90", {"bfloat16"},
        {128, 192, 64}, "coop", 5, 222208, matmul::matmul_wgmma_sm90_bf16_128x192x64_coop_s5_kernel},
+      {"matmul_wgmma_sm90_bf16_128x144x64_coop_s6", "matmul", "sm90", {"bfloat16"},
+       {128, 144, 64}, "coop", 6, 230400, matmul::matmul_wgmma_sm90_bf16_128x144x64_coop_s6_kernel},
+      {"matmul_wgmma_sm90_bf16_128x96x64_pingpong_s7", "matmul", "sm90", {"bfloat16"},
+       {128, 96, 64}, "pingpong", 7, 226304, matmul::matmul_wgmma_sm90_bf16_128x96x64_pingpong_s7_kernel},
       {"matmul_wgmma_sm90_bf16_128x64x64_coop_s8", "matmul", "sm90", {"bfloat16"},
        {128, 64, 64}, "coop", 8, 214016, matmul::matmul_wgmma_sm90_bf16_128x64x64_coop_s8_kernel},
       {"matmul_wgmma_sm90_bf16_64x256x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
@@ -522,8 +543,14 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 256, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_f16_128x256x64_coop_s4_kernel},
       {"matmul_wgmma_sm90_f16_128x224x64_coop_s4", "matmul", "sm90", {"float16"},
        {128, 224, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_f16_128x224x64_coop_s4_kernel},
+      {"matmul_wgmma_sm90_f16_128x208x64_coop_s5", "matmul", "sm90", {"float16"},
+       {128, 208, 64}, "coop", 5, 232448, matmul::matmul_wgmma_sm90_f16_128x208x64_coop_s5_kernel},
       {"matmul_wgmma_sm90_f16_128x192x64_coop_s5", "matmul", "sm90", {"float16"},
        {128, 192, 64}, "coop", 5, 222208, matmul::matmul_wgmma_sm90_f16_128x192x64_coop_s5_kernel},
+      {"matmul_wgmma_sm90_f16_128x144x64_coop_s6", "matmul", "sm90", {"float16"},
+       {128, 144, 64}, "coop", 6, 230400, matmul::matmul_wgmma_sm90_f16_128x144x64_coop_s6_kernel},
+      {"matmul_wgmma_sm90_f16_128x96x64_pingpong_s7", "matmul", "sm90", {"float16"},
+       {128, 96, 64}, "pingpong", 7, 226304, matmul::matmul_wgmma_sm90_f16_128x96x64_pingpong_s7_kernel},
       {"matmul_wgmma_sm90_f16_128x64x64_coop_s8", "matmul", "sm90", {"float16"},
        {128, 64, 64}, "coop", 8, 214016, matmul::matmul_wgmma_sm90_f16_128x64x64_coop_s8_kernel},
       {"matmul_wgmma_sm90_f16_64x256x64_pingpong_s5", "matmul", "sm90", {"float16"},

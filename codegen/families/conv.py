@@ -210,6 +210,34 @@ class Plain(_Conv):
             yield 'there are only "direct", with the tile (1, 1), and "tile", with (64, 64)'
 
 
+@dataclass(frozen=True, kw_only=True)
+class Matmul(_Conv):
+    """Hands a convolution with one tap to the matmul family, if that is built."""
+
+    architecture = "portable"
+    template = "matmul.cu.j2"
+    tuned = False
+
+    tile: tuple[int, ...] = (1, 1)
+    schedule: str = "matmul"
+
+    @property
+    def name(self) -> str:
+        return "conv_matmul"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return ("bf16", "f16", "f32")
+
+    @property
+    def shared_bytes(self) -> int:
+        return 0
+
+    def faults(self) -> Iterator[str]:
+        if (self.schedule, self.tile) != ("matmul", (1, 1)):
+            yield "the matmul family chooses the tile and the schedule"
+
+
 KINDS = {
     "wgmma": Wgmma,
     "wgrad": Wgrad,
@@ -217,4 +245,5 @@ KINDS = {
     "mma_wgrad": MmaWgrad,
     "depthwise": Depthwise,
     "plain": Plain,
+    "matmul": Matmul,
 }

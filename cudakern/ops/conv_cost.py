@@ -8,29 +8,31 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cudakern.ops import multistage_cost
+from cudakern import native
+from cudakern.ops import matmul, multistage_cost
 from cudakern.ops.matmul_cost import Counts, Prices, ceil_div, price
 from cudakern.selection.devices import Device
+from cudakern.selection.query import Query
 from cudakern.selection.registry import Traits, Variant
 
 FITTED = Prices(
-    launch=3.84,
-    multiply_ns=0.0134,
-    throttle=0.379,
+    launch=3.89,
+    multiply_ns=0.013,
+    throttle=0.443,
     operand_row_ns=0.0001,
-    solo_stage_ns=96.4,
-    loaded_row_ns=0.747,
-    l2_row_ns=1.57,
-    latency_ns=415.0,
-    tile=0.205,
-    store_ns=0.0428,
-    transposed_store_ns=0.0175,
-    hidden_store=0.808,
-    reduce=2.33,
-    partial_megabyte=0.439,
+    solo_stage_ns=106.0,
+    loaded_row_ns=0.647,
+    l2_row_ns=1.39,
+    latency_ns=373.0,
+    tile=0.249,
+    store_ns=0.0387,
+    transposed_store_ns=0.0195,
+    hidden_store=0.793,
+    reduce=2.11,
+    partial_megabyte=0.407,
     memory=1.13,
-    step_sharpness=3.22,
-    sharpness=2.73,
+    step_sharpness=3.27,
+    sharpness=2.26,
 )
 
 _POOL_BYTES = 226 * 1024
@@ -114,6 +116,8 @@ def estimate(
     layer = _Layer.of(traits)
     if multistage_cost.is_multistage(variant):
         return _multistage(variant, arguments, layer, traits, device)
+    if variant.schedule == "matmul":
+        return _as_matmul(layer, traits, device)
     memory_us = _memory_us(layer.in_bytes + layer.out_bytes, device)
     # A product in each lane of each SM, in every clock.
     products_us = layer.pixels * layer.weights / (device.sm_count * 128 * 1700)
@@ -207,6 +211,24 @@ def _multistage(
     product = multistage_cost.estimate(variant, sizes, arguments["split"], moved, device)
     staging = _staging_us(layer, arguments["fold"], traits, device)
     return _PASS_US + product + staging + is_split * _splitting_us(layer, device)
+
+
+def _as_matmul(layer: _Layer, traits: Traits, device: Device) -> float:
+    """That family's favourite, on dense tensors."""
+    dtype = str(traits["dtype"]).replace("tf32", "float32")
+
+    def matrix(rows: int, columns: int, is_turned: bool = False) -> native.core.Tensor:
+        strides = (1, rows + -rows % 8) if is_turned else (columns + -columns % 8, 1)
+        return native.core.Tensor(dtype, (rows, columns), strides, 16, False)
+
+    m, n, k = layer.pixels, layer.channels_out, layer.channels_in
+    if is_gradient := traits["pass"] == "weight_grad":
+        m, n, k = n, k, m
+    a, b = matrix(m, k, is_gradient), matrix(k, n, traits["pass"] == "forward")
+    residual = matrix(m, n) if "residual" in str(traits["epilogue"]) else None
+    options = {"form": matmul.Form.LINEAR, "tf32": 1}
+    problem = native.core.Problem((a, b, None, residual, matrix(m, n)), options)
+    return Query(matmul.FAMILY, problem, device).ranking[0].estimate
 
 
 def _splitting_us(layer: _Layer, device: Device) -> float:

@@ -79,23 +79,23 @@ _PROMOTION_PENALTY = 0.1
 _ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int32": 4}  # others have 1
 
 FITTED = Prices(
-    launch=2.2,
-    multiply_ns=0.0141,
-    throttle=0.353,
-    operand_row_ns=0.419,
-    solo_stage_ns=74.6,
-    loaded_row_ns=0.712,
-    l2_row_ns=0.894,
-    latency_ns=848.0,
-    tile=0.331,
-    store_ns=0.0311,
-    transposed_store_ns=0.0186,
-    hidden_store=0.576,
-    reduce=2.03,
-    partial_megabyte=0.591,
-    memory=1.18,
-    step_sharpness=4.11,
-    sharpness=3.2,
+    launch=2.25,
+    multiply_ns=0.0147,
+    throttle=0.295,
+    operand_row_ns=0.463,
+    solo_stage_ns=59.0,
+    loaded_row_ns=0.75,
+    l2_row_ns=0.926,
+    latency_ns=819.0,
+    tile=0.481,
+    store_ns=0.0349,
+    transposed_store_ns=0.0157,
+    hidden_store=0.421,
+    reduce=2.05,
+    partial_megabyte=0.538,
+    memory=1.15,
+    step_sharpness=4.52,
+    sharpness=2.89,
 )
 
 
@@ -223,7 +223,8 @@ def _element_bytes(traits: Traits) -> list[int]:
 
 def _moved(traits: Traits) -> int:
     (batch, m, n, k), (in_bytes, out_bytes) = _sizes(traits), _element_bytes(traits)
-    return batch * (in_bytes * (m + (1 + ("up" in traits)) * n) * k + out_bytes * m * n)
+    inputs, outputs = (m + (1 + ("up" in traits)) * n) * k, (1 + ("residual" in traits)) * m * n
+    return batch * (in_bytes * inputs + out_bytes * outputs)
 
 
 def _sizes(traits: Traits) -> tuple[int, int, int, int]:

@@ -3,13 +3,12 @@
 #include <utility>
 
 #include "batch_norm/sweep.hpp"
+#include "core/requirement.hpp"
 
 namespace cudakern::batch_norm {
 namespace {
 
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(std::string("batch_norm: ") + message);
-}
+constexpr Requirement require{"batch_norm"};
 
 class SweepKernel : public Kernel {
  public:

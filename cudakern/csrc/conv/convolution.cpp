@@ -2,14 +2,12 @@
 
 #include <algorithm>
 
+#include "core/requirement.hpp"
+
 namespace cudakern::conv {
 namespace {
 
-enum Slot { kIn, kFilter, kBias, kResidual, kMean, kVariance, kNormWeight, kNormBias, kOut };
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(std::string("conv: ") + message);
-}
+constexpr Requirement require{"conv"};
 
 std::string layout_name(const Image& image) { return image.has_aligned_rows() ? "rows" : "other"; }
 

@@ -16,6 +16,9 @@ namespace cudakern::conv {
 
 enum class Pass { forward, transposed, weight_grad };
 
+/// Where the tensors lie, unless the pass is the weight's gradient.
+enum Slot { kIn, kFilter, kBias, kResidual, kMean, kVariance, kNormWeight, kNormBias, kOut };
+
 struct Axis {
   int64_t taps, stride, padding, dilation;
 

@@ -82,7 +82,7 @@ class Courier {
 
   static CUTLASS_DEVICE void init_barriers(Buffers& buffers) {
     if (int lane = threadIdx.x % 32; lane < 2 * kMostBuffers) {
-      buffers.ready[lane % 2][lane / 2].init(Chunk::kArrivalsAWarp);
+      buffers.ready[lane % 2][lane / 2].init(32);
       buffers.written[lane % 2][lane / 2].init(4 * Chunk::kArrivalsAWarp);
     }
   }
@@ -140,15 +140,15 @@ class Courier {
       CUTLASS_PRAGMA_NO_UNROLL
       for (; lead < count - lag;
            ++lead, prepared.advance(), next = next + 1 == count ? 0 : next + 1) {
-        if (params_.residual && tiles_.has_work(prepared.tile))
-          fetch_residual<kByTma>(prepared, next);
+        bool fetches = params_.residual && tiles_.has_work(prepared.tile);
+        if (fetches) fetch_residual<kByTma>(prepared, next);
         auto& ready = buffers_.ready[consumer_][next];
-        if (kByTma) {
-          asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(
-                           cute::cast_smem_ptr_to_uint(&ready)),
-                       "n"(Chunk::kArrivalsAWarp)
-                       : "memory");
-        } else if (lane() < Chunk::kArrivalsAWarp) {
+        uint32_t address = cute::cast_smem_ptr_to_uint(&ready);
+        if (kByTma) {  // one thread arrives for the warp
+          asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 32;" ::"r"(address) : "memory");
+        } else if (fetches) {  // once this lane's copies have landed
+          asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+        } else {
           ready.arrive();
         }
       }
@@ -183,11 +183,6 @@ class Courier {
       });
     } else {
       Lines(*this, cursor, index, params_.residual).fetch();
-      // Holds the barrier back until this lane's copies have landed.
-      asm volatile(
-          "cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(cute::cast_smem_ptr_to_uint(&ready))
-          : "memory");
-      __syncwarp();
     }
   }
 

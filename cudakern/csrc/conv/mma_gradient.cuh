@@ -76,9 +76,7 @@ __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMostBlocks)
 
   typename Tiling::Accumulator sums = {};
   sm80::Sources<A, B> loader{{p.grad, p.grad_pitch, rows, pixels}, {p, group, column, pixels}};
-  using Product = std::conditional_t<kIsTf32<Tiling>, sm80::WordProduct,
-                                     sm80::Product<typename Tiling::Element>>;
-  sm80::multiply<Tiling>(loader, pixels.end - pixels.first, sums, Product{});
+  sm80::multiply<Tiling>(loader, pixels.end - pixels.first, sums);
   float* tile = p.sums + work.split * p.split_stride + rows.first * p.pitch + column;
   if constexpr (kIsTf32<Tiling>) {
     sm80::store_word_sums<Tiling>(sums, tile, p.pitch, rows.end - rows.first, p.pitch - column);

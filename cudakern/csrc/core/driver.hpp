@@ -13,6 +13,8 @@
 
 namespace cudakern {
 
+constexpr int kWarpgroupThreads = 128;
+
 struct CudaError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

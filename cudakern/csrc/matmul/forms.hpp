@@ -18,9 +18,8 @@
 // leave L2 first.
 #pragma once
 
-#include <stdexcept>
-
 #include "core/problem.hpp"
+#include "core/requirement.hpp"
 
 namespace cudakern::matmul {
 
@@ -41,9 +40,7 @@ enum Role {
   kRoles
 };
 
-inline void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(std::string("matmul: ") + message);
-}
+inline constexpr Requirement require{"matmul"};
 
 /// One of the problem's tensors, or a part of one.
 struct Part : Tensor {

@@ -90,6 +90,13 @@ bool may_gain_by_swapping(const Shape& shape, const Analysis& analysis) {
   return packs_less || tiles(gemm.swapped()) < tiles(gemm);
 }
 
+/// Blocks that start early crowd onto the SMs that fall free first, and then share those GPCs'
+/// bandwidth. That costs a long stream on part of the GPU more than the early start saves.
+bool may_start_early(const Shape& shape, const Device& device, unsigned blocks, int64_t k_tiles) {
+  int64_t stage_bytes = int64_t{shape.m + shape.n} * shape.k * element_bytes(shape.arithmetic);
+  return 4 * int(blocks) > 3 * device.sm_count || k_tiles * stage_bytes < (4 << 20);
+}
+
 /// A tensor, and the boxes in which the kernel reads it.
 struct Tiles {
   Operand operand;
@@ -181,6 +188,8 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   }
   TensorMapShape out_map = sm90::output_map(fixed.epilogue, gemm.batch, columns);
   LaunchShape launch = launch_shape(shape_, device, cluster, fixed.scheduler.items);
+  launch.overlaps_previous =
+      may_start_early(shape_, device, launch.blocks, fixed.scheduler.k_tiles_per_split);
 
   auto enqueue = [=, is_last_use = analysis.is_last_use](const Pointers& pointers,
                                                          const Call& call) {

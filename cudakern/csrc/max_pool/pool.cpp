@@ -1,13 +1,12 @@
 #include "max_pool/pool.hpp"
 
 #include "core/arguments.hpp"
+#include "core/requirement.hpp"
 
 namespace cudakern::max_pool {
 namespace {
 
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(std::string("max_pool: ") + message);
-}
+constexpr Requirement require{"max_pool"};
 
 }  // namespace
 

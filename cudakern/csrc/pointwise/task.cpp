@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/arguments.hpp"
+#include "core/requirement.hpp"
 
 namespace cudakern::pointwise {
 namespace {
@@ -12,9 +13,7 @@ constexpr const char* kOperations[] = {"compiled", "arange",      "add",     "po
                                        "mix",      "mix_classes", "mix_grad"};
 constexpr const char* kAccesses[] = {"vectors", "shifted", "repeated", "elements", "number"};
 
-void require(bool holds, const std::string& rule) {
-  if (!holds) throw std::invalid_argument("pointwise: " + rule);
-}
+constexpr Requirement require{"pointwise"};
 
 bool is_float(DType dtype) { return dtype <= DType::f64; }
 bool is_integer(DType dtype) { return dtype >= DType::i8 && dtype <= DType::u8; }

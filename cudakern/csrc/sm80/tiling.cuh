@@ -48,12 +48,19 @@ struct Product {
   }
 
  private:
-  /// The tensor cores would truncate.
+  /// The tensor cores would truncate. cvt.rna is no instruction of its own, and costs more moves.
   template <int kCount>
   static CUTE_DEVICE void round_to_tf32(Block (&blocks)[kCount]) {
     CUTE_UNROLL
-    for (int i = 0; i < 4 * kCount; ++i)
-      asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(blocks[i / 4][i % 4]));
+    for (int i = 0; i < 4 * kCount; ++i) {
+      uint32_t& bits = blocks[i / 4][i % 4];
+#if __CUDA_ARCH__ >= 900
+      asm("cvt.rn.tf32.f32 %0, %0;" : "+r"(bits));
+#else  // adds half of the last place
+      float power = __uint_as_float(bits & 0xff800000);
+      bits = __float_as_uint(fmaf(power, 0x1p-11f, __uint_as_float(bits)));
+#endif
+    }
   }
 };
 

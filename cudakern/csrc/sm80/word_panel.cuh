@@ -60,33 +60,6 @@ struct WordPanel {
   }
 };
 
-/// The product policy for two such panels. `Product` rounds in place, and here the values would
-/// then have to be moved to the atom's registers.
-struct WordProduct {
-  template <int kRows, int kColumns>
-  CUTE_DEVICE void operator()(Block (&a)[kRows], Block (&b)[kColumns],
-                              float (&sums)[kRows][kColumns][8]) const {
-    CUTE_UNROLL
-    for (int i = 0; i < 4 * (kRows + kColumns); ++i) {
-      round(i < 4 * kRows ? a[i / 4][i % 4] : b[i / 4 - kRows][i % 4]);
-    }
-    CUTE_UNROLL
-    for (int i = 0; i < kRows * kColumns; ++i) {
-      multiply_add<f32>(a[i / kColumns], b[i % kColumns], sums[i / kColumns][i % kColumns]);
-    }
-  }
-
- private:
-  static CUTE_DEVICE void round(uint32_t& bits) {
-#if __CUDA_ARCH__ >= 900
-    asm("cvt.rn.tf32.f32 %0, %0;" : "+r"(bits));
-#else  // half of the last place, since the tensor cores truncate
-    bits =
-        __float_as_uint(fmaf(__uint_as_float(bits & 0xff800000), 0x1p-11f, __uint_as_float(bits)));
-#endif
-  }
-};
-
 /// As `Runs::store`, for the product of two such panels.
 template <class Tiling>
 CUTE_DEVICE void store_word_sums(const typename Tiling::Accumulator& sums, float* tile,

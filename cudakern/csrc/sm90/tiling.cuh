@@ -1,14 +1,13 @@
 // The compile-time shape of a variant: its tile, its warpgroups and its CuTe layouts.
 #pragma once
 
+#include "core/driver.hpp"
 #include "cute/tensor.hpp"
 #include "sm90/params.hpp"
 
 namespace cudakern::sm90 {
 
 using Major = cute::GMMA::Major;
-
-constexpr int kWarpgroupThreads = 128;
 
 /// One operand's stages in shared memory: (Extent, TileK, Stage).
 ///

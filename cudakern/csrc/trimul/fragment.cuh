@@ -5,6 +5,7 @@
 // product's sums and for its A operand alike, in wgmma and in mma.sync.
 #pragma once
 
+#include "core/driver.hpp"
 #include "core/pairs.cuh"
 #include "cute/tensor.hpp"
 #include "cutlass/numeric_conversion.h"
@@ -13,7 +14,6 @@
 
 namespace cudakern::trimul {
 
-constexpr int kWarpgroupThreads = 128;
 constexpr int kPairs = 16;
 
 /// A thread's registers, less those that addresses and counts take.

@@ -12,7 +12,6 @@ namespace {
 using Shape = ResidentPipeline::Shape;
 using Role = Packing::Role;
 
-constexpr int kWarpgroupThreads = 128;
 constexpr double kUsableL2 = 0.65;    // the share that keeps its lines while others stream by
 constexpr float kLargestSum = 60000;  // fp16 ends at 65,504, and roundings need a little room
 constexpr float kSplitLimit = 32768;  // t is fp32 then, so only a and b must fit

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arguments.hpp"
+#include "core/requirement.hpp"
 #include "trimul/bands.hpp"
 
 namespace cudakern::trimul {
@@ -12,9 +13,7 @@ namespace {
 constexpr int kNormIn = 2, kPIn = 4, kGIn = 6, kNormOut = 8, kPOut = 10, kGOut = 12, kPB = 14,
               kGB = 16;
 
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(std::string("trimul: ") + message);
-}
+constexpr Requirement require{"trimul"};
 
 bool is_float(DType dtype) {
   return dtype == DType::f16 || dtype == DType::bf16 || dtype == DType::f32 || dtype == DType::f64;

@@ -1,13 +1,12 @@
 #include "trimul_grad/gradient.hpp"
 
+#include "core/requirement.hpp"
 #include "trimul_grad/sums.hpp"
 
 namespace cudakern::trimul_grad {
 namespace {
 
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(std::string("trimul_grad: ") + message);
-}
+constexpr Requirement require{"trimul_grad"};
 
 bool is_dense(const std::optional<Tensor>& tensor, DType dtype, const std::vector<int64_t>& shape) {
   if (tensor->dtype != dtype || tensor->shape != shape) return false;

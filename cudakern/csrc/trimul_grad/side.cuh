@@ -8,7 +8,7 @@ namespace cudakern::trimul_grad {
 template <int kWidth, bool kEmits, class Stored>
 __global__ void __launch_bounds__(Held::kThreads, 1)
     side_kernel(const __grid_constant__ SideParams p) {
-  static_assert(Held::kThreads == kWorkers * kWarpgroupThreads);
+  static_assert(Held::kThreads == kWorkers * kWarpgroupThreads, "a worker is a warpgroup");
   auto& office = shared_memory<Office<kWidth>>();
   if (threadIdx.x == 0) {
     office.open();

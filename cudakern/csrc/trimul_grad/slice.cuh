@@ -316,7 +316,7 @@ __global__ void __launch_bounds__(Sliced::kThreads, 1)
 
 template <int kWidth, int kSharedBytes>
 const Kernel& sliced_kernel() {
-  static_assert(kWidth == kSliceDepth);
+  static_assert(kWidth == kSliceDepth, "a slice spans all the channels");
   static_assert(std::max(sizeof(SliceMemory<false>), sizeof(SliceMemory<true>)) == kSharedBytes,
                 "codegen's count of shared memory no longer matches the kernels");
   static const Entry project(slice_kernel<false, bf16>, kSharedBytes),

@@ -1,0 +1,18 @@
+// How a family rejects a problem that is malformed, and not merely unfit for one variant.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace cudakern {
+
+struct Requirement {
+  const char* op;
+
+  void operator()(bool holds, std::string_view rule) const {
+    if (!holds) throw std::invalid_argument(op + (": " + std::string(rule)));
+  }
+};
+
+}  // namespace cudakern

@@ -1,0 +1,8 @@
+// Generated from templates/conv/matmul.cu.j2 by `python -m codegen`. Do not edit.
+#include "conv/matmul.hpp"
+
+namespace cudakern::conv {
+
+const Kernel& conv_matmul_kernel() { return matmul_kernel(); }
+
+}  // namespace cudakern::conv
