@@ -389,8 +389,12 @@ def _double(tensor):
 
 
 def _copy(tensor):
-    """Dense and aligned, with the strides that PyTorch itself would choose."""
-    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    """Dense and aligned, with the strides that PyTorch itself would choose.
+
+    On the CPU the reference is PyTorch's own NCHW kernel, whose error on some processors is over
+    twice that of its channels-last one. So there the peer is NCHW too.
+    """
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d} if tensor.is_cuda else {}
     is_last = tensor.dim() in layouts and tensor.stride(1) == 1 and not tensor.is_contiguous()
     layout = layouts[tensor.dim()] if is_last else torch.contiguous_format
     return tensor.detach().clone(memory_format=layout)
