@@ -8,7 +8,6 @@ from cudakern.bench.accuracy import judge
 from cudakern.ops.trimul.op import update
 from tests.trimul_oracle import (
     PARAMETERS,
-    PROJECTIONS,
     assert_accurate,
     describe,
     eager,
@@ -23,9 +22,9 @@ _FEWEST = 1024
 
 
 class InaccurateError(AssertionError):
-    def __init__(self, message, names):
+    def __init__(self, message, may_be_chance):
         super().__init__(message)
-        self.names = [*names]
+        self.may_be_chance = may_be_chance
 
 
 def differentiable(call):
@@ -104,19 +103,36 @@ def assert_each_accurate(ours, pytorchs, truth, note=""):
         except AssertionError as error:
             faults[name] = str(error)
     if faults:
-        raise InaccurateError("\n".join([note, *faults.values(), _relative_errors(*sides)]), faults)
+        message = "\n".join([note, *faults.values(), _relative_errors(*sides)])
+        raise InaccurateError(message, all(_may_be_chance(x, groups[x]) for x in faults))
 
 
-def check_gradients(call, names=None, upstream=None, note="", function=run, peer=eager):
-    """Check them, and that no input changed.
+def assert_accurate_beyond_chance(first, redraw, note):
+    """The rule on (ours, PyTorch's, exact) gradients. `redraw()` gives those of another upstream.
 
-    A projection's gradient has its bias's, times the norm's bias, as a term. So its largest error
-    comes from one of H sums, too few for the rule, which about one check in 200 misses by chance.
-    If that is all that is wrong, the rule must hold on three more upstream gradients, taken as one.
+    A parameter's largest error comes from the one or two channels whose sums dwarf the others',
+    which is too few for the rule: up to one check in 50 misses it by chance. If that is all that
+    is wrong, the rule must hold on three more upstream gradients, taken as one.
     """
+    try:
+        assert_each_accurate(*first, note)
+    except InaccurateError as error:
+        if not (redraw and error.may_be_chance):
+            raise
+        sides = zip(*(redraw() for _ in range(3)), strict=True)
+        pooled = [
+            {name: torch.stack([x[name] for x in side]) for name in side[0]} for side in sides
+        ]
+        assert_each_accurate(*pooled, note)
+
+
+def check_gradients(
+    call, names=None, upstream=None, note="", function=run, peer=eager, is_drawn=False
+):
+    """Check them, and that no input changed. `is_drawn` says that a given upstream is any one."""
     names = names or differentiable(call)
-    is_drawn = upstream is None
-    upstream = upstream_for(call) if is_drawn else upstream
+    if upstream is None:
+        upstream, is_drawn = upstream_for(call), True
     inputs = tensors_of(call) | {"upstream": upstream}
     before = {name: each.clone() for name, each in inputs.items()}
 
@@ -125,17 +141,8 @@ def check_gradients(call, names=None, upstream=None, note="", function=run, peer
         return gradients(function, call, names, upstream), *expected
 
     first = sides(upstream)
-    try:
-        assert_each_accurate(*first, f"{note} {describe(call)}")
-    except InaccurateError as error:
-        if not (is_drawn and all(_may_be_chance(name, first) for name in error.names)):
-            raise
-        draws = [sides(upstream_for(call)) for _ in range(3)]
-        pooled = [
-            {name: torch.stack([each[name] for each in side]) for name in names}
-            for side in zip(*draws, strict=True)
-        ]
-        assert_each_accurate(*pooled, f"{note} {describe(call)}")
+    redraw = (lambda: sides(upstream_for(call))) if is_drawn else None
+    assert_accurate_beyond_chance(first, redraw, f"{note} {describe(call)}")
     assert_same_bits(inputs, before, f"{note}: an input changed")
     return first[0]
 
@@ -146,11 +153,9 @@ def assert_same_bits(found, expected, note=""):
     assert not differing, f"{note}: {differing}"
 
 
-def _may_be_chance(name, sides):
-    if name not in [f"{layer}_weight" for layer in PROJECTIONS]:
-        return False
-    verdict = judge(*(side[name] for side in sides))
-    return verdict.error <= 2 * verdict.peer_error
+def _may_be_chance(name, group):
+    verdict = judge(*group)
+    return name not in ("x", "mask") and verdict.error <= 2 * verdict.peer_error
 
 
 def _scale(truth, note):

@@ -376,16 +376,15 @@ def check_captured_steps(device, capture):
         for call, upstream in zip(calls, upstreams, strict=True):
             call["x"].normal_()
             upstream.normal_()
-        plain, expected = [], []
-        for call, upstream, grads in zip(calls, upstreams, found, strict=True):
-            with ck.tuning("off"):
-                plain.append(gradients(run, call, [*grads], upstream))
-            expected.append(expected_gradients(call, differentiable(call), upstream))
+        with ck.tuning("off"):
+            plain = [
+                check_gradients(call, upstream=upstream, is_drawn=True)
+                for call, upstream in zip(calls, upstreams, strict=True)
+            ]
         before = calls[0]["p_in_weight"].clone()
         replay()
-        for shape, grads, same, both in zip(shapes, found, plain, expected, strict=True):
+        for shape, grads, same in zip(shapes, found, plain, strict=True):
             assert_same_bits(grads, same, str(shape))
-            assert_each_accurate(grads, *both, str(shape))
         assert not torch.equal(calls[0]["p_in_weight"], before)
 
 
