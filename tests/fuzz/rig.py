@@ -41,6 +41,8 @@ def at_random(seed):
             return
         names = sorted(offered)  # Hopper's are offered in fewer cases, so they weigh more
         (name,) = draw.choices(names, [1 + 2 * ("sm90" in name) for name in names])
+        if draw.random() < 0.25:  # or a kernel with one variant would be lost among the others
+            name = query.ranking[0].choice.variant
         choice = draw.choice(offered[name])
         if choice.arguments and draw.random() < 0.2:
             key, value = draw.choice(choice.arguments)

@@ -36,6 +36,9 @@ def trimul(draw):
     n = draw.size(int((pixels / max(torch.Size(batch).numel(), 1)) ** 0.5) + 1)
     options = {"direction": draw.choice(oracle.DIRECTIONS), "residual": draw.chance(0.3)}
     options |= {"gate": "hidden" if draw.chance(0.25) else "output"}
+    # A norm of two channels is a step, whose slope is 1 / sqrt(eps) where they happen to be equal.
+    # At the usual eps a few such pixels make all of the error, PyTorch's too.
+    options |= {"eps": 0.01} if min(c, h) == 2 else {}
     call = oracle.random_call(draw.device, draw.choice(_SETTINGS), n, c, h, batch, **options)
     is_float = draw.chance(0.4)
     mask = float_mask(call) if is_float else call["mask"].to(draw.choice([torch.bool, torch.long]))
@@ -89,6 +92,13 @@ def _unit(call):
     return torch.finfo(dtype).eps * (0.5 if dtype.itemsize == 2 else 4)
 
 
+def _summing_error(call):
+    """Relative, of a sum over all pixels that is rounded after each."""
+    x = call["x"]
+    accumulator = torch.promote_types(x.dtype, torch.float32)
+    return torch.finfo(accumulator).eps / 2 * x.shape[:-1].numel() ** 0.5
+
+
 @torch.enable_grad()
 def _formula(call, names, upstream):
     # The product by 1 stands for the rounding of an input, or of a weight with its norm's.
@@ -112,7 +122,8 @@ def _assert_near(found, call, upstream):
         limits = torch.finfo(ours.dtype)
         overflows = ours.isinf() & (ours.sign() * truth > 0.9 * limits.max)
         errors = torch.stack([truth.where(overflows, ours), *others]) - truth
-        rounding = limits.eps * (truth.abs() + limits.tiny)
+        steps = limits.eps + (name in oracle.PARAMETERS) * _summing_error(call)
+        rounding = steps * (truth.abs() + limits.tiny)
         rows = torch.cat([errors, rounding[None]]).reshape(2 + _SHAKES, -1).abs()
         figures = torch.stack([rows.norm(dim=1), rows.amax(1)]).tolist()
         # Among few values, all the shakes may come out small by chance.
