@@ -1,4 +1,4 @@
-"""Time a family's candidates on random shapes, for fit_cost.py. Needs a GPU."""
+"""Time the candidates on random shapes, for fit_cost.py and count_wins.py. Needs a GPU."""
 
 import argparse
 import json
@@ -41,9 +41,27 @@ def random_conv(draw: Draw) -> str:
     return f"conv:{draw.size(1, 256, 1)}x{side}x{side},{c}/{k},{taps}{passes}"
 
 
+def random_other(draw: Draw) -> str:
+    """In the dtypes and forms that have variants of their own, but no prices."""
+    weight, groups = (
+        f"{draw.size(400, 16_000, 128)}x{draw.size(400, 16_000, 128)}",
+        draw.size(4, 64, 4),
+    )
+    sizes = f"{draw.size(2, 10_000, 1)}x{weight}"
+    return draw.choice(
+        [
+            *(f"scaled:{sizes}{words}" for words in ("", ",fast", ",int8")),
+            *(f"{sizes},{dtype}" for dtype in ("tf32", "fp32")),
+            f"grouped:{groups * draw.size(4, 1000, 1)}x{weight},g{groups}",
+            f"{random_conv(draw)},tf32",
+        ]
+    )
+
+
 FAMILIES = {
     "matmul": (random_matmul, [*gemm.UNSEEN, *gemm.FUSED_UNSEEN]),
     "conv": (random_conv, SUITES["conv-unseen"].cases),
+    "other": (random_other, []),
 }
 
 

@@ -178,3 +178,36 @@ def test_any_arguments_are_planned_or_refused(text):
                 plan(text, str(Choice.of(variant, dict(arguments) | {name: value})))
                 planned += 1
     assert planned
+
+
+@pytest.mark.parametrize(
+    ("suffix", "sizes"),
+    [
+        (",bias,residual,gelu", (1568, 96, 64)),
+        (",dgrad", (1568, 64, 96)),
+        (",tf32,wgrad", (96, 64, 1568)),
+    ],
+)
+def test_one_tap_is_handed_to_the_matmul_family(suffix, sizes):
+    query = asked(query_of_call, f"8x14x14,64/96,1{suffix}")
+    found = selector.planned(query, settings.current(), False, Choice.parse("conv_matmul"), "")
+    ((part, _),) = found.parts
+    assert tuple(part.traits[name] for name in "mnk") == sizes
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("2x9x9,64,3", "one tap"),
+        ("2x9x9,64,1,s2", "no stride"),
+        ("2x9x9,64,1,p1", "or padding"),
+        ("2x9x9,64,1,g2", "no groups"),
+        ("2x9x9,64,1,fp32", "TF32"),
+        ("2x9x9,64,1,nchw", "rows of channels"),
+        ("2x9x9,64,1,bn", "no norm"),
+        ("2x9x9,64,1,evalbn", "no norm"),
+    ],
+)
+def test_what_is_not_a_plain_product_is_kept_from_the_matmul_family(text, reason):
+    with pytest.raises(native.core.Refusal, match=reason):
+        plan(text, "conv_matmul")

@@ -92,6 +92,7 @@ _CASES = {
     "long odd sums": _case(131, 37, (5, 6), padding=1),
     "1-D stem": _case(1, 40, (403,), 10, stride=5, padding=2),
     "3-D stem": _case(3, 24, (5, 9, 11), stride=(1, 2, 2), padding=1),
+    "3-D pointwise": _case(136, 72, (3, 5, 7), 1, batch=3),
 }
 _EPILOGUES = [
     {},

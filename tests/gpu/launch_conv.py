@@ -16,6 +16,7 @@ import cudakern as ck
 from cudakern.selection.choice import Choice
 from cudakern.selection.registry import built_variants
 from tests.conv_oracle import tf32
+from tests.gpu import initcheck
 from tests.gpu.conv_table import PATHS, SETTINGS
 from tests.oracle import runs_here
 
@@ -54,6 +55,14 @@ def is_usable(choice):
     return choice.variant in built_variants() and runs_here(built_variants()[choice.variant])
 
 
+def rereads_result(path):
+    """Whether a norm or a copy follows the convolution itself."""
+    if path.epilogue is None:
+        return False
+    is_staged = not path.case.channels_last or path.case.out_channels % 8
+    return is_staged or path.epilogue.get("norm") == "training"
+
+
 def conv_calls():
     """On each path, the choices that bring a variant together with an argument that is new to it.
 
@@ -64,6 +73,8 @@ def conv_calls():
         is_few = name.startswith("many") or setting != "bf16"
         path = given.at(SETTINGS[setting])
         offered = [each for each in path.choices(path.inputs("meta")) if is_usable(each)]
+        if initcheck.IS_ON and rereads_result(path):
+            offered = [each for each in offered if "sm90" not in each.variant]
         chosen = []
         for choice in offered:
             flags = {(key, min(value, 2) if key == "split" else value) for key, value in choice[1]}

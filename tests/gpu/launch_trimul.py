@@ -11,6 +11,7 @@ import sys
 import torch
 
 import cudakern as ck
+from tests.gpu.initcheck import plainly_stored_products
 from tests.gpu.trimul_table import VARIANTS, choice_of, settings_of, widths_of
 from tests.oracle import runs_here
 from tests.trimul_oracle import assert_accurate, eager, exact, random_call, run, tensors_of
@@ -40,7 +41,7 @@ def launch(variant, index):
     call, pytorchs, truth = problem(index, settings[index % len(settings)], widths)
     call = call | {name: each.cuda() for name, each in tensors_of(call).items()}
     name = choice_of(variant, arguments)
-    with ck.tuning("off"), ck.force(name):
+    with ck.tuning("off"), plainly_stored_products(), ck.force(name):
         assert_accurate(run(call).cpu(), pytorchs, truth, f"{name} {CALLS[index]}")
 
 

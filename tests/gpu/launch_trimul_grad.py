@@ -3,6 +3,7 @@
 import torch
 
 import cudakern as ck
+from tests.gpu.initcheck import plainly_stored_products
 from tests.gpu.trimul_grad_table import VARIANTS, Subject
 from tests.oracle import runs_here
 from tests.trimul_stage_oracle import STAGES, Stage
@@ -26,7 +27,8 @@ COMPOSED_CALLS = [
 def launch(subject, setting, sizes, kind, keywords, bands):
     widths = subject.widths.get(kind, (16, 24))
     stages = [Stage.random(name, "cpu", setting, sizes, *widths, **keywords) for name in STAGES]
-    with ck.tuning("off"), subject.forced(arguments=f"bands={bands}" if subject.has_bands else ""):
+    forced = subject.forced(arguments=f"bands={bands}" if subject.has_bands else "")
+    with ck.tuning("off"), plainly_stored_products(), forced:
         results = [stage.to(subject.device).run() for stage in stages]
     for stage, found in zip(stages, results, strict=True):
         stage.assert_right({name: each.cpu() for name, each in found.items()})

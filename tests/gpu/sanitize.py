@@ -22,8 +22,12 @@ from tests.oracle import ROOT, runs_here
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 _PARTS = 4
-# Left to count a block's barriers itself, synccheck overruns its table on TriMul's kernels.
-_FLAGS = {"synccheck": ["--num-cuda-barriers", "256"]}
+_FLAGS = {
+    # Left to count a block's barriers itself, it overruns its table on TriMul's kernels.
+    "synccheck": ["--num-cuda-barriers", "256"],
+    # It would report each result that TMA stored, as it is copied to the host: see initcheck.py.
+    "initcheck": ["--check-api-memory-access", "no"],
+}
 _SETTINGS = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
 
 
@@ -47,7 +51,7 @@ def sanitized(tool, program, *arguments, timeout=None):
     sanitizer += _FLAGS.get(tool, [])
     command = [*sanitizer, sys.executable, "-m", f"tests.gpu.{program}", *arguments]
     limit = ["timeout", "--kill-after=2", str(timeout)] if timeout else []
-    environment = os.environ | _SETTINGS
+    environment = os.environ | _SETTINGS | {"SANITIZER_TOOL": tool}
     result = subprocess.run(
         [*limit, *command], cwd=ROOT, env=environment, capture_output=True, text=True, check=False
     )
