@@ -43,7 +43,6 @@ namespace cudakern::conv {
 [[gnu::weak]] const Kernel& conv_wgrad_sm90_f16_64x192_solo_kernel();
 [[gnu::weak]] const Kernel& conv_wgrad_sm90_f16_64x64_solo_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_128x128_pingpong_kernel();
-[[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_128x192_coop_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_128x256_coop_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_64x128_pingpong_kernel();
 [[gnu::weak]] const Kernel& conv_wgmma_sm90_tf32_64x64_pingpong_kernel();
@@ -179,14 +178,13 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x128x32_coop_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x64x32_coop_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x64x128_solo_s12_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x32x128_solo_s16_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x16x128_solo_s10_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_64x64x128_solo_s12_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_64x32x128_solo_s16_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_64x16x128_solo_s10_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x64x32_solo_s12_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x32x32_solo_s16_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x16x32_solo_s10_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x32x128_solo_s16_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_64x32x128_solo_s16_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x16x32_coop_s10_kernel();
 [[gnu::weak]] const Kernel& matmul_mma_sm80_bf16_128x256x32_w2x4_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_mma_sm80_bf16_128x128x64_w2x2_s3_kernel();
@@ -357,8 +355,6 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 64}, "solo", 1, 232448, conv::conv_wgrad_sm90_f16_64x64_solo_kernel},
       {"conv_wgmma_sm90_tf32_128x128_pingpong", "conv", "sm90", {"float32"},
        {128, 128}, "pingpong", 1, 232448, conv::conv_wgmma_sm90_tf32_128x128_pingpong_kernel},
-      {"conv_wgmma_sm90_tf32_128x192_coop", "conv", "sm90", {"float32"},
-       {128, 192}, "coop", 1, 232448, conv::conv_wgmma_sm90_tf32_128x192_coop_kernel},
       {"conv_wgmma_sm90_tf32_128x256_coop", "conv", "sm90", {"float32"},
        {128, 256}, "coop", 1, 232448, conv::conv_wgmma_sm90_tf32_128x256_coop_kernel},
       {"conv_wgmma_sm90_tf32_64x128_pingpong", "conv", "sm90", {"float32"},
@@ -621,22 +617,20 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 64, 32}, "coop", 6, 197632, matmul::matmul_wgmma_sm90_tf32x3_128x64x32_coop_s6_kernel},
       {"matmul_wgmma_sm90_i8_64x64x128_solo_s12", "matmul", "sm90", {"int8"},
        {64, 64, 128}, "solo", 12, 205824, matmul::matmul_wgmma_sm90_i8_64x64x128_solo_s12_kernel},
-      {"matmul_wgmma_sm90_i8_64x32x128_solo_s16", "matmul", "sm90", {"int8"},
-       {64, 32, 128}, "solo", 16, 201728, matmul::matmul_wgmma_sm90_i8_64x32x128_solo_s16_kernel},
       {"matmul_wgmma_sm90_i8_64x16x128_solo_s10", "matmul", "sm90", {"int8"},
        {64, 16, 128}, "solo", 10, 105472, matmul::matmul_wgmma_sm90_i8_64x16x128_solo_s10_kernel},
       {"matmul_wgmma_sm90_fp8_64x64x128_solo_s12", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
        {64, 64, 128}, "solo", 12, 205824, matmul::matmul_wgmma_sm90_fp8_64x64x128_solo_s12_kernel},
-      {"matmul_wgmma_sm90_fp8_64x32x128_solo_s16", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
-       {64, 32, 128}, "solo", 16, 201728, matmul::matmul_wgmma_sm90_fp8_64x32x128_solo_s16_kernel},
       {"matmul_wgmma_sm90_fp8_64x16x128_solo_s10", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
        {64, 16, 128}, "solo", 10, 105472, matmul::matmul_wgmma_sm90_fp8_64x16x128_solo_s10_kernel},
       {"matmul_wgmma_sm90_tf32_64x64x32_solo_s12", "matmul", "sm90", {"float32"},
        {64, 64, 32}, "solo", 12, 197632, matmul::matmul_wgmma_sm90_tf32_64x64x32_solo_s12_kernel},
-      {"matmul_wgmma_sm90_tf32_64x32x32_solo_s16", "matmul", "sm90", {"float32"},
-       {64, 32, 32}, "solo", 16, 197632, matmul::matmul_wgmma_sm90_tf32_64x32x32_solo_s16_kernel},
       {"matmul_wgmma_sm90_tf32_64x16x32_solo_s10", "matmul", "sm90", {"float32"},
        {64, 16, 32}, "solo", 10, 103424, matmul::matmul_wgmma_sm90_tf32_64x16x32_solo_s10_kernel},
+      {"matmul_wgmma_sm90_i8_64x32x128_solo_s16", "matmul", "sm90", {"int8"},
+       {64, 32, 128}, "solo", 16, 201728, matmul::matmul_wgmma_sm90_i8_64x32x128_solo_s16_kernel},
+      {"matmul_wgmma_sm90_fp8_64x32x128_solo_s16", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
+       {64, 32, 128}, "solo", 16, 201728, matmul::matmul_wgmma_sm90_fp8_64x32x128_solo_s16_kernel},
       {"matmul_wgmma_sm90_tf32x3_128x16x32_coop_s10", "matmul", "sm90", {"float32"},
        {128, 16, 32}, "coop", 10, 205824, matmul::matmul_wgmma_sm90_tf32x3_128x16x32_coop_s10_kernel},
       {"matmul_mma_sm80_bf16_128x256x32_w2x4_s4", "matmul", "portable", {"bfloat16"},
