@@ -1,16 +1,42 @@
-"""What the sanitizers' programs do differently under initcheck.
+"""What initcheck cannot judge, and how the sanitizers' programs keep that from it.
 
-That tool does not follow TMA. It checks none of its loads, and takes what it stored for undefined.
-So no plain load may read a result that TMA stored.
+It does not follow TMA: it checks none of its loads, and takes what it stored for undefined. So no
+plain load may read a result that TMA stored. And it reports a load whose value is then dropped.
 """
 
 import contextlib
 import os
+import re
 
 import cudakern as ck
 from tests.oracle import WGMMA
 
 IS_ON = os.environ.get("SANITIZER_TOOL") == "initcheck"
+
+
+# By program, the kernels that load padding along with their data. The variants' tests fill the
+# workspace with NaN, and so show that none of it reaches a result.
+_PADDING_READERS = {
+    "launch_conv": {
+        "conv::<unnamed>::from_rows_kernel": "the channels that round a pixel up to 16 bytes",
+        "conv::<unnamed>::sum_kernel": "the columns that round a row of sums up to 4",
+    },
+    "launch_trimul": {
+        "matmul::simt_kernel": "the rows after the last plane, which make the padding of t",
+        "trimul_mma_sm80_.*trimul::Emit": "the pixels that round a plane of t up to 64",
+    },
+}
+
+
+def findings(program, printed):
+    """The padding that was loaded, and the kernels that loaded anything else."""
+    padding, others = set(), set()
+    for kernel in set(re.findall(r"^=+ +at (.+)$", printed, re.MULTILINE)):
+        known = _PADDING_READERS.get(program, {}).items()
+        reasons = {reason for pattern, reason in known if re.search(pattern, kernel)}
+        padding |= reasons
+        others |= set() if reasons else {kernel}
+    return padding, others
 
 
 def plainly_stored_products():

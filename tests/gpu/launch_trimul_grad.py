@@ -3,7 +3,7 @@
 import torch
 
 import cudakern as ck
-from tests.gpu.initcheck import plainly_stored_products
+from tests.gpu import initcheck
 from tests.gpu.trimul_grad_table import VARIANTS, Subject
 from tests.oracle import runs_here
 from tests.trimul_stage_oracle import STAGES, Stage
@@ -28,7 +28,7 @@ def launch(subject, setting, sizes, kind, keywords, bands):
     widths = subject.widths.get(kind, (16, 24))
     stages = [Stage.random(name, "cpu", setting, sizes, *widths, **keywords) for name in STAGES]
     forced = subject.forced(arguments=f"bands={bands}" if subject.has_bands else "")
-    with ck.tuning("off"), plainly_stored_products(), forced:
+    with ck.tuning("off"), initcheck.plainly_stored_products(), forced:
         results = [stage.to(subject.device).run() for stage in stages]
     for stage, found in zip(stages, results, strict=True):
         stage.assert_right({name: each.cpu() for name, each in found.items()})
@@ -40,6 +40,8 @@ def main():
         if runs_here(variant):
             subject = Subject(variant)
             calls = CALLS if subject.is_fused else CALLS + COMPOSED_CALLS
+            if initcheck.IS_ON and variant.schedule == "sliced":
+                calls = calls[:-1]  # too narrow to split, so plain loads would read what TMA stored
             for call in calls:
                 launch(subject, *call)
             print(f"{variant.name}: {len(calls) * len(STAGES)} calls right", flush=True)

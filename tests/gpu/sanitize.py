@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import cudakern as ck
 from cudakern.bench.report import provenance
+from tests.gpu import initcheck
 from tests.oracle import ROOT, runs_here
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
@@ -25,8 +26,15 @@ _PARTS = 4
 _FLAGS = {
     # Left to count a block's barriers itself, it overruns its table on TriMul's kernels.
     "synccheck": ["--num-cuda-barriers", "256"],
-    # It would report each result that TMA stored, as it is copied to the host: see initcheck.py.
-    "initcheck": ["--check-api-memory-access", "no"],
+    # A result that TMA stored is copied to the host unchecked. initcheck.py reads all the reports.
+    "initcheck": [
+        "--check-api-memory-access",
+        "no",
+        "--print-limit",
+        "0",
+        "--show-backtrace",
+        "no",
+    ],
 }
 _SETTINGS = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
 
@@ -35,6 +43,8 @@ class Outcome(NamedTuple):
     variants: set[str]
     """Those that the program ran, with right results."""
     fault: str
+    padding: frozenset[str] = frozenset()
+    """What initcheck saw loaded before it was written, and is known to be dropped."""
 
 
 def programs():
@@ -47,8 +57,7 @@ def programs():
 
 
 def sanitized(tool, program, *arguments, timeout=None):
-    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    sanitizer += _FLAGS.get(tool, [])
+    sanitizer = ["compute-sanitizer", "--tool", tool, *_FLAGS.get(tool, [])]
     command = [*sanitizer, sys.executable, "-m", f"tests.gpu.{program}", *arguments]
     limit = ["timeout", "--kill-after=2", str(timeout)] if timeout else []
     environment = os.environ | _SETTINGS | {"SANITIZER_TOOL": tool}
@@ -56,10 +65,12 @@ def sanitized(tool, program, *arguments, timeout=None):
         [*limit, *command], cwd=ROOT, env=environment, capture_output=True, text=True, check=False
     )
     variants = set(re.findall(r"^(\w+): .*right$", result.stdout, re.MULTILINE))
-    if result.returncode == 0 and re.search("SUMMARY: 0 (errors|hazards)", result.stdout):
-        return Outcome(variants, "")
+    padding, others = initcheck.findings(program, result.stdout if tool == "initcheck" else "")
+    is_clean = re.search("SUMMARY: 0 (errors|hazards)", result.stdout) or (padding and not others)
+    if result.returncode == 0 and is_clean:
+        return Outcome(variants, "", frozenset(padding))
     printed = result.stdout[:6000] + result.stdout[6000:][-2000:] + result.stderr[-3000:]
-    return Outcome(set(), f"exit status {result.returncode}\n{printed}")
+    return Outcome(set(), "\n".join([f"exit status {result.returncode}", *sorted(others), printed]))
 
 
 def main():
@@ -89,6 +100,8 @@ def main():
         clean = due & set().union(*(each.result().variants for each in futures.values()))
         failed = [name for name, each in futures.items() if each.result().fault]
         tools[tool] = {"clean": len(clean), "failed": failed, "not_shown": sorted(due - clean)}
+        if padding := set().union(*(each.result().padding for each in futures.values())):
+            tools[tool]["padding_loaded"] = sorted(padding)
     print(json.dumps(tools, indent=1))
     if options.json:
         options.json.write_text(json.dumps(provenance() | {"tools": tools}, indent=1) + "\n")
