@@ -107,7 +107,8 @@ def test_each_allocation_in_turn_runs_out_of_memory(mode, monkeypatch):
     work, failures = trials(2), 0
     for name in ("empty", "empty_strided"):
         monkeypatch.setattr(torch, name, failing(getattr(torch, name)))
-    with ck.tuning(mode):
+    # Autograd's own thread lets go of a task only after it has woken the caller.
+    with ck.tuning(mode), torch.autograd.set_multithreading_enabled(False):
         for trial in work:
             before = held_bytes()
             for turn in range(100):
