@@ -7,6 +7,7 @@ from multiprocessing.connection import wait
 import torch
 
 _HANG_SECONDS = 60
+_KEPT_BYTES = 2 << 30  # or each worker would keep what its largest case took
 
 
 def outcomes(function, jobs, processes):
@@ -63,6 +64,8 @@ def _serve(function, pipe):
             pipe.send((function(job), None, True))
         except Exception as error:
             pipe.send((None, str(error) or repr(error), _has_sound_context()))
+        if torch.cuda.memory_reserved() > _KEPT_BYTES:
+            torch.cuda.empty_cache()
 
 
 def _has_sound_context():
