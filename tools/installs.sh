@@ -68,8 +68,9 @@ tests_on() { # what pip installs as PyTorch
     pip "$(echo wheel/*.whl)[runtime-cu$cuda]"
     cd source
     ../env/bin/python -c 'import cudakern, torch; print(cudakern.__file__, "on", torch.__version__)'
+    links=tests/docs/test_reference.py::test_each_link_leads_somewhere # to the deleted sources
     # shellcheck disable=SC2086
-    ../env/bin/python -m pytest --quiet -m "not gpu" ${PYTEST_FLAGS:-}
+    ../env/bin/python -m pytest --quiet -m "not gpu" --deselect $links ${PYTEST_FLAGS:-}
 }
 
 run() {

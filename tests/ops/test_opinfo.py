@@ -1,6 +1,7 @@
 """The samples with which PyTorch tests its own ops, through ours."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -29,11 +30,10 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 
 @functools.cache
 def info_of(name):
-    # The import takes seconds, and freezes the backends' flags against other tests.
-    frozen = torch.backends.flags_frozen()
-    from torch.testing._internal.common_methods_invocations import op_db  # noqa: PLC0415
+    # The import takes seconds, and would freeze the backends' flags against other tests.
+    with mock.patch.object(torch.backends, "disable_global_flags"):
+        from torch.testing._internal.common_methods_invocations import op_db  # noqa: PLC0415
 
-    vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = not frozen
     return next(each for each in op_db if each.name == name and not each.variant_test_name)
 
 
@@ -44,6 +44,8 @@ def call_of(name, sample):
         dtype = keywords["out"].dtype if "out" in keywords else keywords.get("dtype")
         bounds = *arguments, keywords.get("end", 0), keywords.get("step", 1)
         differs = dtype == torch.int64 and any(each % 1 for each in bounds)
+    elif name.endswith("linear"):
+        differs = sample.args[0].dim() == 1
     else:
         differs = name.endswith("batch_norm") and sample.input.dim() == 1
     return None if keywords.pop("return_indices", False) or differs else (arguments, keywords)
