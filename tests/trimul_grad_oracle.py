@@ -107,29 +107,15 @@ def assert_each_accurate(ours, pytorchs, truth, note=""):
         raise InaccurateError(message, all(_may_be_chance(x, groups[x]) for x in faults))
 
 
-def assert_accurate_beyond_chance(first, redraw, note):
-    """The rule on (ours, PyTorch's, exact) gradients. `redraw()` gives those of another upstream.
+def check_gradients(
+    call, names=None, upstream=None, note="", function=run, peer=eager, is_drawn=False
+):
+    """Check them, and that no input changed. `is_drawn` says that a given upstream is any one.
 
     A parameter's largest error comes from the one or two channels whose sums dwarf the others',
     which is too few for the rule: up to one check in 50 misses it by chance. If that is all that
     is wrong, the rule must hold on three more upstream gradients, taken as one.
     """
-    try:
-        assert_each_accurate(*first, note)
-    except InaccurateError as error:
-        if not (redraw and error.may_be_chance):
-            raise
-        sides = zip(*(redraw() for _ in range(3)), strict=True)
-        pooled = [
-            {name: torch.stack([x[name] for x in side]) for name in side[0]} for side in sides
-        ]
-        assert_each_accurate(*pooled, note)
-
-
-def check_gradients(
-    call, names=None, upstream=None, note="", function=run, peer=eager, is_drawn=False
-):
-    """Check them, and that no input changed. `is_drawn` says that a given upstream is any one."""
     names = names or differentiable(call)
     if upstream is None:
         upstream, is_drawn = upstream_for(call), True
@@ -141,8 +127,17 @@ def check_gradients(
         return gradients(function, call, names, upstream), *expected
 
     first = sides(upstream)
-    redraw = (lambda: sides(upstream_for(call))) if is_drawn else None
-    assert_accurate_beyond_chance(first, redraw, f"{note} {describe(call)}")
+    try:
+        assert_each_accurate(*first, f"{note} {describe(call)}")
+    except InaccurateError as error:
+        if not (is_drawn and error.may_be_chance):
+            raise
+        draws = [sides(upstream_for(call)) for _ in range(3)]
+        pooled = [
+            {name: torch.stack([each[name] for each in side]) for name in names}
+            for side in zip(*draws, strict=True)
+        ]
+        assert_each_accurate(*pooled, f"{note} {describe(call)}")
     assert_same_bits(inputs, before, f"{note}: an input changed")
     return first[0]
 

@@ -43,11 +43,8 @@ def random_conv(draw: Draw) -> str:
 
 def random_other(draw: Draw) -> str:
     """In the dtypes and forms that have variants of their own, but no prices."""
-    weight, groups = (
-        f"{draw.size(400, 16_000, 128)}x{draw.size(400, 16_000, 128)}",
-        draw.size(4, 64, 4),
-    )
-    sizes = f"{draw.size(2, 10_000, 1)}x{weight}"
+    weight = f"{draw.size(400, 16_000, 128)}x{draw.size(400, 16_000, 128)}"
+    groups, sizes = draw.size(4, 64, 4), f"{draw.size(2, 10_000, 1)}x{weight}"
     return draw.choice(
         [
             *(f"scaled:{sizes}{words}" for words in ("", ",fast", ",int8")),

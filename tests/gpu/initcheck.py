@@ -29,8 +29,11 @@ _PADDING_READERS = {
 
 
 def findings(program, printed):
-    """The padding that was loaded, and the kernels that loaded anything else."""
-    padding, others = set(), set()
+    """The padding that was loaded, and the other reports: kernels, or the tool's own failures."""
+    padding = set()
+    others = set(
+        re.findall(r"^=+ (Internal Sanitizer Error|Program hit \w+)", printed, re.MULTILINE)
+    )
     for kernel in set(re.findall(r"^=+ +at (.+)$", printed, re.MULTILINE)):
         known = _PADDING_READERS.get(program, {}).items()
         reasons = {reason for pattern, reason in known if re.search(pattern, kernel)}

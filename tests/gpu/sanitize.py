@@ -24,17 +24,12 @@ from tests.oracle import ROOT, runs_here
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 _PARTS = 4
 _FLAGS = {
+    "memcheck": "--error-exitcode 1",
+    "racecheck": "--error-exitcode 1",
     # Left to count a block's barriers itself, it overruns its table on TriMul's kernels.
-    "synccheck": ["--num-cuda-barriers", "256"],
+    "synccheck": "--error-exitcode 1 --num-cuda-barriers 256",
     # A result that TMA stored is copied to the host unchecked. initcheck.py reads all the reports.
-    "initcheck": [
-        "--check-api-memory-access",
-        "no",
-        "--print-limit",
-        "0",
-        "--show-backtrace",
-        "no",
-    ],
+    "initcheck": "--check-api-memory-access no --print-limit 0 --show-backtrace no",
 }
 _SETTINGS = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
 
@@ -57,7 +52,7 @@ def programs():
 
 
 def sanitized(tool, program, *arguments, timeout=None):
-    sanitizer = ["compute-sanitizer", "--tool", tool, *_FLAGS.get(tool, [])]
+    sanitizer = ["compute-sanitizer", "--tool", tool, *_FLAGS[tool].split()]
     command = [*sanitizer, sys.executable, "-m", f"tests.gpu.{program}", *arguments]
     limit = ["timeout", "--kill-after=2", str(timeout)] if timeout else []
     environment = os.environ | _SETTINGS | {"SANITIZER_TOOL": tool}

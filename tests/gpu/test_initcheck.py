@@ -15,3 +15,8 @@ def test_only_the_listed_kernels_of_a_program_may_load_padding():
     assert len(padding) == 1 and ["split_sum_kernel" in each for each in others] == [True]
     padding, others = initcheck.findings("launch_matmul", known)
     assert not padding and len(others) == 1
+
+
+def test_a_launch_that_was_not_tracked_fails_beside_known_padding():
+    printed = REPORT.format("sum_kernel") + "========= Internal Sanitizer Error: no memory\n"
+    assert initcheck.findings("launch_conv", printed)[1] == {"Internal Sanitizer Error"}
