@@ -190,6 +190,7 @@ class Plain(_Conv):
 
     architecture = "portable"
     template = "plain.cu.j2"
+    kernel = "plain"
     tuned = False
 
     @property
@@ -215,7 +216,8 @@ class Matmul(_Conv):
     """Hands a convolution with one tap to the matmul family, if that is built."""
 
     architecture = "portable"
-    template = "matmul.cu.j2"
+    template = "plain.cu.j2"
+    kernel = "matmul"
     tuned = False
 
     tile: tuple[int, ...] = (1, 1)

@@ -76,6 +76,7 @@ class Prices(NamedTuple):
 _DIRECT_STORE_PENALTY = 2
 _FUSION_STORES = {"activation": 2, "residual": 2, "kept": 1}  # each costs as much as this many
 _PROMOTION_PENALTY = 0.1
+_TRANSPOSITION_ROWS = 144  # a warpgroup transposes a stage of B in the time of this many of A
 _ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int32": 4}  # others have 1
 
 FITTED = Prices(
@@ -106,7 +107,7 @@ def estimate(
         batch, m, n, k = _sizes(traits)
         sizes, split = (batch, m, n * (1 + ("up" in traits)), k), arguments["split"]
         product = multistage_cost.estimate(variant, sizes, split, _moved(traits), device)
-        return product + _packing(variant, 0, traits, device)
+        return product + _packing(variant, arguments, traits, device)
     if variant.architecture == "portable":
         return _simt(variant, traits, device)
     return price(count(variant, arguments, traits, device), FITTED)
@@ -134,11 +135,13 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
     stores = 1 + sum([cost for part, cost in _FUSION_STORES.items() if part in traits])
     stage_steps = tile_k * in_bytes / 128
     products = 2 * terms - 1 + ("_fp8_" in variant.name) * _PROMOTION_PENALTY
+    warpgroups = 2 if variant.schedule == "coop" else 1
+    transposition = arguments.get("transpose", 0) * _TRANSPOSITION_ROWS / warpgroups
     return Counts(
         ceil_div(k, tile_k * split) * stage_steps,
         waves,
         items * cluster / (waves * device.sm_count),
-        tile_m * tile_n * products,
+        (tile_m * products + transposition) * tile_n,
         rows * columns / halves * (stores if split == 1 else 1),
         tile_m / 64 * (64 + tile_n * products),
         rows + columns * terms,
@@ -152,7 +155,7 @@ def count(variant: Variant, arguments: Mapping[str, int], traits: Traits, device
         split > 1,
         (split > 1) * split * batch * m * n * 4e-6,
         1e6 * _moved(traits) / device.bytes_per_second,
-        _packing(variant, swap, traits, device),
+        _packing(variant, arguments, traits, device),
     )
 
 
@@ -189,13 +192,17 @@ def _soft_max(sharpness: float, *times: float) -> float:
     return total
 
 
-def _packing(variant: Variant, swap: int, traits: Traits, device: Device) -> float:
+def _packing(
+    variant: Variant, arguments: Mapping[str, int], traits: Traits, device: Device
+) -> float:
     """Roughly as csrc/matmul/wgmma.cpp decides it. It weighs on `swap`, and against SIMT."""
+    if arguments.get("transpose"):
+        return 0
     batch, m, n, k = _sizes(traits)
     size, _ = _element_bytes(traits)
 
     def is_packed(name: str) -> bool:
-        is_first = name == "ab"[swap] and variant.architecture == "sm90"
+        is_first = name == "ab"[arguments.get("swap", 0)] and variant.architecture == "sm90"
         if "tf32x3" in variant.name and not is_first:
             return True
         return traits[name] == "strided" or (

@@ -125,6 +125,9 @@ int main(void) {
   test_conv("conv2d", input(BF16, last, 1, SHAPE(2, 32, 9, 12)),
             input(BF16, last, 1, SHAPE(40, 32, 3, 2)), output(BF16, last, SHAPE(2, 40, 5, 10)),
             (Window){INTS(2, 1), INTS(1, 0), INTS(1, 2)}, 1, 0);
+  test_conv("one tap", input(BF16, last, 1, SHAPE(2, 32, 9, 12)),
+            input(BF16, last, 1, SHAPE(40, 32, 1, 1)), output(BF16, last, SHAPE(2, 40, 9, 12)),
+            (Window){INTS(1, 1), INTS(0, 0), INTS(1, 1)}, 1, 0);
   test_conv("depthwise", input(F16, last, 1, SHAPE(2, 16, 9, 12)),
             input(F16, first, 1, SHAPE(16, 1, 3, 3)), output(F16, last, SHAPE(2, 16, 9, 12)),
             (Window){INTS(1, 1), INTS(1, 1), INTS(1, 1)}, 16, 0);

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import cudakern as ck
 from cudakern import native
+from cudakern.bench.cublas import tf32
 from cudakern.ops.explain import query_of_call
 from cudakern.selection.choice import Choice
 from tests.oracle import SIXTEEN_BIT, meta
@@ -143,6 +144,20 @@ def test_workspace_is_for_packs_and_splits_alone(variant):
     assert workspace(like(4, 1, 512, 512), like(3, 512, 512)) == 0
     assert workspace(a, a.T, "split=3") == 3 * 512 * 512 * 4
     assert workspace(a[:, ::2].expand(9, 512, 512), like(9, 512, 512)) == 512 * 512 * 2
+
+
+def test_a_tf32_weight_gradient_needs_no_copy_if_its_stages_are_transposed():
+    choice = "matmul_wgmma_sm90_tf32_128x256x32_coop_s4"
+    if choice not in {each.name for each in ck.variants("matmul")}:
+        pytest.skip("needs every variant")
+    a = meta(100_000, 512, dtype=torch.float32)
+    with tf32(True):
+        query, along_k = query_of_call(ck.matmul, a.T, a), query_of_call(ck.matmul, a, a[:512])
+    assert query.plan(Choice.parse(choice)).workspace_bytes == a.numel() * 4
+    assert query.plan(Choice.parse(f"{choice} transpose=1")).workspace_bytes == 0
+    assert ("transpose", 1) in query.ranking[0].choice.arguments
+    with pytest.raises(native.core.Refusal, match="transposes only"):
+        along_k.plan(Choice.parse(f"{choice} transpose=1"))
 
 
 @given(

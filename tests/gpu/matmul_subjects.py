@@ -32,6 +32,10 @@ class Subject(NamedTuple):
         return self.variant.schedule == "multistage"
 
     @property
+    def transposes(self):
+        return self.kind == "tf32" and not self.is_multistage and self.variant.tile[1] % 128 == 0
+
+    @property
     def forms(self):
         if self.dtype.itemsize == 1:
             return (Scaled,) if self.dtype in FP8 else (Plain, Scaled)
@@ -61,6 +65,7 @@ class Subject(NamedTuple):
         lacks = {"swap", "split"} if isinstance(call, Gated | Pair | Grouped) else set()
         lacks |= {"raster"} if self.kind == "grouped" else set()
         lacks |= {"swap", "cluster_m", "cluster_n"} if self.is_multistage else set()
+        lacks |= set() if self.transposes else {"transpose"}
         found = []
         for each in arguments:
             name, given = Choice.parse(f"{self.variant.name} {each}".strip())

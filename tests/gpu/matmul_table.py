@@ -100,6 +100,14 @@ def shared_tiles_with_any_number_of_rows(*_):
         yield Gated((600, columns, 200)), ("cluster_m=2", "cluster_m=4")
 
 
+def neither_operand_along_k(m, n, k, stages):
+    """A weight's gradient, whose stages a TF32 variant may transpose."""
+    arguments = [f"{each} transpose=1" for each in (*CLUSTERS, "cluster_m=4", *EPILOGUES[1:])]
+    yield Plain((2 * m, 2 * n, (2 * stages + 1) * k), "tn"), arguments
+    yield Plain((3 * m - 8, n + 40, 3 * k + 5), "tn", batch=(2,)), arguments
+    yield Linear((23 * m - 8, 23 * n - 8, 3 * k), "tn", activation="relu"), arguments[:4]
+
+
 def all_that_it_offers_on_skinny_and_long_problems(*_):
     yield Plain((3, 1001, 1100)), None
     yield Plain((70, 45, 20000)), None
@@ -159,6 +167,7 @@ JOBS = (
     batches_unaligned_inputs_and_outputs,
     every_kind_of_argument,
     shared_tiles_with_any_number_of_rows,
+    neither_operand_along_k,
     all_that_it_offers_on_skinny_and_long_problems,
     epilogues,
     groups,

@@ -1,22 +1,22 @@
 #include "activation_grad/gradient.hpp"
 
+#include "core/requirement.hpp"
+
 namespace cudakern::activation_grad {
 
 Gradient analyse(const Problem& problem) {
+  constexpr Requirement require{"activation_grad"};
   const auto& tensors = problem.tensors;
-  if (tensors.size() != 3 || !tensors[0] || !tensors[1] || !tensors[2] || !tensors[0]->rank()) {
-    throw std::invalid_argument("activation_grad: it takes three tensors of shape [..., N]");
-  }
+  require(tensors.size() == 3 && tensors[0] && tensors[1] && tensors[2] && tensors[0]->rank(),
+          "it takes three tensors of shape [..., N]");
   const Tensor &grad = *tensors[0], &kept = *tensors[1], &out = *tensors[2];
-  if (grad.dtype > DType::f64 || kept.dtype != grad.dtype || out.dtype != grad.dtype) {
-    throw std::invalid_argument("activation_grad: the tensors need one float type");
-  }
+  require(is_float(grad.dtype) && kept.dtype == grad.dtype && out.dtype == grad.dtype,
+          "the tensors need one float type");
   Gradient g{grad.dtype, Activation::of(problem), option(problem, "gated") != 0};
   std::vector<int64_t> kept_shape = grad.shape, out_shape = grad.shape;
   if (g.is_gated) kept_shape.insert(kept_shape.begin(), 2), out_shape.back() *= 2;
-  if (kept.shape != kept_shape || out.shape != out_shape || !Rows::of(out).is_dense()) {
-    throw std::invalid_argument("activation_grad: the shapes must fit, and out be contiguous");
-  }
+  require(kept.shape == kept_shape && out.shape == out_shape && out.is_dense(),
+          "the shapes must fit, and out be contiguous");
   int width = 16 / dtype_bytes(g.dtype);
   g.is_wide = grad.shape.back() % width == 0 && out.alignment >= 16;
   g.up_offset = g.is_gated ? kept.strides[0] : 0;

@@ -1,6 +1,7 @@
 // Planning, and the kernel's instances.
 #include "activation_grad/pointwise.cuh"
 #include "core/driver.hpp"
+#include "core/untuned.hpp"
 
 namespace cudakern::activation_grad {
 namespace {
@@ -11,15 +12,8 @@ const Entry* entry_for(bool is_gated) {
   return is_gated ? &gated : &plain;
 }
 
-class PointwiseKernel : public Kernel {
- public:
-  std::vector<Arguments> candidates(const Problem& problem, const Device&) const override {
-    analyse(problem);
-    return {Arguments{}};
-  }
-
-  Launches plan(const Problem& problem, const Device&, const Arguments& arguments) const override {
-    ArgumentReader(arguments).finish();
+class PointwiseKernel : public UntunedKernel {
+  Launches launches(const Problem& problem, const Device&) const override {
     Gradient g = analyse(problem);
     int64_t per_row = ceil_div(g.grad.rows.length, 16 / dtype_bytes(g.dtype));
     Params fixed{nullptr, nullptr, nullptr, g.grad.rows.count * per_row, per_row, g};

@@ -4,22 +4,15 @@
 
 #include "batch_norm/sweep.hpp"
 #include "core/requirement.hpp"
+#include "core/untuned.hpp"
 
 namespace cudakern::batch_norm {
 namespace {
 
 constexpr Requirement require{"batch_norm"};
 
-class SweepKernel : public Kernel {
- public:
-  std::vector<Arguments> candidates(const Problem& problem, const Device&) const override {
-    analyse(problem);
-    return {Arguments{}};
-  }
-
-  Launches plan(const Problem& problem, const Device& device,
-                const Arguments& arguments) const override {
-    ArgumentReader(arguments).finish();
+class SweepKernel : public UntunedKernel {
+  Launches launches(const Problem& problem, const Device& device) const override {
     Norm norm = analyse(problem);
     if (norm.shape().channels > INT32_MAX / 2) throw Refusal("needs fewer than 2^30 channels");
     if (norm.shape().channels == 0) return {0, [](const Call&) {}};
@@ -37,7 +30,7 @@ Norm analyse(const Problem& problem) {
   bool has_moments = count == 9 && tensors.size() == 10;
   require(tensors.size() == count + has_moments && tensors[0], "wrong number of tensors");
   n.dtype = tensors[0]->dtype;
-  require(n.dtype <= DType::f64, "the tensors need a float type");
+  require(is_float(n.dtype), "the tensors need a float type");
   n.activation = Activation::of(problem);
   n.eps = option(problem, "eps"), n.momentum = option(problem, "momentum");
 

@@ -7,6 +7,7 @@
 #include "core/activation.cuh"
 #include "core/channel_vector.cuh"
 #include "core/overlap.cuh"
+#include "core/prefetch.cuh"
 
 namespace cudakern::batch_norm {
 
@@ -145,8 +146,7 @@ class Sweeper {
     return Trail<sizeof...(Images)>(*this, {&images...});
   }
 
-  /// Starts this thread's first values on their way to L2, while it waits for its constants. That
-  /// is safe even while the kernel before is writing them.
+  /// Starts this thread's first values on their way to L2, while it waits for its constants.
   template <class... Images>
   __device__ __forceinline__ void prefetch(const Images&... images) const {
     if constexpr (kWidth > 1) (prefetch_turns(images), ...);
@@ -213,8 +213,7 @@ class Sweeper {
     auto places = trail(image);
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn, places.advance()) {
-      if (turn < turns_)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(&places[0])));
+      if (turn < turns_) prefetch_line(&places[0]);
     }
   }
 

@@ -44,9 +44,7 @@ Device present_device(int ordinal) {
 }  // namespace
 
 void require_family(const std::string& family) {
-  for (const Family& each : families()) {
-    if (each.op == family && each.traits) return;
-  }
+  if (is_built(family)) return;
   throw Refusal("the library was built without " + family +
                 ". Rebuild it with that in CUDAKERN_OPS");
 }

@@ -23,7 +23,7 @@ const Tensor& take_image(Request& request, const DLTensor* x, int fewest, int mo
 /// These kernels may store whole vectors, so they take only what an allocator would give.
 const Tensor& take_result(Request& request, int slot, const DLTensor* given) {
   const Tensor& out = request.output(slot, "out", given);
-  CUDAKERN_REQUIRE((is_dense(out) || is_dense(out, true)) && out.alignment >= 16,
+  CUDAKERN_REQUIRE((out.is_dense() || out.is_dense(true)) && out.alignment >= 16,
                    "out must be contiguous or channels-last, and aligned to 16 bytes");
   return out;
 }

@@ -19,10 +19,10 @@ struct Number {
 /// After `out` has been taken, whose dtype decides how the numbers are held.
 void set_operation(Request& request, Operation operation, const std::vector<Number>& numbers) {
   auto& tensors = request.problem.tensors;
-  bool is_float = tensors.back()->dtype <= DType::f64;
+  bool holds_floats = is_float(tensors.back()->dtype);
   for (auto [name, value] : numbers) {
     int64_t& bits = request.signature.numbers.emplace_back();
-    if (is_float) {
+    if (holds_floats) {
       std::memcpy(&bits, &value, sizeof bits);
       continue;
     }
@@ -32,12 +32,12 @@ void set_operation(Request& request, Operation operation, const std::vector<Numb
     bits = static_cast<int64_t>(value);
   }
   tensors.end()[-2] =
-      Tensor{is_float ? DType::f64 : DType::i64, {int64_t(numbers.size())}, {1}, 8, false};
+      Tensor{holds_floats ? DType::f64 : DType::i64, {int64_t(numbers.size())}, {1}, 8, false};
   request.problem.options["operation"] = double(operation);
 }
 
 void require_floats(const Tensor& out) {
-  CUDAKERN_REQUIRE(out.dtype <= DType::f64, "out must hold floats of 16 bits or more");
+  CUDAKERN_REQUIRE(is_float(out.dtype), "out must hold floats of 16 bits or more");
 }
 
 /// What the two mixups share, from the caller's second tensor on.

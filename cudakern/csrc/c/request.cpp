@@ -37,10 +37,12 @@ Tensor& Request::output(int slot, const char* name, const DLTensor* given) {
 void Request::set_activation(int activation) {
   constexpr auto is = [](int code, Activation::Kind kind) { return code == kind; };
   static_assert(is(CUDAKERN_IDENTITY, Activation::none) && is(CUDAKERN_RELU, Activation::relu) &&
-                is(CUDAKERN_RELU6, Activation::relu6) && is(CUDAKERN_GELU, Activation::gelu) &&
-                is(CUDAKERN_HARDSWISH, Activation::hardswish) &&
-                is(CUDAKERN_GELU_TANH, Activation::gelu_tanh) &&
-                is(CUDAKERN_SILU, Activation::silu) && is(CUDAKERN_SIGMOID, Activation::sigmoid));
+                    is(CUDAKERN_RELU6, Activation::relu6) && is(CUDAKERN_GELU, Activation::gelu) &&
+                    is(CUDAKERN_HARDSWISH, Activation::hardswish) &&
+                    is(CUDAKERN_GELU_TANH, Activation::gelu_tanh) &&
+                    is(CUDAKERN_SILU, Activation::silu) &&
+                    is(CUDAKERN_SIGMOID, Activation::sigmoid),
+                "the header's codes are the core's");
   CUDAKERN_REQUIRE(activation >= CUDAKERN_IDENTITY && activation <= CUDAKERN_SIGMOID,
                    "activation is " + std::to_string(activation) +
                        "; it must be from CUDAKERN_IDENTITY to CUDAKERN_SIGMOID");

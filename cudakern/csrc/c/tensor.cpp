@@ -104,19 +104,6 @@ bool may_overlap_itself(const Tensor& tensor) {
   return false;
 }
 
-bool is_dense(const Tensor& tensor, bool channels_last) {
-  std::vector<int> order;  // innermost first
-  for (int dim = tensor.rank() - 1; dim >= 0; --dim) {
-    order.insert(channels_last && dim == 1 ? order.begin() : order.end(), dim);
-  }
-  int64_t elements = 1;
-  for (int dim : order) {
-    if (tensor.shape[dim] > 1 && tensor.strides[dim] != elements) return !tensor.span_bytes();
-    elements *= tensor.shape[dim];
-  }
-  return true;
-}
-
 std::string to_text(const std::vector<int64_t>& values) {
   std::string text;
   for (int64_t value : values) text += (text.empty() ? "" : ", ") + std::to_string(value);
@@ -125,7 +112,7 @@ std::string to_text(const std::vector<int64_t>& values) {
 
 std::string to_text(const Tensor& tensor) {
   std::string text = dtype_name(tensor.dtype) + " " + to_text(tensor.shape);
-  return is_dense(tensor) ? text : text + " with strides " + to_text(tensor.strides);
+  return tensor.is_dense() ? text : text + " with strides " + to_text(tensor.strides);
 }
 
 }  // namespace cudakern::c

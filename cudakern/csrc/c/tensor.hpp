@@ -31,9 +31,6 @@ bool look_alike(const Tensor& a, const Tensor& b);
 /// Each dimension must step over all that those with smaller strides reach.
 bool may_overlap_itself(const Tensor& tensor);
 
-/// Whether it has no gaps, with the dimensions in order or, if `channels_last`, with 1 innermost.
-bool is_dense(const Tensor& tensor, bool channels_last = false);
-
 /// "[2, 3]"
 std::string to_text(const std::vector<int64_t>& values);
 /// "float16 [2, 3] with strides [3, 1]"

@@ -33,7 +33,7 @@ Convolution analyse(const Problem& problem) {
             "the tensors need one dtype and one rank");
     return Image::of(*tensors[slot]);
   };
-  require(c.dtype <= DType::f64 && c.dims >= 1, "the tensors need a float type and an axis");
+  require(is_float(c.dtype) && c.dims >= 1, "the tensors need a float type and an axis");
   c.in = image(is_gradient ? 1 : kIn);
   c.out = image(is_gradient ? 0 : kOut);
   c.filter = image(is_gradient ? 2 : kFilter);

@@ -8,11 +8,6 @@
 namespace cudakern::conv {
 namespace {
 
-bool is_matmul_built() {
-  auto is_it = [](const Family& family) { return family.op == "matmul" && family.traits; };
-  return std::any_of(families().begin(), families().end(), is_it);
-}
-
 bool is_matrix(const Image& image) {
   return image.has_aligned_rows() && (image.pixel_stride() > 0 || image.pixels() == 1);
 }
@@ -37,7 +32,7 @@ Convolution accept(const Problem& problem) {
     if (tensors[kBias] && tensors[kBias]->dtype != c.dtype)
       throw Refusal("needs the bias in the input's dtype");
   }
-  if (!is_matmul_built()) throw Refusal("needs a build with the matmul family");
+  if (!is_built("matmul")) throw Refusal("needs a build with the matmul family");
   return c;
 }
 

@@ -15,25 +15,9 @@ using sm90::Work;
 CUTLASS_DEVICE int group_of(const Work& work) { return work.batch[0]; }
 CUTLASS_DEVICE int phase_of(const Work& work) { return work.batch[1]; }
 
-class Scheduler {
+class Scheduler : public sm90::ItemWalk<SchedulerParams> {
  public:
-  using Params = SchedulerParams;
-
-  CUTLASS_DEVICE Scheduler(const Params& params, Cluster cluster, Seat seat)
-      : params_(params), cluster_(cluster), seat_(seat) {
-    int shift = __ffs(cluster.size()) - 1;
-    item_ = blockIdx.x >> shift;
-    step_ = gridDim.x >> shift;
-  }
-
-  CUTLASS_DEVICE bool has_work(int ahead = 0) const {
-    return item_ + ahead * step_ < params_.items;
-  }
-  CUTLASS_DEVICE bool is_last() const { return !has_work(1); }
-  CUTLASS_DEVICE void advance() { item_ += step_; }
-
-  /// Leaves only the tiles of one ping-pong consumer.
-  CUTLASS_DEVICE void keep_every_second(int first) { item_ += first * step_, step_ *= 2; }
+  using ItemWalk::ItemWalk;
 
   /// `m` counts the tiles within a group.
   CUTLASS_DEVICE Work work(int ahead = 0) const {
@@ -53,12 +37,6 @@ class Scheduler {
     work.k_tiles = k_tiles + (work.split < p.longer_splits);
     return work;
   }
-
- private:
-  const Params& params_;
-  Cluster cluster_;
-  Seat seat_;
-  int item_, step_;
 };
 
 }  // namespace cudakern::conv

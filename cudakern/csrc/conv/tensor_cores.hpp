@@ -2,10 +2,10 @@
 #pragma once
 
 #include "conv/lowering.hpp"
+#include "core/splits.hpp"
 
 namespace cudakern::conv {
 
-constexpr int kShortestSplit = 512;  // bytes of K; less does not pay for the partial sums
 constexpr int kMostLaunches = 1024;  // of kMostPhases phases each
 
 /// Throws Refusal unless a kernel on `dtype` can run this convolution, plain or transposed.

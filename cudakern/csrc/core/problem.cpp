@@ -1,5 +1,6 @@
 #include "core/problem.hpp"
 
+#include <numeric>
 #include <stdexcept>
 
 namespace cudakern {
@@ -37,6 +38,23 @@ int64_t Tensor::span_bytes() const {
     last += (shape[dim] - 1) * strides[dim];
   }
   return (last + 1) * dtype_bytes(dtype);
+}
+
+bool Tensor::is_dense(bool channels_last) const {
+  std::vector<int> order;  // innermost first
+  for (int dim = rank() - 1; dim >= 0; --dim) {
+    order.insert(channels_last && dim == 1 ? order.begin() : order.end(), dim);
+  }
+  int64_t elements = 1;
+  for (int dim : order) {
+    if (shape[dim] > 1 && strides[dim] != elements) return !span_bytes();
+    elements *= shape[dim];
+  }
+  return true;
+}
+
+int alignment_after(int alignment, int64_t bytes) {
+  return static_cast<int>(std::gcd(int64_t{alignment}, bytes));
 }
 
 }  // namespace cudakern

@@ -15,6 +15,11 @@ enum class DType { f16, bf16, f32, f64, e4m3, e5m2, i8, i16, i32, i64, u8, boole
 std::string dtype_name(DType dtype);
 DType dtype_named(const std::string& name);
 int dtype_bytes(DType dtype);
+/// Of 16 bits or more.
+constexpr bool is_float(DType dtype) { return dtype <= DType::f64; }
+
+/// The alignment that is left after moving an address by `bytes`, or by any multiple of that.
+int alignment_after(int alignment, int64_t bytes);
 
 /// A strided tensor without its address, so that one plan serves every call that looks alike.
 struct Tensor {
@@ -27,6 +32,8 @@ struct Tensor {
   int rank() const { return static_cast<int>(shape.size()); }
   /// From the first byte to just past the last; 0 for an empty tensor.
   int64_t span_bytes() const;
+  /// Whether it has no gaps, with the dimensions in order or, if `channels_last`, with 1 innermost.
+  bool is_dense(bool channels_last = false) const;
 };
 
 /// Each family fixes the order of its tensors and the names of its options.

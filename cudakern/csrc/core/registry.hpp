@@ -1,6 +1,8 @@
 // The table of variants. generated/registry.cpp fills it.
 #pragma once
 
+#include <algorithm>
+
 #include "core/kernel.hpp"
 
 namespace cudakern {
@@ -24,6 +26,11 @@ struct Family {
 
 const std::vector<Variant>& variants();
 const std::vector<Family>& families();
+
+inline bool is_built(const std::string& op) {
+  auto is_it = [&](const Family& family) { return family.op == op && family.traits; };
+  return std::any_of(families().begin(), families().end(), is_it);
+}
 
 /// The architectures, source digests and ptxas reports of this build, as JSON.
 const char* build_record();

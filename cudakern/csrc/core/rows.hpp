@@ -58,11 +58,6 @@ struct Rows {
     }
     return offset + row * modes[last_mode].stride;
   }
-
-  bool is_dense() const {
-    return !count || !length ||
-           ((length == 1 || step == 1) && !last_mode && (count == 1 || modes[0].stride == length));
-  }
 };
 
 }  // namespace cudakern

@@ -8,6 +8,8 @@
 
 namespace cudakern {
 
+constexpr int kShortestSplit = 512;  // bytes of K; less does not pay for the partial sums
+
 /// The splits, of at most `most`, that fill half of the GPU, all of it, or clearly more in later
 /// waves. `resident` tiles run at once.
 inline std::set<int> filling_splits(int64_t tiles, int64_t most, int64_t resident) {

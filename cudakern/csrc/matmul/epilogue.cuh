@@ -9,6 +9,7 @@
 
 #include "core/activation.cuh"
 #include "core/channel_vector.cuh"
+#include "core/prefetch.cuh"
 #include "cutlass/arch/memory.h"
 #include "matmul/tiling.cuh"
 #include "sm90/tile_store.cuh"
@@ -153,7 +154,7 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
     CUTLASS_PRAGMA_NO_UNROLL
     for (int column = 0; lane_ < 16 * kPasses && m < params_.m && column < columns;
          column += 64 / kBytes) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(first + column));
+      prefetch_line(first + column);
     }
   }
 

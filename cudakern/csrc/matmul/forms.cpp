@@ -14,8 +14,6 @@ const std::vector<Role> kInputs[] = {{kA, kB, kBias},
                                      {kA, kB, kOffsets},
                                      {kA, kB, kOffsets}};
 
-bool is_float(DType dtype) { return dtype <= DType::f64; }
-
 /// Leaves the first half of the last dimension in `whole`, and gives the second.
 Part halve(Part& whole) {
   require(whole.rank() > 0 && whole.shape.back() % 2 == 0, "a gated b and bias have 2 N columns");
@@ -47,15 +45,10 @@ void check_dtypes(const Cast& cast) {
 
 }  // namespace
 
-int alignment_after_step(int alignment, int64_t stride, DType dtype) {
-  while (stride * dtype_bytes(dtype) % alignment) alignment /= 2;
-  return alignment;
-}
-
 Part Part::after(int dim, int64_t steps) const {
   Part rest = *this;
   rest.offset += steps * strides[dim] * dtype_bytes(dtype);
-  rest.alignment = alignment_after_step(alignment, steps * strides[dim], dtype);
+  rest.alignment = alignment_after(alignment, rest.offset - offset);
   return rest;
 }
 

@@ -59,8 +59,6 @@ struct Cast {
 /// Throws std::invalid_argument unless the form's tensors are there, with dtypes that agree.
 Cast cast(const Problem& problem);
 
-int alignment_after_step(int alignment, int64_t stride, DType dtype);
-
 constexpr bool is_fp8(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e5m2; }
 
 }  // namespace cudakern::matmul

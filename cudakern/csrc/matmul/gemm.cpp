@@ -125,7 +125,7 @@ void analyse_product(Analysis& analysis) {
     for (auto [role, stride] :
          {std::pair{kA, mode.a}, {kB, mode.b}, {kOut, mode.out}, {kResidual, mode.residual}}) {
       if (auto& part = parts[role])
-        part->alignment = alignment_after_step(part->alignment, stride, part->dtype);
+        part->alignment = alignment_after(part->alignment, stride * dtype_bytes(part->dtype));
     }
   }
 }
@@ -219,7 +219,7 @@ bool Analysis::has_usual_out_dtype() const {
   DType in = dtype(kA), out = dtype(kOut);
   if (cast.form == Form::scaled) return true;
   if (in == DType::i8) return out == DType::i32;
-  return in <= DType::f64 && (out == in || (in <= DType::bf16 && out == DType::f32));
+  return is_float(in) && (out == in || (in <= DType::bf16 && out == DType::f32));
 }
 
 Analysis analyse(const Problem& problem) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "matmul/register_operand.cuh"
+#include "matmul/stage_transpose.cuh"
 #include "sm90/tiled_loader.cuh"
 
 namespace cudakern::matmul {
@@ -40,8 +41,13 @@ class Loader : public sm90::TiledLoader<Tiling, terms(Tiling::kArithmetic)> {
       if constexpr (Tiling::kArithmetic == Arithmetic::tf32x3) {
         a.with_three_products(params.a.k_major, b, multiply);
       } else {
+        auto make_k_major = [&, is_so = params.b.k_major](int stage) {
+          if constexpr (can_transpose(Tiling::kArithmetic, Tiling::kN)) {
+            if (!is_so) transpose_stage<Tiling>(stages.b[stage], consumer);
+          }
+        };
         params.a.k_major ? with_types<Element, Element>(stages, consumer, multiply)
-                         : a.with_one_product(b, multiply);
+                         : a.with_one_product(b, multiply, make_k_major);
       }
     } else if constexpr (Tiling::kArithmetic == Arithmetic::i8) {
       with_types<i8, i8>(stages, consumer, multiply);

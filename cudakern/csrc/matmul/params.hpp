@@ -29,6 +29,11 @@ constexpr bool can_gate(Arithmetic arithmetic, int tile_columns) {
   return element_bytes(arithmetic) > 1 && tile_columns % 64 == 0;
 }
 
+/// Whether a tile's warps can share out the transposition of a stage of B.
+constexpr bool can_transpose(Arithmetic arithmetic, int tile_columns) {
+  return arithmetic == Arithmetic::tf32 && tile_columns % 128 == 0;
+}
+
 struct LoaderParams : sm90::LoaderParams {
   bool is_gated;
   bool a_is_e5m2, b_is_e5m2;

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const ReduceParams par
     return Finish<Sum>(gemm, fusion, m, min(first_n + i, gemm.n - 1), item % inner, item / inner);
   };
 
-  admit_next_kernel();
+  admit_next_kernel();  // early, since the GEMM before writes only the workspace, and has waited
   wait_for_previous_kernel();
 
   Finish<Sum> finishes[4] = {finish(0), finish(1), finish(2), finish(3)};

@@ -29,14 +29,16 @@ class RegisterOperand {
         warp_row_(consumer % Tiling::kConsumersPerTile * 64 + threadIdx.x / 32 % 4 * 16) {}
 
   /// Plain TF32 from an M-major A. Two sets of registers take turns, so one is filled while the
-  /// tensor cores read the other. `b` has B's descriptors.
-  template <class Descriptors, class Function>
-  CUTLASS_DEVICE void with_one_product(const Descriptors& b, Function& multiply) const {
+  /// tensor cores read the other. `b` has B's descriptors, and `prepare(stage)` readies B.
+  template <class Descriptors, class Function, class Prepare>
+  CUTLASS_DEVICE void with_one_product(const Descriptors& b, Function& multiply,
+                                       Prepare prepare) const {
     using namespace cute;
     constexpr int kStepsATurn = kPasses > 1 ? 1 : 2;
     auto mma = make_mma();
     mma.accumulate_ = GMMA::ScaleOut::Zero;
     multiply(Int<1>{}, [&](int stage, int, bool, auto& sums) {
+      prepare(stage);
       CUTLASS_PRAGMA_UNROLL
       for (int first = 0; first < kSteps; first += kStepsATurn) {
         if (first > 0) warpgroup_commit_batch(), warpgroup_wait<1>();

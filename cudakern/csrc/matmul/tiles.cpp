@@ -7,8 +7,6 @@
 namespace cudakern::matmul {
 namespace {
 
-constexpr int kShortestSplit = 512;  // bytes of a row; less does not pay for the partial sums
-
 /// Over a shorter K, plain fp32 rounds so little that TF32's terms would err twice as much. Those
 /// errors are all towards zero, so in a gated product they add up.
 int shortest_split_sum(const Analysis& analysis) { return analysis.has(kUp) ? 128 : 64; }

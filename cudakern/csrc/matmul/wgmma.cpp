@@ -9,10 +9,13 @@ struct Choice {
   bool swap;
   sm90::Cluster cluster;
   int split, raster, swizzle;
+  bool transpose;
 
   Arguments arguments() const {
-    return {{"swap", swap},   {"cluster_m", cluster.m}, {"cluster_n", cluster.n},
-            {"split", split}, {"raster", raster},       {"swizzle", swizzle}};
+    Arguments all{{"swap", swap},   {"cluster_m", cluster.m}, {"cluster_n", cluster.n},
+                  {"split", split}, {"raster", raster},       {"swizzle", swizzle}};
+    if (transpose) all["transpose"] = 1;
+    return all;
   }
 
   static Choice read(const Arguments& arguments) {
@@ -21,7 +24,8 @@ struct Choice {
                   {reader.take("cluster_m", 1, 4), reader.take("cluster_n", 1, 4)},
                   reader.take("split", 1, 1024),
                   reader.take("raster", 0, 1),
-                  reader.take("swizzle", 1, 1024)};
+                  reader.take("swizzle", 1, 1024),
+                  reader.take("transpose", 0, 1) == 1};
     reader.finish();
     return choice;
   }
@@ -73,6 +77,18 @@ uint32_t parts_of(const Analysis& analysis, Gemm gemm, const Strides& residual) 
   return parts | (is_aligned ? kHasAlignedResidual : kHasOtherResidual);
 }
 
+bool is_mn_major(const Analysis& analysis, Role role) {
+  const Gemm& gemm = analysis.gemm;
+  return operand_order(role == kA ? gemm.m : gemm.n, gemm.k, role == kA ? gemm.a : gemm.b,
+                       analysis.alignment(role), analysis.dtype(role)) == Order::mn_major;
+}
+
+/// If only one operand lacks a contiguous K, it goes through the registers as A.
+bool may_transpose(const Shape& shape, const Analysis& analysis) {
+  return can_transpose(shape.arithmetic, shape.n) && !analysis.has(kUp) &&
+         is_mn_major(analysis, kA) && is_mn_major(analysis, kB);
+}
+
 /// Whether to offer the operands the other way round too.
 bool may_gain_by_swapping(const Shape& shape, const Analysis& analysis) {
   const Gemm& gemm = analysis.gemm;
@@ -82,11 +98,10 @@ bool may_gain_by_swapping(const Shape& shape, const Analysis& analysis) {
   if (store_params(shape, gemm.swapped(), analysis).store == sm90::Store::scalar &&
       gemm.out.column == 1)
     return false;
-  Order b = operand_order(gemm.n, gemm.k, gemm.b, analysis.alignment(kB), analysis.dtype(kB));
   auto tiles = [&](const Gemm& view) { return tile_grid(shape, shape.n, view, {1, 1}).tiles(); };
   bool packs_less = shape.arithmetic == Arithmetic::tf32x3
                         ? gemm.m < gemm.n
-                        : shape.arithmetic == Arithmetic::tf32 && b == Order::mn_major;
+                        : shape.arithmetic == Arithmetic::tf32 && is_mn_major(analysis, kB);
   return packs_less || tiles(gemm.swapped()) < tiles(gemm);
 }
 
@@ -115,6 +130,11 @@ std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Dev
   int columns = tile_columns(shape_, analysis);
 
   std::vector<Arguments> found;
+  auto offer = [&, transposes = may_transpose(shape_, analysis)](Choice choice) {
+    found.push_back(choice.arguments());
+    choice.transpose = transposes;
+    if (transposes) found.push_back(choice.arguments());
+  };
   for (bool swap : {false, true}) {
     if (swap && !may_gain_by_swapping(shape_, analysis)) continue;
     Gemm gemm = swap ? analysis.gemm.swapped() : analysis.gemm;
@@ -127,11 +147,9 @@ std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Dev
       if (cluster.size() == 4 && grid.tiles() > resident) continue;
       int height = shape_.m * cluster.m, width = shape_.n * cluster.n;
       for (int split : is_gated ? std::set{1} : splits_to_try(shape_, grid, resident)) {
-        found.push_back(
-            Choice{swap, cluster, split, 0, square_band(resident, height, width)}.arguments());
+        offer({swap, cluster, split, 0, square_band(resident, height, width)});
         if (grid.rows * grid.columns > resident && grid.rows > 1 && grid.columns > 1) {
-          found.push_back(
-              Choice{swap, cluster, split, 1, square_band(resident, width, height)}.arguments());
+          offer({swap, cluster, split, 1, square_band(resident, width, height)});
         }
       }
     }
@@ -149,6 +167,11 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   bool is_gated = analysis.has(kUp), is_split = choice.split > 1;
   if (is_gated && (choice.swap || is_split))
     throw Refusal("neither swaps nor splits a gated product");
+  if (choice.transpose && !may_transpose(shape_, analysis)) {
+    throw Refusal(
+        "transposes only in TF32, by 128 columns, with no gate, and if neither aligned operand has "
+        "a contiguous K");
+  }
   Gemm gemm = choice.swap ? analysis.gemm.swapped() : analysis.gemm;
   int columns = tile_columns(shape_, analysis);
   sm90::TileGrid grid = tile_grid(shape_, columns, gemm, cluster);
@@ -160,7 +183,7 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
     // Only 16-bit wgmma reads either order. An fp32 A can reach it through the registers.
     int bytes = element_bytes(shape_.arithmetic), term_count = is_b ? terms(shape_.arithmetic) : 1;
     std::optional<Order> needed;
-    if (is_b ? is_gated || bytes != 2 : bytes == 1) needed = Order::k_major;
+    if (is_b ? is_gated || (bytes != 2 && !choice.transpose) : bytes == 1) needed = Order::k_major;
     Operand operand(shape_, gemm, rows, strides, *analysis.cast.parts[role], needed, term_count,
                     workspace);
     return Tiles{operand,

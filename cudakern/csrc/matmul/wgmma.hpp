@@ -6,6 +6,7 @@
 //   split                 the number of pieces of K that separate blocks sum
 //   raster                tiles are visited in bands of rows (0) or of columns (1)
 //   swizzle               a band's width, in clusters
+//   transpose             1 transposes each stage of B in shared memory, instead of packing B
 #pragma once
 
 #include "matmul/tiles.hpp"

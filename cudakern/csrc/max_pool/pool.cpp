@@ -45,7 +45,7 @@ Pool analyse(const Problem& problem) {
   const auto& tensors = problem.tensors;
   require(tensors.size() == 3 && tensors[0] && tensors[2], "wrong number of tensors");
   Pool p{tensors[0]->dtype, option(problem, "backward") != 0, tensors[1].has_value()};
-  require(p.dtype <= DType::f64 && tensors[2]->dtype == p.dtype && tensors[0]->rank() == 4 &&
+  require(is_float(p.dtype) && tensors[2]->dtype == p.dtype && tensors[0]->rank() == 4 &&
               tensors[2]->rank() == 4,
           "the images need one float type and 4 dimensions");
   p.fine = Image::of(*tensors[p.is_backward ? 2 : 0]);

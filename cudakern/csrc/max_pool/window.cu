@@ -1,6 +1,6 @@
 // Planning, and the kernels' instances.
-#include "core/arguments.hpp"
 #include "core/driver.hpp"
+#include "core/untuned.hpp"
 #include "max_pool/pixels.cuh"
 #include "max_pool/runs.cuh"
 
@@ -35,15 +35,8 @@ const Entry* entry_for(const Pool& pool) {
   return entry_for<Element, kWidth, 0>(pool.is_backward);
 }
 
-class WindowKernel : public Kernel {
- public:
-  std::vector<Arguments> candidates(const Problem& problem, const Device& device) const override {
-    plan(problem, device, {});
-    return {Arguments{}};
-  }
-
-  Launches plan(const Problem& problem, const Device&, const Arguments& arguments) const override {
-    ArgumentReader(arguments).finish();
+class WindowKernel : public UntunedKernel {
+  Launches launches(const Problem& problem, const Device&) const override {
     Params fixed{analyse(problem)};
     const Pool& pool = fixed.pool;
     const Image& written = pool.is_backward ? pool.fine : pool.coarse;

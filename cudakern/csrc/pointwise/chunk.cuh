@@ -2,6 +2,7 @@
 // any operand, and moves them.
 #pragma once
 
+#include "core/prefetch.cuh"
 #include "pointwise/packet.cuh"
 
 namespace cudakern::pointwise {
@@ -110,7 +111,7 @@ template <int kCount>
 __device__ __forceinline__ void prefetch(const Operand& operand, const char* address,
                                          const Chunk<kCount>& chunk) {
   if (operand.access == Access::shifted && chunk.holds(kCount)) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address + size_t(chunk.first) * operand.size));
+    prefetch_line(address + size_t(chunk.first) * operand.size);
   }
 }
 

@@ -119,10 +119,6 @@ void cut(std::vector<Walk> walks, int64_t first, std::vector<Piece>& pieces) {
 
 }  // namespace
 
-int alignment_after(int alignment, int64_t bytes) {
-  return static_cast<int>(std::gcd(int64_t{alignment}, bytes));
-}
-
 std::vector<Piece> lay_out(const Tensor& out, const std::vector<std::optional<Tensor>>& inputs) {
   std::vector<int> order(out.rank());
   std::iota(order.rbegin(), order.rend(), 0);

@@ -32,7 +32,4 @@ inline int width_of(DType out) { return kVectorBytes / dtype_bytes(out); }
 /// shape, and an absent one is a number. An empty output has no pieces.
 std::vector<Piece> lay_out(const Tensor& out, const std::vector<std::optional<Tensor>>& inputs);
 
-/// The alignment that is left after moving an address by `bytes`, or by any multiple of that.
-int alignment_after(int alignment, int64_t bytes);
-
 }  // namespace cudakern::pointwise

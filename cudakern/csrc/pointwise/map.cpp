@@ -28,13 +28,11 @@ Launches launches_of(const Task& task, Launcher launcher) {
 /// Whether PyTorch's promotion can give `out` for an input of this type.
 bool promotes_to(DType input, DType out) {
   if (input == DType::e4m3 || input == DType::e5m2) return false;
-  return out <= DType::f64 || input > DType::f64;
+  return is_float(out) || !is_float(input);
 }
 
 class CompiledKernel : public UntunedKernel {
- public:
-  Launches plan(const Problem& problem, const Device&, const Arguments& arguments) const override {
-    ArgumentReader(arguments).finish();
+  Launches launches(const Problem& problem, const Device&) const override {
     Task task = Task::of(problem);
     if (task.operation != Operation::compiled) throw Refusal("takes only run-time kernels");
     for (const auto& input : task.inputs) {
@@ -60,8 +58,7 @@ class CompiledKernel : public UntunedKernel {
 
 }  // namespace
 
-Launches MapKernel::plan(const Problem& problem, const Device&, const Arguments& arguments) const {
-  ArgumentReader(arguments).finish();
+Launches MapKernel::launches(const Problem& problem, const Device&) const {
   Task task = Task::of(problem);
   task.expect(dtype_);
   for (const MapInstance& instance : instances_) {

@@ -2,18 +2,10 @@
 #pragma once
 
 #include "core/driver.hpp"
+#include "core/untuned.hpp"
 #include "pointwise/task.hpp"
 
 namespace cudakern::pointwise {
-
-/// Has nothing to choose: a variant takes a problem if it can plan it.
-class UntunedKernel : public Kernel {
- public:
-  std::vector<Arguments> candidates(const Problem& problem, const Device& device) const final {
-    plan(problem, device, {});
-    return {Arguments{}};
-  }
-};
 
 /// One instantiation of map_kernel.
 struct MapInstance {
@@ -30,10 +22,9 @@ class MapKernel : public UntunedKernel {
   MapKernel(DType dtype, std::vector<MapInstance> instances)
       : dtype_(dtype), instances_(std::move(instances)) {}
 
-  Launches plan(const Problem& problem, const Device& device,
-                const Arguments& arguments) const override;
-
  private:
+  Launches launches(const Problem& problem, const Device& device) const override;
+
   DType dtype_;
   std::vector<MapInstance> instances_;
 };

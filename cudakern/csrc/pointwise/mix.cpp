@@ -45,9 +45,7 @@ Takers link_takers(const Column& permutation, int samples, const Call& call) {
 
 }  // namespace
 
-Launches MixKernel::plan(const Problem& problem, const Device& device,
-                         const Arguments& arguments) const {
-  ArgumentReader(arguments).finish();
+Launches MixKernel::launches(const Problem& problem, const Device& device) const {
   Task task = Task::of(problem);
   task.expect(dtype_);
   auto instance = std::find_if(instances_.begin(), instances_.end(), [&](const MixInstance& each) {

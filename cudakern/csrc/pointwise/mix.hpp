@@ -55,10 +55,9 @@ class MixKernel : public UntunedKernel {
   MixKernel(DType dtype, std::vector<MixInstance> instances)
       : dtype_(dtype), instances_(std::move(instances)) {}
 
-  Launches plan(const Problem& problem, const Device& device,
-                const Arguments& arguments) const override;
-
  private:
+  Launches launches(const Problem& problem, const Device& device) const override;
+
   DType dtype_;
   std::vector<MixInstance> instances_;
 };

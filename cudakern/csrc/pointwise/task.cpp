@@ -15,7 +15,6 @@ constexpr const char* kAccesses[] = {"vectors", "shifted", "repeated", "elements
 
 constexpr Requirement require{"pointwise"};
 
-bool is_float(DType dtype) { return dtype <= DType::f64; }
 bool is_integer(DType dtype) { return dtype >= DType::i8 && dtype <= DType::u8; }
 
 void check_samples(const Task& task) {

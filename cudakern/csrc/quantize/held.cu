@@ -1,6 +1,6 @@
 // Planning, and the kernel's instances.
-#include "core/arguments.hpp"
 #include "core/driver.hpp"
+#include "core/untuned.hpp"
 #include "quantize/held.cuh"
 
 namespace cudakern::quantize {
@@ -30,16 +30,8 @@ int lanes_for(const Quantization& q, const Device& device) {
   return power;
 }
 
-class HeldKernel : public Kernel {
- public:
-  std::vector<Arguments> candidates(const Problem& problem, const Device&) const override {
-    analyse(problem);
-    return {Arguments{}};
-  }
-
-  Launches plan(const Problem& problem, const Device& device,
-                const Arguments& arguments) const override {
-    ArgumentReader(arguments).finish();
+class HeldKernel : public UntunedKernel {
+  Launches launches(const Problem& problem, const Device& device) const override {
     Quantization q = analyse(problem);
     if (q.rows.count == 0) return {0, [](const Call&) {}};
     int64_t bundles = q.rows.length / q.width;

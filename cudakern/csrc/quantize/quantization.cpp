@@ -1,23 +1,22 @@
 #include "quantize/quantization.hpp"
 
+#include "core/requirement.hpp"
+
 namespace cudakern::quantize {
 
 Quantization analyse(const Problem& problem) {
+  constexpr Requirement require{"quantize"};
   const auto& tensors = problem.tensors;
-  if (tensors.size() != 3 || !tensors[0] || !tensors[1] || !tensors[2]) {
-    throw std::invalid_argument("quantize: wrong number of tensors");
-  }
+  require(tensors.size() == 3 && tensors[0] && tensors[1] && tensors[2], "wrong number of tensors");
   const Tensor &x = *tensors[0], &values = *tensors[1], &scales = *tensors[2];
   const std::map<DType, float> largest{{DType::i8, 127}, {DType::e4m3, 448}, {DType::e5m2, 57344}};
-  if (x.dtype > DType::f32 || !largest.count(values.dtype) || scales.dtype != DType::f32) {
-    throw std::invalid_argument("quantize: a tensor's dtype is unfit");
-  }
+  require(x.dtype <= DType::f32 && largest.count(values.dtype) && scales.dtype == DType::f32,
+          "a tensor's dtype is unfit");
   std::vector<int64_t> one_a_row = x.shape;
   if (x.rank()) one_a_row.back() = 1;
-  if (!x.rank() || values.shape != x.shape || scales.shape != one_a_row ||
-      !Rows::of(values).is_dense() || !Rows::of(scales).is_dense()) {
-    throw std::invalid_argument("quantize: the results must fit x, and be contiguous");
-  }
+  require(x.rank() && values.shape == x.shape && scales.shape == one_a_row && values.is_dense() &&
+              scales.is_dense(),
+          "the results must fit x, and be contiguous");
   Rows rows = Rows::of(x);
   int width = 16 / dtype_bytes(x.dtype);
   bool is_wide = rows.has_runs(width) && x.alignment >= 16 && values.alignment >= width;

@@ -19,6 +19,7 @@
 #pragma once
 
 #include "core/overlap.cuh"
+#include "core/shared_memory.cuh"
 #include "cute/arch/cluster_sm90.hpp"
 #include "cutlass/arch/barrier.h"
 #include "cutlass/arch/reg_reconfig.h"
@@ -217,13 +218,7 @@ struct Skeleton {
 template <class Variant>
 __global__ void __launch_bounds__(Variant::Tiling::kThreads, 1)
     persistent_kernel(const __grid_constant__ typename Skeleton<Variant>::Params params) {
-  extern __shared__ __align__(1024) char bytes[];
-  // The shuffle keeps the address in a register. ptxas would otherwise rebuild it from a slow
-  // special register in every step of the main loop.
-  uint32_t address = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(bytes), 0);
-  auto* shared =
-      static_cast<typename Skeleton<Variant>::Shared*>(__cvta_shared_to_generic(address));
-  Skeleton<Variant>::run(params, *shared);
+  Skeleton<Variant>::run(params, shared_memory<typename Skeleton<Variant>::Shared>());
 }
 
 }  // namespace cudakern::sm90

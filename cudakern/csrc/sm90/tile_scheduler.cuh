@@ -40,20 +40,38 @@ struct Seat {
   }
 };
 
-class TileScheduler {
+/// A cluster's walk over the items. A scheduler adds `work()`, which says what an item is.
+template <class Params_>
+class ItemWalk {
  public:
-  using Params = SchedulerParams;
+  using Params = Params_;
 
-  CUTLASS_DEVICE TileScheduler(const Params& params, Cluster cluster, Seat seat)
+  CUTLASS_DEVICE ItemWalk(const Params& params, Cluster cluster, Seat seat)
       : params_(params), cluster_(cluster), seat_(seat) {
     int shift = __ffs(cluster.size()) - 1;
     item_ = blockIdx.x >> shift;
     step_ = gridDim.x >> shift;
   }
 
-  CUTLASS_DEVICE bool has_work() const { return item_ < params_.items; }
-  CUTLASS_DEVICE bool is_last() const { return item_ + step_ >= params_.items; }
+  CUTLASS_DEVICE bool has_work(int ahead = 0) const {
+    return item_ + ahead * step_ < params_.items;
+  }
+  CUTLASS_DEVICE bool is_last() const { return !has_work(1); }
   CUTLASS_DEVICE void advance() { item_ += step_; }
+
+  /// Leaves only the tiles of one ping-pong consumer.
+  CUTLASS_DEVICE void keep_every_second(int first) { item_ += first * step_, step_ *= 2; }
+
+ protected:
+  const Params& params_;
+  Cluster cluster_;
+  Seat seat_;
+  int item_, step_;
+};
+
+class TileScheduler : public ItemWalk<SchedulerParams> {
+ public:
+  using ItemWalk::ItemWalk;
 
   CUTLASS_DEVICE Work work() const {
     const Params& p = params_;
@@ -78,12 +96,6 @@ class TileScheduler {
     work.k_tiles = p.k_tiles_per_split + (work.split < p.longer_splits);
     return work;
   }
-
- private:
-  const Params& params_;
-  Cluster cluster_;
-  Seat seat_;
-  int item_, step_;
 };
 
 }  // namespace cudakern::sm90

@@ -4,6 +4,7 @@
 // channel_at(). Channels past the width read as zero and are not written.
 #pragma once
 
+#include "core/prefetch.cuh"
 #include "trimul/fragment.cuh"
 
 namespace cudakern::trimul {
@@ -193,10 +194,6 @@ CUTLASS_DEVICE void store_fragment(Access, const Lines& lines, int step, const F
     for (int i = 0; i < 8; ++i) values[i] = fragment[fragment_index(j / 2, j % 2, i)];
     Access::store(lines, j / 2, 2 * step + j % 2, values, is_inside[j / 2]);
   }
-}
-
-CUTLASS_DEVICE void prefetch_line(const char* at) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
 /// Starts a warp's pixels on their way into L2.

@@ -179,19 +179,20 @@ class PlainStages : public Stages {
   }
 
   Step project(const Window& window, Planes whole, Planes block, Address gates) const override {
-    Params params = common(window, window.crop(u_.x), u_.norm_in, gates);
+    Params params = params_of(window, window.crop(u_.x), u_.norm_in, gates);
     params.planes[0] = whole.first, params.planes[1] = block.first;
     return launch<false>(params);
   }
 
   Step emit(const Window& window, Address t, Address gates) const override {
-    return launch<true>(common(window, window.planes(t, kDType, u_.h), u_.norm_out, gates));
+    return launch<true>(params_of(window, window.planes(t, kDType, u_.h), u_.norm_out, gates));
   }
 
  private:
   static constexpr DType kDType = sizeof(Real) == 8 ? DType::f64 : DType::f32;
 
-  Params common(const Window& window, const Pixels& rows, const Layer& norm, Address gates) const {
+  Params params_of(const Window& window, const Pixels& rows, const Layer& norm,
+                   Address gates) const {
     Params params{window.grid(), rows, norm, u_.eps, int(u_.h), gates, int(u_.gate_width())};
     params.mask = window.crop(u_.mask);
     params.branches[0] = whole_of(u_), params.branches[1] = block_of(u_);

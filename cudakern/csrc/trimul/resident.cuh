@@ -6,6 +6,8 @@
 // neighbouring blocks, which then read the same pixels at about the same time, all but one from L2.
 #pragma once
 
+#include "core/shared_memory.cuh"
+#include "core/warpgroups.cuh"
 #include "trimul/fragment.cuh"
 #include "trimul/params.hpp"
 
@@ -46,9 +48,7 @@ struct Walk {
   CUTLASS_DEVICE bool has(int which) const { return which < sharing.grid.tiles; }
   CUTLASS_DEVICE Place place(int which) const { return {sharing.grid, which, warp}; }
 
-  CUTLASS_DEVICE void sync() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(kWarpgroupThreads) : "memory");
-  }
+  CUTLASS_DEVICE void sync() const { sync_warpgroups(warpgroup); }
 };
 
 /// A share of a panel in shared memory. Steps are counted from the share's first.
@@ -111,14 +111,6 @@ template <class Params>
 CUTLASS_DEVICE void sync_and_fetch(const Params& params) {
   int word = min(threadIdx.x / 32 * 16, unsigned{sizeof(Params) / 4 - 1});
   __syncthreads_or(reinterpret_cast<const int*>(&params)[word]);
-}
-
-template <class Shared>
-CUTLASS_DEVICE Shared& shared_memory() {
-  extern __shared__ __align__(1024) char bytes[];
-  // As in sm90/persistent.cuh, the shuffle keeps the address in a register.
-  uint32_t address = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(bytes), 0);
-  return *static_cast<Shared*>(__cvta_shared_to_generic(address));
 }
 
 }  // namespace cudakern::trimul

@@ -15,10 +15,6 @@ constexpr int kNormIn = 2, kPIn = 4, kGIn = 6, kNormOut = 8, kPOut = 10, kGOut =
 
 constexpr Requirement require{"trimul"};
 
-bool is_float(DType dtype) {
-  return dtype == DType::f16 || dtype == DType::bf16 || dtype == DType::f32 || dtype == DType::f64;
-}
-
 Typed typed(const Problem& problem, int slot) {
   const auto& tensor = problem.tensors[slot];
   if (!tensor) return {{}, DType::f32, 4};
@@ -95,12 +91,7 @@ Pixels pixels(const Problem& problem, int slot, const std::vector<int64_t>& stri
 }
 
 int64_t dense_bytes(const Tensor& tensor) {
-  int64_t elements = 1;
-  for (int dim = tensor.rank() - 1; dim >= 0; --dim) {
-    if (tensor.shape[dim] != 1 && tensor.strides[dim] != elements) return 0;
-    elements *= tensor.shape[dim];
-  }
-  return tensor.alignment >= 16 ? elements * dtype_bytes(tensor.dtype) : 0;
+  return tensor.is_dense() && tensor.alignment >= 16 ? tensor.span_bytes() : 0;
 }
 
 Update read_update(const Problem& problem, int out_slot) {

@@ -9,12 +9,7 @@ namespace {
 constexpr Requirement require{"trimul_grad"};
 
 bool is_dense(const std::optional<Tensor>& tensor, DType dtype, const std::vector<int64_t>& shape) {
-  if (tensor->dtype != dtype || tensor->shape != shape) return false;
-  int64_t elements = 1;
-  for (int dim = shape.size() - 1; dim >= 0; elements *= shape[dim--]) {
-    if (shape[dim] > 1 && tensor->strides[dim] != elements) return false;
-  }
-  return true;
+  return tensor->dtype == dtype && tensor->shape == shape && tensor->is_dense();
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 // or TMA is about to read what its warps wrote.
 #pragma once
 
+#include "core/warpgroups.cuh"
 #include "trimul/held_rows.cuh"
 #include "trimul_grad/collector.cuh"
 
@@ -73,7 +74,7 @@ class Worker {
 
   CUTLASS_DEVICE void publish() const {
     cutlass::arch::fence_view_async_shared();
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + index_), "n"(kWarpgroupThreads) : "memory");
+    sync_warpgroups(index_);
   }
 
   /// Starts a tile of the planes on its way, with zeros for the channels that there are not.
