@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from cudakern.reference.activation import ACTIVATIONS, slope
+from cudakern.reference.precision import widened
 
 
 def activation_grad(grad: Tensor, kept: Tensor, activation: str | None) -> Tensor:
-    return _through(_wide(grad), _wide(kept), activation).to(grad.dtype)
+    return _through(widened(grad), widened(kept), activation).to(grad.dtype)
 
 
 def gate_grad(grad: Tensor, kept: Tensor, activation: str | None) -> Tensor:
-    wide, (gate, up) = _wide(grad), _wide(kept)
+    wide, (gate, up) = widened(grad), widened(kept)
     halves = _through(wide * up, gate, activation), wide * ACTIVATIONS[activation](gate)
     return torch.cat(halves, -1).to(grad.dtype)
 
@@ -20,7 +21,3 @@ def _through(grad: Tensor, x: Tensor, activation: str | None) -> Tensor:
     factor = slope(activation, x)
     # As in PyTorch, a clamp that is shut stops even a gradient that is not finite.
     return grad.where(factor != 0, 0) if activation in ("relu", "relu6") else grad * factor
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -4,10 +4,7 @@ import torch
 from torch import Tensor
 
 from cudakern.reference.activation import ACTIVATIONS, slope
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+from cudakern.reference.precision import widened
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:

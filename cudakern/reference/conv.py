@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cudakern.reference.batch_norm import widened
+from cudakern.reference.precision import widened
 
 
 def convolve(

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cudakern.reference.activation import ACTIVATIONS
-from cudakern.reference.batch_norm import widened
+from cudakern.reference.precision import widened
 
 
 def matmul(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cudakern.reference.precision import widened
+
 
 class Window(NamedTuple):
     size: Sequence[int]
@@ -34,7 +36,7 @@ def gather(x: Tensor, positions: Tensor, window: Window) -> Tensor:
 
 def scatter(grad: Tensor, positions: Tensor, window: Window, shape: Sequence[int]) -> Tensor:
     """The transpose of `gather`."""
-    wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    wide = widened(grad)
     places = _places(positions, window, shape).flatten(2) + 1
     sums = wide.new_zeros(*shape[:2], 1 + shape[2] * shape[3])
     return sums.scatter_add(2, places, wide.flatten(2))[..., 1:].reshape(shape).to(grad.dtype)

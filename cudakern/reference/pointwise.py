@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cudakern.reference.precision import widened
+
 
 def polynomial(x: Tensor, factor: Tensor | None, coefficients: Sequence[float]) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     result = torch.full_like(wide, coefficients[0])
     for coefficient in coefficients[1:]:
         result = result * wide + coefficient
@@ -38,7 +40,7 @@ def one_hot(classes: Tensor, count: int, dtype: torch.dtype) -> Tensor:
 
 
 def _weighted(x: Tensor, lam: Tensor | float) -> tuple[Tensor, Tensor | float, Tensor | float]:
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = widened(x)
     own = _column(lam.to(x.dtype), x) if isinstance(lam, Tensor) else lam
     return x, own, 1 - own
 
