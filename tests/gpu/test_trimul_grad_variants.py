@@ -11,6 +11,7 @@ from tests.trimul_grad_oracle import (
     assert_same_bits,
     check_gradients,
     differentiable,
+    expected_gradients,
     float_mask,
     gradients,
     run_apart,
@@ -21,7 +22,6 @@ from tests.trimul_oracle import (
     GATES,
     PARAMETERS,
     SETTINGS,
-    eager,
     random_call,
     run,
     untuned,  # noqa: F401
@@ -219,8 +219,9 @@ def test_nan_shows_in_its_own_item_and_in_no_other(subject, source):
         ours = gradients(run, call, names, upstream)
     for name in ("x", "mask"):
         assert torch.equal(ours[name][::2], clean[name][::2]), name
-    for name, pytorchs in gradients(eager, call, names, upstream).items():
-        assert not (ours[name].isfinite() & pytorchs.isnan()).any(), name
+    # Not PyTorch's in bf16, which on some CPUs have NaN in the other items too.
+    for name, truth in expected_gradients(call, names, upstream)[1].items():
+        assert not (ours[name].isfinite() & truth.isnan()).any(), name
 
 
 @every_subject
