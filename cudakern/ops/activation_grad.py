@@ -12,8 +12,7 @@ from cudakern.ops.layout import Result
 from cudakern.reference import activation_grad as reference
 from cudakern.selection.registry import Family, register_family
 
-# It has one variant, so there is nothing to estimate or to race.
-FAMILY = register_family(Family("activation_grad", (), (), lambda *_: 0.0, lambda _: False))
+FAMILY = register_family(Family.untuned("activation_grad"))
 
 
 def activation_grad(grad: Tensor, kept: Tensor, activation: str | None) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import autograd, checks, itemwise, norm_checks, recompute
+from cudakern.ops import autograd, checks, norm_checks, recompute
 from cudakern.ops.batch_norm_cost import estimate, is_raced
 from cudakern.ops.gradient import Gradient
 from cudakern.ops.launch import View, core_problem
@@ -204,9 +204,6 @@ class _Fixed(Operator):
 
     def jvp(self, tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
         return recompute.jvp(self._composed, tangents, arguments)
-
-    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
-        return itemwise.vmap(self, dims, arguments)
 
     @staticmethod
     def _composed(*arguments: Any) -> Tensor:

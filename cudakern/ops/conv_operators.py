@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import checks, conv_geometry, itemwise, norm_checks, recompute
+from cudakern.ops import checks, conv_geometry, norm_checks, recompute
 from cudakern.ops.batch_norm import channel_sums
 from cudakern.ops.conv_cost import estimate
 from cudakern.ops.conv_geometry import Geometry
@@ -183,7 +183,7 @@ class Convolution(Operator):
 
     def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
         if arguments[3] is not None or any(dim is not None for dim in dims[1:]):
-            return itemwise.vmap(self, dims, arguments)
+            return super().vmap(dims, *arguments)
         x = arguments[0].movedim(dims[0], 0)
         self.output(checks.one_item(x), *arguments[1:])
         return self.call(x.flatten(0, 1), *arguments[1:]).unflatten(0, x.shape[:2]), 0
@@ -241,17 +241,8 @@ class _WeightGrad(Operator):
             )
 
     def jvp(self, tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
-        pairs = (tangents[0], arguments[1]), (arguments[0], tangents[1])
         with torch._C._DisableAutocast():
-            first, *rest = [
-                conv_weight_grad(a, b, *arguments[2:])
-                for a, b in pairs
-                if a is not None and b is not None
-            ]
-        return sum(rest, first)
-
-    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
-        return itemwise.vmap(self, dims, arguments)
+            return recompute.bilinear_jvp(conv_weight_grad, tangents, arguments)
 
 
 CONVOLUTIONS = {

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import autograd, batch_norm, conv_geometry, itemwise, norm_checks, recompute
+from cudakern.ops import autograd, batch_norm, conv_geometry, norm_checks, recompute
 from cudakern.ops import conv_operators as conv
 from cudakern.ops.conv_geometry import Geometry
 from cudakern.ops.launch import View, allows_tf32_conv, core_problem
@@ -100,7 +100,7 @@ class _ConvBatchNorm(Operator):
 
     def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
         norm_checks.batches_statistics(self.name, dims[4:6], arguments[4:6])
-        return itemwise.vmap(self, dims, arguments)
+        return super().vmap(dims, *arguments)
 
 
 def _composed(*arguments: Any) -> Tensor:

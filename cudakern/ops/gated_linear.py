@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.ops import autograd, checks, foreign, itemwise
+from cudakern.ops import autograd, checks, foreign
 from cudakern.ops.activated import Activated
 from cudakern.ops.activation_grad import gate_grad
 from cudakern.ops.launch import View
@@ -62,7 +62,7 @@ class _Gated(Activated):
 
     def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
         if any(dim is not None for dim in dims[1:]):
-            return itemwise.vmap(self, dims, arguments)
+            return super().vmap(dims, *arguments)
         x = batch_first(arguments[0], dims[0])
         self.output(checks.one_item(x), *arguments[1:])
         return self.call_on_batch(x, *arguments[1:])

@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from cudakern.ops import itemwise
 from cudakern.ops.operator import Operator
 
 
 class Gradient(Operator):
     """It has no derivatives. For a second derivative, its op differentiates a composed form."""
+
+    autocasts = False
 
     def save(
         self, needed: Sequence[bool], *arguments: Any
@@ -24,12 +25,6 @@ class Gradient(Operator):
 
     def jvp(self, tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
         raise self._error()
-
-    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
-        return itemwise.vmap(self, dims, arguments)
-
-    def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(arguments)
 
     def _error(self) -> NotImplementedError:
         return NotImplementedError(

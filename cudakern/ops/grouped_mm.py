@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import checks, foreign, itemwise
+from cudakern.ops import checks, foreign, recompute
 from cudakern.ops.launch import View, core_problem
 from cudakern.ops.layout import Result
 from cudakern.ops.matmul import FAMILY, Form
@@ -58,17 +58,8 @@ class _Grouped(Operator):
         tensors = left if needed[1] else None, right if needed[0] else None, offsets
         return tensors, (right.stride(-1) != 1,)
 
-    def jvp(
-        self, tangents: Sequence[Tensor | None], left: Tensor, right: Tensor, offsets: Tensor
-    ) -> Tensor:
-        pairs = (tangents[0], right), (left, tangents[1])
-        products: list[Tensor] = [
-            self.call(x, y, offsets) for x, y in pairs if x is not None and y is not None
-        ]
-        return sum(products[1:], products[0])
-
-    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
-        return itemwise.vmap(self, dims, arguments)
+    def jvp(self, tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
+        return recompute.bilinear_jvp(self.call, tangents, arguments)
 
 
 class _Product(_Grouped):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import autograd, checks, foreign, itemwise
+from cudakern.ops import autograd, checks, foreign
 from cudakern.ops.activated import Activated
 from cudakern.ops.activation_grad import activation_grad
 from cudakern.ops.launch import View, allows_tf32, core_problem
@@ -31,13 +31,28 @@ def linear(
     """`activation(x @ weight.T + bias + residual)`, in one kernel.
 
     `x` is [..., K], `weight` [N, K] and `bias` [N]. `residual` broadcasts to the result, [..., N].
+    `weight` may be [K], as in `F.linear`. The result then lacks N, and `bias` is 0-D.
     """
+    if _rank(weight) == 1:
+        weight, bias, residual = _with_one_row(weight, bias, residual)
+        return linear(x, weight, bias, activation=activation, residual=residual).squeeze(-1)
     if not isinstance(x, Tensor) and foreign.is_array(x):
         return foreign.call(linear, locals())
     if activation is None and residual is None:
         result: Tensor = _plain.call(x, weight, bias)
         return result
     return _fused.apply(x, weight, bias, residual, activation)
+
+
+def _rank(given: Any) -> int | None:
+    is_array = isinstance(given, Tensor) or foreign.is_array(given)
+    return getattr(given, "ndim", None) if is_array else None
+
+
+def _with_one_row(weight: Any, bias: Any, residual: Any) -> tuple[Any, Any, Any]:
+    """For the same call, with its vector of weights as a matrix."""
+    bias = bias[None] if _rank(bias) == 0 else bias
+    return weight[None], bias, residual[..., None] if _rank(residual) else residual
 
 
 def product_shape(op: str, x: Tensor, weight: Tensor, bias: Any, of: str = "") -> tuple[int, ...]:
@@ -177,7 +192,7 @@ class _Fused(Activated):
     def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
         x, weight, bias, residual, activation = arguments
         if dims[0] is None or dims[1] is not None or dims[2] is not None:
-            return itemwise.vmap(self, dims, arguments)
+            return super().vmap(dims, *arguments)
         x = batch_first(x, dims[0])
         if residual is None:
             self.shape(checks.one_item(x), weight, bias, None)
@@ -192,6 +207,9 @@ _plain, _fused = _Plain(), _Fused("fused_linear")
 
 
 def _bind(named: dict[str, Any]) -> Bound:
+    if _rank(named["weight"]) == 1:
+        weight, bias, residual = _with_one_row(named["weight"], named["bias"], named["residual"])
+        named = named | {"weight": weight, "bias": bias, "residual": residual}
     if named["activation"] is None and named["residual"] is None:
         return _plain.bind({name: named[name] for name in ("x", "weight", "bias")})
     return _fused.bind(named)

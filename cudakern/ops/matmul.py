@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import checks, foreign
+from cudakern.ops import checks, foreign, recompute
 from cudakern.ops.launch import View, allows_tf32, core_problem
 from cudakern.ops.layout import Result
 from cudakern.ops.matmul_cost import estimate
@@ -120,13 +120,8 @@ class _Matmul(Operator):
             grad_b = _summed_product(a.mT, grad, b_shape[:-2]).reshape(b_shape)
         return grad_a, grad_b
 
-    def jvp(
-        self, tangents: Sequence[Tensor | None], a: Tensor, b: Tensor, out_dtype: torch.dtype | None
-    ) -> Tensor:
-        da, db = tangents
-        pairs = [(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
-        products: list[Tensor] = [self.call(x, y, out_dtype) for x, y in pairs]
-        return sum(products[1:], products[0])
+    def jvp(self, tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
+        return recompute.bilinear_jvp(self.call, tangents, arguments)
 
     def vmap(
         self, dims: Sequence[int | None], a: Tensor, b: Tensor, out_dtype: torch.dtype | None

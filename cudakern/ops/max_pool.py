@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import autograd, checks, foreign, itemwise
+from cudakern.ops import autograd, checks, foreign
 from cudakern.ops.gradient import Gradient
 from cudakern.ops.launch import View, core_problem
 from cudakern.ops.layout import Result, suggests_channels_last
@@ -18,8 +18,7 @@ from cudakern.reference import max_pool as reference
 from cudakern.reference.max_pool import Window
 from cudakern.selection.registry import Family, register_family
 
-# It has one variant, so there is nothing to estimate or to race.
-FAMILY = register_family(Family("max_pool", ("max_pool2d",), (), lambda *_: 0.0, lambda _: False))
+FAMILY = register_family(Family.untuned("max_pool", "max_pool2d"))
 
 Size = int | Sequence[int]
 
@@ -88,6 +87,7 @@ class _MaxPool(Operator):
     name = _OP
     schema = f"(Tensor x, {_WINDOW}, bool ceil_mode, bool keeps_positions) -> (Tensor, Tensor)"
     family = FAMILY
+    autocasts = False
 
     def output(self, x: Tensor, *options: Any) -> Result:
         checks.typed_tensor(_OP, "x", x, checks.FLOATS)
@@ -112,9 +112,6 @@ class _MaxPool(Operator):
     def by_products(self, x: Tensor, *options: Any) -> Sequence[Result | None]:
         dtype = _position_dtype(Window(*options[:4]))
         return [self.output(x, *options)._replace(dtype=dtype) if options[5] else None]
-
-    def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(arguments)
 
     def reference(self, x: Tensor, *options: Any) -> Any:
         return reference.max_pool(x, Window(*options[:4]), self.output(x, *options).shape)
@@ -145,9 +142,6 @@ class _MaxPool(Operator):
         assert tangents[0] is not None
         positions = self.call(x.detach(), *options[:5], True)[1]
         return reference.gather(tangents[0], positions, Window(*options[:4]))
-
-    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
-        return itemwise.vmap(self, dims, arguments)
 
 
 class _Backward(Gradient):

@@ -19,7 +19,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from cudakern import native
-from cudakern.ops import checks, repeat
+from cudakern.ops import checks, itemwise, repeat
 from cudakern.ops.autograd import is_needed, record
 from cudakern.ops.launch import View, enqueue, launch
 from cudakern.ops.layout import Result
@@ -55,6 +55,8 @@ class Operator(ABC):
     name: str
     schema: str
     family: Family
+    autocasts = True
+    """Whether autocast casts its tensors."""
     absent_tensors = 0
     """How many more inputs the family has, which this op never gives."""
     has_many_tensors = False
@@ -100,9 +102,12 @@ class Operator(ABC):
     def jvp(self, tangents: Sequence[Tensor | None], *arguments: Any) -> Any:
         """The output's tangent. At least one of the tensors has a tangent."""
 
-    @abstractmethod
-    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-        """The result for inputs that are batched along `dims`, and its batch dimension."""
+    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
+        """The result for inputs that are batched along `dims`, and its batch dimension.
+
+        This makes one call an item. An op overrides it where a single call can do.
+        """
+        return itemwise.vmap(self.registered, self._fake, dims, arguments)
 
     switches: Callable[[], object] = type(None)
     """Reads those of PyTorch's global settings on which an fp32 `problem` depends."""
@@ -211,7 +216,7 @@ class Operator(ABC):
     def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """Cast as autocast does for PyTorch's matrix products."""
         backend = "cuda" if arguments[0].is_cuda else arguments[0].device.type
-        if backend == "meta" or not torch.is_autocast_enabled(backend):
+        if not self.autocasts or backend == "meta" or not torch.is_autocast_enabled(backend):
             return tuple(arguments)
         dtype = torch.get_autocast_dtype(backend)
         return tuple(

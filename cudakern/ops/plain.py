@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _has_storage
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Tracers, dispatch modes and torch.func each add a key to those that a thread starts with.
 _USUAL_KEYS = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(
     DispatchKey.ADInplaceOrView
@@ -28,7 +28,7 @@ def are_plain(tensors: Sequence[Any]) -> bool:
     if is_watched():
         return False
     for each in tensors:
-        if type(each) in _PLAIN_TYPES:
+        if type(each) in PLAIN_TYPES:
             # Sparse tensors and torch.func's wrappers have no storage.
             if not _has_storage(each) or each.is_nested or each.is_neg() or each._is_zerotensor():
                 return False

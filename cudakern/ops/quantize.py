@@ -25,8 +25,7 @@ _NO_DERIVATIVE = (
     "detach the input, or train with the float layer"
 )
 
-# It has one variant, so there is nothing to estimate or to race.
-FAMILY = register_family(Family("quantize", (_OP,), (), lambda *_: 0.0, lambda _: False))
+FAMILY = register_family(Family.untuned("quantize", _OP))
 
 
 def quantize_rows(x: Tensor, dtype: torch.dtype = torch.int8) -> tuple[Tensor, Tensor]:
@@ -53,6 +52,7 @@ class _QuantizeRows(Operator):
     name = _OP
     schema = "(Tensor x, ScalarType dtype) -> (Tensor scales, Tensor values)"
     family = FAMILY
+    autocasts = False
 
     def output(self, x: Tensor, dtype: torch.dtype) -> Result:
         checks.typed_tensor(_OP, "x", x, INPUTS)
@@ -63,9 +63,6 @@ class _QuantizeRows(Operator):
 
     def by_products(self, x: Tensor, dtype: torch.dtype) -> Sequence[Result | None]:
         return [Result(tuple(x.shape), dtype)]
-
-    def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(arguments)
 
     def reference(self, x: Tensor, dtype: torch.dtype) -> Any:
         return reference.quantize_rows(x, dtype)[::-1]

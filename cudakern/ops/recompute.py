@@ -28,6 +28,16 @@ def backward(
     return tuple(grads.get(index) for index in range(len(needed)))
 
 
+def bilinear_jvp(
+    product: Composed, tangents: Sequence[Tensor | None], arguments: Sequence[Any]
+) -> Tensor:
+    """The tangent of a product of the first two arguments."""
+    a, b, *rest = arguments
+    pairs = (tangents[0], b), (a, tangents[1])
+    terms = [product(x, y, *rest) for x, y in pairs if x is not None and y is not None]
+    return sum(terms[1:], terms[0])
+
+
 def jvp(composed: Composed, tangents: Sequence[Tensor | None], arguments: Sequence[Any]) -> Tensor:
     duals = [
         each if tangent is None else forward_ad.make_dual(each.clone(), tangent, level=0)

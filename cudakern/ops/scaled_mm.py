@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import checks, foreign, itemwise
+from cudakern.ops import checks, foreign
 from cudakern.ops.launch import View, core_problem
 from cudakern.ops.layout import Result
 from cudakern.ops.matmul import FAMILY, Form
@@ -82,6 +82,7 @@ class _ScaledMm(Operator):
         "bool fast_accumulation) -> Tensor"
     )
     family = FAMILY
+    autocasts = False  # every dtype is the caller's choice, as in `torch._scaled_mm`
 
     def output(self, *arguments: Any) -> Result:
         a, b, scale_a, scale_b, bias, out_dtype, fast_accumulation = arguments
@@ -108,10 +109,6 @@ class _ScaledMm(Operator):
             if bias.dim() != 1 or bias.shape[0] != n:
                 raise ValueError(f"scaled_mm: bias has shape {tuple(bias.shape)}; it must be [{n}]")
         return Result((m, n), out_dtype)
-
-    def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        """Every dtype is the caller's choice, as in `torch._scaled_mm`."""
-        return tuple(arguments)
 
     def reference(self, *arguments: Any) -> Tensor:
         return reference.scaled_mm(*arguments[:5])
@@ -154,9 +151,6 @@ class _ScaledMm(Operator):
             factor = sum(x.reshape(-1, 1) * y.reshape(1, -1) for x, y in pairs)
             found = factor * self._unscaled(a, b, fast_accumulation)
         return (found if dbias is None else found + dbias).to(dtype=out_dtype)
-
-    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
-        return itemwise.vmap(self, dims, arguments)
 
     def _unscaled(self, a: Tensor, b: Tensor, fast_accumulation: bool) -> Tensor:
         one = torch.ones(1, dtype=torch.float32, device=a.device)

@@ -42,6 +42,11 @@ class Family:
     is_raced: Callable[[Traits], bool] = lambda _: True
     """Whether a problem's candidates may be measured."""
 
+    @classmethod
+    def untuned(cls, op: str, *functions: str) -> "Family":
+        """One variant accepts each problem, so there is nothing to estimate or to race."""
+        return cls(op, functions, (), lambda *_: 0.0, lambda _: False)
+
 
 FAMILIES: dict[str, Family] = {}
 

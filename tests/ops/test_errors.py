@@ -42,7 +42,7 @@ BAD_CALLS = [
     (lambda t: ck.matmul(t(3, 3), t(3, 3), out=t(5).unfold(0, 3, 1)), ValueError, "share memory"),
     (lambda t: ck.matmul(t(3, 3), t(3, 3), out=7), TypeError, "out is a int"),
     (lambda t: ck.matmul(t(3, 3).requires_grad_(), t(3, 3), out=t(3, 3)), ValueError, "gradient"),
-    (lambda t: ck.linear(t(3, 4), t(4)), ValueError, r"weight has shape \(4,\); it must be \[N, K"),
+    (lambda t: ck.linear(t(3, 4), t()), ValueError, r"weight has shape \(\); it must be \[N, K"),
     (lambda t: ck.linear(t(3, 4), t(6, 5)), ValueError, r"x has shape \(3, 4\).*\[\.\.\., 5\]"),
     (lambda t: ck.linear(t(3, 4), t(6, 4), t(5)), ValueError, r"bias has shape \(5,\).*\[6\]"),
     (lambda t: ck.linear(t(3, 4), t(6, 4), t(6).double()), TypeError, "bias has dtype"),

@@ -102,6 +102,14 @@ def test_views_are_read_as_they_lie(library):
     torch.testing.assert_close(to_torch(found).cpu().float(), expected, rtol=2e-3, atol=2e-3)
 
 
+def test_linear_takes_a_vector_of_weights(library):
+    x, weight = normal(5, 24), normal(24)
+    found = ck.linear(library.put(x), library.put(weight))
+    assert type(found) is type(library.put(x))
+    expected = torch.tensor(x.astype(np.float32) @ weight.astype(np.float32))
+    torch.testing.assert_close(to_torch(found).cpu().float(), expected, rtol=2e-3, atol=2e-3)
+
+
 def test_numpys_read_only_arrays_are_read_and_its_results_can_be_written():
     a, row = normal(8, 8), normal(8)
     found = ck.matmul(a, np.broadcast_to(row, (8, 8)))

@@ -201,3 +201,21 @@ def test_a_backward_pass_under_autocast_keeps_the_forward_passs_dtype(device):
     expected = torch.autograd.grad(loss, x, retain_graph=True)
     with torch.autocast(device, torch.bfloat16):
         assert_close(torch.autograd.grad(loss, x), expected)
+
+
+@pytest.mark.parametrize("outer", [(), (5,), (2, 3)])
+def test_a_vector_of_weights_drops_the_last_dimension(device, outer):
+    shapes = (*outer, 24), (24,), (), outer
+    inputs = [torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes]
+    upstream = torch.randn(outer, device=device)
+    found = with_gradients(
+        lambda x, w, b, r: ck.linear(x, w, b, activation="silu", residual=r), inputs, upstream
+    )
+    expected = with_gradients(
+        lambda x, w, b, r: torch.nn.functional.silu(x @ w + b + r), inputs, upstream
+    )
+    assert_close(found, expected)
+    x, weight = inputs[:2]
+    compiled = torch.compile(ck.linear, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(x, weight), x @ weight)
+    assert ck.explain(ck.linear, x, weight) == ck.explain(ck.linear, x, weight[None])

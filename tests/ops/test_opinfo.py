@@ -44,8 +44,6 @@ def call_of(name, sample):
         dtype = keywords["out"].dtype if "out" in keywords else keywords.get("dtype")
         bounds = *arguments, keywords.get("end", 0), keywords.get("step", 1)
         differs = dtype == torch.int64 and any(each % 1 for each in bounds)
-    elif name.endswith("linear"):
-        differs = sample.args[0].dim() == 1
     else:
         differs = name.endswith("batch_norm") and sample.input.dim() == 1
     return None if keywords.pop("return_indices", False) or differs else (arguments, keywords)

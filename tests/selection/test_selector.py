@@ -119,7 +119,7 @@ def test_explain_follows_autocast_and_checks_its_arguments():
     with pytest.raises(TypeError, match=r"must be one of .*cudakern\.matmul"):
         ck.explain(torch.matmul, x, x)
     with pytest.raises(ValueError, match="weight has shape"):
-        ck.explain(ck.linear, x, x[0])
+        ck.explain(ck.linear, x, x[None])
     with pytest.raises(ValueError, match="the described GPUs are"):
         ck.explain(ck.linear, x, x, gpu="TPU")
 

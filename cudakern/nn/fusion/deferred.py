@@ -19,9 +19,9 @@ from cudakern.ops.batch_norm import Norm
 from cudakern.ops.conv import convolve
 from cudakern.ops.conv_geometry import Geometry
 from cudakern.ops.conv_operators import gives_channels_last
+from cudakern.ops.plain import PLAIN_TYPES
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_OPTIONAL_TYPES = frozenset((*_PLAIN_TYPES, type(None)))
+_OPTIONAL_TYPES = frozenset((*PLAIN_TYPES, type(None)))
 _ADVICE = "Call accelerate again if the model has changed, or add a hook to the convolution"
 
 
@@ -55,8 +55,8 @@ def convolve_or_defer(
     if (
         not torch.compiler.is_compiling()
         and (active := thread.active.get(id(layer)))
-        and type(x) in _PLAIN_TYPES
-        and type(weight) in _PLAIN_TYPES
+        and type(x) in PLAIN_TYPES
+        and type(weight) in PLAIN_TYPES
         and (x.is_cuda or x.is_cpu)
         and x.dim() == weight.dim()
         and active.region == region()
@@ -193,7 +193,7 @@ class Pending(ABC):
 
     def _adds(self, residual: Any, is_second_term: bool) -> bool:
         if (
-            type(residual) not in _PLAIN_TYPES
+            type(residual) not in PLAIN_TYPES
             or residual.dtype != self.dtype()
             or residual.device != self.product[0].device
             or residual.layout != torch.strided

@@ -19,15 +19,8 @@ from cudakern.selection.registry import Family, register_family
 MOST_INPUTS = 8
 MOST_NUMBERS = 64
 
-# One variant accepts each problem, so there is nothing to estimate or to race.
 FAMILY = register_family(
-    Family(
-        "pointwise",
-        ("add", "arange", "mixup", "polynomial_activation"),
-        (),
-        lambda *_: 0.0,
-        lambda _: False,
-    )
+    Family.untuned("pointwise", "add", "arange", "mixup", "polynomial_activation")
 )
 
 
@@ -59,6 +52,7 @@ class Pointwise(Operator):
     """
 
     family = FAMILY
+    autocasts = False
     absent_tensors = 1  # the numbers
     planned_arguments: int
     """How many arguments come before the scalars."""
@@ -70,9 +64,6 @@ class Pointwise(Operator):
     def addresses(self, addresses: list[int], *arguments: Any) -> list[int]:
         """The arguments' addresses, in the order of the problem's tensors."""
         return addresses
-
-    def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(arguments)
 
     def _launch(self, arguments: Sequence[Any], out: Tensor | None = None) -> Any:
         prepared, addresses = prepare(self, arguments[: self.planned_arguments], out)

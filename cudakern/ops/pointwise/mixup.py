@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
-from cudakern.ops import checks, itemwise
+from cudakern.ops import checks
 from cudakern.ops.launch import View
 from cudakern.ops.layout import Result
 from cudakern.ops.operator import Bound
@@ -170,7 +170,7 @@ class _Mix(Pointwise):
     def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
         x, *rest = arguments
         if dims[1:] != (None, None) or self.operation == Operation.MIX_CLASSES:
-            return itemwise.vmap(self, dims, arguments)
+            return super().vmap(dims, *arguments)
         return self.call(x.movedim(dims[0], 1), *rest), 1
 
 

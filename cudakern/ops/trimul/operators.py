@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from cudakern import native
-from cudakern.ops import checks, itemwise, recompute, replay
+from cudakern.ops import checks, recompute, replay
 from cudakern.ops.autograd import is_needed, is_nested
 from cudakern.ops.launch import View, allows_tf32, core_problem
 from cudakern.ops.layout import Result
@@ -133,9 +133,6 @@ class _Training(_Trimul):
             return super().backward(grad, needed, *saved[:TENSORS], *saved[TENSORS + 1 :])
         call = Call.of(saved)
         return tuple(gradients(call, grad, needed[:TENSORS], Contraction(call), saved[TENSORS]))
-
-    def vmap(self, dims: Sequence[int | None], *arguments: Any) -> Any:
-        return itemwise.vmap(self, dims, arguments)
 
     def _launch(self, arguments: Sequence[Any], out: Tensor | None = None) -> Any:
         call = Call.of(arguments)

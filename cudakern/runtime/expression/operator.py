@@ -60,6 +60,7 @@ class _Expression(Operator):
     )
     family = FAMILY
     absent_tensors = 1  # the numbers
+    autocasts = False
 
     def output(self, *arguments: Any) -> Result:
         tensors, expression, names, numbers = _unpacked(arguments)
@@ -101,9 +102,6 @@ class _Expression(Operator):
         count = names.count(" ") + 1
         held = array("d", [*[0.0] * (count - len(numbers)), *numbers])
         return enqueue(prepared, [*addresses[:count], held.buffer_info()[0], 0])
-
-    def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(arguments)
 
     def save(
         self, needed: Sequence[bool], *arguments: Any
