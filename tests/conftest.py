@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 import torch
 
+import cudakern as ck
 import tests.cpu_torchvision  # noqa: F401
 from cudakern import native
 from cudakern.selection import selector
@@ -49,6 +50,13 @@ def cache_dir(tmp_path, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def untuned():
+    """For a test of many shapes, which has no time for a race at each."""
+    with ck.tuning("off"):
+        yield
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ Nothing here shares code with the package's reference.
 
 import math
 
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -38,13 +37,6 @@ ARITHMETICS = ("bf16", "fp16", "tf32", "ieee")
 
 _FENCE = 64
 _FLOAT64_ERROR = 2**-40  # it has no wider reference, so the accuracy rule cannot judge it
-
-
-@pytest.fixture(autouse=True)
-def untuned():
-    """For a module that imports it, no call spends time on a race."""
-    with ck.tuning("off"):
-        yield
 
 
 def fenced(tensor):

@@ -24,10 +24,9 @@ from tests.trimul_oracle import (
     SETTINGS,
     random_call,
     run,
-    untuned,  # noqa: F401
 )
 
-pytestmark = pytest.mark.usefixtures("poisoned")
+pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 
 every_setting = pytest.mark.parametrize("setting", SERVED)
 each_dtype_of_x = pytest.mark.parametrize("setting", SERVED[:2])

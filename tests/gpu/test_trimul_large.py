@@ -21,10 +21,9 @@ from tests.trimul_oracle import (
     check,
     random_call,
     run,
-    untuned,  # noqa: F401
 )
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("untuned")]
 
 
 @pytest.fixture(autouse=True)

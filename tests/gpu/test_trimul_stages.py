@@ -7,10 +7,10 @@ import cudakern as ck
 from cudakern.ops.launch import query_for
 from cudakern.selection import devices
 from tests.gpu.trimul_grad_table import SERVED, every_subject, watched
-from tests.trimul_oracle import GATES, untuned  # noqa: F401
+from tests.trimul_oracle import GATES
 from tests.trimul_stage_oracle import STAGES, Stage
 
-pytestmark = pytest.mark.usefixtures("poisoned")
+pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 
 each_dtype_of_x = pytest.mark.parametrize("setting", SERVED[:2])
 

@@ -12,10 +12,9 @@ from tests.trimul_oracle import (
     check,
     random_call,
     run,
-    untuned,  # noqa: F401
 )
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("untuned")]
 
 # Setting, N, C and H.
 SHAPES = [("bf16", 70, 128, 128), ("tf32", 50, 384, 128), ("ieee", 33, 100, 72), ("fp64", 9, 8, 8)]

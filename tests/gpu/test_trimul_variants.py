@@ -23,10 +23,9 @@ from tests.trimul_oracle import (
     check,
     random_call,
     run,
-    untuned,  # noqa: F401
 )
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned", "untuned")]
 
 every_variant = pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.name)
 every_staged = pytest.mark.parametrize("variant", STAGED, ids=lambda variant: variant.name)

@@ -14,17 +14,12 @@ from cudakern.nn import W8A8Linear
 from cudakern.ops.quantize import INPUTS
 from tests.row_oracle import LARGEST, VIEWS, assert_quantized, quantized
 
+pytestmark = pytest.mark.usefixtures("untuned")  # so that each copy of a layer gives the same bits
+
 every_dtype = pytest.mark.parametrize("dtype", LARGEST, ids=str)
 FP8 = torch.float8_e4m3fn
 # The relative error of a product of two operands that are each rounded to the type.
 ERRORS = {torch.int8: 0.015, FP8: 0.06, torch.float8_e5m2: 0.12}
-
-
-@pytest.fixture(autouse=True)
-def untuned():
-    """The same call then gives the same bits, from any copy of a layer."""
-    with ck.tuning("off"):
-        yield
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import cudakern as ck
 from tests import conv_oracle as oracle
 from tests.conv_oracle import ACTIVATIONS, DTYPES, Case, check_forward, check_gradients, make_inputs
 
-pytestmark = pytest.mark.usefixtures("poisoned")
+pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 
 LAYERS = {
     "dense": Case(in_channels=64, out_channels=72, size=(13, 11), padding=1),
@@ -30,12 +30,6 @@ LAYERS = {
     "upsampling": Case(in_channels=32, size=7, taps=2, stride=2, transposed=True),
     "decoder": Case(size=(6, 7), stride=2, padding=1, output_padding=(1, 0), transposed=True),
 }
-
-
-@pytest.fixture(autouse=True)
-def untuned():
-    with ck.tuning("off"):
-        yield
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -16,6 +16,8 @@ from cudakern.ops.batch_norm import Norm
 from tests import conv_oracle as oracle
 from tests.conv_oracle import Case, Inputs, make_inputs, make_norm
 
+pytestmark = pytest.mark.usefixtures("untuned")
+
 SMALL = {"in_channels": 2, "out_channels": 4, "size": 4, "taps": 2, "dtype": torch.float64}
 STRIDED = Case(**SMALL | {"size": (5, 4)}, stride=2, padding=(1, 0), groups=2)
 FUSED = {"bias": True, "residual": True}
@@ -83,12 +85,6 @@ def composed(case, inputs):
     return oracle.ACTIVATIONS[inputs.activation](
         y if inputs.residual is None else y + inputs.residual
     )
-
-
-@pytest.fixture(autouse=True)
-def untuned():
-    with ck.tuning("off"):
-        yield
 
 
 def test_against_finite_differences(call):

@@ -13,7 +13,7 @@ from tests import conv_oracle as oracle
 from tests.conv_oracle import Case, Inputs, check_forward, check_gradients, make_inputs
 from tests.conv_views import VIEWS, significant_strides, with_idle_strides
 
-pytestmark = pytest.mark.usefixtures("poisoned")
+pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 
 CASES = {
     "dense": Case(size=(7, 6), padding=1),
@@ -26,12 +26,6 @@ CASES = {
     "3d": Case(3, size=(3, 4, 5), padding=1),
 }
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-
-
-@pytest.fixture(autouse=True)
-def untuned():
-    with ck.tuning("off"):
-        yield
 
 
 @every_case

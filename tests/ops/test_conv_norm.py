@@ -13,7 +13,7 @@ from tests import conv_oracle as oracle
 from tests.conv_oracle import DTYPES, Case, check_forward, check_gradients, make_inputs
 from tests.conv_views import VIEWS
 
-pytestmark = pytest.mark.usefixtures("poisoned")
+pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 
 CASES = {
     "dense": Case(batch=3, in_channels=32, out_channels=72, size=(13, 11), padding=1),
@@ -27,12 +27,6 @@ CASES = {
 }
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 both_modes = pytest.mark.parametrize("mode", ["eval", "training"])
-
-
-@pytest.fixture(autouse=True)
-def untuned():
-    with ck.tuning("off"):
-        yield
 
 
 @every_case

@@ -19,10 +19,9 @@ from tests.trimul_oracle import (
     exact,
     random_call,
     run,
-    untuned,  # noqa: F401
 )
 
-pytestmark = pytest.mark.usefixtures("poisoned")
+pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 
 OPTIONAL = [name for name in PARAMETERS if name not in [f"{p}_weight" for p in PROJECTIONS]]
 WIDTHS = """

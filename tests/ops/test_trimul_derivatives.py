@@ -16,8 +16,9 @@ from tests.trimul_oracle import (
     random_call,
     run,
     tensors_of,
-    untuned,  # noqa: F401
 )
+
+pytestmark = pytest.mark.usefixtures("untuned")
 
 TIGHT = {"rtol": 1e-9, "atol": 1e-9}
 

@@ -11,8 +11,9 @@ from tests.trimul_oracle import (
     check,
     random_call,
     run,
-    untuned,  # noqa: F401
 )
+
+pytestmark = pytest.mark.usefixtures("untuned")
 
 # An argument; what replaces it, or a function of it; and the error. N = 6, C = 16 and H = 8.
 BAD_ARGUMENTS = [

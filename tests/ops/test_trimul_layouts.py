@@ -11,10 +11,9 @@ from tests.trimul_oracle import (
     check,
     random_call,
     run,
-    untuned,  # noqa: F401
 )
 
-pytestmark = pytest.mark.usefixtures("poisoned")
+pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 
 
 def inside_nan(tensor, **options):

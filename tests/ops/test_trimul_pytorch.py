@@ -12,8 +12,9 @@ from tests.trimul_oracle import (
     random_call,
     run,
     tensors_of,
-    untuned,  # noqa: F401
 )
+
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 class Recorder(TorchDispatchMode):

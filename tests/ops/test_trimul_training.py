@@ -38,11 +38,10 @@ from tests.trimul_oracle import (
     run,
     scaled,
     tensors_of,
-    untuned,  # noqa: F401
 )
 from tests.trimul_stage_oracle import STAGES, Stage
 
-pytestmark = pytest.mark.usefixtures("poisoned")
+pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 
 TIGHT = {"rtol": 1e-9, "atol": 1e-9}
 

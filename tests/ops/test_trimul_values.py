@@ -16,11 +16,10 @@ from tests.trimul_oracle import (
     random_call,
     run,
     scaled,
-    untuned,  # noqa: F401
 )
 
 pytestmark = [
-    pytest.mark.usefixtures("poisoned"),
+    pytest.mark.usefixtures("poisoned", "untuned"),
     # Each of these widths has a pipeline of its own.
     pytest.mark.parametrize(("c", "h"), [(128, 128), (384, 128), (100, 72)]),
 ]

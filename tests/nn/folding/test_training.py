@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 import cudakern as ck
 from tests.nn.folding.models import assert_same, before_and_after, each_model, inputs, real
 from tests.trimul_grad_oracle import assert_each_accurate
-from tests.trimul_oracle import untuned  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 def gradients(module, z, mask, upstream, autocast=False):
