@@ -6,7 +6,7 @@ export CUDAKERN_VARIANTS ?= starter
 BIN := .venv/bin
 NATIVE = $(shell find cudakern/csrc -type f) $(wildcard tests/c/*.[ch] tests/c/*.cpp examples/c/*.cpp)
 
-.PHONY: demo test test-c test-models lint format build results docs
+.PHONY: demo test test-c test-models lint format generate build results docs
 .NOTPARALLEL:
 
 demo: build
@@ -39,6 +39,9 @@ format: .venv/ready
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(NATIVE)
+
+generate: .venv/ready
+	$(BIN)/python -m codegen
 
 build: .venv/ready
 	$(BIN)/python setup.py --quiet build_ext --inplace
