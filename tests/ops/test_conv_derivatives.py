@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import func
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import cudakern as ck
 from cudakern.ops.batch_norm import Norm
 from tests import conv_oracle as oracle
 from tests.conv_oracle import Case, Inputs, make_inputs, make_norm
+from tests.recorder import Recorder
 
 pytestmark = pytest.mark.usefixtures("untuned")
 
@@ -197,18 +197,14 @@ def test_vmap_updates_mapped_statistics(device):
             func.vmap(step, (0, None, None))(x, *ours[:, 0])
 
 
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+def image_ops(recorder):
+    """Ours and PyTorch's, by name. A norm's backward pass has a letter for each gradient."""
+    for op, args in recorder.calls:
         name = op._schema.name
         if name.startswith("cudakern") or any(word in name for word in ("conv", "norm", "pool")):
             is_backward = name == "cudakern::batch_norm_backward"
             wanted = "".join("xrwb"[i] for i in range(4) if args[-1][i]) if is_backward else ""
-            self.seen.append(f"{name.removeprefix('cudakern::')} {wanted}".strip())
-        return op(*args, **(kwargs or {}))
+            yield f"{name.removeprefix('cudakern::')} {wanted}".strip()
 
 
 @pytest.mark.parametrize(
@@ -232,9 +228,9 @@ def test_gradients_run_on_our_ops_and_skip_what_is_not_needed(device, norm, want
         named = inputs.differentiable().items()
         tensors = {k: v.requires_grad_(k == wanted or not are_frozen).clone() for k, v in named}
         result = oracle.ours(STRIDED, inputs.having(**tensors))
-        with Calls() as calls:
+        with Recorder() as recorder:
             torch.autograd.grad(result, tensors[wanted], torch.ones_like(result))
-        assert calls.seen == expected, f"{are_frozen=}"
+        assert list(image_ops(recorder)) == expected, f"{are_frozen=}"
 
 
 def test_a_gradient_op_refuses_to_be_differentiated(device):

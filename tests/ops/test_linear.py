@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch import func
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import cudakern as ck
 from cudakern.bench.accuracy import judge
 from tests.conv_oracle import ACTIVATIONS
 from tests.gemm_peers import CALLS, fused, gated, pair
 from tests.oracle import guarded
+from tests.recorder import Recorder
 
 pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 
@@ -38,15 +38,8 @@ def with_gradients(function, inputs, upstream):
     return result, *torch.autograd.grad(result, leaves, upstream.to(result.dtype))
 
 
-class Launches(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "cudakern":
-            self.names.append(op.overloadpacket.__name__)
-        return op(*args, **(kwargs or {}))
+def launches(recorder):
+    return [op.overloadpacket.__name__ for op in recorder.ops if op.namespace == "cudakern"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -146,13 +139,13 @@ def test_the_residual_may_be_the_input(device):
 def test_a_gradient_costs_only_its_own_products(device, name, forward, through, products):
     ours, _, shapes = CALLS[name]
     inputs = [each.requires_grad_() for each in drawn(shapes, torch.float64, device)]
-    with Launches() as seen, torch.no_grad():
+    with Recorder() as recorder, torch.no_grad():
         ours(*inputs)
-    assert seen.names == [forward.removesuffix("_training")]
+    assert launches(recorder) == [forward.removesuffix("_training")]
     for leaf, expected in zip(inputs, products, strict=True):
-        with Launches() as seen:
+        with Recorder() as recorder:
             torch.autograd.grad(ours(*inputs).sum(), leaf)
-        assert seen.names == [forward, *through, *expected]
+        assert launches(recorder) == [forward, *through, *expected]
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "silu"])

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import cudakern as ck
 from tests.oracle import assert_product, meta, prefers_gpu, run_python
+from tests.recorder import Recorder
 
 
 @pytest.fixture
@@ -120,20 +120,13 @@ def test_autocast_leaves_out_and_out_dtype_alone(device):
 
 
 def test_modes_and_subclasses_see_the_op(half):
-    seen = []
-
-    class Mode(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append(func)
-            return func(*args, **(kwargs or {}))
-
     class Subclass(torch.Tensor):
         pass
 
     a = half(8, 8)
-    with Mode():
+    with Recorder() as recorder:
         ck.matmul(a, a)
-    assert seen[0] == torch.ops.cudakern.matmul.default
+    assert recorder.ops[0] == torch.ops.cudakern.matmul.default
     assert type(ck.matmul(a, a.as_subclass(Subclass))) is Subclass
 
 

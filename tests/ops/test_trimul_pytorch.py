@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import cudakern as ck
+from tests.recorder import Recorder
 from tests.trimul_oracle import (
     PARAMETERS,
     assert_update,
@@ -15,16 +15,6 @@ from tests.trimul_oracle import (
 )
 
 pytestmark = pytest.mark.usefixtures("untuned")
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.calls.append((func, args))
-        return func(*args, **(kwargs or {}))
 
 
 class Layer(torch.nn.Module):
@@ -127,7 +117,7 @@ def test_autocast_casts_no_tensor(device):
     call = random_call(device, "autocast-bf16")
     with Recorder() as recorder:
         result = run(call)
-    assert [op for op, _ in recorder.calls] == [torch.ops.cudakern.trimul.default]
+    assert recorder.ops == [torch.ops.cudakern.trimul.default]
     assert_update(result, call)
 
 

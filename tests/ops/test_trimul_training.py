@@ -12,8 +12,8 @@ import cudakern as ck
 from cudakern.bench import cublas
 from cudakern.ops.trimul import backward
 from cudakern.selection import selector
-from tests.ops.test_trimul_pytorch import Recorder
 from tests.oracle import run_python
+from tests.recorder import Recorder
 from tests.trimul_grad_oracle import (
     NO_BIASES,
     assert_each_accurate,

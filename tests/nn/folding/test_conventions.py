@@ -6,7 +6,6 @@ import itertools
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import cudakern as ck
 from cudakern.bench.accuracy import judge
@@ -18,6 +17,7 @@ from tests.nn.folding.models import (
     inputs,
     randomised,
 )
+from tests.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")  # ESMFold's indexing
 directions = pytest.mark.parametrize("outgoing", [True, False], ids=["outgoing", "incoming"])
@@ -136,13 +136,8 @@ def test_gradients(model, device):
 @each_model()
 @torch.no_grad()
 def test_a_call_is_one_op_and_views(model, device):
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args, kwargs=None):
-            seen.append(op)
-            return op(*args, **kwargs or {})
-
     _, after = before_and_after(model.build(64, 64, True), device)
-    seen, (z, mask) = [], inputs(64, device)
-    with torch.autocast(device, torch.bfloat16), Recorder():
+    z, mask = inputs(64, device)
+    with torch.autocast(device, torch.bfloat16), Recorder() as recorder:
         after(z, mask)
-    assert [op for op in seen if not op.is_view] == [torch.ops.cudakern.trimul.default]
+    assert [op for op in recorder.ops if not op.is_view] == [torch.ops.cudakern.trimul.default]
