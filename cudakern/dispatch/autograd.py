@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from cudakern import compat
+from cudakern.dispatch.autocast import note_backward
 from cudakern.dispatch.replay import replay
 
 # Asking about a leaf that `torch.autograd.grad` takes raises an error, which is slower than most
@@ -56,6 +57,7 @@ class _Function(compat.SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        note_backward()
         operator, wanted = ctx.operator, _wanted(ctx)
         grad: Any = grads if operator.differentiates_aux_outputs else grads[0]
         if grad is None or (grad is grads and all(each is None for each in grads)):
