@@ -95,19 +95,32 @@ class Placement:
         self, slot: int, first_slot: int, misalignment: int, bytes: int, is_out: bool, /
     ) -> None: ...
 
-class Step:
+class Launch:
     def __init__(
         self,
         prepared: object,
         plan: Plan | None,
         outputs: Sequence[tuple[int, Allocation]],
         workspace: Allocation | None,
-        sources: Sequence[int],
+        sources: Sequence[tuple[int, int]],
         results: Sequence[int],
-        spent: Sequence[int],
         is_counted: bool,
         /,
     ) -> None: ...
+
+class Invocation:
+    def __init__(
+        self,
+        function: Callable[..., object],
+        arguments: tuple[object, ...],
+        keywords: dict[str, object],
+        tensors: Sequence[tuple[int, int]],
+        results: Sequence[int],
+        /,
+    ) -> None: ...
+
+class Step:
+    def __init__(self, work: Launch | Invocation, spent: Sequence[int], /) -> None: ...
 
 class CallPlan:
     keys: frozenset[Any]

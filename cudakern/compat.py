@@ -14,7 +14,7 @@ from torch._C._profiler import _RecordFunctionFast
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import _SingleLevelFunction
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import batchnorm, conv, module
 
 Block = AbstractContextManager[Any]
@@ -65,12 +65,25 @@ _ADDED_KEYS = ~(
 
 
 _in_function_mode = torch._C._is_torch_function_mode_enabled
+_dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _included_keys = torch._C._dispatch_tls_local_include_set
 
 
 def is_intercepted() -> bool:
     """Whether a tracer, a mode or `torch.func` must see this thread's ops."""
     return is_compiling() or _in_function_mode() or _included_keys().raw_repr() & _ADDED_KEYS != 0
+
+
+def may_run_plans() -> bool:
+    """Whether nothing needs to see this thread's ops. A plan's guards check its dispatch keys."""
+    return not (
+        is_dynamo_compiling()
+        or _in_function_mode()
+        or _dispatch_mode_count()
+        or in_torch_func()
+        or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
+    )
 
 
 def can_bypass_dispatcher(tensors: Sequence[Any]) -> bool:

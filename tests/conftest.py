@@ -128,8 +128,8 @@ def launches(monkeypatch):
     monkeypatch.setattr(devices, "present", lambda _: devices.described("H100"))
     monkeypatch.setattr(native.core, "stream_sm_count", lambda *_: None)
     monkeypatch.setattr(selector, "_is_capturing", lambda _: False)
-    step = native.core.Step
-    monkeypatch.setattr(native.core, "Step", lambda prepared, _, *rest: step(prepared, None, *rest))
+    real = native.core.Launch
+    monkeypatch.setattr(native.core, "Launch", lambda first, _, *rest: real(first, None, *rest))
     with launch.noting(lambda prepared, addresses, _: seen.append((prepared.plan, addresses))):
         yield seen
     selector.forget()

@@ -4,7 +4,6 @@ It is single-level: `torch.func` peels its levels off in the dispatcher and reac
 once for each, so derivatives nest in any order.
 """
 
-import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,9 +13,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from cudakern import compat
+from cudakern import compat, native
+from cudakern.compat import ORDINARY_TYPES, may_run_plans, no_autocast, runs_every_node
+from cudakern.dispatch import replay
 from cudakern.dispatch.autocast import note_backward
-from cudakern.dispatch.replay import replay
+from cudakern.selection.plan_cache import PLANS
 
 # Asking about a leaf that `torch.autograd.grad` takes raises an error, which is slower than most
 # kernels. So once a backward pass has shown such a leaf, its later ops count every leaf as wanted.
@@ -30,60 +31,100 @@ class WithAuxOutputs(NamedTuple):
     """`backward` empties it, so that each is freed after its last use."""
 
 
+class Application:
+    """How a call is computed, and what it saves. The calls that share a plan share this too."""
+
+    saved: list[int] | None = None
+    """Indices into the arguments, then the aux outputs, and then None."""
+
+    def __init__(
+        self, operator: Any, compute: Any, may_be_dual: bool = False, is_shared: bool = False
+    ) -> None:
+        self.operator, self.compute = operator, compute
+        self.may_be_dual, self.is_shared = may_be_dual, is_shared
+        self._misses = 0
+
+    def choose_saved(self, needed: Sequence[bool], arguments: Any, aux: Any) -> list[int]:
+        operator = self.operator
+        saved = operator.save(operator.named(needed[:-1]), operator.named(arguments), aux)
+        self.record: type = type(saved)
+        self.count = sum("Tensor" in str(each) for each in self.record.__annotations__.values())
+        self.values = saved[self.count :]
+        indices = {id(each): index for index, each in enumerate((*arguments, *aux, None))}
+        tensors = *saved[: self.count], *(aux if operator.frees_aux_outputs else ())
+        self.saved = [indices[id(each)] for each in tensors]
+        return self.saved
+
+    def replayed(self, wanted: tuple[bool, ...], tensors: list[Any]) -> replay.Results:
+        """`gradients` by a plan. One that cannot be recorded is tried ever more rarely."""
+        call = (self, wanted), (), 0, tensors
+        found: Any = native.core.run_cached(PLANS, ORDINARY_TYPES, *call, None, None, False)
+        if found is not NotImplemented:
+            self._misses = 0
+            return found  # type: ignore[no-any-return]
+        self._misses += 1
+        if self._misses.bit_count() > 1:
+            return self.gradients(wanted, tensors)
+        return replay.record(*call, lambda: self.gradients(wanted, tensors))
+
+    def gradients(self, wanted: tuple[bool, ...], tensors: list[Any]) -> replay.Results:
+        """For each input. It empties `tensors`: the results' gradients, and then those saved."""
+        operator = self.operator
+        first = operator.result_count if operator.differentiates_aux_outputs else 1
+        grad = tuple(tensors[:first]) if operator.differentiates_aux_outputs else tensors[0]
+        saved = self.record(*tensors[first : first + self.count], *self.values)
+        if operator.frees_aux_outputs:
+            saved = WithAuxOutputs(saved, tensors[first + self.count :])
+        tensors.clear()
+        by_name = operator.backward(grad, operator.named(wanted[:-1]), saved)
+        return (*map(by_name.get, operator.Arguments._fields), None)
+
+
 class _Function(compat.SingleLevelFunction):
-    """Takes an op's arguments and then (operator, compute, whether a tensor may be dual)."""
+    """Takes an op's arguments and then an `Application`."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        operator, compute, may_be_dual = inputs[-1]
-        args = operator.named(inputs[:-1])
-        result = compute(args)
-        aux = ()
+        arguments, application = inputs[:-1], inputs[-1]
+        operator, result, aux = application.operator, application.compute(arguments), ()
         if operator.result_count > 1:
             aux = result[1:]
             if not operator.differentiates_aux_outputs:
-                ctx.mark_non_differentiable(*[each for each in aux if each is not None])
-            ctx.set_materialize_grads(False)
-        saved = operator.save(operator.named(ctx.needs_input_grad[:-1]), args, aux)
-        record: type = type(saved)
-        count = _tensor_count(record)
-        ctx.save_for_backward(*saved[:count], *(aux if operator.frees_aux_outputs else ()))
-        ctx.operator, ctx.record, ctx.values = operator, record, saved[count:]
-        if may_be_dual:
-            ctx.save_for_forward(*args[: operator.tensor_count])
-            ctx.options = args[operator.tensor_count :]
-            ctx.set_materialize_grads(False)  # inputs with no tangent then cost no product
+                ctx.non_differentiable = tuple([each for each in aux if each is not None])
+            ctx.materialize_grads = False
+        saved = application.saved or application.choose_saved(ctx.needs_input_grad, arguments, aux)
+        ctx.application, ctx.to_save = (
+            application,
+            tuple(map((*arguments, *aux, None).__getitem__, saved)),
+        )
+        if application.may_be_dual:
+            ctx.save_for_forward(*arguments[: operator.tensor_count])
+            ctx.options = arguments[operator.tensor_count :]
+            ctx.materialize_grads = False  # inputs with no tangent then cost no product
         return result
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> replay.Results:
         note_backward()
-        operator, wanted = ctx.operator, _wanted(ctx)
-        grad: Any = grads if operator.differentiates_aux_outputs else grads[0]
-        if grad is None or (grad is grads and all(each is None for each in grads)):
+        application = ctx.application
+        wanted = ctx.needs_input_grad if runs_every_node() else _wanted(ctx)
+        if not application.operator.differentiates_aux_outputs:
+            grads = grads[:1]
+        if grads[0] is None and all(each is None for each in grads):
             return (None,) * len(wanted)
-        tensors, values, count = ctx.saved_tensors, ctx.values, _tensor_count(ctx.record)
-        saved = ctx.record(*tensors[:count], *values)
-        if operator.frees_aux_outputs:
-            saved, tensors = WithAuxOutputs(saved, [*tensors[count:]]), tensors[:count]
-            if not compat.is_intercepted():
-                ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-
-        def run() -> tuple[Tensor | None, ...]:
-            by_name = operator.backward(grad, operator.named(wanted[:-1]), saved)
-            return tuple(map(by_name.get, operator.tensor_names))
-
-        with compat.no_autocast():  # the forward pass chose the dtypes
-            if operator.replays_backward and may_replay(grad):
-                name = operator, ctx.record, *wanted
-                found = replay(name, (grad, *tensors, *values), 1 + count, run)
-            else:
-                found = run()
-        return (*found, *[None] * (len(wanted) - len(found)))
+        tensors = [*grads, *ctx.saved_tensors]
+        if application.operator.frees_aux_outputs and not compat.is_intercepted():
+            ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+        is_plain = application.is_shared and may_run_plans() and not torch.is_grad_enabled()
+        with no_autocast():  # the forward pass chose the dtypes
+            found: replay.Results = (application.replayed if is_plain else application.gradients)(
+                wanted, tensors
+            )
+        return found
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
-        operator = ctx.operator
+        operator = ctx.application.operator
         # PyTorch turns forward mode off here, which would make a jvp of a jvp silently zero.
         with compat.set_forward_grad_enabled(True), compat.no_autocast():
             primals = [
@@ -95,12 +136,6 @@ class _Function(compat.SingleLevelFunction):
         if operator.differentiates_aux_outputs:
             return result
         return (result, *[None] * (operator.result_count - 1))
-
-
-@functools.cache
-def _tensor_count(record: type) -> int:
-    """How many of a named tuple's fields are tensors, by their annotations."""
-    return sum("Tensor" in str(each) for each in record.__annotations__.values())
 
 
 def function_named(name: str) -> Callable[..., Any]:
@@ -124,17 +159,9 @@ def is_nested() -> bool:
     return torch.is_grad_enabled() or compat.in_forward_mode()
 
 
-def may_replay(grad: Tensor) -> bool:
-    """In a backward pass: whether nothing needs to see the ops that it runs."""
-    return grad.is_cuda and not is_nested() and not compat.is_intercepted()
-
-
-def _wanted(ctx: Any) -> Sequence[bool]:
+def _wanted(ctx: Any) -> tuple[bool, ...]:
     """The inputs that require a gradient, less those that this backward pass does not ask for."""
-    wanted = list(ctx.needs_input_grad)
-    if compat.runs_every_node():
-        return wanted
-    task = compat.backward_pass_id()
+    wanted, task = list(ctx.needs_input_grad), compat.backward_pass_id()
     taken = _MOST_TAKEN if task in _tasks_that_take_leaves else 0
     nodes = iter([node for node, _ in ctx.next_functions if node is not None])
     for index in itertools.compress(range(len(wanted)), wanted):
@@ -145,4 +172,4 @@ def _wanted(ctx: Any) -> Sequence[bool]:
             except RuntimeError:
                 _tasks_that_take_leaves.append(task)
                 taken += 1
-    return wanted
+    return tuple(wanted)

@@ -50,18 +50,6 @@ class Prepared(NamedTuple):
     global_state: GlobalState = ()
 
 
-class Step(NamedTuple):
-    """A launch within a call plan, which numbers its tensors by slot. Slot 0 is None."""
-
-    prepared: Prepared
-    sources: Sequence[int]
-    """For each of the problem's tensors."""
-    results: Sequence[int]
-    """For each of `prepared.outputs`."""
-    spent: Sequence[int] = ()
-    """Those that nothing needs afterwards."""
-
-
 class Inputs(NamedTuple):
     """What a later call's tensors must be like, to use a plan."""
 
@@ -157,26 +145,32 @@ def launch(
     if operator.passes_scalars:
         absent[-1] = native.core.SCALARS_SLOT
     slots = [*range(first, first + count), *absent, *results[1:], results[0]]
-    step = Step(prepared, operator.arrange(slots, operator.named(planned)), results)
-    plan = call_plan(Inputs.of(tensors, bool(extra)), [step], results, len(results) > 1)
+    sources = [(slot, 0) for slot in operator.arrange(slots, operator.named(planned))]
+    inputs = Inputs.of(tensors, bool(extra))
+    step = native.core.Step(native_launch(prepared, sources, results, inputs.out), [])
+    plan = call_plan(inputs, [prepared], [step], results, len(results) > 1)
     if prepared.final:
         PLANS.add(native.core.signature(ORDINARY_TYPES, operator, planned, count, extra), plan)
     return plan.run(tensors, scalars, allocate_result)
 
 
 def call_plan(
-    inputs: Inputs, steps: Sequence[Step], results: Sequence[int], gives_tuple: bool = True
+    inputs: Inputs,
+    launched: Sequence[Prepared],
+    steps: Sequence[native.core.Step],
+    results: Sequence[int],
+    gives_tuple: bool = True,
 ) -> native.core.CallPlan:
     device_hooks = compat.exchange_device, compat.restore_device, compat.raw_stream
     return native.core.CallPlan(
         native.core.Hooks(compat, *device_hooks, _workspace_stream, _before_launch, _listeners),
-        steps[0].prepared.ordinal,
-        list({read: x for each in steps for read, x in each.prepared.global_state}.items()),
+        launched[0].ordinal,
+        list({read: x for each in launched for read, x in each.global_state}.items()),
         *inputs,
-        [_native_step(each, inputs.out) for each in steps],
+        steps,
         results,
         gives_tuple,
-        frozenset().union(*(each.prepared.keys for each in steps)),
+        frozenset().union(*(each.keys for each in launched)),
     )
 
 
@@ -205,31 +199,25 @@ def _select(operator: Plannable[Any], arguments: Sequence[Any], out: Tensor | No
     return Prepared(outputs, ordinal, plan, is_final, keys, waiting, state)
 
 
-def _native_step(step: Step, out: int) -> native.core.Step:
-    core, prepared, plan = native.core, step.prepared, step.prepared.plan
-    outputs = []
-    for slot, view in zip(step.results, prepared.outputs, strict=True):
+def native_launch(
+    prepared: Prepared, sources: Sequence[tuple[int, int]], results: Sequence[int], out: int = 0
+) -> native.core.Launch:
+    """A source is the slot of one of the problem's tensors, and its offset there in bytes."""
+    core, plan, outputs = native.core, prepared.plan, []
+    for slot, view in zip(results, prepared.outputs, strict=True):
         if view is None or slot == out:
             continue
         # A plan may use its output as scratch, and a little beyond its end.
         needed = -(-plan.output_bytes // view.dtype.itemsize) if plan else 0
-        if slot == step.results[0] and needed > math.prod(view.shape):
+        if slot == results[0] and needed > math.prod(view.shape):
             outputs.append((slot, core.Allocation((needed,), (1,), view.dtype, view.shape)))
         else:
             outputs.append(
                 (slot, core.Allocation(tuple(view.shape), view.strides, view.dtype, None))
             )
     size = plan.workspace_bytes if plan else 0
-    return core.Step(
-        prepared,
-        plan,
-        outputs,
-        core.Allocation((size,), (1,), torch.uint8, None) if size else None,
-        step.sources,
-        step.results,
-        step.spent,
-        bool(prepared.waiting),
-    )
+    workspace = core.Allocation((size,), (1,), torch.uint8, None) if size else None
+    return core.Launch(prepared, plan, outputs, workspace, sources, results, bool(prepared.waiting))
 
 
 def _before_launch(prepared: Prepared, addresses: list[int], outputs: tuple[Any, ...]) -> None:

@@ -21,11 +21,11 @@ from cudakern.compat import (
     can_bypass_dispatcher,
     in_forward_mode,
     is_any_autocast_enabled,
-    is_intercepted,
     is_profiling,
+    may_run_plans,
 )
 from cudakern.dispatch import autocast, checks, itemwise
-from cudakern.dispatch.autograd import function_named, is_needed
+from cudakern.dispatch.autograd import Application, function_named, is_needed
 from cudakern.dispatch.launch import launch, run_cached
 from cudakern.dispatch.problem import Args, PerArgument, Plannable, Tensors
 
@@ -49,8 +49,6 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
     """How many of its first arguments autocast casts, where they are float tensors."""
     differentiates_aux_outputs = False
     """If so, `backward` takes a gradient or None for each result, and `jvp` gives each tangent."""
-    replays_backward = False
-    """Whether `backward` may be only launches, and its saved values are hashable: see `replay`."""
     frees_aux_outputs = False
     """If so, they are saved, and `backward` takes a `WithAuxOutputs` in place of its record."""
 
@@ -59,7 +57,10 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         """The result by PyTorch's own ops, for CPU tensors."""
 
     def save(self, needed: PerArgument, args: Args, aux: Tensors) -> Saved:
-        """A named tuple from which `backward` finds the `needed` gradients. Tensors come first."""
+        """A named tuple from which `backward` finds the `needed` gradients.
+
+        Its tensors come first, and are among `args` and `aux`. The rest may follow their layouts.
+        """
         return args  # type: ignore[return-value]
 
     @abstractmethod
@@ -107,24 +108,25 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
 
     def call(self, *arguments: Any) -> Any:
         """Take the shortest route that keeps PyTorch's behaviour."""
-        if is_intercepted() or type(arguments[0]) not in ORDINARY_TYPES:
-            return self._dispatch(arguments)
-        if is_any_autocast_enabled():
-            arguments = self.autocast(arguments)
-        is_cuda, may_be_dual = arguments[0].is_cuda, in_forward_mode()
-        if is_cuda and not (may_be_dual or is_profiling()):
+        x, is_cast = arguments[0], False
+        if may_run_plans() and type(x) in ORDINARY_TYPES and x.is_cuda:
+            if is_cast := is_any_autocast_enabled():
+                arguments = self.autocast(arguments)
             found = run_cached(self, arguments, is_grad_enabled())
             if isinstance(found, (Tensor, tuple)):
                 return found
-            if found is not NotImplemented:
-                run = self._launch if self.passes_scalars else found.run
-                return self._differentiable(*arguments, (self, run, False))
+            if found is not NotImplemented and not self.passes_scalars:
+                if not hasattr(found, "application"):
+                    found.application = Application(self, found.run, is_shared=True)
+                return self._differentiable(*arguments, found.application)
 
         if not can_bypass_dispatcher(arguments[: self.tensor_count]):
             return self._dispatch(arguments)
-        compute = self._launch if is_cuda else self._run_reference
+        if not is_cast and is_any_autocast_enabled():
+            arguments = self.autocast(arguments)
+        compute, may_be_dual = self._launch if x.is_cuda else self._run_reference, in_forward_mode()
         if may_be_dual or is_needed(*arguments):  # a dual tensor does not require a gradient
-            return self._differentiable(*arguments, (self, compute, may_be_dual))
+            return self._differentiable(*arguments, Application(self, compute, may_be_dual))
         with self._profiled(arguments):
             return compute(arguments)
 
@@ -170,18 +172,16 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         dtype = autocast.dtype_for(arguments[0])
         if dtype is None or not self.autocast_count:
             return tuple(arguments)
-        cast = [autocast.cast(each, dtype) for each in arguments[: self.autocast_count]]
-        return *cast, *arguments[self.autocast_count :]
+        count = min(self.autocast_count, self.tensor_count)
+        return *autocast.cast(arguments[:count], dtype), *arguments[count:]
 
     def _has_written(self, out: Tensor, arguments: tuple[Any, ...]) -> bool:
         """Runs the plan of an earlier call like this one, which passed all the checks."""
         if (
-            is_intercepted()
+            not may_run_plans()
             or type(out) not in ORDINARY_TYPES
             or not out.is_cuda
             or (out.is_inference() and not torch.is_inference_mode_enabled())
-            or in_forward_mode()
-            or is_profiling()
             or run_cached(self, arguments, is_grad_enabled(), out) is not out
         ):
             return False
@@ -265,7 +265,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
                 return self.registered(*arguments)
 
         with compat.allow_single_level():
-            return self._differentiable(*arguments, (self, redispatch, True))
+            return self._differentiable(*arguments, Application(self, redispatch, True))
 
     def _vmap_kernel(self, _: object, dims: Sequence[int | None], *arguments: Any) -> Any:
         complete = self.autocast(self._with_defaults(arguments))  # vmap comes before autocast

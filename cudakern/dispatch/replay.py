@@ -1,97 +1,155 @@
-"""Makes one call plan of work that is only launches, such as a layer's backward pass.
+"""Records work, such as a backward pass, as one call plan: its launches, and PyTorch's ops between.
 
-The Python that arrives at those launches takes longer than most of them run. So it runs once, and
-its launches are recorded.
+The Python that arrives at those launches takes longer than most of them run. So it runs once. What
+it does may depend on its tensors' layouts and on global settings, but not on their values.
 """
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from cudakern import native
 from cudakern.compat import ORDINARY_TYPES, can_bypass_dispatcher
 from cudakern.dispatch import launch
-from cudakern.dispatch.launch import Prepared, Step
-from cudakern.dispatch.problem import View
 from cudakern.selection.plan_cache import PLANS
 
 Results = tuple[Tensor | None, ...]
 
 
-def replay(
+def record(
     name: Hashable,
     arguments: tuple[Any, ...],
     count: int,
+    extra: list[Any] | None,
     run: Callable[[], Results],
-    owned: list[Tensor] | None = None,
 ) -> Results:
-    """`run()`, whose launches depend only on `name`, `arguments`, `owned` and global settings.
-
-    The first `count` arguments are tensors or None. `run` takes the tensors out of `owned`, so that
-    each is freed after its last use.
-    """
-    native.build()
-    call = ORDINARY_TYPES, name, arguments, count, owned
-    results: Results = native.core.run_cached(PLANS, *call, None, None, False)
-    if results is not NotImplemented:
-        return results
-    if not can_bypass_dispatcher((*arguments[:count], *(owned or ()))):
+    """`run()`. If it can, this caches a plan for the call, whose parts are as in `run_cached`."""
+    if not can_bypass_dispatcher(
+        [x for x in (*arguments[:count], *(extra or ())) if x is not None]
+    ):
         return run()
-    signature = native.core.signature(*call)
-    recorder = _Recorder((*arguments[:count], *(owned or ())))
-    with launch.noting(recorder.note):
+    native.build()
+    signature = native.core.signature(ORDINARY_TYPES, name, arguments, count, extra)
+    with _Recorder((*arguments[:count], *(extra or ()))) as recorder:
         results = run()
     if plan := recorder.plan(results):
         PLANS.add(signature, plan)
     return results
 
 
-class _Recorder:
+class _Place(NamedTuple):
+    slot: int
+    base_slot: int
+    """That of the tensor of which it is a view, or its own. A launch needs no view made."""
+    base_address: int
+
+
+class _Step(NamedTuple):
+    work: native.core.Launch | native.core.Invocation
+    reads: set[int]
+    makes: set[int]
+    is_pure: bool
+
+
+class _Recorder(TorchFunctionMode):
     """It keeps no tensor alive, so a recorded run takes no more memory than another."""
 
     def __init__(self, tensors: Sequence[Tensor | None]) -> None:
-        self._inputs = launch.Inputs.of(tensors)
-        self._slots = [None] * native.core.FIRST_SLOT + [_weak(each) for each in tensors]
-        self._steps: list[Step] | None = []
+        self._inputs, self._places = launch.Inputs.of(tensors), WeakTensorKeyDictionary()
+        self._slot_count, self._is_complete = native.core.FIRST_SLOT, True
+        self._steps: list[_Step] = []
+        self._launched: list[launch.Prepared] = []
+        for each in tensors:
+            self._add(each)
 
-    def note(self, prepared: Prepared, addresses: list[int], outputs: Results) -> None:
-        """Gives up if a tensor came from elsewhere, or shares its address with another."""
-        if self._steps is None:
-            return
-        first = len(self._slots)
-        self._slots += map(_weak, outputs)
-        alive = [(each.data_ptr(), slot) for slot, each in self._alive() if each.numel()]
-        slots = dict([(0, 0), *alive])
-        if not (prepared.final and len(slots) == 1 + len(alive) and slots.keys() >= set(addresses)):
-            self._steps = None
-            return
-        results = [0 if each is None else slot for slot, each in enumerate(outputs, first)]
-        self._steps.append(Step(prepared, [slots[each] for each in addresses], results))
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] = {}
+    ) -> Any:
+        launches: list[Any] = []
+        with launch.noting(lambda *each: launches.append(each)):
+            found = func(*args, **kwargs)
+        if self._is_complete and launches:
+            self._is_complete = len(launches) == 1 and self._note_launch(args, *launches[0])
+        elif self._is_complete:
+            self._is_complete = self._note_invocation(func, args, kwargs, found)
+        return found
 
     def plan(self, results: Results) -> native.core.CallPlan | None:
-        slots = {id(each): slot for slot, each in self._alive()} | {id(None): 0}
-        if not (self._steps and slots.keys() >= set(map(id, results))):
+        if not (self._is_complete and self._launched and self._knows(results)):
             return None
-        given = {slots[id(each)]: each for each in results}
-        steps, needed = [], {0, *given}
-        for prepared, sources, made, _ in reversed(self._steps):
-            views: list[Any] = [  # the recorded code may have resized a result after its launch
-                view if (tensor := given.get(slot)) is None else View.of(tensor)
-                for view, slot in zip(prepared.outputs, made, strict=True)
-            ]
-            spent = [*{*sources, *made} - needed]
-            steps.append(Step(prepared._replace(outputs=tuple(views)), sources, made, spent))
-            needed.update(sources)
-        return launch.call_plan(self._inputs, steps[::-1], [slots[id(each)] for each in results])
+        slots = [0 if each is None else self._places[each].slot for each in results]
+        steps, needed = [], {0, *slots}
+        for work, reads, makes, is_pure in reversed(self._steps):
+            if not is_pure or makes & needed:
+                steps.append(native.core.Step(work, [*(reads | makes) - needed]))
+                needed |= reads
+        return launch.call_plan(self._inputs, self._launched, steps[::-1], slots)
 
-    def _alive(self) -> list[tuple[int, Tensor]]:
-        tensors = enumerate(None if each is None else each() for each in self._slots)
-        return [(slot, each) for slot, each in tensors if each is not None]
+    def _note_launch(
+        self, args: Sequence[Any], prepared: launch.Prepared, addresses: list[int], outputs: Results
+    ) -> bool:
+        """False if two of its tensors have one address by chance, or one came from elsewhere."""
+        results, tensors = [*map(self._add, outputs)], _tensors((*args, *outputs))
+        if not (prepared.final and self._knows(tensors)):
+            return False
+        known = {0: (0, 0)}
+        for tensor in filter(Tensor.numel, tensors):
+            _, slot, base = self._places[tensor]
+            source = slot, tensor.data_ptr() - base
+            if known.setdefault(tensor.data_ptr(), source) != source:
+                return False
+        if not known.keys() >= set(addresses):
+            return False
+        sources = [known[each] for each in addresses]
+        work = launch.native_launch(prepared, sources, results)
+        self._steps.append(_Step(work, {slot for slot, _ in sources}, {*results}, False))
+        self._launched.append(prepared)
+        return True
+
+    def _note_invocation(
+        self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], found: Any
+    ) -> bool:
+        """False if it takes tensors in a list or by name, or autograd or `torch.func` sees it."""
+        given, outputs = _tensors(args), _tensors(found if isinstance(found, tuple) else [found])
+        is_in_place = bool(given) and (
+            found is None or (found is args[0] and func.__name__[-1] == "_")
+        )
+        if not (outputs or is_in_place):
+            return not (isinstance(found, list) and _tensors(found))  # as a rule, a shape or a flag
+        listed = [x for each in args if isinstance(each, (list, tuple)) for x in each]
+        if (
+            torch.is_grad_enabled()
+            or _tensors([*listed, *kwargs.values()])
+            or not (self._knows(given) and can_bypass_dispatcher(given + outputs))
+        ):
+            return False
+        slots = [(i, self._places[x].slot) for i, x in enumerate(args) if isinstance(x, Tensor)]
+        results = [self._add(each, given) for each in outputs if each not in self._places]
+        constants = tuple(None if isinstance(each, Tensor) else each for each in args)
+        work = native.core.Invocation(func, constants, dict(kwargs), slots, results)
+        self._steps.append(_Step(work, {slot for _, slot in slots}, {*results}, not is_in_place))
+        return not results or len(results) == (len(found) if isinstance(found, tuple) else 1)
+
+    def _add(self, tensor: Tensor | None, bases: Sequence[Tensor] = ()) -> int:
+        """Gives it the next slot. It may be a view of one of `bases`."""
+        slot, self._slot_count = self._slot_count, self._slot_count + 1
+        if tensor is None:
+            return 0
+        memory = tensor.untyped_storage().data_ptr()
+        viewed = (self._places[x] for x in bases if x.untyped_storage().data_ptr() == memory)
+        base = next(viewed, _Place(slot, slot, tensor.data_ptr()))
+        self._places.setdefault(tensor, base._replace(slot=slot))
+        return slot
+
+    def _knows(self, tensors: Sequence[Tensor | None]) -> bool:
+        return all(each is None or each in self._places for each in tensors)
 
 
-def _weak(tensor: Tensor | None) -> Any:
-    return None if tensor is None else weakref.ref(tensor)
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    return [each for each in values if isinstance(each, Tensor)]

@@ -24,7 +24,7 @@ def block(device, **options):
 
 
 def cast(weight):
-    return autocast.cast(weight, torch.bfloat16)
+    return autocast.cast([weight], torch.bfloat16)[0]
 
 
 def recurrence(linear, weight, steps=5):

@@ -17,7 +17,7 @@ from cudakern.selection import selector
 pytestmark = pytest.mark.usefixtures("untuned")
 
 
-STEP = getattr(native, "core", None) and native.core.Step
+LAUNCH = getattr(native, "core", None) and native.core.Launch
 
 
 def trimul(x, *weights, **options):
@@ -74,7 +74,7 @@ def test_tensors_are_saved_through_autograd(name, launches):
     """One that the context held itself would escape a checkpoint, and the version check."""
     function, *shapes = CALLS[name]
     node = function(*leaves(shapes)).grad_fn
-    assert not any(isinstance(each, torch.Tensor) for each in node.values)
+    assert not any(isinstance(each, torch.Tensor) for each in node.application.values)
 
 
 def test_a_misaligned_tensor_gets_a_plan_of_its_own(launches):
@@ -88,12 +88,12 @@ def test_a_misaligned_tensor_gets_a_plan_of_its_own(launches):
 def test_trimuls_backward_pass_frees_what_the_forward_pass_saved(launches):
     _, *shapes = CALLS["trimul"]
     planes, alive = [], []
-    for _ in range(2):  # the second replays the first's launches
+    for _ in range(3):  # the third replays the second's launches
         result = trimul(*leaves(shapes))
         planes[:] = [weakref.ref(x.untyped_storage()) for x in result.grad_fn.saved_tensors[-3:]]
         with launch.noting(lambda *_: alive.append(sum(each() is not None for each in planes))):
             result.backward(torch.ones_like(result))
-    assert alive == [3, 2, 1, 0] * 2
+    assert alive == [3, 2, 1, 0] * 3
 
 
 def test_one_tensor_given_twice_keeps_its_plan_apart_from_two(launches):
@@ -198,7 +198,7 @@ def test_the_registered_ops_kernel_plans_once_for_a_subclass(launches):
 
 
 def test_a_call_plan_keeps_no_tensor_alive(launches):
-    for _ in range(2):
+    for _ in range(3):
         inputs = leaves(CALLS["conv2d"][1:])
         result = ck.conv2d(*inputs)
         made = [result, *torch.autograd.grad(result, inputs, torch.ones_like(result))]
@@ -210,7 +210,7 @@ def test_a_call_plan_keeps_no_tensor_alive(launches):
 def test_a_step_hands_its_plan_the_workspace_and_the_stream(launches, monkeypatch):
     """With the real step, all runs up to the core's refusal of a GPU that is only described."""
     streams, sizes, allocate = [], [], compat.empty_strided
-    monkeypatch.setattr(native.core, "Step", STEP)
+    monkeypatch.setattr(native.core, "Launch", LAUNCH)
     monkeypatch.setattr(compat, "raw_stream", lambda _: launch.PER_THREAD_STREAM)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: streams.append(1))
     monkeypatch.setattr(compat, "empty_strided", lambda *a: sizes.append(a[0]) or allocate(*a))

@@ -115,9 +115,10 @@ def _judge(draw, trial, note):
         if trial.formula and not is_empty and draw.chance(non_finite.SHARE):
             judged = non_finite.outcome(draw, trial, judged, overwritten, outcome)
         elif not trial.written and draw.chance(0.35):  # a call like the last takes a shorter route
-            again = outcome(trial, trial.tensors, trial.upstream)
-            pairs = zip(flat(result, gradients), flat(*again), strict=True)
-            assert all(same_bits(*each) for each in pairs), "a second call gave other bits"
+            for _ in range(2):  # one records its backward pass, and the next replays that
+                again = outcome(trial, trial.tensors, trial.upstream)
+                pairs = zip(flat(result, gradients), flat(*again), strict=True)
+                assert all(same_bits(*each) for each in pairs), "a later call gave other bits"
 
     trial.check(*judged)
     for name, values in overwritten.items():

@@ -14,6 +14,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <variant>
 
 #include "core/plan.hpp"
 
@@ -50,15 +51,28 @@ struct Allocation {
   py::object shape;  // None, or the smaller shape that the tensor is then given
 };
 
-struct Step {
+struct Launch {
   py::object prepared;
   const Plan* plan;  // kept alive by `prepared`; null if there is nothing to write
   std::vector<std::pair<int, Allocation>> outputs;  // by slot
   std::optional<Allocation> workspace;
-  std::vector<int> sources;  // the slot of each of the problem's tensors
+  std::vector<std::pair<int, intptr_t>> sources;  // each of the problem's tensors: slot, offset
   std::vector<int> results;
+  bool is_counted;  // it calls `before_launch` even with no listeners
+};
+
+/// A call of one of PyTorch's functions, such as a cast or a view.
+struct Invocation {
+  py::object function;
+  py::tuple arguments;
+  py::dict keywords;
+  std::vector<std::pair<int, int>> tensors;  // position among the arguments, and slot
+  std::vector<int> results;
+};
+
+struct Step {
+  std::variant<Launch, Invocation> work;
   std::vector<int> spent;  // the slots that nothing needs afterwards
-  bool is_counted;         // it calls `before_launch` even with no listeners
 };
 
 /// What the guards do not check of a tensor that is present.
@@ -192,11 +206,15 @@ struct CallPlan {
       slots.set_scalars(reinterpret_cast<uintptr_t>(py::buffer(scalars).request().ptr));
     }
     for (const Step& step : steps) {
-      for (const auto& [slot, allocation] : step.outputs) {
-        bool is_replaced = slot == results[0] && !allocate_result.is_none();
-        slots.put(slot, allocated(is_replaced ? allocate_result : allocate, allocation));
+      if (const Launch* next = std::get_if<Launch>(&step.work)) {
+        for (const auto& [slot, allocation] : next->outputs) {
+          bool is_replaced = slot == results[0] && !allocate_result.is_none();
+          slots.put(slot, allocated(is_replaced ? allocate_result : allocate, allocation));
+        }
+        launch(*next, slots, allocate);
+      } else {
+        invoke(std::get<Invocation>(step.work), slots);
       }
-      launch(step, slots, allocate);
       for (int slot : step.spent) slots.put(slot, py::none());
     }
     return gives_tuple ? slots.pick(results) : slots.tensors()[results[0]];
@@ -211,13 +229,26 @@ struct CallPlan {
     return tensor;
   }
 
-  void launch(const Step& step, const Slots& slots, const py::object& allocate) const {
+  static void invoke(const Invocation& step, Slots& slots) {
+    py::tuple arguments(step.arguments.size());
+    for (size_t i = 0; i < arguments.size(); ++i) arguments[i] = step.arguments[i];
+    for (auto [position, slot] : step.tensors) arguments[position] = slots.tensors()[slot];
+    py::object found =
+        checked(PyObject_Call(step.function.ptr(), arguments.ptr(), step.keywords.ptr()));
+    for (size_t i = 0; i < step.results.size(); ++i) {
+      bool is_tuple = PyTuple_Check(found.ptr());
+      slots.put(step.results[i], is_tuple ? checked(PySequence_GetItem(found.ptr(), i)) : found);
+    }
+  }
+
+  void launch(const Launch& step, const Slots& slots, const py::object& allocate) const {
     std::vector<void*> addresses(step.sources.size());
-    std::transform(step.sources.begin(), step.sources.end(), addresses.begin(),
-                   [&](int slot) { return reinterpret_cast<void*>(slots.address(slot)); });
+    std::transform(step.sources.begin(), step.sources.end(), addresses.begin(), [&](auto source) {
+      return reinterpret_cast<void*>(slots.address(source.first) + source.second);
+    });
     if (step.is_counted || !hooks.listeners.empty()) {
       py::list numbers;
-      for (int slot : step.sources) numbers.append(slots.address(slot));
+      for (void* each : addresses) numbers.append(reinterpret_cast<uintptr_t>(each));
       hooks.before_launch(step.prepared, numbers, slots.pick(step.results));
     }
     if (!step.plan) return;
@@ -301,10 +332,16 @@ inline void bind_call_plans(py::module_& module) {
   py::class_<Allocation>(module, "Allocation")
       .def(py::init<py::tuple, py::tuple, Object, Object>());
   py::class_<Placement>(module, "Placement").def(py::init<int, int, uintptr_t, uintptr_t, bool>());
-  py::class_<Step>(module, "Step")
+  py::class_<Launch>(module, "Launch")
       .def(py::init<Object, const Plan*, std::vector<std::pair<int, Allocation>>,
-                    std::optional<Allocation>, Numbers, Numbers, Numbers, bool>());
-  py::class_<CallPlan>(module, "CallPlan")
+                    std::optional<Allocation>, std::vector<std::pair<int, intptr_t>>, Numbers,
+                    bool>());
+  py::class_<Invocation>(module, "Invocation")
+      .def(py::init<Object, py::tuple, py::dict, std::vector<std::pair<int, int>>, Numbers>());
+  py::class_<Step>(module, "Step")
+      .def(py::init<Launch, Numbers>())
+      .def(py::init<Invocation, Numbers>());
+  py::class_<CallPlan>(module, "CallPlan", py::dynamic_attr())
       .def(py::init<Hooks, Object, std::vector<std::pair<Object, Object>>, Object,
                     std::vector<Placement>, int, size_t, bool, std::vector<Step>, Numbers, bool,
                     Object>())

@@ -161,7 +161,6 @@ class Convolution(Operator[Conv, Conv | _SavedOperands]):
     Arguments = Conv
     family = FAMILY
     autocast_count = Conv._fields.index("mean")  # the norm's vectors keep their dtype
-    replays_backward = True
     tf32_flags = staticmethod(allows_tf32_conv)
 
     def __init__(self, dims: int, transposed: bool) -> None:

@@ -73,7 +73,6 @@ class _ConvBatchNorm(Operator[_ConvTraining, _Saved]):
     Arguments = _ConvTraining
     family = conv.FAMILY
     autocast_count = conv.Convolution.autocast_count
-    replays_backward = True
     tf32_flags = staticmethod(allows_tf32_conv)
 
     def output(self, args: _ConvTraining) -> Result:

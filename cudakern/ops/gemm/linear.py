@@ -9,11 +9,10 @@ from torch import Tensor
 
 from cudakern.compat import allows_tf32
 from cudakern.dispatch import checks, foreign
-from cudakern.dispatch.autograd import is_nested, may_replay
+from cudakern.dispatch.autograd import is_nested
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradients, Operator
 from cudakern.dispatch.problem import PerArgument, Problem, Tensors, View, Views
-from cudakern.dispatch.replay import Results, replay
 from cudakern.ops.gemm import reference
 from cudakern.ops.gemm.activated import Activated
 from cudakern.ops.gemm.activation_grad import activation_grad
@@ -120,26 +119,12 @@ def product_gradient_inputs(needed: PerArgument, args: Any) -> tuple[Any, Any, N
 
 def product_gradients(grad: Tensor, needed: PerArgument, args: Any) -> Gradients:
     """Autograd sums the gradient of a bias of one value."""
-    if not (needed.weight or needed.bias):
-        return {"x": matmul(grad, args.weight) if needed.x else None}
-    flat = rows(grad)
-    weight, x = args.weight if needed.x else None, rows(args.x) if needed.weight else None
-    ones = flat.new_ones(flat.shape[0]) if needed.bias else None
-
-    def run() -> Results:
-        return (
-            None if weight is None else matmul(flat, weight),
-            None if x is None else matmul(flat.mT, x),
-            None if ones is None else _bias_grad.call(ones, flat, None),
-        )
-
-    tensors = flat, weight, x, ones
-    of_x, of_weight, of_bias = (
-        replay(product_gradients, tensors, 4, run) if may_replay(grad) else run()
-    )
-    if of_x is not None and flat is not grad:
-        of_x = of_x.view(*grad.shape[:-1], of_x.shape[1])
-    return {"x": of_x, "weight": of_weight, "bias": of_bias}
+    flat = rows(grad) if needed.weight or needed.bias else grad
+    return {
+        "x": matmul(grad, args.weight) if needed.x else None,
+        "weight": matmul(flat.mT, rows(args.x)) if needed.weight else None,
+        "bias": _bias_grad.call(flat.new_ones(flat.shape[0]), flat, None) if needed.bias else None,
+    }
 
 
 def product_tangent(tangents: PerArgument, args: Any) -> Tensor:

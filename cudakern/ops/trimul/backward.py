@@ -3,20 +3,18 @@
 Each tensor is dropped as soon as it has been used, so at most five of x's size are alive.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cudakern.dispatch.autograd import may_replay
 from cudakern.dispatch.operator import Gradients
 from cudakern.dispatch.problem import PerArgument
-from cudakern.dispatch.replay import Results, replay
+from cudakern.dispatch.replay import Results
 from cudakern.ops.trimul import stages
-from cudakern.ops.trimul.call import TENSOR_COUNT, Call
+from cudakern.ops.trimul.call import Call
 from cudakern.ops.trimul.product import product
 
 
@@ -94,12 +92,8 @@ def gradients(
         grad = grad.reshape(call.x.shape)
 
     wants = _Wants(needed.x, needed.mask, any(_of_project(needed)), any(_of_output_stage(needed)))
-    run = functools.partial(_through_stages, call, grad, wants, contraction, planes)
-    if planes and may_replay(grad):
-        results = replay((gradients, wants), (grad, *call), 1 + TENSOR_COUNT, run, planes)
-    else:
-        results = run()
-    grad_x, grad_mask, project_sums, output_stage_sums = cast(Any, results)
+    results: Any = _through_stages(call, grad, wants, contraction, planes)
+    grad_x, grad_mask, project_sums, output_stage_sums = results
 
     found: Gradients = {}
     if wants.x:

@@ -74,7 +74,9 @@ def update(
     inplace: bool = False,
 ) -> Tensor:
     """`trimul` for layers, with `weights` in `Call`'s order, so a and b may each have their own."""
-    trimul_checks.options(direction, eps, gate, residual=residual, inplace=inplace)
+    kinds = type(direction), type(eps), type(gate), type(residual), type(inplace)
+    if kinds != (str, float, str, bool, bool):  # the op checks their values
+        trimul_checks.options(direction, eps, gate, residual=residual, inplace=inplace)
     if precision is not None:
         precision = trimul_checks.precision_named(precision)
         dtypes = (torch.float32, torch.float16) if precision == "bfloat16" else (torch.float32,)

@@ -11,10 +11,11 @@ from cudakern import compat
 from cudakern.compat import allows_tf32
 from cudakern.dispatch import autocast, checks, recompute
 from cudakern.dispatch.autograd import WithAuxOutputs, is_needed, is_nested
+from cudakern.dispatch.launch import run_cached
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradients, Operator
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
-from cudakern.dispatch.replay import Results, replay
+from cudakern.dispatch.replay import Results, record
 from cudakern.ops.gemm.linear import linear
 from cudakern.ops.gemm.matmul import matmul
 from cudakern.ops.trimul import checks as trimul_checks
@@ -108,7 +109,10 @@ class _Training(_Trimul):
                 y.resize_(call.x.shape)  # autograd would forbid in-place changes to a view
             return y, *planes
 
-        return replay(self, call, TENSOR_COUNT, run)
+        found = run_cached(self, arguments)
+        return (
+            record(self, arguments, TENSOR_COUNT, None, run) if found is NotImplemented else found
+        )
 
 
 UPDATE, TRAINING = _Trimul(), _Training()
