@@ -25,11 +25,12 @@ def fresh(**changes):
 @pytest.fixture(autouse=True)
 def _seen_before():
     with ck.tuning("off"):
-        check_gradients(CASE, fresh())
+        for _ in range(2):
+            check_gradients(CASE, fresh())
         yield
 
 
-def test_the_second_backward_pass_is_not_worked_out_again(monkeypatch):
+def test_the_third_backward_pass_is_not_worked_out_again(monkeypatch):
     monkeypatch.setattr(conv_training.CONV_BATCH_NORM, "backward", lambda *_: pytest.fail("ran"))
     check_gradients(CASE, fresh())
 
@@ -40,14 +41,14 @@ def test_the_second_backward_pass_is_not_worked_out_again(monkeypatch):
     ids=str,
 )
 def test_other_tensors_and_options(changes):
-    for _ in range(2):
+    for _ in range(3):
         check_gradients(CASE, fresh(**changes))
     check_gradients(CASE, fresh())
 
 
 @pytest.mark.parametrize("wanted", [["x"], ["weight"], ["residual"], ["norm_bias", "x"]], ids=str)
 def test_other_gradients(wanted):
-    for _ in range(2):
+    for _ in range(3):
         check_gradients(CASE, fresh(), wanted)
 
 
