@@ -1,12 +1,19 @@
 """Autotuned CUTLASS/CuTe kernels for PyTorch. The names below are the public interface."""
 
+from functools import partial as _partial
+
+from cudakern import compat as _compat
 from cudakern import nn, stored
-from cudakern.acceleration.convert import accelerate
+from cudakern.acceleration.backend import compile_graph as _compile_graph
+from cudakern.acceleration.convert import accelerate, restore
+from cudakern.acceleration.report import report
+from cudakern.dispatch.after_import import after_import as _after_import
 from cudakern.dispatch.explain import explain
 from cudakern.jit.kernels import compile_kernels
 from cudakern.jit.pointwise import pointwise
 from cudakern.ops import flops as _flops
 from cudakern.ops.conv.functions import conv1d, conv2d, conv3d, conv_transpose2d
+from cudakern.ops.decompositions import decompositions, product_ops
 from cudakern.ops.gemm.gated_linear import gated_linear
 from cudakern.ops.gemm.grouped_mm import grouped_mm
 from cudakern.ops.gemm.linear import linear
@@ -28,6 +35,9 @@ __version__ = "0.1.0"
 triangle_multiplicative_update = trimul  # cuEquivariance's name for it
 
 _flops.register()
+_after_import(
+    _compat.BACKEND_REGISTRY, _partial(_compat.register_backend, "cudakern", _compile_graph)
+)
 
 __all__ = [
     "accelerate",
@@ -39,6 +49,7 @@ __all__ = [
     "conv2d",
     "conv3d",
     "conv_transpose2d",
+    "decompositions",
     "explain",
     "force",
     "gated_linear",
@@ -50,7 +61,10 @@ __all__ = [
     "nn",
     "pointwise",
     "polynomial_activation",
+    "product_ops",
     "quantize_rows",
+    "report",
+    "restore",
     "scaled_mm",
     "triangle_multiplicative_update",
     "trimul",

@@ -3,21 +3,26 @@
 Each has no public equal, or only one that is too slow for a call's path to its launch.
 """
 
+import importlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _has_storage
 from torch._C._profiler import _RecordFunctionFast
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import batchnorm, conv, module
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Block = AbstractContextManager[Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Global state.
 
@@ -58,6 +63,7 @@ profiler_event: Callable[[str, list[Any]], Block] = _RecordFunctionFast
 # The dispatcher.
 
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+TRACER_TYPES = (FakeTensor, FunctionalTensor)
 # Tracers, dispatch modes and torch.func each add a key to those that a thread starts with.
 _ADDED_KEYS = ~(
     DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)
@@ -84,6 +90,18 @@ def may_run_plans() -> bool:
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
     )
+
+
+def function_watcher() -> str | None:
+    """What sees the calls of PyTorch's functions: None, a default "device", or "other"."""
+    if in_torch_func() or forward_ad._current_level >= 0 or torch._C._get_tracing_state():
+        return "other"
+    if not _in_function_mode():
+        return None
+    homes = {type(each).__module__ for each in torch.overrides._get_current_function_mode_stack()}
+    tracers = "torch._export.", "torch.export.", "torch.fx."
+    homes = {each for each in homes if not each.startswith(tracers)}
+    return "device" if homes <= {"torch.utils._device"} else "other"
 
 
 def can_bypass_dispatcher(tensors: Sequence[Any]) -> bool:
@@ -144,6 +162,15 @@ will_execute = torch._C._will_engine_execute_node
 LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+
+
+def running_node_number() -> int | None:
+    """That of the node whose backward pass this thread runs. Nodes are numbered in order."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
 def in_forward_mode() -> bool:
     """Whether a tensor may be dual."""
     return forward_ad._current_level >= 0
@@ -171,8 +198,16 @@ def jagged_like(x: Any, values: Tensor) -> Tensor:
     return torch.nested.nested_tensor_from_jagged(values, *layout)
 
 
+def own_parameters(layer: torch.nn.Module) -> tuple[Any, Any]:
+    """Its weight and bias. None for both if one is not a parameter, as after pruning."""
+    found = layer._parameters
+    return (
+        (found["weight"], found["bias"]) if "weight" in found and "bias" in found else (None, None)
+    )
+
+
 def is_customised(layer: torch.nn.Module) -> bool:
-    """Whether `layer` has a hook, a replaced `forward` or a compiled call."""
+    """Whether a hook applies to `layer`, or it has a replaced `forward` or a compiled call."""
     state = layer.__dict__  # attribute access is slow on a module
     return bool(
         state["_forward_hooks"]
@@ -180,17 +215,49 @@ def is_customised(layer: torch.nn.Module) -> bool:
         or state["_backward_hooks"]
         or state["_backward_pre_hooks"]
         or "forward" in state
-        or "_compiled_call_impl" in state
-    )
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        module._global_forward_hooks
+        or state.get("_compiled_call_impl")
+        or module._global_forward_hooks
         or module._global_forward_pre_hooks
         or module._global_backward_hooks
         or module._global_backward_pre_hooks
     )
+
+
+# The compiler.
+
+
+def constant_in_graphs(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def inductor() -> Any:
+    return importlib.import_module("torch._inductor")
+
+
+def reset_inductor_graphs() -> None:
+    importlib.import_module("torch._inductor.cudagraph_trees").reset_cudagraph_trees()
+
+
+BACKEND_REGISTRY = "torch._dynamo.backends.registry"
+
+
+def register_backend(name: str, backend: Callable[..., Any], registry: Any) -> None:
+    """Unless the compiler has found its entry point, and so registers it itself."""
+    if name not in registry._BACKENDS:
+        registry.register_backend(backend, name)
+
+
+def watching_ops(note: Callable[[Any, Sequence[Any], Any], None]) -> Block:
+    """Within it, `note` takes each op that is dispatched, its arguments and its result."""
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+            note(op, args, result := op(*args, **kwargs or {}))
+            return result
+
+    return Watcher()  # type: ignore[no-untyped-call]
 
 
 # The benchmarks' peers.

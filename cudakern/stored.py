@@ -13,13 +13,24 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from cudakern.acceleration.convert import new_accelerated
 from cudakern.acceleration.folding.accelerated import new_trimul
 from cudakern.acceleration.folding.conventions import CONVENTIONS
 from cudakern.dispatch.explain import Explanation
-from cudakern.nn.conversion import Conv2dSame, new_conv
+from cudakern.nn.conv import Conv2dSame
+from cudakern.nn.conversion import new_conv
 from cudakern.selection.registry import Variant
 
-_EXPORTED: tuple[Any, ...] = (*CONVENTIONS, Conv2dSame, Explanation, Variant, new_conv, new_trimul)
+
+class Dropped:
+    """Loads as None in the place of a traced fusion, which is now found anew."""
+
+    def __new__(cls, *fields: object) -> None:  # type: ignore[misc]
+        pass
+
+
+_EXPORTED: tuple[Any, ...] = (*CONVENTIONS, Conv2dSame, Explanation, Variant)
+_EXPORTED += new_accelerated, new_conv, new_trimul
 __all__ = [each.__name__ for each in _EXPORTED]
 globals().update(zip(__all__, _EXPORTED, strict=True))
 
@@ -37,14 +48,16 @@ _BY_MODULE = {  # an old module: today's, and the names that went there
     "runtime.program": ("jit.program.", "Program"),
     "runtime.signature": ("jit.signature.", "Parameter"),
     "nn.folding.conventions": ("stored.", " ".join(each.__name__ for each in CONVENTIONS)),
-    "nn.fusion.owner": ("acceleration.fusion.owner.", "blank"),
-    "nn.fusion.plan": ("acceleration.fusion.plan.", "Chain Guard Plan"),
-    "nn.mlp.fused": ("acceleration.mlp.fused.", "Line Program Residuals blank"),
-    "nn.mlp.steps": ("acceleration.mlp.steps.", "Activated Add Child Gated GatedPair Residual"),
+}
+_DROPPED = {
+    "nn.fusion.plan": "Chain Guard Plan",
+    "nn.mlp.fused": "Line Program Residuals",
+    "nn.mlp.steps": "Activated Add Child Gated GatedPair Residual",
 }
 MOVED = {
     **{f"{old}.{x}": new + x for old, (new, names) in _BY_MODULE.items() for x in names.split()},
-    "nn.conv.Conv2dSame": "stored.Conv2dSame",
+    **{f"{old}.{x}": "stored.Dropped" for old, names in _DROPPED.items() for x in names.split()},
+    **dict.fromkeys(("nn.fusion.owner.blank", "nn.mlp.fused.blank"), "stored.new_accelerated"),
     "nn.conv.blank": "stored.new_conv",
     "nn.folding.accelerated.blank": "stored.new_trimul",
     "ops.explain.Explanation": "stored.Explanation",

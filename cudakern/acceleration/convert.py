@@ -1,64 +1,138 @@
-"""`accelerate`: move an existing model onto cudakern's kernels."""
+"""`accelerate` and `restore`, which change nothing but the classes of a model's modules."""
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections import Counter
+from typing import Any, TypeVar
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.nn.utils.parametrize import is_parametrized
 
-from cudakern.acceleration import folding, fsdp, mlp
-from cudakern.acceleration.fusion.install import fuse
-from cudakern.nn import conversion
-from cudakern.nn.conv import Convolution
-from cudakern.nn.linear import Linear
+from cudakern.acceleration import folding, fsdp, layers
+from cudakern.acceleration.blocks import known
+from cudakern.compat import ConvNd
+from cudakern.nn.max_pool import MaxPool2d
+from cudakern.nn.overlay import Overlay, overlay_class, rebased, refusal
 
 _log = logging.getLogger("cudakern")
 _Model = TypeVar("_Model", bound=torch.nn.Module)
-_Converter = Callable[[torch.nn.Module], bool | str]
 
-# Each converts a module in place and returns True, or says why not, or returns False if the module
-# is not of its kind.
-_CONVERTERS = {
-    "linear": conversion.convert_linear,
-    "trimul": folding.convert_trimul,
-    "conv": conversion.convert_conv,
-    "max_pool": conversion.convert_max_pool,
+_OPS: dict[str | None, tuple[str, ...]] = {
+    None: ("linear", "conv", "max_pool", "trimul"),
+    **{op: (op,) for op in ("linear", "conv", "max_pool", "trimul")},
+    "folding": ("trimul",),
 }
 
 
 def accelerate(model: _Model, *, only: str | None = None) -> _Model:
-    """Convert the supported layers of `model` in place, and return it.
+    """Put the layers and the known blocks of `model` on our kernels, in place, and return it.
 
-    A convolution is also fused with the batch norm, residual and activation that follow it, and a
-    linear layer of an MLP with its activation, its gate or its residual.
-
-    `only` limits that to the layers of one op: "linear", "trimul", "conv" or "max_pool".
-    Parameters, `state_dict` keys, hooks and tied weights stay as they are. The logger "cudakern"
-    tells, at level INFO, which layers were left alone and why.
+    Each call of a layer takes our op where that is faster, and otherwise the layer's own code.
+    `only` limits this to "linear", "conv", "max_pool", "trimul" or "folding" layers. Parameters,
+    `state_dict` keys, hooks and tied weights stay as they are. `report` tells what was done.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"accelerate: model is a {type(model).__name__}; it must be a nn.Module")
-    converters = [convert for op, convert in _CONVERTERS.items() if only in (None, op)]
-    if not converters:
-        accepted = ", ".join(f'"{op}"' for op in _CONVERTERS)
+    check_model("accelerate", model)
+    if not (only is None or isinstance(only, str)) or only not in _OPS:
+        accepted = ", ".join(f'"{op}"' for op in _OPS if op)
         raise ValueError(f"accelerate: only is {only!r}; it must be {accepted} or None")
-    with fsdp.unsharded_view(model):
-        _convert(model, converters, only)
+    for name, reason in convert(model, only).items():
+        _log.info("accelerate left %s alone: %s", name or "the model", reason)
+    counts = Counter(isinstance(x, known.Block) for x in model.modules() if isinstance(x, Overlay))
+    _log.info("accelerate converted %d layers and %d blocks", counts[False], counts[True])
     return model
 
 
-def _convert(model: torch.nn.Module, converters: Sequence[_Converter], only: str | None) -> None:
-    converted = 0
-    fused: set[int] = set()  # sublayers whose work their parent's kernels do
-    for name, module in model.named_modules():
-        outcome = next((result for convert in converters if (result := convert(module))), False)
-        if isinstance(module, folding.Accelerated):
-            fused.update(map(id, module.children()))
-        if isinstance(outcome, str) and id(module) not in fused:
-            _log.info("accelerate left %s alone: %s", name or "the model", outcome)
-        converted += outcome is True
-    _log.info("accelerate converted %d layers", converted)
-    if only in (None, "linear") and any(isinstance(m, Linear) for m in model.modules()):
-        mlp.fuse(model)
-    if only in (None, "conv") and any(isinstance(m, Convolution) for m in model.modules()):
-        _log.info("accelerate fused %d chains for evaluation and %d for training", *fuse(model))
+def restore(model: _Model) -> _Model:
+    """Undo `accelerate`, in place, and return the model."""
+    check_model("restore", model)
+    for module in model.modules():
+        module.__class__ = _without_overlay(type(module))
+    return model
+
+
+def check_model(function: str, model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{function}: model is a {type(model).__name__}; it must be a nn.Module")
+
+
+def convert(model: torch.nn.Module, only: str | None) -> dict[str, str]:
+    """Gives the reason for each module of a kind that we convert, but that was left alone."""
+    reasons, ops = {}, _OPS[only]
+    with fsdp.unsharded_view(model):
+        modules = list(model.named_modules())
+        for name, module in modules:
+            if "trimul" in ops and isinstance(outcome := folding.convert_trimul(module), str):
+                reasons[name] = outcome
+        in_trimul = {
+            x
+            for _, each in modules
+            if isinstance(each, folding.Accelerated)
+            for x in each.children()
+        }
+        for name, module in modules[::-1]:  # a block follows its layers
+            reason = None if isinstance(module, Overlay) else _convert(module, ops)
+            if reason and module not in in_trimul:
+                reasons[name] = reason
+    return {name: reasons[name] for name, _ in modules if name in reasons}
+
+
+def new_accelerated(original: type[torch.nn.Module]) -> Any:
+    """An uninitialised instance of a converted layer or a known block, whose state pickle sets."""
+    found = _accelerated_class(original)
+    return object.__new__(found if isinstance(found, type) else original)
+
+
+def _accelerated_class(kind: type[torch.nn.Module]) -> type[Overlay] | str | None:
+    """Or why there is none; or None for a class that we have nothing to do with."""
+    constructor, mixins = (new_accelerated, (kind,)), layers.mixins_for(kind)
+    members = {"_replaced": staticmethod(kind.forward)} if mixins else known.members_for(kind)
+    if not isinstance(members, dict):
+        if issubclass(kind, (torch.nn.Linear, torch.nn.MaxPool2d, ConvNd)):
+            return None if kind is MaxPool2d else "we have no op for its forward"
+        return members
+    if issubclass(kind, (LazyModuleMixin, NonDynamicallyQuantizableLinear)):
+        is_lazy = issubclass(kind, LazyModuleMixin)
+        return "it is lazy, so call the model first" if is_lazy else "its owner reads its weights"
+    if reason := refusal(kind):
+        return reason
+    made: type[Overlay] = overlay_class(kind, mixins or (known.Block,), constructor, **members)
+    return made
+
+
+def _convert(module: torch.nn.Module, ops: tuple[str, ...]) -> str | None:
+    """Converts the module if it can, or gives a reason that is worth telling."""
+    kind = type(module)
+    found = _accelerated_class(kind)
+    if found is None or not _is_concerned(module, ops):
+        return None
+    if is_parametrized(module):
+        return "it is parametrised"
+    if "forward" in vars(module):
+        return "its forward was replaced"
+    if isinstance(found, str):
+        return found
+    module.__class__ = found
+    return None
+
+
+def _is_concerned(module: torch.nn.Module, ops: tuple[str, ...]) -> bool:
+    """Whether it is a layer of one of these ops, or a block that has one to fuse."""
+    if mixins := layers.mixins_for(type(module)):
+        return mixins[0].OP in ops
+    if not module._modules or module._parameters:  # a layer of another kind, or experts
+        return ("conv" if isinstance(module, ConvNd) else "linear") in ops
+    parts = module.children() if isinstance(module, torch.nn.Sequential) else module.modules()
+    fusable = {"linear", "conv"} & set(ops)
+    return any(
+        each.OP in fusable if isinstance(each, layers.Converted) else isinstance(each, known.Block)
+        for each in parts
+    )
+
+
+def _without_overlay(kind: type) -> type:
+    """FSDP and parametrisations derive a class of their own from the one that a module has."""
+    if "_original" in vars(kind) or not issubclass(kind, Overlay):
+        original: type = vars(kind).get("_original", kind)
+        return original
+    return rebased(kind, tuple(map(_without_overlay, kind.__bases__)))

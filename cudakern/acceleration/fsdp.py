@@ -13,8 +13,7 @@ from typing import Any
 import torch
 
 from cudakern.dispatch.checks import is_dtensor
-
-_STATE_PREFIX = "__composable_api"
+from cudakern.nn.overlay import rebased
 
 
 @contextlib.contextmanager
@@ -30,9 +29,6 @@ def unsharded_view(model: torch.nn.Module) -> Iterator[None]:
                     if parameter is not None and _is_unsharded_in_forward(parameter):
                         undo.callback(module._parameters.__setitem__, name, parameter)
                         module._parameters[name] = _meta_parameter(parameter)
-            # The analyses copy a module's attributes, and this one refers to all of its shards.
-            for name in [name for name in state if name.startswith(_STATE_PREFIX)]:
-                undo.callback(state.__setitem__, name, state.pop(name))
             if isinstance(module, unit_class) and len(type(module).__bases__) == 2:
                 undo.callback(_rewrap, module, type(module))
                 module.__class__ = type(module).__bases__[1]
@@ -59,5 +55,5 @@ def _rewrap(module: torch.nn.Module, wrapper: type) -> None:
     bases = wrapper.__bases__[0], type(module)
     if bases != wrapper.__bases__:
         # Units of one class share a wrapper, or torch.compile would compile each separately.
-        wrapper = _wrappers.setdefault(bases, type(wrapper.__name__, bases, dict(vars(wrapper))))
+        wrapper = _wrappers.setdefault(bases, rebased(wrapper, bases))
     module.__class__ = wrapper

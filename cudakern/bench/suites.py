@@ -3,7 +3,7 @@
 import fnmatch
 from collections.abc import Sequence
 
-from cudakern.bench import host, survey
+from cudakern.bench import host, programs, survey
 from cudakern.bench.case import Case
 from cudakern.bench.cnn import cases as cnn_cases
 from cudakern.bench.cnn import suites as cnn
@@ -29,6 +29,7 @@ SUITES = {
     **pointwise.SUITES,
     **runtime.SUITES,
     **host.SUITES,
+    **programs.SUITES,
     **survey.SUITES,
 }
 GRAMMARS = (

@@ -55,7 +55,7 @@ def device_times(
         graphs = [_capture(contender, calls, pool) for contender in contenders]
         for graph in graphs * 3:
             graph.replay()
-        trials = [(index, _replay(graphs[index])) for index in _rotating_order(len(graphs), rounds)]
+        trials = [(index, _replay(graphs[index])) for index in rotating_order(len(graphs), rounds)]
         stream.synchronize()
     return [
         statistics.median(a.elapsed_time(b) for who, (a, b) in trials if who == index)
@@ -82,7 +82,7 @@ def loop_times(
     one_round = sum(count * each for count, each in zip(calls, estimates, strict=True))
     rounds = min(rounds, max(int(_TOTAL_MICROSECONDS / one_round), _MIN_ROUNDS))
     trials: list[list[float]] = [[] for _ in contenders]
-    for index in _rotating_order(len(contenders), rounds):
+    for index in rotating_order(len(contenders), rounds):
         trials[index].append(loop(contenders[index], inputs, calls[index])[1])
     return [statistics.median(each) for each in trials]
 
@@ -104,7 +104,7 @@ def loop(contender: Contender, inputs: Inputs, calls: int) -> tuple[float, float
     return (returned - start) * 1e6 / calls, (time.perf_counter() - start) * 1e6 / calls
 
 
-def _rotating_order(count: int, rounds: int) -> list[int]:
+def rotating_order(count: int, rounds: int) -> list[int]:
     """Each round starts with another contender, since the one before leaves the card hot."""
     return [(start + index) % count for start in range(rounds) for index in range(count)]
 

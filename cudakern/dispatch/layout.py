@@ -19,12 +19,17 @@ class Result(NamedTuple):
     """Any other layout: the dimensions, innermost first."""
 
     @property
-    def strides(self) -> tuple[int, ...]:
+    def dims(self) -> list[int]:
+        """Innermost first."""
         order = list(self.order or reversed(range(len(self.shape))))
         if self.channels_last:
             order.insert(0, order.pop(-2))
-        strides, step = [0] * len(order), 1
-        for dim in order:
+        return order
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        strides, step = [0] * len(self.shape), 1
+        for dim in self.dims:
             strides[dim], step = step, step * torch.sym_max(self.shape[dim], 1)
         return tuple(strides)
 

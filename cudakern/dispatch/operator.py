@@ -97,7 +97,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         OPERATORS[self.name] = self
 
         def complete(kernel: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda *arguments: kernel(self._with_defaults(arguments))
+            return lambda *arguments: kernel(self.with_defaults(arguments))
 
         for backend in ("CUDA", "CPU"):
             _library.impl(self.name, complete(self._backend_kernel), backend)
@@ -199,7 +199,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
             return contextlib.nullcontext()
         return compat.profiler_event(self.registered.name(), [*arguments[: self.tensor_count]])
 
-    def _with_defaults(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    def with_defaults(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """The dispatcher drops trailing arguments that have their defaults, and makes lists."""
         if self._takes_lists:
             arguments = [tuple(each) if isinstance(each, list) else each for each in arguments]
@@ -234,12 +234,8 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         return (out, *rest) if rest else out
 
     def _backend_kernel(self, arguments: tuple[Any, ...]) -> Any:
-        """A registered op gives an empty tensor for an aux output that it does not make."""
-        x = arguments[0]
-        found = self._launch(arguments) if x.is_cuda else self._run_reference(arguments)
-        if not isinstance(found, tuple):
-            return found
-        return tuple([x.new_empty(0) if each is None else each for each in found])
+        compute = self._launch if arguments[0].is_cuda else self._run_reference
+        return _completed(arguments, compute(arguments))
 
     def _autocast_kernel(self, arguments: Sequence[Any]) -> Any:
         cast = self.autocast(arguments)
@@ -248,9 +244,13 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
 
     def _autograd_kernel(self, arguments: tuple[Any, ...]) -> Any:
         """Differentiates at the current level of `torch.func` alone, as a C++ op does."""
+        if may_run_plans() and arguments[0].is_cuda and not _traced_forward_mode.is_set():
+            found = run_cached(self, arguments, is_grad_enabled())
+            if isinstance(found, (Tensor, tuple)):
+                return _completed(arguments, found)
         if not (_may_be_dual(arguments[0]) or compat.in_torch_func() or is_needed(*arguments)):
             if arguments[0].is_cuda and can_bypass_dispatcher(arguments[: self.tensor_count]):
-                return self._backend_kernel(arguments)  # all that the dispatcher would still do
+                return self._backend_kernel(arguments)  # under the key set that the plan will meet
             with compat.below_autograd():
                 return self.registered(*arguments)
         modes = torch.is_grad_enabled(), compat.is_forward_grad_enabled()
@@ -268,7 +268,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
             return self._differentiable(*arguments, Application(self, redispatch, True))
 
     def _vmap_kernel(self, _: object, dims: Sequence[int | None], *arguments: Any) -> Any:
-        complete = self.autocast(self._with_defaults(arguments))  # vmap comes before autocast
+        complete = self.autocast(self.with_defaults(arguments))  # vmap comes before autocast
         dims = (*dims[: self.tensor_count], *[None] * len(complete))[: len(complete)]
         return self.vmap(self.named(dims), self.named(complete))
 
@@ -284,6 +284,13 @@ class Gradient(Operator[Args, Any]):
         )
 
     jvp = backward  # type: ignore[assignment]
+
+
+def _completed(arguments: Sequence[Any], found: Any) -> Any:
+    """A registered op gives an empty tensor for an aux output that it does not make."""
+    if not isinstance(found, tuple):
+        return found
+    return tuple([arguments[0].new_empty(0) if each is None else each for each in found])
 
 
 def _may_be_dual(x: Tensor) -> bool:

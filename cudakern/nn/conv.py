@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cudakern.compat import ConvNd, member
-from cudakern.nn.deferred.pending import convolve_or_defer
-from cudakern.ops.conv.functions import transposed_geometry
+from cudakern.nn.bypass import is_subclass
+from cudakern.ops.conv.functions import convolve, transposed_geometry
 from cudakern.ops.conv.geometry import Geometry
 
 
@@ -19,9 +19,11 @@ class Convolution(ConvNd):
     _dims: int
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = member(self, "weight")
+        weight, bias = member(self, "weight"), member(self, "bias")
+        if is_subclass(weight):
+            return self._conv_forward(input, weight, bias)
         x, geometry = self._input_and_geometry(input, weight)
-        return convolve_or_defer(self, x, weight, member(self, "bias"), geometry, False)
+        return convolve(x, weight, bias, geometry)
 
     def _input_and_geometry(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Geometry]:
         """The input, padded here unless the padding is zeros, and the convolution's geometry."""
@@ -53,13 +55,47 @@ class Conv3d(Convolution, torch.nn.Conv3d):
 class ConvTranspose2d(Convolution, torch.nn.ConvTranspose2d):
     """`torch.nn.ConvTranspose2d`, computed by `cudakern.conv_transpose2d`."""
 
+    _op, _dims = "conv_transpose2d", 2
+
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        weight = member(self, "weight")
+        if is_subclass(weight):
+            return torch.nn.ConvTranspose2d.forward(self, input, output_size)
+        x, geometry = self._input_and_geometry(input, weight, output_size)
+        return convolve(x, weight, member(self, "bias"), geometry, True)
+
+    def _input_and_geometry(
+        self, x: Tensor, weight: Tensor, output_size: list[int] | None = None
+    ) -> tuple[Tensor, Geometry]:
         if self.padding_mode != "zeros":
             raise ValueError(
                 f'ConvTranspose2d: padding_mode is {self.padding_mode!r}; it must be "zeros"'
             )
         sizes: Any = self.stride, self.padding, self.kernel_size, self.dilation
         stride, padding, kernel_size, dilation = sizes
-        extra = self._output_padding(input, output_size, stride, padding, kernel_size, 2, dilation)
-        geometry = transposed_geometry(2, stride, padding, extra, self.groups, dilation)
-        return convolve_or_defer(self, input, self.weight, self.bias, geometry, True)
+        extra = self._output_padding(x, output_size, stride, padding, kernel_size, 2, dilation)
+        return x, transposed_geometry(2, stride, padding, extra, self.groups, dilation)
+
+
+class Conv2dSame(Conv2d):
+    """TensorFlow's "SAME" padding, which depends on the input's size. The odd pixel goes last."""
+
+    def _input_and_geometry(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Geometry]:
+        stride, _, dilation, groups = Geometry.of(
+            self._op, 2, weight, self.stride, 0, self.dilation, self.groups
+        )
+        size, kernel = x.shape, weight.shape
+        down, across = (
+            torch.sym_max((kernel[i] - 1) * dilation[i] - (size[i] - 1) % stride[i], 0)
+            for i in (-2, -1)
+        )
+        padding = down // 2, across // 2, down - down // 2, across - across // 2
+        return x, Geometry(stride, padding, dilation, groups)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        _, (stride, (top, left, bottom, right), dilation, groups) = self._input_and_geometry(
+            input, weight
+        )
+        return F.conv2d(
+            F.pad(input, (left, right, top, bottom)), weight, bias, stride, 0, dilation, groups
+        )

@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.compat import BatchNorm, has_global_hooks, is_customised, member
+from cudakern.compat import BatchNorm, member
 from cudakern.dispatch import autocast
+from cudakern.nn.bypass import count_batch, is_subclass, may_bypass
 from cudakern.nn.conv import Conv2d
 from cudakern.nn.conversion import convert_conv
 from cudakern.nn.overlay import Overlay
 from cudakern.ops.conv.functions import convolve
 from cudakern.ops.norm import checks as norm_checks
-from cudakern.ops.norm.batch_norm import Norm, activate
+from cudakern.ops.norm.batch_norm import activate
 
 _NAME = "ConvBatchNorm2d"
 Size = int | tuple[int, int]
@@ -87,15 +88,14 @@ class ConvBatchNorm2d(torch.nn.Module):
             not isinstance(conv, Conv2d)
             or not (type(conv) is Conv2d or isinstance(conv, Overlay))
             or type(norm) is not torch.nn.BatchNorm2d
-            or is_customised(conv)
-            or is_customised(norm)
-            or has_global_hooks()
+            or not (may_bypass(conv) and may_bypass(norm))
+            or is_subclass(weight := member(conv, "weight"))
         ):
             return self._forward_unfused(x, residual)
-        weight, bias = member(conv, "weight"), member(conv, "bias")
+        bias = member(conv, "bias")
         x, geometry = conv._input_and_geometry(x, weight)
         return convolve(
-            x, weight, bias, geometry, False, _count_batch(norm), residual, self.activation
+            x, weight, bias, geometry, False, count_batch(norm), residual, self.activation
         )
 
     def _forward_unfused(self, x: Tensor, residual: Tensor | None) -> Tensor:
@@ -110,18 +110,3 @@ class ConvBatchNorm2d(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
-
-
-def _count_batch(norm: BatchNorm) -> Norm:
-    """Update `num_batches_tracked`, and return what `norm` would pass to `F.batch_norm`."""
-    mean, var = member(norm, "running_mean"), member(norm, "running_var")
-    weight, bias, momentum = member(norm, "weight"), member(norm, "bias"), norm.momentum
-    if not norm.training:
-        lacks_statistics = mean is None and var is None
-        return Norm(mean, var, weight, bias, lacks_statistics, 0.0, norm.eps)
-    if not norm.track_running_stats:
-        mean = var = None
-    elif (count := norm.num_batches_tracked) is not None:
-        count.add_(1)
-        momentum = 1.0 / float(count) if momentum is None else momentum
-    return Norm(mean, var, weight, bias, True, momentum or 0.0, norm.eps)

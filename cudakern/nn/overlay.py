@@ -1,6 +1,6 @@
-"""Overlays: classes made at run time that derive from a mixin of ours and a model's own class."""
+"""Overlays: classes made at run time that derive from mixins of ours and a model's own class."""
 
-import functools
+from abc import ABCMeta
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -18,59 +18,51 @@ class Overlay(torch.nn.Module):
         # Pickle finds classes by name, and cannot find one that was made at run time.
         return *self._pickled_as, getattr(self, "__getstate__", self.__dict__.copy)()
 
+    def __prepare_scriptable__(self) -> torch.nn.Module:
+        """TorchScript compiles the model's own code."""
+        self.__class__ = original_class(self)  # type: ignore[assignment]
+        return self
+
 
 _classes: dict[Constructor, Any] = {}
 
 
 def overlay_class(
     original: type[torch.nn.Module],
-    mixin: type[torch.nn.Module],
+    mixins: tuple[type[torch.nn.Module], ...],
     constructor: Constructor,
     **members: Any,
 ) -> Any:
-    """The one class for `constructor`. It looks a method up in `mixin`, and then in `original`."""
+    """The one class for `constructor`. It looks a method up in `mixins`, and then in `original`."""
     if known := _classes.get(constructor):
         return known
-    bases = (mixin, original) if issubclass(mixin, Overlay) else (Overlay, mixin, original)
-    members = {"__module__": __name__, "_original": original, "_pickled_as": constructor} | members
-    # The name stays, since device maps and sharding policies pick layers by it.
+    bases: Any = (
+        (*mixins, original) if issubclass(mixins[0], Overlay) else (Overlay, *mixins, original)
+    )
+    # The names stay: device maps and sharding policies pick layers by them, transformers finds a
+    # model's settings, and torch.fx decides which modules to trace.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    members = names | {"_original": original, "_pickled_as": constructor} | members
     return _classes.setdefault(constructor, type(original.__name__, bases, members))
 
 
-def wrapping_class(
-    original: type[torch.nn.Module],
-    mixin: type[Overlay],
-    constructor: Constructor,
-    run: Callable[..., Any],
-    **members: Any,
-) -> Any:
-    """An overlay whose eager calls go to `run(module, the original's forward, args, kwargs)`."""
-
-    def forward(self: Overlay, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return original.forward(self, *args, **kwargs)
-        return run(self, original.forward, args, kwargs)
-
-    # torch.compile limits its recompilations for each code object.
-    forward.__code__ = forward.__code__.replace()
-    return overlay_class(
-        original,
-        mixin,
-        constructor,
-        __module__=original.__module__,  # transformers finds a model's settings by it
-        # The signature stays, since trainers choose a batch's columns by it.
-        forward=functools.update_wrapper(forward, original.forward),
-        **members,
-    )
+def refusal(kind: type[torch.nn.Module]) -> str | None:
+    """Why a subclass of `kind` would not be the same to its owner, who may keep a registry."""
+    for base in kind.__mro__[: kind.__mro__.index(torch.nn.Module)]:
+        is_expected = base.__module__.startswith(("transformers.", "typing"))
+        if "__init_subclass__" in vars(base) and not is_expected:
+            return f"{base.__name__} takes note of its subclasses"
+        if vars(base).keys() & {"__deepcopy__", "__reduce__", "__reduce_ex__"}:
+            return f"{base.__name__} has its own way to be copied"
+    return None if type(kind) in (type, ABCMeta) else "its class has a metaclass"
 
 
-def can_overlay(module: torch.nn.Module, mixin: type[Overlay]) -> bool:
-    """False for another overlay, and for a class whose own copying would conflict with ours."""
-    methods = "__deepcopy__", "__reduce__", "__reduce_ex__"
-    return isinstance(module, mixin) or not (
-        isinstance(module, Overlay)
-        or any(name in vars(base) for base in type(module).__mro__[:-1] for name in methods)
-    )
+def rebased(kind: type, bases: tuple[type, ...]) -> type:
+    """A class that FSDP or a parametrisation derived from a module's, on other bases."""
+    members = dict(vars(kind))
+    if hasattr(members.get("forward"), "__wrapped__"):  # transformers wraps each subclass's anew
+        del members["forward"]
+    return type(kind.__name__, bases, members)
 
 
 def original_class(module: torch.nn.Module) -> type[torch.nn.Module]:

@@ -83,7 +83,7 @@ def _project_grad(trains: bool, **named: Any) -> int:
     return 2 * _contraction(**named) + (1 + trains) * _project(**named)
 
 
-_FORMULAS: dict[str, Formula] = {
+FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(("matmul", "scaled_mm", "grouped_mm"), _product),
     "grouped_weight_grad": _grouped_weight_grad,
     **dict.fromkeys(("linear", "fused_linear", "fused_linear_training"), _linear),
@@ -105,7 +105,7 @@ _FORMULAS: dict[str, Formula] = {
 
 def _register(counter: Any) -> None:
     aten_formula = counter.flop_registry[torch.ops.aten.convolution_backward]
-    formulas = _FORMULAS | {"conv_weight_grad": functools.partial(_conv_weight_grad, aten_formula)}
+    formulas = FORMULAS | {"conv_weight_grad": functools.partial(_conv_weight_grad, aten_formula)}
     for name, formula in formulas.items():
         count = functools.partial(_count, OPERATORS[name], formula)
         counter.register_flop_formula(getattr(torch.ops.cudakern, name))(count)

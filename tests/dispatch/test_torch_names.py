@@ -64,8 +64,7 @@ def test_private_names_stand_in_one_file():
         for path in package.rglob("*.py")
         if any(re.search(r"\._(?!_)", name) for name in names_in(path.read_text()))
     }
-    tracers = ("acceleration/fusion/", "acceleration/mlp/", "nn/deferred/")
-    assert {each for each in users if not each.startswith(tracers)} == {"compat.py"}
+    assert users == {"compat.py"}
 
 
 def test_the_guards_tell_apart_all_that_a_plan_depends_on():

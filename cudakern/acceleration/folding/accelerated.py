@@ -47,7 +47,7 @@ def accelerated_class(
     is_incoming = any("Incoming" in base.__name__ for base in original.__mro__)
     made: type[Accelerated] = overlay_class(
         original,
-        convention,
+        (convention,),
         (new_trimul, (original, convention, layout)),
         __module__=__name__,
         _layout=layout,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cudakern.dispatch.checks import is_dtensor
+from cudakern.nn.bypass import may_bypass
 from cudakern.ops.trimul.call import PARAMETER_NAMES
 from cudakern.ops.trimul.checks import DTYPES
 
@@ -51,15 +52,8 @@ def read(layer: torch.nn.Module, layout: Layout) -> Parts | str:
         if sublayer is None or type(sublayer).__name__ not in _KNOWN_CLASSES:
             return f"its {name} is a {type(sublayer).__name__}"
         state = sublayer.__dict__  # attribute access is slow on a module
-        if (
-            state["_forward_hooks"]
-            or state["_forward_pre_hooks"]
-            or state["_backward_hooks"]
-            or state["_backward_pre_hooks"]
-        ):
-            return f"its {name} has hooks"
-        if "forward" in state:
-            return f"its {name} has a replaced forward"
+        if not may_bypass(sublayer):
+            return f"its {name} has {'a replaced forward' if 'forward' in state else 'hooks'}"
         parameters = state["_parameters"]
         if len(parameters) != 2 or "weight" not in parameters or state["_modules"]:
             return f"its {name} is not just a weight and a bias"

@@ -8,6 +8,7 @@ import torch
 from cudakern.acceleration.folding import layouts, probe
 from cudakern.acceleration.folding.accelerated import Accelerated, accelerated_class
 from cudakern.acceleration.folding.conventions import CONVENTIONS
+from cudakern.nn.overlay import refusal
 
 _LAYOUTS = (layouts.SEPARATE, layouts.FUSED, layouts.BOLTZ, layouts.BUNDLED)
 
@@ -17,7 +18,7 @@ def convert_trimul(module: torch.nn.Module) -> bool | str:
     layout = next((each for each in _LAYOUTS if module._modules.keys() >= set(each)), None)
     if layout is None or isinstance(module, Accelerated):
         return False
-    if reason := _customisation(module) or _extra_member(module, layout):
+    if reason := _customisation(module) or _extra_member(module, layout) or refusal(type(module)):
         return reason
     signature = _signature(type(module).forward)
     fits = [c for c in CONVENTIONS if layout in c.LAYOUTS and _signature(c.forward) == signature]

@@ -112,19 +112,21 @@ def convolve(
     norm: Norm | None = None,
     residual: Tensor | None = None,
     activation: str | None = None,
+    channels_last: bool | None = None,
 ) -> Tensor:
     """`activation(batch_norm(convolution + bias) + residual)`, where each step is optional.
 
-    As in PyTorch, `x` may lack a batch dimension if there is no norm.
+    As in PyTorch, `x` may lack a batch dimension if there is no norm. `channels_last` is the
+    result's layout, or None for the one that PyTorch would give.
     """
     dims = len(geometry.stride)
     if norm is None and isinstance(x, Tensor) and x.dim() == dims + 1:
         residual = residual[None] if isinstance(residual, Tensor) else residual
         return convolve(x[None], weight, bias, geometry, transposed, None, residual, activation)[0]
-    operator, layout = CONVOLUTIONS[dims, transposed], None
+    operator, layout = CONVOLUTIONS[dims, transposed], channels_last
     if activation is not None:
         norm_checks.activation(operator.name, activation)
-    if is_compiling() and isinstance(x, Tensor) and isinstance(weight, Tensor):
+    if layout is None and is_compiling() and isinstance(x, Tensor) and isinstance(weight, Tensor):
         # A compiler may change the strides of dimensions of size 1, on which the layout can depend.
         layout = gives_channels_last(x, weight)
     tensors: tuple[Tensor | None, ...]
@@ -142,9 +144,9 @@ def convolve(
     elif (norm is not None or activation) and autograd.is_needed(*tensors):
         # The gradient needs the input of these steps, so they run as a separate op.
         if norm is None:
-            y = convolve(x, weight, bias, geometry, transposed, None, residual)
+            y = convolve(x, weight, bias, geometry, transposed, None, residual, None, layout)
             return activate(y, activation)
-        y = convolve(x, weight, bias, geometry, transposed)
+        y = convolve(x, weight, bias, geometry, transposed, None, None, None, layout)
         result = batch_norm(y, *norm, activation=activation, residual=residual)
     else:
         result = operator.call(*tensors, *geometry, *options, activation, layout)

@@ -21,8 +21,23 @@ def convolve(
     transposed: bool,
 ) -> Tensor:
     """`padding` has all the amounts before, then all those after. `shape` is the result's."""
-    steps, zeros = (*stride, *padding, *dilation), [0] * len(stride)
+    steps = *stride, *padding, *dilation
     x, weight = _wide_copy(x, steps), _wide_copy(weight, steps)
+    return unwidened(x, weight, bias, shape, stride, padding, dilation, groups, transposed)
+
+
+def unwidened(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    shape: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    transposed: bool,
+) -> Tensor:
+    zeros = [0] * len(stride)
     before, after = padding[: len(stride)], padding[len(stride) :]
     extra = [first - last for first, last in zip(before, after, strict=True)]
     if x.numel() == 0 or weight.numel() == 0 or 0 in shape:

@@ -1,0 +1,1 @@
+"""Known blocks: modules of model libraries whose `forward` is written here as a list of steps."""

@@ -1,0 +1,106 @@
+"""Converted layers: each runs our op where that pays, and otherwise its own `forward`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cudakern.acceleration import policy
+from cudakern.compat import own_parameters
+from cudakern.nn.conv import Convolution, ConvTranspose2d
+from cudakern.nn.conversion import convolution_for, home_of
+from cudakern.nn.linear import Linear
+from cudakern.nn.max_pool import MaxPool2d
+from cudakern.nn.overlay import Overlay
+from cudakern.ops.gemm.linear import linear
+
+_LINEAR, _LINEAR_FORWARD = F.linear, torch.nn.Linear.forward
+
+
+class Converted(Overlay):
+    OP: str
+    """`accelerate`'s name for it."""
+    _replaced: Any
+    """The original class's `forward`. A program may patch that later."""
+
+
+class ConvertedLinear(Converted):
+    OP = "linear"
+
+    def operands(self) -> tuple[Any, Any]:
+        """The weight as [N, K], and the bias. The first is None if only `forward` can tell."""
+        is_known = self._original.forward is self._replaced and F.linear is _LINEAR
+        return own_parameters(self) if is_known else (None, None)
+
+    def forward(self, input: Tensor) -> Any:
+        weight, bias = self.operands()
+        if weight is None:
+            return self._original.forward(self, input)
+        call = policy.call_of("matmul", input, weight, bias)
+        if call is not None and policy.product_pays(call, input, weight):
+            return linear(input, weight, bias)
+        return _LINEAR(input, weight, bias)
+
+
+class ConvertedTransposedLinear(ConvertedLinear):
+    """transformers' `Conv1D`, as in GPT-2. It is a linear layer whose weight is [K, N]."""
+
+    def operands(self) -> tuple[Any, Any]:
+        weight, bias = super().operands()
+        is_plain = type(weight) is torch.nn.Parameter and weight.dim() == 2
+        return (weight.t(), bias) if is_plain else (None, None)
+
+    def forward(self, x: Tensor) -> Any:
+        weight, bias = self.operands()
+        call = None if weight is None else policy.call_of("matmul", x, weight, bias)
+        if call is not None and policy.product_pays(call, x, weight):
+            return linear(x, weight, bias)
+        return self._original.forward(self, x)
+
+
+class ConvertedConvolution(Converted):
+    OP = "conv"
+    groups: int
+
+    def operands(self) -> tuple[Any, Any]:
+        is_known = self._original.forward is self._replaced and "_conv_forward" not in self.__dict__
+        return own_parameters(self) if is_known else (None, None)
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        weight, bias = self.operands()
+        call = None if weight is None else policy.call_of("conv", input, weight, bias)
+        if call is not None and policy.convolution_pays(call, input, weight, self.groups):
+            return super().forward(input, *args, **kwargs)
+        return self._original.forward(self, input, *args, **kwargs)
+
+
+class ConvertedMaxPool(Converted):
+    OP = "max_pool"
+
+    def forward(self, input: Tensor) -> Any:
+        call = self._original.forward is self._replaced and policy.call_of("max_pool", input)
+        if call and policy.reaches(input.numel(), policy.POOL[call.route]):
+            return super().forward(input)
+        return self._original.forward(self, input)
+
+
+_OF_OUR_LAYERS: dict[object, type[Converted]] = {
+    Linear.forward: ConvertedLinear,
+    Convolution.forward: ConvertedConvolution,
+    ConvTranspose2d.forward: ConvertedConvolution,
+}
+
+
+def mixins_for(kind: type[torch.nn.Module]) -> tuple[Any, ...]:
+    """The bases that convert a layer of this class, or of a subclass that keeps its `forward`."""
+    if ours := _OF_OUR_LAYERS.get(kind.forward):
+        return (ours,)
+    if kind.forward is _LINEAR_FORWARD:
+        return (ConvertedLinear, Linear) if issubclass(kind, torch.nn.Linear) else ()
+    if home_of(kind.forward) == "transformers.pytorch_utils.Conv1D.forward":
+        return (ConvertedTransposedLinear,)
+    if home_of(kind.forward) == "torch.nn.modules.pooling.MaxPool2d.forward":
+        return ConvertedMaxPool, MaxPool2d
+    convolution: type[Convolution] | None = convolution_for(kind)
+    return (ConvertedConvolution, convolution) if convolution else ()

@@ -1,0 +1,186 @@
+"""Where our ops beat PyTorch's, host time included. docs/accelerate.md gives the rules in words.
+
+The rules read only a call's layouts and a few global settings, so they are cheap, and a
+checkpoint's second pass gets the answers of its first.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from cudakern import compat, native
+from cudakern.compat import ORDINARY_TYPES, TRACER_TYPES
+from cudakern.dispatch.checkpoint import as_in_first_pass
+
+NARROW = torch.bfloat16, torch.float16
+_TYPES = *ORDINARY_TYPES, *TRACER_TYPES
+_HOPPER = 90
+
+
+class Least(NamedTuple):
+    """The least work at which our op pays, by how much host time the call takes."""
+
+    direct: float
+    """An eager call with no gradient and no cast, which takes less than PyTorch's."""
+    indirect: float
+    """Any other eager call."""
+    compiled: float
+
+
+DIRECT, INDIRECT, COMPILED = range(3)
+
+# In multiply-adds.
+PRODUCT = Least(0, 5e10, math.inf)
+ADDED_PRODUCT = Least(0, 2e10, math.inf)  # Inductor folds the add into the next norm
+ACTIVATED_PRODUCT = Least(0, 2e9, 5e9)
+FP32_PRODUCT = Least(1e8, 2e9, 1e9)
+_UNEVEN_ROWS, _UNEVEN_WORK = (100, 2000), 5e9  # few waves of tiles, which cuBLAS balances better
+# In elements of the input.
+CONVOLUTION = Least(0, 2e6, math.inf)
+FUSED_CONVOLUTION = Least(0, 0, 0)
+POOL = Least(2e6, 2e6, 8e6)
+
+
+class Call(NamedTuple):
+    dtype: torch.dtype
+    """In which it computes."""
+    route: int
+    """An index into a `Least`."""
+    has_all_variants: bool
+    is_recorded: bool
+    """Whether autograd records it."""
+
+
+def call_of(op: str, x: Any, *parameters: Any) -> Call | None:
+    """None if the call is PyTorch's whatever its size. `op` names the family that it would take."""
+    if type(x) not in _TYPES or x.is_nested or x.layout != torch.strided:
+        return None
+    has_all_variants = builds(op, x.get_device())
+    watcher = _watcher()
+    if has_all_variants is None or watcher == "other":
+        return None
+    dtype = x.dtype
+    is_recorded, is_mixed = x.requires_grad, False
+    for each in parameters:
+        if each is not None:
+            if type(each) not in _TYPES or each.layout != torch.strided:
+                return None
+            is_recorded = is_recorded or each.requires_grad
+            if each.dtype != dtype:
+                if each.dtype != torch.float32 and each.dtype not in NARROW:
+                    return None
+                is_mixed = True
+    if dtype != torch.float32 and dtype not in NARROW:
+        return None
+    if parameters and torch.is_autocast_enabled(backend := "cuda" if x.is_cuda else "cpu"):
+        cast = torch.get_autocast_dtype(backend)
+        dtype, is_mixed = cast, is_mixed or cast != dtype
+    elif is_mixed:
+        return None
+    is_recorded = is_recorded and torch.is_grad_enabled()
+    route = INDIRECT if is_mixed or watcher or is_recorded else DIRECT
+    return Call(dtype, COMPILED if is_compiling() else route, has_all_variants, is_recorded)
+
+
+def traced_call(op: str, result: Tensor) -> Call | None:
+    """The same for a call in a graph, from its result."""
+    has_all_variants = builds(op, result.get_device())
+    if has_all_variants is None or result.dtype not in (torch.float32, *NARROW):
+        return None
+    return Call(result.dtype, COMPILED, has_all_variants, result.requires_grad)
+
+
+def product_pays(call: Call, x: Tensor, weight: Tensor, least: Least = PRODUCT) -> bool:
+    """For `x @ weight.T`, whose epilogue `least` stands for."""
+    if weight.dim() != 2:
+        return False
+    columns, depth = weight.shape
+    work = x.numel() * columns
+    if call.dtype == torch.float32 and not _allows_tf32(compat.allows_tf32, False):
+        return reaches(work, FP32_PRODUCT[call.route])
+    if least is not ACTIVATED_PRODUCT and call.route != COMPILED:
+        fewest, most = _UNEVEN_ROWS
+        is_uneven = work >= _UNEVEN_WORK and fewest * depth <= x.numel() <= most * depth
+        if is_uneven or not call.has_all_variants:
+            return False
+    return reaches(work, least[call.route])
+
+
+def convolution_pays(
+    call: Call,
+    x: Tensor,
+    weight: Tensor,
+    groups: int,
+    has_epilogue: bool = False,
+    has_training_norm: bool = False,
+) -> bool:
+    """If it is recorded, any epilogue but a norm in training is a second op, and saves no pass."""
+    shape = weight.shape
+    is_depthwise = groups > 1 and shape[1] == 1
+    is_exact = call.dtype == torch.float32 and not _allows_tf32(compat.allows_tf32_conv, True)
+    if x.dim() != len(shape) or not reaches(x.numel(), 1) or (is_exact and not is_depthwise):
+        return False
+    if has_training_norm and torch.compiler.is_exporting():  # it could not be decomposed
+        return False
+    if has_training_norm or (has_epilogue and not call.is_recorded):
+        return reaches(x.numel(), FUSED_CONVOLUTION[call.route])
+    # We transpose a channels-first input, which cuDNN does too unless the filter has one tap.
+    is_suited = groups == 1 and (x.stride(1) == 1 or math.prod(shape[2:]) > 1)
+    if not (is_depthwise or (is_suited and call.has_all_variants)):
+        return False
+    return reaches(x.numel(), CONVOLUTION[call.route])
+
+
+def reaches(work: Any, least: float) -> bool:
+    """A dynamic size reaches any finite limit: a guard on it would recompile, or fail an export."""
+    if type(work) is int and not is_compiling():
+        return bool(work >= least)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # noqa: PLC0415  # slow
+
+    return least < math.inf and not statically_known_true(work < int(least))
+
+
+def shortfall(op: str, ordinal: int) -> str | None:
+    """Why this family has nothing faster than PyTorch on this device, where -1 is not a GPU."""
+    if ordinal < 0 or not torch.cuda.is_available():
+        return "the model is not on a GPU"
+    major, minor = torch.cuda.get_device_capability(ordinal)
+    if (capability := 10 * major + minor) != _HOPPER:
+        return "this GPU has only portable variants, with no measured gain over PyTorch"
+    try:
+        native.require(op, torch.cuda.get_device_name(ordinal), capability)
+        native.require_driver()
+    except RuntimeError as error:
+        return str(error)
+    return native.shortfall(capability) or None
+
+
+_builds: dict[tuple[str, int], bool | None] = {}
+
+
+@compat.constant_in_graphs
+def builds(op: str, ordinal: int) -> bool | None:
+    """None if there is a `shortfall`; otherwise whether the build has more than the starter set."""
+    if (op, ordinal) not in _builds:
+        _builds[op, ordinal] = None if shortfall(op, ordinal) else not native.build().starter
+    return _builds[op, ordinal]
+
+
+@compat.constant_in_graphs
+def _allows_tf32(read: Any, usual: bool) -> bool:
+    return as_in_first_pass(read, bool(read()), usual)
+
+
+def _watcher() -> str | None:
+    """A function mode may replace `F.linear`. Transforms and TorchScript are best left it too."""
+    if is_compiling():
+        return "other" if _has_traced_watcher() else None
+    return as_in_first_pass(_watcher, compat.function_watcher(), None)
+
+
+@compat.constant_in_graphs
+def _has_traced_watcher() -> bool:
+    return compat.function_watcher() == "other"

@@ -1,0 +1,90 @@
+"""A converted layer takes our op where that pays, by the real rules, on a stand-in for the GPU."""
+
+import pytest
+import torch
+from torch import nn
+
+import cudakern as ck
+from cudakern.acceleration import policy
+from cudakern.bench.cublas import tf32
+from cudakern.compat import watching_ops
+
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+def our_ops(model, shape, dtype=BF16, trains=False, layout=torch.contiguous_format, device="meta"):
+    model, seen = ck.accelerate(model.to(device, dtype).train(trains)), []
+    x = torch.ones(shape, dtype=dtype, device=device).contiguous(memory_format=layout)
+    with torch.set_grad_enabled(trains), watching_ops(lambda op, *_: seen.append(op.name())):
+        model(x)
+    return [each.removeprefix("cudakern::") for each in seen if each.startswith("cudakern::")]
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    monkeypatch.setattr(policy, "builds", lambda *_: True)
+
+
+def linear(k, n):
+    return nn.Linear(k, n, device="meta")
+
+
+def mlp(k, n):
+    return nn.Sequential(linear(k, n), nn.GELU())
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "dtype", "trains", "expected"),
+    [
+        (linear, (16, 768, 768), BF16, False, ["linear"]),
+        (linear, (16, 768, 768), BF16, True, []),
+        (linear, (8192, 4096, 4096), BF16, True, ["linear"]),
+        (linear, (512, 4096, 4096), BF16, False, []),
+        (linear, (16, 768, 768), FP32, False, []),
+        (linear, (4096, 768, 768), FP32, True, ["linear"]),
+        (linear, (4096, 768, 768), torch.float64, False, []),
+        (mlp, (16, 768, 3072), BF16, True, []),
+        (mlp, (4096, 768, 3072), BF16, True, ["fused_linear_training"]),
+        (mlp, (512, 4096, 4096), BF16, False, ["fused_linear"]),
+    ],
+)
+def test_products(hopper, kind, sizes, dtype, trains, expected):
+    rows, k, n = sizes
+    assert our_ops(kind(k, n), (rows, k), dtype, trains) == expected
+
+
+def test_tf32_makes_an_fp32_product_like_a_narrow_one(hopper):
+    with tf32(True):
+        assert not our_ops(linear(768, 768), (4096, 768), FP32, trains=True)
+
+
+def test_convolutions(hopper):
+    shape, last = (32, 64, 56, 56), torch.channels_last
+    assert our_ops(nn.Conv2d(64, 64, 1), shape, layout=last) == ["conv2d"]
+    assert not our_ops(nn.Conv2d(64, 64, 1), shape)
+    assert not our_ops(nn.Conv2d(64, 64, 3, groups=8), shape, layout=last)
+    assert not our_ops(nn.Conv2d(64, 64, 3), (1, 64, 8, 8), trains=True)
+    assert not our_ops(nn.Conv2d(64, 64, 3), (0, 64, 8, 8))
+    chain = nn.Sequential(nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64))
+    assert our_ops(chain, (2, 64, 8, 8), trains=True) == ["conv_batch_norm"]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert not our_ops(nn.Conv2d(64, 64, 3), shape, FP32)
+        assert our_ops(nn.Conv2d(64, 64, 3, groups=64), shape, FP32) == ["conv2d"]
+
+
+def test_the_starter_set_takes_only_what_it_fuses(hopper, monkeypatch):
+    monkeypatch.setattr(policy, "builds", lambda *_: False)
+    assert not our_ops(linear(768, 768), (16, 768))
+    assert our_ops(mlp(768, 768), (16, 768)) == ["fused_linear"]
+
+
+def test_only_a_hopper_gpu_takes_our_ops(device):
+    is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU())
+    assert our_ops(model, (16, 64), device=device) == ["fused_linear"] * is_hopper
+
+
+def test_another_card_has_a_reason(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
+    assert "only portable variants" in policy.shortfall("matmul", 0)
