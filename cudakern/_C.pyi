@@ -115,6 +115,7 @@ class Invocation:
         arguments: tuple[object, ...],
         keywords: dict[str, object],
         tensors: Sequence[tuple[int, int]],
+        named_tensors: Sequence[tuple[str, int]],
         results: Sequence[int],
         /,
     ) -> None: ...
@@ -143,6 +144,19 @@ class CallPlan:
     def run(
         self, tensors: tuple[Any, ...], scalars: object = None, allocate_result: object = None, /
     ) -> Any: ...
+
+class ModuleReader:
+    def __init__(
+        self,
+        classes: Mapping[type, object],
+        functions: tuple[object, ...],
+        attributes: Mapping[str, int],
+        partial: type,
+        /,
+    ) -> None: ...
+    def read(
+        self, root: object, pins: object, names: frozenset[str] | None, found: list[Any], /
+    ) -> Hashable | None: ...
 
 def signature(
     types: tuple[type, ...],

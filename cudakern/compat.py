@@ -99,9 +99,9 @@ def function_watcher() -> str | None:
     if not _in_function_mode():
         return None
     homes = {type(each).__module__ for each in torch.overrides._get_current_function_mode_stack()}
-    tracers = "torch._export.", "torch.export.", "torch.fx."
+    tracers = "torch._export.", "torch.export.", "torch.fx.", "cudakern.dispatch.replay"
     homes = {each for each in homes if not each.startswith(tracers)}
-    return "device" if homes <= {"torch.utils._device"} else "other"
+    return None if not homes else "device" if homes == {"torch.utils._device"} else "other"
 
 
 def can_bypass_dispatcher(tensors: Sequence[Any]) -> bool:
@@ -216,11 +216,23 @@ def is_customised(layer: torch.nn.Module) -> bool:
         or state["_backward_pre_hooks"]
         or "forward" in state
         or state.get("_compiled_call_impl")
-        or module._global_forward_hooks
+        or has_global_hooks()
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        module._global_forward_hooks
         or module._global_forward_pre_hooks
         or module._global_backward_hooks
         or module._global_backward_pre_hooks
     )
+
+
+MODULE_ATTRIBUTES = {"_modules": 1, "_parameters": 2, "_buffers": 2, "config": 4}
+"""By their `Kind` in csrc/python/module_state.hpp."""
+MODULE_ATTRIBUTES |= dict.fromkeys(("_forward_hooks", "_forward_pre_hooks"), 3)
+MODULE_ATTRIBUTES |= dict.fromkeys(("_backward_hooks", "_backward_pre_hooks"), 3)
 
 
 # The compiler.

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import math
 import os
 import subprocess
 
@@ -12,6 +13,7 @@ import torch
 import cudakern as ck
 import tests.fixtures.cpu_torchvision  # noqa: F401
 from cudakern import compat, native
+from cudakern.acceleration import plans, policy
 from cudakern.dispatch import launch
 from cudakern.selection import devices, selector
 
@@ -58,6 +60,18 @@ def device(request):
 @pytest.fixture
 def untuned():
     """For a test of many shapes, which has no time to autotune each."""
+    with ck.tuning("off"):
+        yield
+
+
+@pytest.fixture
+def everywhere(monkeypatch):
+    """Our ops pay at any size and on any device, and in float64, where a difference is a fault."""
+    monkeypatch.setattr(policy, "builds", lambda *_: True)
+    monkeypatch.setattr(policy, "reaches", lambda _, least: least < math.inf)
+    monkeypatch.setattr(policy, "NARROW", (*policy.NARROW, torch.float64))
+    torch.compiler.reset()
+    plans._misses.clear()
     with ck.tuning("off"):
         yield
 

@@ -1,5 +1,6 @@
 """`accelerate` and `restore`, which change nothing but the classes of a model's modules."""
 
+import functools
 import logging
 from collections import Counter
 from typing import Any, TypeVar
@@ -9,8 +10,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils.parametrize import is_parametrized
 
-from cudakern.acceleration import folding, fsdp, layers
+from cudakern.acceleration import folding, fsdp, layers, plans
 from cudakern.acceleration.blocks import known
+from cudakern.acceleration.blocks.steps import learn_roles
 from cudakern.compat import ConvNd
 from cudakern.nn.max_pool import MaxPool2d
 from cudakern.nn.overlay import Overlay, overlay_class, rebased, refusal
@@ -59,6 +61,7 @@ def check_model(function: str, model: object) -> None:
 def convert(model: torch.nn.Module, only: str | None) -> dict[str, str]:
     """Gives the reason for each module of a kind that we convert, but that was left alone."""
     reasons, ops = {}, _OPS[only]
+    learn_roles()
     with fsdp.unsharded_view(model):
         modules = list(model.named_modules())
         for name, module in modules:
@@ -86,7 +89,7 @@ def new_accelerated(original: type[torch.nn.Module]) -> Any:
 def _accelerated_class(kind: type[torch.nn.Module]) -> type[Overlay] | str | None:
     """Or why there is none; or None for a class that we have nothing to do with."""
     constructor, mixins = (new_accelerated, (kind,)), layers.mixins_for(kind)
-    members = {"_replaced": staticmethod(kind.forward)} if mixins else known.members_for(kind)
+    members = layers.members_for(kind) if mixins else known.members_for(kind)
     if not isinstance(members, dict):
         if issubclass(kind, (torch.nn.Linear, torch.nn.MaxPool2d, ConvNd)):
             return None if kind is MaxPool2d else "we have no op for its forward"
@@ -96,8 +99,18 @@ def _accelerated_class(kind: type[torch.nn.Module]) -> type[Overlay] | str | Non
         return "it is lazy, so call the model first" if is_lazy else "its owner reads its weights"
     if reason := refusal(kind):
         return reason
-    made: type[Overlay] = overlay_class(kind, mixins or (known.Block,), constructor, **members)
-    return made
+    made: Any = overlay_class(kind, mixins or (known.Block,), constructor, **members)
+    _register(made)
+    return made  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _register(made: Any) -> None:
+    learn_roles()  # a new class of blocks comes with new classes of layers
+    if issubclass(made, known.Block):
+        known.register(made)
+    else:
+        plans.allow(made, made._pins)
 
 
 def _convert(module: torch.nn.Module, ops: tuple[str, ...]) -> str | None:

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cudakern.acceleration import policy
+from cudakern.acceleration import plans, policy
 from cudakern.compat import own_parameters
+from cudakern.nn.bypass import is_subclass
 from cudakern.nn.conv import Convolution, ConvTranspose2d
 from cudakern.nn.conversion import convolution_for, home_of
 from cudakern.nn.linear import Linear
@@ -23,6 +24,15 @@ class Converted(Overlay):
     """`accelerate`'s name for it."""
     _replaced: Any
     """The original class's `forward`. A program may patch that later."""
+    _pins: tuple[plans.Pin, ...]
+
+    def _forward(self, x: Any) -> Any:
+        """By a plan if there can be one."""
+        found = plans.planned(self, None, [x], lambda: self._choose(x))
+        return self._choose(x) if found is NotImplemented else found
+
+    def _choose(self, x: Any) -> Any:
+        raise NotImplementedError
 
 
 class ConvertedLinear(Converted):
@@ -37,10 +47,16 @@ class ConvertedLinear(Converted):
         weight, bias = self.operands()
         if weight is None:
             return self._original.forward(self, input)
-        call = policy.call_of("matmul", input, weight, bias)
-        if call is not None and policy.product_pays(call, input, weight):
-            return linear(input, weight, bias)
-        return _LINEAR(input, weight, bias)
+        if policy.is_slight(input, weight):
+            return _LINEAR(input, weight, bias)
+        return self._forward(input)
+
+    def _choose(self, x: Any) -> Any:
+        weight, bias = self.operands()
+        call = policy.call_of("matmul", x, weight, bias)
+        if call is not None and policy.product_pays(call, x, weight):
+            return linear(x, weight, bias)
+        return _LINEAR(x, weight, bias)
 
 
 class ConvertedTransposedLinear(ConvertedLinear):
@@ -48,10 +64,13 @@ class ConvertedTransposedLinear(ConvertedLinear):
 
     def operands(self) -> tuple[Any, Any]:
         weight, bias = super().operands()
-        is_plain = type(weight) is torch.nn.Parameter and weight.dim() == 2
+        is_plain = weight is not None and not is_subclass(weight) and weight.dim() == 2
         return (weight.t(), bias) if is_plain else (None, None)
 
     def forward(self, x: Tensor) -> Any:
+        return self._forward(x)
+
+    def _choose(self, x: Any) -> Any:
         weight, bias = self.operands()
         call = None if weight is None else policy.call_of("matmul", x, weight, bias)
         if call is not None and policy.product_pays(call, x, weight):
@@ -68,11 +87,14 @@ class ConvertedConvolution(Converted):
         return own_parameters(self) if is_known else (None, None)
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._choose(input, *args, **kwargs) if args or kwargs else self._forward(input)
+
+    def _choose(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         weight, bias = self.operands()
-        call = None if weight is None else policy.call_of("conv", input, weight, bias)
-        if call is not None and policy.convolution_pays(call, input, weight, self.groups):
-            return super().forward(input, *args, **kwargs)
-        return self._original.forward(self, input, *args, **kwargs)
+        call = None if weight is None else policy.call_of("conv", x, weight, bias)
+        if call is not None and policy.convolution_pays(call, x, weight, self.groups):
+            return super().forward(x, *args, **kwargs)
+        return self._original.forward(self, x, *args, **kwargs)
 
 
 class ConvertedMaxPool(Converted):
@@ -83,6 +105,11 @@ class ConvertedMaxPool(Converted):
         if call and policy.reaches(input.numel(), policy.POOL[call.route]):
             return super().forward(input)
         return self._original.forward(self, input)
+
+
+def members_for(kind: type[torch.nn.Module]) -> dict[str, Any]:
+    pins = (kind, "forward", kind.forward), (F, "linear", _LINEAR)
+    return {"_replaced": staticmethod(kind.forward), "_pins": pins}
 
 
 _OF_OUR_LAYERS: dict[object, type[Converted]] = {

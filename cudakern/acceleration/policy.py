@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from cudakern import compat, native
 from cudakern.compat import ORDINARY_TYPES, TRACER_TYPES
@@ -42,6 +42,7 @@ _UNEVEN_ROWS, _UNEVEN_WORK = (100, 2000), 5e9  # few waves of tiles, which cuBLA
 CONVOLUTION = Least(0, 2e6, math.inf)
 FUSED_CONVOLUTION = Least(0, 0, 0)
 POOL = Least(2e6, 2e6, 8e6)
+BLOCK = 1e6
 
 
 class Call(NamedTuple):
@@ -93,14 +94,34 @@ def traced_call(op: str, result: Tensor) -> Call | None:
     return Call(result.dtype, COMPILED, has_all_variants, result.requires_grad)
 
 
+def is_slight(x: Any, weight: Any) -> bool:
+    """A quick way to some of `product_pays`'s refusals, since asking takes host time too."""
+    if type(x) is not Tensor or is_dynamo_compiling():
+        return False
+    if weight.requires_grad and torch.is_grad_enabled():
+        least = FP32_PRODUCT.indirect
+    elif weight.dtype is torch.float32:
+        least = FP32_PRODUCT.direct
+    else:
+        return False
+    return not reaches(x.numel() * weight.shape[0], least)
+
+
+def block_pays(x: Any) -> bool:
+    """Whether to run a block's steps in Python, which takes longer than its own code."""
+    return is_compiling() or (type(x) in _TYPES and reaches(x.numel(), BLOCK))
+
+
 def product_pays(call: Call, x: Tensor, weight: Tensor, least: Least = PRODUCT) -> bool:
     """For `x @ weight.T`, whose epilogue `least` stands for."""
     if weight.dim() != 2:
         return False
     columns, depth = weight.shape
     work = x.numel() * columns
-    if call.dtype == torch.float32 and not _allows_tf32(compat.allows_tf32, False):
-        return reaches(work, FP32_PRODUCT[call.route])
+    if call.dtype == torch.float32:
+        is_large = reaches(work, FP32_PRODUCT[call.route])
+        if not (is_large and _allows_tf32(compat.allows_tf32, False)):
+            return is_large
     if least is not ACTIVATED_PRODUCT and call.route != COMPILED:
         fewest, most = _UNEVEN_ROWS
         is_uneven = work >= _UNEVEN_WORK and fewest * depth <= x.numel() <= most * depth

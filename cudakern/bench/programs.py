@@ -145,7 +145,9 @@ def _row(program: _Program, case: Case) -> speed.Row:
         step()
     estimate = timing.loop(peer, (), 1)[1]
     calls = max(2, round(_TRIAL_MICROSECONDS / estimate))
-    rounds = min(max(round(_ROW_MICROSECONDS / (3 * calls * estimate)), _LEAST_ROUNDS), _MOST_ROUNDS)
+    rounds = min(
+        max(round(_ROW_MICROSECONDS / (3 * calls * estimate)), _LEAST_ROUNDS), _MOST_ROUNDS
+    )
     times: list[list[float]] = [[], [], []]
     for index in timing.rotating_order(3, rounds):
         times[index].append(timing.loop((ours, peer, peer)[index], (), calls)[1])

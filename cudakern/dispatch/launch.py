@@ -148,7 +148,7 @@ def launch(
     sources = [(slot, 0) for slot in operator.arrange(slots, operator.named(planned))]
     inputs = Inputs.of(tensors, bool(extra))
     step = native.core.Step(native_launch(prepared, sources, results, inputs.out), [])
-    plan = call_plan(inputs, [prepared], [step], results, len(results) > 1)
+    plan = call_plan(inputs, prepared.ordinal, [prepared], [step], results, len(results) > 1)
     if prepared.final:
         PLANS.add(native.core.signature(ORDINARY_TYPES, operator, planned, count, extra), plan)
     return plan.run(tensors, scalars, allocate_result)
@@ -156,6 +156,7 @@ def launch(
 
 def call_plan(
     inputs: Inputs,
+    ordinal: int,
     launched: Sequence[Prepared],
     steps: Sequence[native.core.Step],
     results: Sequence[int],
@@ -164,7 +165,7 @@ def call_plan(
     device_hooks = compat.exchange_device, compat.restore_device, compat.raw_stream
     return native.core.CallPlan(
         native.core.Hooks(compat, *device_hooks, _workspace_stream, _before_launch, _listeners),
-        launched[0].ordinal,
+        ordinal,
         list({read: x for each in launched for read, x in each.global_state}.items()),
         *inputs,
         steps,

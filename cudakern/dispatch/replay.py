@@ -21,6 +21,8 @@ from cudakern.selection.plan_cache import PLANS
 
 Results = tuple[Tensor | None, ...]
 
+_READERS = "item", "__bool__", "__float__", "__int__", "__index__"
+
 
 def record(
     name: Hashable,
@@ -54,7 +56,7 @@ class _Step(NamedTuple):
     work: native.core.Launch | native.core.Invocation
     reads: set[int]
     makes: set[int]
-    is_pure: bool
+    is_view: bool
 
 
 class _Recorder(TorchFunctionMode):
@@ -63,6 +65,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, tensors: Sequence[Tensor | None]) -> None:
         self._inputs, self._places = launch.Inputs.of(tensors), WeakTensorKeyDictionary()
         self._slot_count, self._is_complete = native.core.FIRST_SLOT, True
+        self._ordinal = _tensors(tensors)[0].device.index
         self._steps: list[_Step] = []
         self._launched: list[launch.Prepared] = []
         for each in tensors:
@@ -81,15 +84,15 @@ class _Recorder(TorchFunctionMode):
         return found
 
     def plan(self, results: Results) -> native.core.CallPlan | None:
-        if not (self._is_complete and self._launched and self._knows(results)):
+        if not (self._is_complete and self._knows(results)):
             return None
         slots = [0 if each is None else self._places[each].slot for each in results]
         steps, needed = [], {0, *slots}
-        for work, reads, makes, is_pure in reversed(self._steps):
-            if not is_pure or makes & needed:
+        for work, reads, makes, is_view in reversed(self._steps):
+            if not is_view or makes & needed:
                 steps.append(native.core.Step(work, [*(reads | makes) - needed]))
                 needed |= reads
-        return launch.call_plan(self._inputs, self._launched, steps[::-1], slots)
+        return launch.call_plan(self._inputs, self._ordinal, self._launched, steps[::-1], slots)
 
     def _note_launch(
         self, args: Sequence[Any], prepared: launch.Prepared, addresses: list[int], outputs: Results
@@ -115,25 +118,30 @@ class _Recorder(TorchFunctionMode):
     def _note_invocation(
         self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], found: Any
     ) -> bool:
-        """False if it takes tensors in a list or by name, or autograd or `torch.func` sees it."""
-        given, outputs = _tensors(args), _tensors(found if isinstance(found, tuple) else [found])
-        is_in_place = bool(given) and (
-            found is None or (found is args[0] and func.__name__[-1] == "_")
-        )
-        if not (outputs or is_in_place):
-            return not (isinstance(found, list) and _tensors(found))  # as a rule, a shape or a flag
-        listed = [x for each in args if isinstance(each, (list, tuple)) for x in each]
+        """False if it reads values or takes tensors in a list, or if autograd sees it."""
+        values = *args, *kwargs.values()
+        given, outputs = _tensors(values), _tensors(found if isinstance(found, tuple) else [found])
+        if not (outputs or (given and found is None)):  # as a rule, it gives a shape or a flag
+            return func.__name__ not in _READERS and not isinstance(found, list)
         if (
             torch.is_grad_enabled()
-            or _tensors([*listed, *kwargs.values()])
+            or _tensors([x for each in values if isinstance(each, (list, tuple)) for x in each])
             or not (self._knows(given) and can_bypass_dispatcher(given + outputs))
         ):
             return False
-        slots = [(i, self._places[x].slot) for i, x in enumerate(args) if isinstance(x, Tensor)]
-        results = [self._add(each, given) for each in outputs if each not in self._places]
-        constants = tuple(None if isinstance(each, Tensor) else each for each in args)
-        work = native.core.Invocation(func, constants, dict(kwargs), slots, results)
-        self._steps.append(_Step(work, {slot for _, slot in slots}, {*results}, not is_in_place))
+        new = [each for each in outputs if each not in self._places]
+        results = [self._add(each, given) for each in new]
+        is_view = bool(new) and all(self._places[x].base_slot not in results for x in new)
+        slots: Any = [
+            [(key, self._places[x].slot) for key, x in pairs if isinstance(x, Tensor)]
+            for pairs in (enumerate(args), kwargs.items())
+        ]
+        constants = [None if isinstance(each, Tensor) else each for each in values]
+        keywords = dict(zip(kwargs, constants[len(args) :], strict=True))
+        work = native.core.Invocation(
+            func, tuple(constants[: len(args)]), keywords, slots[0], slots[1], results
+        )
+        self._steps.append(_Step(work, {self._places[x].slot for x in given}, {*results}, is_view))
         return not results or len(results) == (len(found) if isinstance(found, tuple) else 1)
 
     def _add(self, tensor: Tensor | None, bases: Sequence[Tensor] = ()) -> int:

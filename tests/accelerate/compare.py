@@ -46,7 +46,6 @@ def results(model, x, call=None):
     model.zero_grad()
     x = x.detach().requires_grad_(x.is_floating_point())
     y = (model if call is None else call)(x.clone())
-    y = y if isinstance(y, torch.Tensor) else y[0]
     assert y.any() and y.isfinite().all()
     y.backward(torch.linspace(-1, 2, y.numel(), device=y.device).sin().view(y.shape).to(y.dtype))
     gradients = {name: each.grad for name, each in model.named_parameters()}
@@ -69,18 +68,21 @@ def steps_of(tensor):
     return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-def assert_same(before, after, x):
+def assert_same(before, after, x, *others):
     """In a training step and in inference. Gives what was fused in each."""
-    expected = results(before, x)
+    expected = results(before, x, lambda x: before(x, *others))
     with fusions() as recorded:
-        assert_alike(results(after, x), expected)
-    outputs = []
-    with torch.no_grad(), fusions() as inferred:
-        for model in (after, before):
-            torch.manual_seed(1)
-            y = model(x.clone())
-            outputs.append({"y": y if isinstance(y, torch.Tensor) else y[0]})
-    assert_alike(*outputs)
+        assert_alike(results(after, x, lambda x: after(x, *others)), expected)
+
+    def infer(model):
+        torch.manual_seed(1)
+        with torch.no_grad():
+            return {"y": model(x.clone(), *others)} | dict(model.named_buffers())
+
+    with fusions() as inferred:
+        assert_alike(infer(after), infer(before))
+    for _ in range(2 if x.is_cuda else 0):  # one records a plan, and the next runs that
+        assert_alike(infer(after), infer(before))
     return recorded, inferred
 
 

@@ -106,11 +106,12 @@ def changes_an_input(m, x):
         ),
     ],
 )
-def test_no_code_and_no_later_change_is_missed(model, change):
-    models = before_and_after(copy.deepcopy(model))
+def test_no_code_and_no_later_change_is_missed(device, model, change):
+    models = before_and_after(copy.deepcopy(model), device)
+    assert_same(*models, images(device))
     for each in models if change else ():
         change(each)
-    assert_same(*models, images("cpu"))
+    assert_same(*(each.to(device) for each in models), images(device))
 
 
 @pytest.mark.parametrize(
@@ -123,13 +124,12 @@ def test_no_code_and_no_later_change_is_missed(model, change):
         (F, "linear"),
     ],
 )
-def test_a_later_patch_is_run(monkeypatch, owner, name):
-    models, original = (
-        before_and_after(nn.Sequential(residual_block(), mlp())),
-        getattr(owner, name),
-    )
+def test_a_later_patch_is_run(device, monkeypatch, owner, name):
+    models = before_and_after(nn.Sequential(residual_block(), mlp()), device)
+    assert_same(*models, images(device))
+    original = getattr(owner, name)
     monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *args: original(*args) * 2))
-    assert_same(*models, images("cpu"))
+    assert_same(*models, images(device))
 
 
 @pytest.mark.parametrize(

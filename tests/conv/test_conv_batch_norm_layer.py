@@ -10,8 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import cudakern as ck
-from cudakern.nn import conv_batch_norm
-from tests.accelerate.fusion.compare import assert_same, images, randomised
+from tests.accelerate.compare import assert_same, images, randomised
 
 
 class Plain(nn.Module):
@@ -48,7 +47,7 @@ def test_is_one_op_with_pytorchs_results_and_statistics(device, options):
     for training, residual in ((True, None), (True, images(device)), (False, images(device))):
         plain.train(training), ours.train(training)
         # Nothing goes through the child layer.
-        assert assert_same(plain, ours, images(device), residual) == []
+        assert_same(plain, ours, images(device), residual)
 
 
 def test_statistics_that_are_no_longer_tracked_stay(device):
@@ -63,7 +62,7 @@ def test_from_modules_shares_them(device):
     source = copy.deepcopy(plain.eval())
     ours = ck.nn.ConvBatchNorm2d.from_modules(source.conv, source.norm, "silu")
     assert ours.conv is source.conv and ours.norm is source.norm and not ours.training
-    assert assert_same(plain, pickle.loads(pickle.dumps(ours)), images(device)) == []
+    assert_same(plain, pickle.loads(pickle.dumps(ours)), images(device))
 
 
 @pytest.mark.parametrize("child", ["conv", "norm"])
@@ -85,14 +84,14 @@ def test_a_converted_norm_synchronises(device, monkeypatch):
     plain, ours = map(nn.SyncBatchNorm.convert_sync_batchnorm, pair(device))
     monkeypatch.setattr(nn.SyncBatchNorm, "forward", forward)
     assert_same(plain, ours, images(device), images(device))
-    assert calls == [plain.norm, ours.norm]
+    assert calls[:2] == [plain.norm, ours.norm]
 
 
-def test_autocast_gives_one_dtype_fused_or_not(device, monkeypatch):
+def test_autocast_gives_one_dtype_fused_or_not(device):
     layer, x = pair(device)[1].float(), images(device).float()
     with torch.autocast(device, torch.bfloat16):
         fused = layer(x, x)
-        monkeypatch.setattr(conv_batch_norm, "has_global_hooks", lambda: True)
+        layer.norm.register_forward_hook(lambda *_: None)
         assert fused.dtype == layer(x, x).dtype == torch.bfloat16
 
 

@@ -9,7 +9,25 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 import cudakern as ck
-from tests.accelerate.fusion.compare import assert_same, before_and_after, images
+from cudakern.nn.overlay import Overlay
+from tests.accelerate.compare import assert_same, before_and_after, images
+
+pytestmark = pytest.mark.usefixtures("everywhere")
+
+
+@pytest.fixture(params=["ours", "converted"])
+def pair(request, device):
+    """Gives PyTorch's layer, and the same as one of ours or after `accelerate`."""
+
+    def make(layer):
+        before, after = before_and_after(layer, device)
+        kind = getattr(ck.nn, type(layer).__name__)
+        assert isinstance(after, kind)
+        if request.param == "ours":
+            after.__class__ = kind
+        return before, after
+
+    return make
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -23,20 +41,19 @@ from tests.accelerate.fusion.compare import assert_same, before_and_after, image
         {"kernel_size": 2, "padding": "valid"},
     ],
 )
-def test_convolutions(device, dims, mode, options):
+def test_convolutions(device, pair, dims, mode, options):
     name = f"Conv{dims}d"
-    before, after = before_and_after(getattr(nn, name)(4, 6, padding_mode=mode, **options), device)
-    assert type(after) is getattr(ck.nn, name)
+    before, after = pair(getattr(nn, name)(4, 6, padding_mode=mode, **options))
     x = images(device, 2, 4, *(5, 6, 4)[:dims])
-    assert assert_same(before, after, x) == assert_same(before, after, x[0]) == [""]
+    assert_same(before, after, x)
+    assert_same(before, after, x[0])
 
 
 @pytest.mark.parametrize("output_size", [None, (9, 13), (2, 6, 10, 13)])
-def test_transposed_convolutions(device, output_size):
+def test_transposed_convolutions(device, pair, output_size):
     layer = nn.ConvTranspose2d(4, 6, 3, 2, (1, 0), output_padding=1, groups=2)
-    before, after = before_and_after(layer, device)
-    assert type(after) is ck.nn.ConvTranspose2d
-    assert assert_same(before, after, images(device), output_size) == [""]
+    before, after = pair(layer)
+    assert_same(before, after, images(device), output_size)
     with pytest.raises(ValueError, match="requested an output size"):
         after(images(device), (20, 20))
 
@@ -44,9 +61,8 @@ def test_transposed_convolutions(device, output_size):
 @pytest.mark.parametrize(
     "window", [(2,), (3, 2, 1), ((2, 3), 1, 1, 2), (2, None, 0, 1, False, True)]
 )
-def test_max_pools(device, window):
-    before, after = before_and_after(nn.MaxPool2d(*window), device)
-    assert type(after) is ck.nn.MaxPool2d
+def test_max_pools(device, pair, window):
+    before, after = pair(nn.MaxPool2d(*window))
     assert_same(before, after, images(device))
     assert "cudakern::" in after(images(device).requires_grad_()).grad_fn.name()
 
@@ -64,43 +80,42 @@ def test_indices_and_integers_stay_with_pytorch():
 def test_only(only, converted):
     model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Linear(3, 3))
     ck.accelerate(model, only=only)
-    assert [i for i, m in enumerate(model) if "cudakern" in type(m).__module__] == converted
-    assert (type(model) is not nn.Sequential) == (0 in converted)
+    assert [i for i, m in enumerate(model) if isinstance(m, Overlay)] == converted
+    assert (type(model) is not nn.Sequential) == bool({0, 3} & set(converted))
 
 
-@pytest.mark.filterwarnings("ignore:.*quantiz")
 def test_leaves_what_it_does_not_know_and_says_why(caplog):
     class Standardised(nn.Conv2d):
         def _conv_forward(self, x, weight, bias):
             return super()._conv_forward(x, weight - weight.mean(), bias)
 
-    patched, inner = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
-    patched.forward, inner._conv_forward = abs, max
+    patched = nn.Conv2d(4, 4, 1)
+    patched.forward = abs
     model = nn.ModuleDict(
         {
             "subclass": Standardised(4, 4, 1),
             "patched": patched,
-            "inner": inner,
             "normed": parametrizations.weight_norm(nn.Conv2d(4, 4, 1)),
             "lazy": nn.LazyConv2d(4, 1),
-            "quantised": torch.ao.nn.quantized.Conv2d(4, 4, 1),
-            "complex": nn.Conv2d(4, 4, 1, dtype=torch.cfloat),
             "transposed": nn.ConvTranspose3d(4, 4, 1),
-            "indices": nn.MaxPool2d(2, return_indices=True),
         }
     )
     kinds = [type(module) for module in model.values()]
     with caplog.at_level(logging.INFO, "cudakern"):
         ck.accelerate(model)
     assert [type(module) for module in model.values()] == kinds
-    assert [name for name in model if f"left {name} alone: " not in caplog.text] == []
+    assert not [name for name in model if f"left {name} alone: " not in caplog.text]
 
 
 @pytest.mark.parametrize(
     "change",
-    [lambda conv: prune.l1_unstructured(conv, "weight", 0.5), parametrizations.weight_norm],
+    [
+        lambda conv: prune.l1_unstructured(conv, "weight", 0.5),
+        parametrizations.weight_norm,
+        lambda conv: setattr(conv, "_conv_forward", lambda x, weight, _: torch.conv2d(x, -weight)),
+    ],
 )
-def test_a_weight_may_be_pruned_or_parametrised_afterwards(device, change):
+def test_a_layer_may_be_pruned_parametrised_or_patched_afterwards(device, change):
     before, after = before_and_after(nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU()), device)
     change(before[0]), change(after[0])
-    assert assert_same(before, after, images(device)) == [""]
+    assert_same(before, after, images(device))

@@ -77,12 +77,16 @@ def test_a_launch_reads_a_view_at_its_offset_and_pytorchs_ops_run_in_order(launc
     def function(x):
         twice = (x * 2).add_(1)
         twice[0] = -1
+        torch.nn.functional.hardtanh(twice, -1, 9, inplace=True)
+        twice = torch.clamp(input=twice, max=x.abs() + 9)
         return ck.matmul(x[8:].mT, twice[8:]), *twice.chunk(2)
 
     x = torch.randn(16, 8)
     _, top, bottom = recorded(function, torch.ones(16, 8))(x)
     assert launches[-1][1][:2] == [x[8:].data_ptr(), bottom.data_ptr()]
-    assert (top[0] == -1).all() and torch.equal(torch.cat([top, bottom])[1:], x[1:] * 2 + 1)
+    assert (top[0] == -1).all() and torch.equal(
+        torch.cat([top, bottom])[1:], (x[1:] * 2 + 1).clamp(-1, 9)
+    )
 
 
 OUTSIDE = torch.ones(8, 8)
@@ -95,7 +99,7 @@ OUTSIDE = torch.ones(8, 8)
         lambda x, y: (ck.matmul(x, x + OUTSIDE),),
         lambda x, y: (ck.matmul(x, x), OUTSIDE),
         lambda x, y: (ck.matmul(torch.cat([x, y]), x),),
-        lambda x, y: (ck.matmul(x, torch.neg(x, out=torch.empty_like(x))),),
+        lambda x, y: (ck.matmul(x, x) * float(x[0, 0]),),
         lambda x, y: (ck.matmul(x, y),),
         lambda x, y: (ck.add(x, x, alpha=2),),
     ],

@@ -35,6 +35,7 @@ def _example() -> dict[str, Any]:
     "torch zeros_like no_grad nn functional one_hot num_experts permute greater sum nonzero where "
     "linear gate_up_proj chunk act_fn down_proj index_add_ to dtype",
     _example,
+    is_static=False,
 )
 def _experts(m: Any, top_k_index: Tensor, top_k_weights: Tensor) -> Steps:
     """`generate` asks for "batched_mm" while it decodes, and a user may register other forms."""

@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 
 import torch
 
+from cudakern.acceleration import plans, policy
 from cudakern.acceleration.blocks import convolutional, experts, transformer, trial  # noqa: F401
 from cudakern.acceleration.blocks.run import run
-from cudakern.acceleration.blocks.steps import ROLES, learn_roles
+from cudakern.acceleration.blocks.steps import LIBRARIES, ROLES
 from cudakern.acceleration.blocks.table import ENTRIES, Entry, Steps
 from cudakern.nn.conversion import home_of
 from cudakern.nn.overlay import Overlay
 
-_LIBRARIES = "torch.", "torchvision.", "timm.", "transformers."
 # Their decorators checkpoint, rename an old argument, or choose a form of the experts.
 _DECORATORS = tuple(
     f"transformers.{each}." for each in ("modeling_layers", "utils.deprecation", "integrations.moe")
@@ -25,15 +25,25 @@ _SEQUENTIAL = Entry(["Sequential"], (), list, "forward", ())
 
 class Block(Overlay):
     _entry: ClassVar[Entry]
-    _methods: ClassVar[tuple[tuple[str, object], ...]]
-    """Those of the original class for which the steps stand. A program may patch them later."""
+    _takes_one: ClassVar[bool]
+    _pins: ClassVar[tuple[plans.Pin, ...]]
+    """The original class's methods for which the steps stand. A program may patch them later."""
 
     def _steps(self, **given: Any) -> Steps:
         state = self.__dict__
-        for name, method in self._methods:
-            if getattr(self._original, name) is not method or (name in state and name != "forward"):
+        for kind, name, method in self._pins:
+            if getattr(kind, name) is not method or (name in state and name != "forward"):
                 return None
         return self._entry.steps(self, **given)
+
+
+def register(block: type[Block]) -> None:
+    """If its steps are all of its `forward`, other blocks and their plans may take them in."""
+    if block._entry.method == "forward" and not hasattr(block.forward.__wrapped__, "__wrapped__"):  # type: ignore[attr-defined]
+        if block._takes_one:
+            ROLES[block.forward] = "block"
+        if block._entry.is_static:
+            plans.allow(block, block._pins)
 
 
 def members_for(kind: type[torch.nn.Module]) -> dict[str, Any] | str | None:
@@ -45,7 +55,7 @@ def members_for(kind: type[torch.nn.Module]) -> dict[str, Any] | str | None:
         if functions and (entry := _entry_for(method, tuple(functions.items()))):
             return _members(kind, entry, [*functions])
     for base in kind.__mro__:
-        if base.__module__.startswith(_LIBRARIES):
+        if base.__module__.startswith(LIBRARIES):
             for entry in ENTRIES:
                 if base.__name__ in entry.classes and entry.method in vars(base):
                     return f"its {entry.method} is not the one that cudakern knows"
@@ -58,12 +68,12 @@ def _library_functions(kind: type, method: str) -> dict[str, Any] | None:
     while hasattr(function, "__wrapped__") and home_of(function).startswith(_DECORATORS):
         function = function.__wrapped__
     is_own = inspect.isfunction(function) and not hasattr(function, "__wrapped__")
-    if not (is_own and home_of(function).startswith(_LIBRARIES)):
+    if not (is_own and home_of(function).startswith(LIBRARIES)):
         return None
     found: dict[str, Any] = {method: function}
     for name in found[method].__code__.co_names:
         if name.startswith("_") and inspect.isfunction(inner := getattr(kind, name, None)):
-            if not home_of(inner).startswith(_LIBRARIES):
+            if not home_of(inner).startswith(LIBRARIES):
                 return None
             found[name] = inner
     return found
@@ -77,32 +87,45 @@ def _entry_for(method: str, functions: tuple[tuple[str, Any], ...]) -> Entry | N
 
 
 def _members(kind: type[torch.nn.Module], entry: Entry, methods: list[str]) -> dict[str, Any]:
-    learn_roles()
     name, original = entry.method, getattr(kind, entry.method)
     code = inspect.unwrap(original).__code__
     first, *others = code.co_varnames[1 : code.co_argcount]
     takes_more = bool(code.co_flags & inspect.CO_VARKEYWORDS)
 
+    children = frozenset(entry.reads) or None
+
     def replacement(self: Block, /, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip([first, *others], args, strict=False))
-        given.update(kwargs)
-        is_usual = len(given) == len(args) + len(kwargs) and (
-            takes_more or len(given) == 1 + len(others)
-        )
-        if is_usual and first in given and all(each in given for each in others):
+        if len(args) == 1 and not (kwargs or others):
+            x, given = args[0], {}
+        else:
+            given = dict(zip([first, *others], args, strict=False))
+            given.update(kwargs)
+            is_usual = len(given) == len(args) + len(kwargs) and (
+                takes_more or len(given) == 1 + len(others)
+            )
+            if not (is_usual and all(each in given for each in (first, *others))):
+                return getattr(kind, name)(self, *args, **kwargs)
             x = given.pop(first)
-            if (steps := self._steps(**given)) is not None:
-                return run(steps, x)
+
+        def by_steps() -> Any:
+            steps = self._steps(**given)
+            return getattr(kind, name)(self, *args, **kwargs) if steps is None else run(steps, x)
+
+        if entry.is_static and not takes_more:
+            found = plans.planned(self, children, [x, *given.values()], by_steps)
+            if found is not NotImplemented:
+                return found
+        if not entry.is_static or policy.block_pays(x):
+            return by_steps()
         return getattr(kind, name)(self, *args, **kwargs)
 
     # torch.compile limits its recompilations for each code object.
     replacement.__code__ = replacement.__code__.replace()
     # The signature stays, since trainers choose a batch's columns by it.
     method: Callable[..., Any] = functools.update_wrapper(replacement, original)
-    if not others:
-        ROLES[method] = "block"
     return {
         name: method,
         "_entry": entry,
-        "_methods": tuple((each, getattr(kind, each)) for each in methods),
+        "_takes_one": not others,
+        "_pins": tuple((kind, each, getattr(kind, each)) for each in methods),
     }

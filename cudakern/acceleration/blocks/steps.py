@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_exporting
 
-from cudakern.acceleration import layers
+from cudakern.acceleration import layers, plans
 from cudakern.nn.bypass import may_bypass
 from cudakern.nn.conversion import home_of
 
@@ -55,6 +55,7 @@ class AnyLayout(NamedTuple):
 
 FORK, ADD, ADD_IN_PLACE, ADD_TO_KEPT = Fork(), Join(), Join(operator.iadd), Join(add_to_kept)
 
+LIBRARIES = "torch.", "torchvision.", "timm.", "transformers."
 _TORCH, _TIMM, _HF = "torch.nn.modules.", "timm.layers.", "transformers.activations."
 _CLASSES = {  # by role; an activation's is its name in our ops
     "nothing": [_TORCH + "linear.Identity", _HF + "LinearActivation"],
@@ -69,6 +70,11 @@ _CLASSES = {  # by role; an activation's is its name in our ops
         *(f"{_TORCH}pooling.{each}Pool2d" for each in ("Max", "Avg", "AdaptiveAvg")),
         *(f"{_TORCH}activation.{each}" for each in ("Hardsigmoid", "LeakyReLU", "Mish")),
         _TORCH + "padding._ConstantPadNd",
+    ],
+    "other": [  # they are called as they are, but a plan may stand for that
+        *(_TORCH + each for each in ("normalization.LayerNorm", "normalization.GroupNorm")),
+        *(_TORCH + each for each in ("activation.Tanh", "flatten.Flatten")),
+        *("torchvision.ops.misc.Permute", _HF + "QuickGELUActivation"),
     ],
     "relu": [_TORCH + "activation.ReLU"],
     "hardtanh": [_TORCH + "activation.Hardtanh"],
@@ -141,3 +147,12 @@ def learn_roles() -> None:
             kind = getattr(sys.modules.get(module), name, None)
             if kind is not None and home_of(kind.forward) == f"{path}.forward":
                 ROLES[kind.forward] = role
+                _allow_plans(kind, kind.forward)
+
+
+def _allow_plans(kind: type[torch.nn.Module], forward: object) -> None:
+    is_overlay = "_original" in vars(kind)
+    if kind.forward is forward and kind.__module__.startswith(LIBRARIES) and not is_overlay:
+        plans.allow(kind)
+        for each in kind.__subclasses__():
+            _allow_plans(each, forward)

@@ -22,17 +22,19 @@ class Entry(NamedTuple):
     method: str
     examples: Sequence[Mapping[str, Any] | Callable[[], Mapping[str, Any]]]
     """For each trial, the attributes and arguments that cannot be just any layer or tensor."""
+    is_static: bool = True
+    """False if the method's launches depend on its tensors' values, so that it has no plans."""
 
 
 ENTRIES: list[Entry] = []
 
 
 def block(
-    classes: str, reads: str, *examples: Any, method: str = "forward"
+    classes: str, reads: str, *examples: Any, method: str = "forward", is_static: bool = True
 ) -> Callable[[_Steps], _Steps]:
     def add(steps: _Steps) -> _Steps:
         ENTRIES.append(
-            Entry(classes.split(), tuple(reads.split()), steps, method, examples or [{}])
+            Entry(classes.split(), tuple(reads.split()), steps, method, examples or [{}], is_static)
         )
         return steps
 

@@ -11,6 +11,7 @@
 #include "core/driver.hpp"
 #include "core/stopwatch.hpp"
 #include "python/call_plan.hpp"
+#include "python/module_state.hpp"
 #include "sm90/cost.hpp"
 
 namespace py = pybind11;
@@ -195,6 +196,7 @@ PYBIND11_MODULE(_C, module) {
       .def("time", &Stopwatch::time, WithoutGil());
 
   python::bind_call_plans(module);
+  python::bind_module_reader(module);
   bind_autotuning(module);
   bind_fitting(module);
 

@@ -67,6 +67,7 @@ struct Invocation {
   py::tuple arguments;
   py::dict keywords;
   std::vector<std::pair<int, int>> tensors;  // position among the arguments, and slot
+  std::vector<std::pair<py::str, int>> named_tensors;
   std::vector<int> results;
 };
 
@@ -233,8 +234,9 @@ struct CallPlan {
     py::tuple arguments(step.arguments.size());
     for (size_t i = 0; i < arguments.size(); ++i) arguments[i] = step.arguments[i];
     for (auto [position, slot] : step.tensors) arguments[position] = slots.tensors()[slot];
-    py::object found =
-        checked(PyObject_Call(step.function.ptr(), arguments.ptr(), step.keywords.ptr()));
+    py::object keywords = checked(PyDict_Copy(step.keywords.ptr()));
+    for (const auto& [name, slot] : step.named_tensors) keywords[name] = slots.tensors()[slot];
+    py::object found = checked(PyObject_Call(step.function.ptr(), arguments.ptr(), keywords.ptr()));
     for (size_t i = 0; i < step.results.size(); ++i) {
       bool is_tuple = PyTuple_Check(found.ptr());
       slots.put(step.results[i], is_tuple ? checked(PySequence_GetItem(found.ptr(), i)) : found);
@@ -337,7 +339,8 @@ inline void bind_call_plans(py::module_& module) {
                     std::optional<Allocation>, std::vector<std::pair<int, intptr_t>>, Numbers,
                     bool>());
   py::class_<Invocation>(module, "Invocation")
-      .def(py::init<Object, py::tuple, py::dict, std::vector<std::pair<int, int>>, Numbers>());
+      .def(py::init<Object, py::tuple, py::dict, std::vector<std::pair<int, int>>,
+                    std::vector<std::pair<py::str, int>>, Numbers>());
   py::class_<Step>(module, "Step")
       .def(py::init<Launch, Numbers>())
       .def(py::init<Invocation, Numbers>());

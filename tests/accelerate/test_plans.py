@@ -1,0 +1,87 @@
+"""In inference a known block is one call plan, until anything that it depends on changes."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+
+import cudakern as ck
+from cudakern.acceleration.blocks import known
+from tests.accelerate.architectures import ARCHITECTURES
+
+pytestmark = pytest.mark.usefixtures("everywhere")
+
+
+@pytest.fixture
+def runs_python(launches, monkeypatch):
+    """Tells whether a call in inference runs any block's steps. No kernel runs."""
+    runs, run = [], known.run
+    monkeypatch.setattr(known, "run", lambda *call: runs.append(1) or run(*call))
+
+    def ask(model, *inputs):
+        runs.clear(), launches.clear()
+        with torch.no_grad():
+            model(*inputs)
+        return bool(runs)
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("torchvision/resnet18", "torchvision/efficientnet", "torchvision/convnext"),
+        *("timm/resnet50", "timm/mobilenetv3", "timm/tf_efficientnet", "timm/vit"),
+        *("transformers/resnet18", "transformers/mobilenet_v2", "transformers/bert"),
+        *("transformers/gpt2", "transformers/gemma2", "torch/transformer"),
+    ],
+)
+def test_the_third_call_makes_the_same_launches_with_no_steps(name, runs_python, launches):
+    architecture = ARCHITECTURES[name]
+    model, x = ck.accelerate(architecture.make().eval()), architecture.input("cpu").float()
+    assert runs_python(model, x)
+    count = len(launches)
+    assert [runs_python(model, x) for _ in range(2)] == [True, False]
+    assert len(launches) == count > 0
+
+
+CHANGES = {
+    "a number": lambda m: setattr(m.bn1, "eps", 0.1),
+    "a tuple": lambda m: vars(m.conv1).update(padding=(2, 2), dilation=(2, 2)),
+    "the mode": lambda m: m.bn2.train(),
+    "a child": lambda m: setattr(m, "relu", nn.SiLU()),
+    "a child for None": lambda m: setattr(m, "downsample", nn.Identity()),
+    "a parameter for None": lambda m: setattr(m.conv1, "bias", nn.Parameter(torch.ones(4))),
+    "a layout": lambda m: m.to(memory_format=torch.channels_last),
+}
+OBSTACLES = {
+    "a hook": lambda m: m.bn1.register_forward_hook(lambda *_: None),
+    "a replaced forward": lambda m: setattr(m.relu, "forward", lambda x: x),
+    "an unknown child": lambda m: setattr(m, "relu", type("Own", (nn.ReLU,), {})()),
+    "a function for a child": lambda m: (delattr(m, "relu"), setattr(m, "relu", lambda x: x)),
+    "a value that is read": lambda m: setattr(m.bn1.train(), "momentum", None),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES | OBSTACLES)
+def test_a_change_makes_another_plan_or_none(change, runs_python):
+    model, x = (
+        ck.accelerate(torchvision.models.resnet.BasicBlock(4, 4).eval()),
+        torch.ones(2, 4, 5, 6),
+    )
+    assert [runs_python(model, x) for _ in range(3)] == [True, True, False]
+    (CHANGES | OBSTACLES)[change](model)
+    assert [runs_python(model, x) for _ in range(3)] == [True, True, change in OBSTACLES]
+
+
+def test_a_plan_reads_each_models_own_weights_and_keeps_none_alive(runs_python, launches):
+    models = [ck.accelerate(nn.Sequential(nn.Linear(8, 8), nn.ReLU())) for _ in range(3)]
+    assert [runs_python(each, torch.ones(2, 8)) for each in models] == [True, True, False]
+    assert models[2][0].weight.data_ptr() in launches[0][1]
+    references = [weakref.ref(x) for each in models for x in (each, each[0].weight)]
+    del models
+    gc.collect()
+    assert not any(each() is not None for each in references)
