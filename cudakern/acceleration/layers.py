@@ -27,7 +27,9 @@ class Converted(Overlay):
     _pins: tuple[plans.Pin, ...]
 
     def _forward(self, x: Any) -> Any:
-        """By a plan if there can be one."""
+        """A plan that would only call the op saves nothing."""
+        if torch.is_grad_enabled() or torch.is_autocast_enabled():
+            return self._choose(x)
         found = plans.planned(self, None, [x], lambda: self._choose(x))
         return self._choose(x) if found is NotImplemented else found
 
@@ -47,7 +49,7 @@ class ConvertedLinear(Converted):
         weight, bias = self.operands()
         if weight is None:
             return self._original.forward(self, input)
-        if policy.is_slight(input, weight):
+        if policy.is_slight(input, weight, policy.PRODUCT):
             return _LINEAR(input, weight, bias)
         return self._forward(input)
 

@@ -1,4 +1,6 @@
-"""In inference, a converted layer or a known block is one call plan, however many launches it has.
+"""A known block is one call plan, so the Python that finds its fusions runs only at first.
+
+In inference the plan makes the launches. With gradients or autocast it calls each op in turn.
 
 The plan's key holds the class and the settings of each module in it, which one native call reads.
 So any change makes another plan, and a hook or a module of an unknown class makes none.
@@ -17,6 +19,8 @@ from torch import Tensor, is_grad_enabled
 from cudakern import compat, native
 from cudakern.compat import ORDINARY_TYPES, is_any_autocast_enabled, may_run_plans
 from cudakern.dispatch import replay
+from cudakern.dispatch.checkpoint import has_saved_tensor_hooks
+from cudakern.dispatch.operator import OPERATORS
 from cudakern.selection.cache import Bounded
 from cudakern.selection.plan_cache import PLANS
 
@@ -43,16 +47,16 @@ def planned(
     x = inputs[0]
     if (
         not may_run_plans()
-        or is_grad_enabled()
-        or type(x) is not Tensor
-        or not x.is_cuda
-        or is_any_autocast_enabled()  # a plan would cast each weight on each call
+        or not _is_on_gpu(x)
         or compat.has_global_hooks()
         or native.LOAD_ERROR
+        or (is_grad_enabled() and has_saved_tensor_hooks())  # both passes must choose alike
         or (state := _reader().read(module, module._pins, names, inputs)) is None
     ):
         return NotImplemented
-    name = state, x.dtype is torch.float32 and (compat.allows_tf32(), compat.allows_tf32_conv())
+    modes = is_grad_enabled(), is_any_autocast_enabled() and torch.get_autocast_dtype("cuda")
+    flags = x.dtype is torch.float32 and (compat.allows_tf32(), compat.allows_tf32_conv())
+    name = state, modes, flags
     found = native.core.run_cached(PLANS, ORDINARY_TYPES, name, (), 0, inputs, None, None, False)
     if found is not NotImplemented:
         return found[0]
@@ -62,10 +66,15 @@ def planned(
     if misses == 1 or misses.bit_count() > 1:
         return run()
     known = PLANS.get(signature)
-    (found,) = replay.record(name, (), 0, inputs, lambda: (run(),))
+    callers = {x.registered: x.call for x in OPERATORS.values()} if any(modes) else None
+    (found,) = replay.record(name, (), 0, inputs, lambda: (run(),), callers)
     if PLANS.get(signature) is not known:  # a tuning result may void it, and it is then made anew
         _misses.put(key, 1)
     return found
+
+
+def _is_on_gpu(x: Any) -> bool:
+    return type(x) is Tensor and x.is_cuda
 
 
 @functools.cache

@@ -25,24 +25,27 @@ class Least(NamedTuple):
 
     direct: float
     """An eager call with no gradient and no cast, which takes less than PyTorch's."""
-    indirect: float
-    """Any other eager call."""
+    cast: float
+    """One under autocast or a default device."""
+    recorded: float
+    """One with a gradient."""
     compiled: float
 
 
-DIRECT, INDIRECT, COMPILED = range(3)
+DIRECT, CAST, RECORDED, COMPILED = range(4)
 
 # In multiply-adds.
-PRODUCT = Least(0, 5e10, math.inf)
-ADDED_PRODUCT = Least(0, 2e10, math.inf)  # Inductor folds the add into the next norm
-ACTIVATED_PRODUCT = Least(0, 2e9, 5e9)
-FP32_PRODUCT = Least(1e8, 2e9, 1e9)
+PRODUCT = Least(0, 5e10, 5e10, math.inf)
+ADDED_PRODUCT = Least(0, 2e10, 5e10, math.inf)  # Inductor folds the add into the next norm
+ACTIVATED_PRODUCT = Least(0, 2e9, 5e10, 5e9)
+FP32_PRODUCT = Least(8e8, 1e9, 2e9, 1e9)
 _UNEVEN_ROWS, _UNEVEN_WORK = (100, 2000), 5e9  # few waves of tiles, which cuBLAS balances better
 # In elements of the input.
-CONVOLUTION = Least(0, 2e6, math.inf)
-FUSED_CONVOLUTION = Least(0, 0, 0)
-POOL = Least(2e6, 2e6, 8e6)
+CONVOLUTION = Least(0, 2e6, 2e6, math.inf)
+POOL = Least(2e6, 2e6, 2e6, 8e6)
 BLOCK = 1e6
+ATTENTION_LAYER = 1.6e7  # its steps gain only an add
+_TF32_CHANNELS = 4  # with fewer, cuDNN does not round to TF32, and so is more accurate
 
 
 class Call(NamedTuple):
@@ -82,7 +85,7 @@ def call_of(op: str, x: Any, *parameters: Any) -> Call | None:
     elif is_mixed:
         return None
     is_recorded = is_recorded and torch.is_grad_enabled()
-    route = INDIRECT if is_mixed or watcher or is_recorded else DIRECT
+    route = RECORDED if is_recorded else CAST if is_mixed or watcher else DIRECT
     return Call(dtype, COMPILED if is_compiling() else route, has_all_variants, is_recorded)
 
 
@@ -94,22 +97,23 @@ def traced_call(op: str, result: Tensor) -> Call | None:
     return Call(result.dtype, COMPILED, has_all_variants, result.requires_grad)
 
 
-def is_slight(x: Any, weight: Any) -> bool:
-    """A quick way to some of `product_pays`'s refusals, since asking takes host time too."""
-    if type(x) is not Tensor or is_dynamo_compiling():
+def is_slight(x: Any, weight: Any, least: Least) -> bool:
+    """A quick way to most of `product_pays`'s refusals, since asking takes host time too."""
+    if type(x) is not Tensor or is_dynamo_compiling() or x.is_nested:
         return False
-    if weight.requires_grad and torch.is_grad_enabled():
-        least = FP32_PRODUCT.indirect
-    elif weight.dtype is torch.float32:
-        least = FP32_PRODUCT.direct
-    else:
+    route = RECORDED if weight.requires_grad and torch.is_grad_enabled() else DIRECT
+    if weight.dtype is torch.float32:
+        least, route = (
+            (least, route or CAST) if torch.is_autocast_enabled() else (FP32_PRODUCT, route)
+        )
+    elif route == DIRECT:
         return False
-    return not reaches(x.numel() * weight.shape[0], least)
+    return not reaches(x.shape[:-1].numel() * weight.numel(), least[route])
 
 
-def block_pays(x: Any) -> bool:
+def block_pays(x: Any, least: float) -> bool:
     """Whether to run a block's steps in Python, which takes longer than its own code."""
-    return is_compiling() or (type(x) in _TYPES and reaches(x.numel(), BLOCK))
+    return is_compiling() or (type(x) in _TYPES and reaches(x.numel(), least))
 
 
 def product_pays(call: Call, x: Tensor, weight: Tensor, least: Least = PRODUCT) -> bool:
@@ -147,7 +151,9 @@ def convolution_pays(
     if has_training_norm and torch.compiler.is_exporting():  # it could not be decomposed
         return False
     if has_training_norm or (has_epilogue and not call.is_recorded):
-        return reaches(x.numel(), FUSED_CONVOLUTION[call.route])
+        return True
+    if call.dtype == torch.float32 and shape[1] < _TF32_CHANNELS and not is_depthwise:
+        return False
     # We transpose a channels-first input, which cuDNN does too unless the filter has one tap.
     is_suited = groups == 1 and (x.stride(1) == 1 or math.prod(shape[2:]) > 1)
     if not (is_depthwise or (is_suited and call.has_all_variants)):

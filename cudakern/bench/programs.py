@@ -130,6 +130,7 @@ class _Program(NamedTuple):
     def sample(self, x: Tensor, ours: Any, peer: Any) -> Samples:
         """The forward pass in evaluation mode, against the model in fp32, or in fp64."""
         x, wide = x[:8], torch.float64 if self.mode == "fp32" else torch.float32
+        ours.load_state_dict(peer.state_dict())  # the two have taken different numbers of steps
         if self.compiler == "backend":
             ours = torch.compile(ours, backend="cudakern")
         found = [self.output(each.eval(), x) for each in (ours, peer)]

@@ -24,7 +24,7 @@ def as_in_first_pass(owner: object, value: _Value, usual: _Value) -> _Value:
     if is_dynamo_compiling() or (value == usual and id(owner) not in _changes):
         return value
     changes = _changes.get(id(owner))
-    if (node := compat.running_node_number()) is not None and _has_saved_tensor_hooks():
+    if (node := compat.running_node_number()) is not None and has_saved_tensor_hooks():
         return next((each for first, each in reversed(changes or ()) if first <= node), usual)
     if changes is None:
         changes = _changes[id(owner)] = deque(maxlen=256)
@@ -35,7 +35,8 @@ def as_in_first_pass(owner: object, value: _Value, usual: _Value) -> _Value:
     return value
 
 
-def _has_saved_tensor_hooks() -> bool:
+def has_saved_tensor_hooks() -> bool:
+    """As in either pass of a checkpoint that is not reentrant."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
             return False

@@ -30,15 +30,20 @@ def record(
     count: int,
     extra: list[Any] | None,
     run: Callable[[], Results],
+    callers: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> Results:
-    """`run()`. If it can, this caches a plan for the call, whose parts are as in `run_cached`."""
+    """`run()`. If it can, this caches a plan for the call, whose parts are as in `run_cached`.
+
+    Given a function for each registered op, the plan calls those and makes no launch itself. Then
+    autograd and autocast act on each of its steps.
+    """
     if not can_bypass_dispatcher(
         [x for x in (*arguments[:count], *(extra or ())) if x is not None]
     ):
         return run()
     native.build()
     signature = native.core.signature(ORDINARY_TYPES, name, arguments, count, extra)
-    with _Recorder((*arguments[:count], *(extra or ()))) as recorder:
+    with _Recorder((*arguments[:count], *(extra or ())), callers) as recorder:
         results = run()
     if plan := recorder.plan(results):
         PLANS.add(signature, plan)
@@ -62,7 +67,10 @@ class _Step(NamedTuple):
 class _Recorder(TorchFunctionMode):
     """It keeps no tensor alive, so a recorded run takes no more memory than another."""
 
-    def __init__(self, tensors: Sequence[Tensor | None]) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor | None], callers: Mapping[Any, Callable[..., Any]] | None
+    ) -> None:
+        self._callers = callers
         self._inputs, self._places = launch.Inputs.of(tensors), WeakTensorKeyDictionary()
         self._slot_count, self._is_complete = native.core.FIRST_SLOT, True
         self._ordinal = _tensors(tensors)[0].device.index
@@ -75,7 +83,11 @@ class _Recorder(TorchFunctionMode):
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] = {}
     ) -> Any:
         launches: list[Any] = []
-        with launch.noting(lambda *each: launches.append(each)):
+        if self._callers is None:
+            with launch.noting(lambda *each: launches.append(each)):
+                found = func(*args, **kwargs)
+        else:
+            func = self._callers[func] if getattr(func, "namespace", None) == "cudakern" else func
             found = func(*args, **kwargs)
         if self._is_complete and launches:
             self._is_complete = len(launches) == 1 and self._note_launch(args, *launches[0])
@@ -118,19 +130,23 @@ class _Recorder(TorchFunctionMode):
     def _note_invocation(
         self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], found: Any
     ) -> bool:
-        """False if it reads values or takes tensors in a list, or if autograd sees it."""
+        """False if it reads values or takes tensors in a list, or if autograd would miss it."""
         values = *args, *kwargs.values()
         given, outputs = _tensors(values), _tensors(found if isinstance(found, tuple) else [found])
         if not (outputs or (given and found is None)):  # as a rule, it gives a shape or a flag
             return func.__name__ not in _READERS and not isinstance(found, list)
         if (
-            torch.is_grad_enabled()
+            (torch.is_grad_enabled() and self._callers is None)
             or _tensors([x for each in values if isinstance(each, (list, tuple)) for x in each])
             or not (self._knows(given) and can_bypass_dispatcher(given + outputs))
         ):
             return False
         new = [each for each in outputs if each not in self._places]
-        results = [self._add(each, given) for each in new]
+        if new and len(new) < len(outputs):
+            return False
+        results = [
+            self._add(x, given) for x in (found if isinstance(found, tuple) and new else new)
+        ]
         is_view = bool(new) and all(self._places[x].base_slot not in results for x in new)
         slots: Any = [
             [(key, self._places[x].slot) for key, x in pairs if isinstance(x, Tensor)]
@@ -142,7 +158,7 @@ class _Recorder(TorchFunctionMode):
             func, tuple(constants[: len(args)]), keywords, slots[0], slots[1], results
         )
         self._steps.append(_Step(work, {self._places[x].slot for x in given}, {*results}, is_view))
-        return not results or len(results) == (len(found) if isinstance(found, tuple) else 1)
+        return True
 
     def _add(self, tensor: Tensor | None, bases: Sequence[Tensor] = ()) -> int:
         """Gives it the next slot. It may be a view of one of `bases`."""

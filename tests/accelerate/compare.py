@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import cudakern as ck
+from cudakern.acceleration import plans
 from cudakern.acceleration.blocks import experts, run
 
 # Models compute their softmaxes and norms in fp32, and so does a GPU its hardswish's sixth.
@@ -81,8 +82,9 @@ def assert_same(before, after, x, *others):
 
     with fusions() as inferred:
         assert_alike(infer(after), infer(before))
-    for _ in range(2 if x.is_cuda else 0):  # one records a plan, and the next runs that
+    for _ in range(3 if x.is_cuda else 0):  # the second records a plan, and the third runs that
         assert_alike(infer(after), infer(before))
+        assert_alike(*(results(m, x, lambda x, m=m: m(x, *others)) for m in (after, before)))
     return recorded, inferred
 
 
@@ -105,7 +107,7 @@ _DESCRIPTIONS = {
 
 @contextlib.contextmanager
 def fusions():
-    """Counts the fused calls that known blocks make, as in "conv norm add relu"."""
+    """Counts the fused calls that known blocks make without plans, as in "conv norm add relu"."""
     seen = Counter()
 
     def counting(function, describe):
@@ -117,6 +119,7 @@ def fusions():
         return counted
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(plans, "planned", lambda *_: NotImplemented))
         for (module, name), describe in _DESCRIPTIONS.items():
             counted = counting(getattr(module, name), describe)
             stack.enter_context(mock.patch.object(module, name, counted))

@@ -129,9 +129,9 @@ def test_experts_are_as_accurate_under_autocast(device, name):
     def run(experts, x):
         return results(experts, x, lambda x: experts(x, index, weights.to(x.dtype)))
 
-    exact = run(copy.deepcopy(model).double(), x)
+    exact, after = run(copy.deepcopy(model).double(), x), ck.accelerate(copy.deepcopy(model))
     with torch.autocast(device, torch.bfloat16), fusions() as seen:
-        ours, peers = run(ck.accelerate(copy.deepcopy(model)), x.float()), run(model, x.float())
+        ours, peers = run(after, x.float()), run(model, x.float())
     assert seen == {"grouped": 2}
     for key in exact:
         assert ours[key].dtype == peers[key].dtype

@@ -44,7 +44,7 @@ def mlp(k, n):
         (linear, (4096, 768, 768), FP32, True, ["linear"]),
         (linear, (4096, 768, 768), torch.float64, False, []),
         (mlp, (16, 768, 3072), BF16, True, []),
-        (mlp, (4096, 768, 3072), BF16, True, ["fused_linear_training"]),
+        (mlp, (32768, 768, 3072), BF16, True, ["fused_linear_training"]),
         (mlp, (512, 4096, 4096), BF16, False, ["fused_linear"]),
     ],
 )
@@ -65,8 +65,9 @@ def test_convolutions(hopper):
     assert not our_ops(nn.Conv2d(64, 64, 3, groups=8), shape, layout=last)
     assert not our_ops(nn.Conv2d(64, 64, 3), (1, 64, 8, 8), trains=True)
     assert not our_ops(nn.Conv2d(64, 64, 3), (0, 64, 8, 8))
+    assert not our_ops(nn.Conv2d(3, 64, 16, 16), (32, 3, 224, 224), FP32)
     chain = nn.Sequential(nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64))
-    assert our_ops(chain, (2, 64, 8, 8), trains=True) == ["conv_batch_norm"]
+    assert our_ops(chain, shape, trains=True) == ["conv_batch_norm"]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert not our_ops(nn.Conv2d(64, 64, 3), shape, FP32)
         assert our_ops(nn.Conv2d(64, 64, 3, groups=64), shape, FP32) == ["conv2d"]
@@ -75,13 +76,13 @@ def test_convolutions(hopper):
 def test_the_starter_set_takes_only_what_it_fuses(hopper, monkeypatch):
     monkeypatch.setattr(policy, "builds", lambda *_: False)
     assert not our_ops(linear(768, 768), (16, 768))
-    assert our_ops(mlp(768, 768), (16, 768)) == ["fused_linear"]
+    assert our_ops(mlp(768, 768), (4096, 768)) == ["fused_linear"]
 
 
 def test_only_a_hopper_gpu_takes_our_ops(device):
     is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU())
-    assert our_ops(model, (16, 64), device=device) == ["fused_linear"] * is_hopper
+    assert our_ops(model, (16384, 64), device=device) == ["fused_linear"] * is_hopper
 
 
 def test_another_card_has_a_reason(monkeypatch):

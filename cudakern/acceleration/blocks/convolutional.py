@@ -139,6 +139,11 @@ def _squeeze_excite(m: Any) -> Steps:
     return [FORK, _MEAN, *parts(m, "conv_reduce act1 conv_expand gate"), _SCALE]
 
 
+@block("SEModule", "mean add_maxpool amax fc1 act bn fc2 gate", {"add_maxpool": False})
+def _se_module(m: Any) -> Steps:
+    return None if m.add_maxpool else [FORK, _MEAN, *parts(m, "fc1 bn act fc2 gate"), _SCALE]
+
+
 @block("ConvNormAct", "conv bn getattr aa", {}, {"aa": None})
 def _conv_norm_act(m: Any) -> Steps:
     return [*parts(m, "conv bn"), getattr(m, "aa", None)]

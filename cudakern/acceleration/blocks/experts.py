@@ -36,6 +36,7 @@ def _example() -> dict[str, Any]:
     "linear gate_up_proj chunk act_fn down_proj index_add_ to dtype",
     _example,
     is_static=False,
+    least=0,
 )
 def _experts(m: Any, top_k_index: Tensor, top_k_weights: Tensor) -> Steps:
     """`generate` asks for "batched_mm" while it decodes, and a user may register other forms."""

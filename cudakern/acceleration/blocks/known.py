@@ -12,6 +12,7 @@ from cudakern.acceleration.blocks import convolutional, experts, transformer, tr
 from cudakern.acceleration.blocks.run import run
 from cudakern.acceleration.blocks.steps import LIBRARIES, ROLES
 from cudakern.acceleration.blocks.table import ENTRIES, Entry, Steps
+from cudakern.acceleration.layers import ConvertedLinear
 from cudakern.nn.conversion import home_of
 from cudakern.nn.overlay import Overlay
 
@@ -86,15 +87,28 @@ def _entry_for(method: str, functions: tuple[tuple[str, Any], ...]) -> Entry | N
     return next((each for each in alike if trial.agrees(each, dict(functions))), None)
 
 
+def _is_slight(block: Block, x: Any) -> bool:
+    """Whether it starts with a linear layer that is too small to fuse."""
+    for child in block._modules.values():
+        if (weight := None if child is None else child._parameters.get("weight")) is not None:
+            is_linear = isinstance(child, ConvertedLinear)
+            return is_linear and policy.is_slight(x, weight, policy.ACTIVATED_PRODUCT)
+    return False
+
+
 def _members(kind: type[torch.nn.Module], entry: Entry, methods: list[str]) -> dict[str, Any]:
     name, original = entry.method, getattr(kind, entry.method)
     code = inspect.unwrap(original).__code__
     first, *others = code.co_varnames[1 : code.co_argcount]
     takes_more = bool(code.co_flags & inspect.CO_VARKEYWORDS)
 
-    children = frozenset(entry.reads) or None
+    children, has_plans = frozenset(entry.reads) or None, entry.is_static and not takes_more
 
     def replacement(self: Block, /, *args: Any, **kwargs: Any) -> Any:
+        if args and (
+            _is_slight(self, args[0]) if has_plans else not policy.block_pays(args[0], entry.least)
+        ):
+            return getattr(kind, name)(self, *args, **kwargs)
         if len(args) == 1 and not (kwargs or others):
             x, given = args[0], {}
         else:
@@ -111,11 +125,11 @@ def _members(kind: type[torch.nn.Module], entry: Entry, methods: list[str]) -> d
             steps = self._steps(**given)
             return getattr(kind, name)(self, *args, **kwargs) if steps is None else run(steps, x)
 
-        if entry.is_static and not takes_more:
+        if has_plans:
             found = plans.planned(self, children, [x, *given.values()], by_steps)
             if found is not NotImplemented:
                 return found
-        if not entry.is_static or policy.block_pays(x):
+        if policy.block_pays(x, entry.least):
             return by_steps()
         return getattr(kind, name)(self, *args, **kwargs)
 

@@ -144,7 +144,7 @@ class _Run:
         if call is None or not policy.convolution_pays(
             call, x, weight, layer.groups, has_epilogue, is_training
         ):
-            self.x = layer.forward(x)
+            self.x = layer._original.forward(layer, x)
             return
 
         x, geometry = layer._input_and_geometry(x, weight)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cudakern.acceleration import policy
+
 Steps = Sequence[Any] | None
 """None leaves a call to the block's own code."""
 
@@ -24,18 +26,19 @@ class Entry(NamedTuple):
     """For each trial, the attributes and arguments that cannot be just any layer or tensor."""
     is_static: bool = True
     """False if the method's launches depend on its tensors' values, so that it has no plans."""
+    least: float = policy.BLOCK
+    """The fewest elements of its input for which its steps are run, if there can be no plan."""
 
 
 ENTRIES: list[Entry] = []
 
 
 def block(
-    classes: str, reads: str, *examples: Any, method: str = "forward", is_static: bool = True
+    classes: str, reads: str, *examples: Any, method: str = "forward", **options: Any
 ) -> Callable[[_Steps], _Steps]:
     def add(steps: _Steps) -> _Steps:
-        ENTRIES.append(
-            Entry(classes.split(), tuple(reads.split()), steps, method, examples or [{}], is_static)
-        )
+        names = classes.split(), tuple(reads.split())
+        ENTRIES.append(Entry(*names, steps, method, examples or [{}], **options))
         return steps
 
     return add

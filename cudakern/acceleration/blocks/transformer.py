@@ -10,6 +10,7 @@ from torch import Tensor
 from cudakern.acceleration.blocks.steps import ADD, ADD_TO_KEPT, FORK, Fork, Gate
 from cudakern.acceleration.blocks.table import Steps, block, chain, either, parts
 from cudakern.acceleration.blocks.trial import StandIn
+from cudakern.acceleration.policy import ATTENTION_LAYER
 
 chain("Mlp", "fc1 act drop1 norm fc2 drop2")
 chain("ViTMLP CLIPMLP", "fc1 activation_fn fc2")
@@ -97,7 +98,10 @@ def _pre_norm_layer(
         return [FORK, norm, attend, *drop, ADD_TO_KEPT, FORK, *mlp, ADD_TO_KEPT]
 
     block(
-        classes, f"{first} self_attn {drops[0]} {second} mlp {drops[1]}", _attention("self_attn")
+        classes,
+        f"{first} self_attn {drops[0]} {second} mlp {drops[1]}",
+        _attention("self_attn"),
+        least=ATTENTION_LAYER,
     )(steps)
 
 
@@ -111,7 +115,10 @@ _pre_norm_layer("CLIPEncoderLayer", "layer_norm1", "layer_norm2")
 
 
 @block(
-    "ViTLayer", "layernorm_before attention dropout layernorm_after mlp", _attention("attention")
+    "ViTLayer",
+    "layernorm_before attention dropout layernorm_after mlp",
+    _attention("attention"),
+    least=ATTENTION_LAYER,
 )
 def _vit_layer(m: Any, attention_mask: Any, **given: Any) -> Steps:
     first, attention, drop, *mlp = parts(
