@@ -75,8 +75,8 @@ def main() -> int:
         cells = (f"{x} ({top.values:.0%})" for x, top in zip(labels[name], tops, strict=True))
         print("{:13} {:28} before, {:28} after".format(name, *cells))
     is_same = torch.equal(old.argmax(1), new.argmax(1))
-    swapped = sum(type(each).__module__.startswith("cudakern") for each in after.modules())
-    print(f"The labels {'are the same' if is_same else 'DIFFER'}, with {swapped} modules swapped.")
+    swapped = sum(isinstance(each, (ck.nn.Conv2d, ck.nn.Linear)) for each in after.modules())
+    print(f"The labels {'are the same' if is_same else 'DIFFER'}, with {swapped} layers swapped.")
     print(f"Error against float64: {verdict.peer_error:.2e} before, {verdict.error:.2e} after")
 
     figures = {"labels_before_and_after": labels, "same_labels": is_same, "swapped": swapped}

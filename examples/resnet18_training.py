@@ -110,8 +110,8 @@ def main() -> int:
         distances[name] = (curve - curves["fp32"]).square().mean().sqrt().item()
         print(f"{name:12} loss {start:.4f} to {end:.4f}, RMS from fp32 {distances[name]:.2e}")
     is_near = distances["accelerated"] <= 2 * distances["eager"]
-    swapped = sum(type(each).__module__.startswith("cudakern") for each in accelerated.modules())
-    print(f"The loss {'halved' if is_halved else 'did NOT halve'}, with {swapped} modules swapped.")
+    swapped = sum(isinstance(each, (ck.nn.Conv2d, ck.nn.Linear)) for each in accelerated.modules())
+    print(f"The loss {'halved' if is_halved else 'did NOT halve'}, with {swapped} layers swapped.")
     print(f"Our curve is {'' if is_near else 'NOT '}within twice eager bf16's distance from fp32.")
 
     if options.json:

@@ -28,7 +28,7 @@ _CNNS = {
     "efficientnet": "efficientnet_b0",
     "convnext": "convnext_tiny",
 }
-_MOST_ROUNDS, _LEAST_ROUNDS, _TRIAL_MICROSECONDS, _ROW_MICROSECONDS = 24, 6, 3e4, 3e6
+_MOST_ROUNDS, _LEAST_ROUNDS, _TRIAL_MICROSECONDS, _ROW_MICROSECONDS = 24, 6, 3e4, 2e6
 _NEW_TOKENS = 16
 
 

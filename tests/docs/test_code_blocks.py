@@ -16,12 +16,8 @@ GIVEN = {
     "api.md": "images, weight = np.ones((1, 3, 8, 8), 'f'), torch.randn(4, 3, 3, 3).cuda()",
     "cnns.md": "x = torch.randn(2, 64, 8, 8); conv, norm = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)",
     "models.md": """
-        model, name = nn.Identity(), os.environ["CUDAKERN_CACHE_DIR"] + "/model"
+        model = nn.Identity()
         x, mask = torch.randn(1, 9, 9, 128).cuda(), torch.ones(1, 9, 9).cuda()
-        import transformers
-        sizes = dict(hidden_size=32, intermediate_size=64, num_attention_heads=2, vocab_size=9)
-        config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
-        transformers.LlamaForCausalLM(config).save_pretrained(name)
     """,
     "own-kernels.md": "x, phase = torch.randn(2, 100).cuda()",
     "small-ops.md": "model = lambda x: x.flatten(1)[:, :1000]",
