@@ -69,7 +69,15 @@ def everywhere(monkeypatch):
     """Our ops pay at any size and on any device, and in float64, where a difference is a fault."""
     monkeypatch.setattr(policy, "builds", lambda *_: True)
     monkeypatch.setattr(policy, "reaches", lambda _, least: least < math.inf)
+    for name in ("is_slight", "is_small"):
+        monkeypatch.setattr(policy, name, lambda *_: False)
     monkeypatch.setattr(policy, "NARROW", (*policy.NARROW, torch.float64))
+    if not native.LOAD_ERROR:  # a plan of CPU tensors calls the ops, which compute
+        exchange = compat.exchange_device
+        monkeypatch.setattr(compat, "exchange_device", lambda x: x if x is None else exchange(x))
+        monkeypatch.setattr(
+            plans, "_is_on_gpu", lambda x: type(x) is torch.Tensor and not x.is_meta
+        )
     torch.compiler.reset()
     plans._misses.clear()
     with ck.tuning("off"):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cudakern.acceleration import plans, policy
 from cudakern.compat import own_parameters
@@ -46,11 +47,18 @@ class ConvertedLinear(Converted):
         return own_parameters(self) if is_known else (None, None)
 
     def forward(self, input: Tensor) -> Any:
-        weight, bias = self.operands()
-        if weight is None:
+        parameters = self._parameters  # `operands`, without the time of two more calls
+        if not (
+            "weight" in parameters
+            and "bias" in parameters
+            and self._original.forward is self._replaced
+            and F.linear is _LINEAR
+        ):
             return self._original.forward(self, input)
-        if policy.is_slight(input, weight, policy.PRODUCT):
-            return _LINEAR(input, weight, bias)
+        weight: Any = parameters["weight"]
+        is_eager = type(input) is Tensor and not is_dynamo_compiling()
+        if is_eager and policy.is_slight(input, weight, policy.PRODUCT):
+            return _LINEAR(input, weight, parameters["bias"])
         return self._forward(input)
 
     def _choose(self, x: Any) -> Any:
@@ -89,6 +97,8 @@ class ConvertedConvolution(Converted):
         return own_parameters(self) if is_known else (None, None)
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if type(input) is Tensor and not is_dynamo_compiling() and policy.is_idle(input):
+            return self._original.forward(self, input, *args, **kwargs)
         return self._choose(input, *args, **kwargs) if args or kwargs else self._forward(input)
 
     def _choose(self, x: Any, *args: Any, **kwargs: Any) -> Any:

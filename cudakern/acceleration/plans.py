@@ -40,7 +40,7 @@ def allow(kind: type[torch.nn.Module], pins: Iterable[Pin] = ()) -> None:
 def planned(
     module: Any, names: frozenset[str] | None, inputs: list[Any], run: Callable[[], Any]
 ) -> Any:
-    """`run()`, which reads `inputs` and `module`; or NotImplemented if no plan could stand for it.
+    """`run()`, which reads `inputs` and `module`; or NotImplemented if no plan can stand for it.
 
     `names` are the children that it may use, or None for all. The module's class has `_pins`.
     """

@@ -8,8 +8,8 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch import Tensor, is_autocast_enabled, is_grad_enabled
+from torch.compiler import is_compiling
 
 from cudakern import compat, native
 from cudakern.compat import ORDINARY_TYPES, TRACER_TYPES
@@ -35,14 +35,15 @@ class Least(NamedTuple):
 DIRECT, CAST, RECORDED, COMPILED = range(4)
 
 # In multiply-adds.
-PRODUCT = Least(0, 5e10, 5e10, math.inf)
-ADDED_PRODUCT = Least(0, 2e10, 5e10, math.inf)  # Inductor folds the add into the next norm
-ACTIVATED_PRODUCT = Least(0, 2e9, 5e10, 5e9)
+PRODUCT = Least(0, 5e10, 1.5e11, math.inf)
+ADDED_PRODUCT = Least(0, 2e10, 1.5e11, math.inf)  # Inductor folds the add into the next norm
+ACTIVATED_PRODUCT = Least(0, 2e9, 1.5e11, 3e10)
 FP32_PRODUCT = Least(8e8, 1e9, 2e9, 1e9)
+CONVOLUTION = Least(0, 2e10, 1e11, math.inf)
 _UNEVEN_ROWS, _UNEVEN_WORK = (100, 2000), 5e9  # few waves of tiles, which cuBLAS balances better
 # In elements of the input.
-CONVOLUTION = Least(0, 2e6, 2e6, math.inf)
-POOL = Least(2e6, 2e6, 2e6, 8e6)
+DEPTHWISE = Least(0, 2e6, 1.6e7, math.inf)
+POOL = Least(2e6, 2e6, 1.6e7, 8e6)
 BLOCK = 1e6
 ATTENTION_LAYER = 1.6e7  # its steps gain only an add
 _TF32_CHANNELS = 4  # with fewer, cuDNN does not round to TF32, and so is more accurate
@@ -97,18 +98,28 @@ def traced_call(op: str, result: Tensor) -> Call | None:
     return Call(result.dtype, COMPILED, has_all_variants, result.requires_grad)
 
 
-def is_slight(x: Any, weight: Any, least: Least) -> bool:
-    """A quick way to most of `product_pays`'s refusals, since asking takes host time too."""
-    if type(x) is not Tensor or is_dynamo_compiling() or x.is_nested:
-        return False
-    route = RECORDED if weight.requires_grad and torch.is_grad_enabled() else DIRECT
-    if weight.dtype is torch.float32:
-        least, route = (
-            (least, route or CAST) if torch.is_autocast_enabled() else (FP32_PRODUCT, route)
-        )
-    elif route == DIRECT:
-        return False
-    return not reaches(x.shape[:-1].numel() * weight.numel(), least[route])
+def is_slight(x: Tensor, weight: Tensor, least: Least) -> bool:
+    """Most of `product_pays`'s refusals, for an eager call, in a fraction of its host time."""
+    is_recorded = is_grad_enabled() and weight.requires_grad
+    if weight.dtype is not torch.float32:
+        if not is_recorded:
+            return is_idle(x)
+        limit = least.recorded
+    elif is_autocast_enabled():
+        limit = least.recorded if is_recorded else least.cast
+    else:
+        limit = FP32_PRODUCT.recorded if is_recorded else FP32_PRODUCT.direct
+    return x.is_nested or x.numel() * weight.shape[0] < limit
+
+
+def is_small(x: Tensor, least: float) -> bool:
+    return x.numel() < least
+
+
+def is_idle(x: Tensor) -> bool:
+    """Whether no layer takes our op on this device."""
+    ordinal = x.get_device()
+    return builds("matmul", ordinal) is None and builds("conv", ordinal) is None
 
 
 def block_pays(x: Any, least: float) -> bool:
@@ -152,13 +163,17 @@ def convolution_pays(
         return False
     if has_training_norm or (has_epilogue and not call.is_recorded):
         return True
-    if call.dtype == torch.float32 and shape[1] < _TF32_CHANNELS and not is_depthwise:
+    if is_depthwise:
+        return reaches(x.numel(), DEPTHWISE[call.route])
+    if (
+        groups > 1
+        or not call.has_all_variants
+        or (call.dtype == torch.float32 and shape[1] < _TF32_CHANNELS)
+    ):
         return False
-    # We transpose a channels-first input, which cuDNN does too unless the filter has one tap.
-    is_suited = groups == 1 and (x.stride(1) == 1 or math.prod(shape[2:]) > 1)
-    if not (is_depthwise or (is_suited and call.has_all_variants)):
-        return False
-    return reaches(x.numel(), CONVOLUTION[call.route])
+    # We transpose a channels-first input. That has been seen to pay only in 1-D.
+    is_suited = x.stride(1) == 1 or (len(shape) == 3 and shape[2] > 1)
+    return is_suited and reaches(x.numel() // shape[1] * weight.numel(), CONVOLUTION[call.route])
 
 
 def reaches(work: Any, least: float) -> bool:

@@ -172,7 +172,7 @@ class _Recorder(TorchFunctionMode):
         return slot
 
     def _knows(self, tensors: Sequence[Tensor | None]) -> bool:
-        return all(each is None or each in self._places for each in tensors)
+        return all(x is None or (isinstance(x, Tensor) and x in self._places) for x in tensors)
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:

@@ -82,7 +82,7 @@ def assert_same(before, after, x, *others):
 
     with fusions() as inferred:
         assert_alike(infer(after), infer(before))
-    for _ in range(3 if x.is_cuda else 0):  # the second records a plan, and the third runs that
+    for _ in range(3):  # the second records a plan, and the third runs that
         assert_alike(infer(after), infer(before))
         assert_alike(*(results(m, x, lambda x, m=m: m(x, *others)) for m in (after, before)))
     return recorded, inferred

@@ -10,8 +10,7 @@ import torchvision
 from torch import nn
 
 import cudakern as ck
-from cudakern import compat
-from cudakern.acceleration import plans
+from cudakern import native
 from cudakern.acceleration.blocks import known
 from tests.accelerate.architectures import ARCHITECTURES
 from tests.accelerate.compare import randomised, results
@@ -56,9 +55,8 @@ def test_the_third_call_makes_the_same_launches_with_no_steps(name, runs_python,
 @pytest.mark.parametrize("casts", [False, True])
 @pytest.mark.parametrize("name", ["torchvision/efficientnet", "timm/seresnet", "transformers/bert"])
 def test_a_planned_training_step_gives_the_same_values(name, casts, monkeypatch):
-    """A plan that calls the ops runs on CPU tensors too, where they compute."""
-    monkeypatch.setattr(compat, "exchange_device", lambda ordinal: ordinal)
-    monkeypatch.setattr(plans, "_is_on_gpu", lambda x: type(x) is torch.Tensor)
+    if native.LOAD_ERROR:
+        pytest.skip("needs the extension")
     architecture, runs, run = ARCHITECTURES[name], [], known.run
     monkeypatch.setattr(known, "run", lambda *call: runs.append(1) or run(*call))
     model = ck.accelerate(randomised(architecture.make()).train())

@@ -38,13 +38,13 @@ def mlp(k, n):
     [
         (linear, (16, 768, 768), BF16, False, ["linear"]),
         (linear, (16, 768, 768), BF16, True, []),
-        (linear, (8192, 4096, 4096), BF16, True, ["linear"]),
+        (linear, (16384, 4096, 4096), BF16, True, ["linear"]),
         (linear, (512, 4096, 4096), BF16, False, []),
         (linear, (16, 768, 768), FP32, False, []),
         (linear, (4096, 768, 768), FP32, True, ["linear"]),
         (linear, (4096, 768, 768), torch.float64, False, []),
         (mlp, (16, 768, 3072), BF16, True, []),
-        (mlp, (32768, 768, 3072), BF16, True, ["fused_linear_training"]),
+        (mlp, (131072, 768, 3072), BF16, True, ["fused_linear_training"]),
         (mlp, (512, 4096, 4096), BF16, False, ["fused_linear"]),
     ],
 )
@@ -61,15 +61,16 @@ def test_tf32_makes_an_fp32_product_like_a_narrow_one(hopper):
 def test_convolutions(hopper):
     shape, last = (32, 64, 56, 56), torch.channels_last
     assert our_ops(nn.Conv2d(64, 64, 1), shape, layout=last) == ["conv2d"]
-    assert not our_ops(nn.Conv2d(64, 64, 1), shape)
+    assert not our_ops(nn.Conv2d(64, 64, 3), shape)
+    assert our_ops(nn.Conv1d(64, 64, 3), (8, 64, 100)) == ["conv1d"]
     assert not our_ops(nn.Conv2d(64, 64, 3, groups=8), shape, layout=last)
-    assert not our_ops(nn.Conv2d(64, 64, 3), (1, 64, 8, 8), trains=True)
-    assert not our_ops(nn.Conv2d(64, 64, 3), (0, 64, 8, 8))
-    assert not our_ops(nn.Conv2d(3, 64, 16, 16), (32, 3, 224, 224), FP32)
+    assert not our_ops(nn.Conv2d(64, 64, 3), shape, trains=True, layout=last)
+    assert not our_ops(nn.Conv2d(64, 64, 3), (0, 64, 8, 8), layout=last)
+    assert not our_ops(nn.Conv2d(3, 64, 16, 16), (32, 3, 224, 224), FP32, layout=last)
     chain = nn.Sequential(nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64))
     assert our_ops(chain, shape, trains=True) == ["conv_batch_norm"]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert not our_ops(nn.Conv2d(64, 64, 3), shape, FP32)
+        assert not our_ops(nn.Conv2d(64, 64, 3), shape, FP32, layout=last)
         assert our_ops(nn.Conv2d(64, 64, 3, groups=64), shape, FP32) == ["conv2d"]
 
 

@@ -267,6 +267,15 @@ def test_a_model_is_freed_without_the_collector():
         gc.enable()
 
 
+def test_a_block_may_give_a_tuple(device):
+    models = before_and_after(
+        nn.Sequential(nn.Conv2d(4, 4, 1), nn.MaxPool2d(2, return_indices=True)), device
+    )
+    for _ in range(3):
+        x = images(device)
+        assert_close(*(each(x) for each in models))
+
+
 def test_sparse_inputs_flops_and_a_shortcut_that_is_changed_afterwards(device):
     before, after = before_and_after(mlp(), device, torch.float32)
     x = torch.eye(6, device=device)

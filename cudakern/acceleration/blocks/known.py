@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cudakern.acceleration import plans, policy
 from cudakern.acceleration.blocks import convolutional, experts, transformer, trial  # noqa: F401
@@ -87,50 +89,54 @@ def _entry_for(method: str, functions: tuple[tuple[str, Any], ...]) -> Entry | N
     return next((each for each in alike if trial.agrees(each, dict(functions))), None)
 
 
-def _is_slight(block: Block, x: Any) -> bool:
-    """Whether it starts with a linear layer that is too small to fuse."""
-    for child in block._modules.values():
-        if (weight := None if child is None else child._parameters.get("weight")) is not None:
-            is_linear = isinstance(child, ConvertedLinear)
-            return is_linear and policy.is_slight(x, weight, policy.ACTIVATED_PRODUCT)
-    return False
-
-
 def _members(kind: type[torch.nn.Module], entry: Entry, methods: list[str]) -> dict[str, Any]:
     name, original = entry.method, getattr(kind, entry.method)
     code = inspect.unwrap(original).__code__
     first, *others = code.co_varnames[1 : code.co_argcount]
     takes_more = bool(code.co_flags & inspect.CO_VARKEYWORDS)
-
     children, has_plans = frozenset(entry.reads) or None, entry.is_static and not takes_more
 
-    def replacement(self: Block, /, *args: Any, **kwargs: Any) -> Any:
-        if args and (
-            _is_slight(self, args[0]) if has_plans else not policy.block_pays(args[0], entry.least)
-        ):
-            return getattr(kind, name)(self, *args, **kwargs)
-        if len(args) == 1 and not (kwargs or others):
-            x, given = args[0], {}
-        else:
-            given = dict(zip([first, *others], args, strict=False))
-            given.update(kwargs)
-            is_usual = len(given) == len(args) + len(kwargs) and (
-                takes_more or len(given) == 1 + len(others)
-            )
-            if not (is_usual and all(each in given for each in (first, *others))):
-                return getattr(kind, name)(self, *args, **kwargs)
-            x = given.pop(first)
+    def by_steps(self: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """NotImplemented leaves the call to the block's own code."""
+        given = dict(zip([first, *others], args, strict=False))
+        given.update(kwargs)
+        is_usual = len(given) == len(args) + len(kwargs) and (
+            takes_more or len(given) == 1 + len(others)
+        )
+        if not (is_usual and all(map(given.__contains__, (first, *others)))):
+            return NotImplemented
+        x = given.pop(first)
 
-        def by_steps() -> Any:
+        def run_steps() -> Any:
             steps = self._steps(**given)
-            return getattr(kind, name)(self, *args, **kwargs) if steps is None else run(steps, x)
+            return NotImplemented if steps is None else run(steps, x)
 
-        if has_plans:
-            found = plans.planned(self, children, [x, *given.values()], by_steps)
-            if found is not NotImplemented:
-                return found
-        if policy.block_pays(x, entry.least):
-            return by_steps()
+        found = (
+            plans.planned(self, children, [x, *given.values()], run_steps)
+            if has_plans
+            else NotImplemented
+        )
+        return (
+            run_steps() if found is NotImplemented and policy.block_pays(x, entry.least) else found
+        )
+
+    def replacement(self: Block, /, *args: Any, **kwargs: Any) -> Any:
+        # Most calls that are not ours end at this test, so it makes as few calls as it can.
+        is_slight = False
+        if args and type(x := args[0]) is Tensor and not is_dynamo_compiling():
+            for child in self._modules.values() if has_plans else ():  # the first with a weight
+                if child is not None and (weight := child._parameters.get("weight")) is not None:
+                    is_slight = isinstance(child, ConvertedLinear) and policy.is_slight(
+                        x, weight, policy.ACTIVATED_PRODUCT
+                    )
+                    break
+            is_slight = (
+                is_slight
+                or (not has_plans and policy.is_small(x, entry.least))
+                or policy.is_idle(x)
+            )
+        if not is_slight and (found := by_steps(self, args, kwargs)) is not NotImplemented:
+            return found
         return getattr(kind, name)(self, *args, **kwargs)
 
     # torch.compile limits its recompilations for each code object.
