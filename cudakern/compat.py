@@ -244,6 +244,12 @@ def constant_in_graphs(function: _Function) -> _Function:
     return function
 
 
+@constant_in_graphs
+def is_exporting() -> bool:
+    """Dynamo 2.7 answers PyTorch's own function with True, also under `torch.compile`."""
+    return torch.compiler.is_exporting()
+
+
 def inductor() -> Any:
     return importlib.import_module("torch._inductor")
 

@@ -52,7 +52,7 @@ conv() {
 }
 
 cnn() {
-    step "$python" -m cudakern bench 'cnn*' host-new-sizes --each "$folder"
+    step "$python" -m cudakern bench 'cnn*' 'programs*' host-new-sizes --each "$folder"
     step "$python" examples/resnet18_labels.py --json "$folder/resnet18-labels.json" \
         ${RESNET18_WEIGHTS:+--weights "$RESNET18_WEIGHTS"}
     step "$python" examples/resnet18_training.py --json "$folder/resnet18-training.json"

@@ -49,7 +49,8 @@ def restore(model: _Model) -> _Model:
     """Undo `accelerate`, in place, and return the model."""
     check_model("restore", model)
     for module in model.modules():
-        module.__class__ = _without_overlay(type(module))
+        if isinstance(module, Overlay):
+            module.__class__ = _without_overlay(type(module))
     return model
 
 
@@ -63,7 +64,7 @@ def convert(model: torch.nn.Module, only: str | None) -> dict[str, str]:
     reasons, ops = {}, _OPS[only]
     learn_roles()
     with fsdp.unsharded_view(model):
-        modules = list(model.named_modules())
+        modules = [x for x in model.named_modules() if not isinstance(x[1], torch.jit.ScriptModule)]
         for name, module in modules:
             if "trimul" in ops and isinstance(outcome := folding.convert_trimul(module), str):
                 reasons[name] = outcome

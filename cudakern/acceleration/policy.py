@@ -159,7 +159,7 @@ def convolution_pays(
     is_exact = call.dtype == torch.float32 and not _allows_tf32(compat.allows_tf32_conv, True)
     if x.dim() != len(shape) or not reaches(x.numel(), 1) or (is_exact and not is_depthwise):
         return False
-    if has_training_norm and torch.compiler.is_exporting():  # it could not be decomposed
+    if has_training_norm and compat.is_exporting():  # it could not be decomposed
         return False
     if has_training_norm or (has_epilogue and not call.is_recorded):
         return True

@@ -58,7 +58,8 @@ def _classes(model: Module) -> _Classes:
 
 def _assign(classes: _Classes) -> None:
     for module, kind in classes.items():
-        module.__class__ = kind
+        if type(module) is not kind:
+            module.__class__ = kind
 
 
 @contextlib.contextmanager
@@ -127,7 +128,7 @@ def _share(model: Module, used: set[object], was_run: bool) -> tuple[str, str]:
     verb = "ran on our ops with these inputs" if was_run else "run on our ops wherever that pays"
     text = f"{ours / max(total, 1):.0%} of {total:,} {verb}"
     reasons = {policy.shortfall("matmul", each.get_device()) for each in weights} - {None}
-    return "Weights", text + "".join(f": {each}" for each in sorted(map(str, reasons)))
+    return "Weights", text + "".join(f", as {each}" for each in sorted(map(str, reasons)))
 
 
 def _structure(model: Module, reasons: Mapping[str, str]) -> list[tuple[str, str]]:

@@ -89,7 +89,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         schema = compat.schema_of(self.registered)
         kinds = [str(each.type) for each in schema.arguments]
         self._defaults = tuple(each.default_value for each in schema.arguments)
-        self._takes_lists = any("List" in kind for kind in kinds)
+        self._lists = [index for index, kind in enumerate(kinds) if "List" in kind]
         self._is_optional = [kind != "Tensor" for kind in kinds if "Tensor" in kind]
         self.tensor_count = len(self._is_optional)
         self.tensor_names = self.Arguments._fields[: self.tensor_count]  # type: ignore[attr-defined]
@@ -201,9 +201,10 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
 
     def with_defaults(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """The dispatcher drops trailing arguments that have their defaults, and makes lists."""
-        if self._takes_lists:
-            arguments = [tuple(each) if isinstance(each, list) else each for each in arguments]
-        return *arguments, *self._defaults[len(arguments) :]
+        complete = [*arguments, *self._defaults[len(arguments) :]]
+        for index in self._lists:
+            complete[index] = None if complete[index] is None else tuple(complete[index])
+        return tuple(complete)
 
     def _dispatch(self, arguments: Sequence[Any]) -> Any:
         for each, is_optional in zip(

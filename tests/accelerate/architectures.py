@@ -124,9 +124,10 @@ _NARROW = {"embedding_size": 8, "hidden_sizes": [16, 32, 48, 64]}
 _VIT = {"img_size": 32, "embed_dim": WIDTH, "depth": LAYERS, "num_heads": 2, "size": (32, 32)}
 _LLAMA, _BERT = ("pair silu", "linear add"), ("linear gelu", "linear add", "linear add")
 _EXPERTS = {"experts_implementation": "eager", "num_experts_per_tok": 2}
-_T5 = {"d_ff": 24, "d_kv": 8, "num_decoder_layers": LAYERS}
+_T5 = {"d_ff": 24, "d_kv": 8, "num_decoder_layers": LAYERS, "use_cache": False}
 _WHISPER = {"d_model": WIDTH, "num_mel_bins": 8, "max_source_positions": 5, "suppress_tokens": None}
 _WHISPER |= {"decoder_start_token_id": 1, "dropout": 0.1, "activation_dropout": 0.2}
+_WHISPER |= {"use_cache": False}
 for _side in ("encoder", "decoder"):
     _WHISPER |= {f"{_side}_layers": LAYERS, f"{_side}_attention_heads": 2, f"{_side}_ffn_dim": 24}
 

@@ -269,11 +269,41 @@ def test_a_model_is_freed_without_the_collector():
 
 def test_a_block_may_give_a_tuple(device):
     models = before_and_after(
-        nn.Sequential(nn.Conv2d(4, 4, 1), nn.MaxPool2d(2, return_indices=True)), device
+        nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.MaxPool2d(2, return_indices=True)), device
     )
     for _ in range(3):
         x = images(device)
         assert_close(*(each(x) for each in models))
+
+
+def test_a_single_pixel_has_pytorchs_strides(device):
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Upsample(3))
+    assert_same(*before_and_after(model, device), images(device))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "wrap",
+    [torch.jit.script, torch.fx.symbolic_trace, functools.partial(torch.compile, backend="eager")],
+)
+def test_a_part_may_be_scripted_traced_or_compiled_first(wrap):
+    model, x = nn.Sequential(mlp(), wrap(mlp()), nn.Linear(6, 6), nn.ReLU()), torch.randn(2, 6)
+    expected = model(x)
+    ck.accelerate(model)
+    for _ in range(3):
+        assert_close(model(x), expected)
+    ck.report(model)
+
+
+def test_a_graph_break_inside_a_block():
+    class Breaks(nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1).view(x.shape) * (x.sum().item() != 0)
+
+    model = nn.Sequential(residual_block(), Breaks(), residual_block(), mlp())
+    before, after = before_and_after(model)
+    x = images("cpu")
+    assert_alike(results(after, x, torch.compile(after, backend="aot_eager")), results(before, x))
 
 
 def test_sparse_inputs_flops_and_a_shortcut_that_is_changed_afterwards(device):

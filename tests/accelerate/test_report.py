@@ -61,7 +61,7 @@ def test_with_inputs_it_times_the_model_and_leaves_its_state(everywhere, device,
 
 
 def test_it_says_why_nothing_runs_on_our_ops(capsys):
-    assert "0% of 480 run on our ops wherever that pays: the model is not on a GPU" in printed(
+    assert "0% of 480 run on our ops wherever that pays, as the model is not on a GPU" in printed(
         capsys, Net()
     )
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from cudakern.acceleration import policy
 from cudakern.acceleration.blocks.table import Steps, block
 from cudakern.acceleration.blocks.trial import values
+from cudakern.compat import constant_in_graphs
+from cudakern.nn.conversion import home_of
 from cudakern.nn.overlay import Overlay
 from cudakern.ops.gemm.grouped_mm import grouped_mm
 
@@ -43,12 +45,15 @@ def _experts(m: Any, top_k_index: Tensor, top_k_weights: Tensor) -> Steps:
     is_usual = m.config._experts_implementation in (None, "eager", "grouped_mm")
     if not is_usual or any(getattr(m, name, value) != value for name, value in _FORM.items()):
         return None
-    if getattr(getattr(m, "_apply_gate", None), "__name__", None) not in (
-        None,
-        "_default_apply_gate",
-    ):
+    if "_apply_gate" in m.__dict__ or _has_own_gate(type(m)):
         return None
     return [partial(_mixed, m, top_k_index, top_k_weights)]
+
+
+@constant_in_graphs
+def _has_own_gate(kind: type) -> bool:
+    gate = getattr(kind, "_apply_gate", None)
+    return gate is not None and home_of(gate) != "transformers.integrations.moe._default_apply_gate"
 
 
 def _mixed(m: Any, index: Tensor, weights: Tensor, x: Tensor) -> Any:

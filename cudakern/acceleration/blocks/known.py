@@ -33,11 +33,11 @@ class Block(Overlay):
     """The original class's methods for which the steps stand. A program may patch them later."""
 
     def _steps(self, **given: Any) -> Steps:
-        state = self.__dict__
-        for kind, name, method in self._pins:
+        state, block = self.__dict__, type(self)  # Dynamo 2.7 reads a tuple only from the class
+        for kind, name, method in block._pins:
             if getattr(kind, name) is not method or (name in state and name != "forward"):
                 return None
-        return self._entry.steps(self, **given)
+        return block._entry.steps(self, **given)
 
 
 def register(block: type[Block]) -> None:
@@ -89,6 +89,19 @@ def _entry_for(method: str, functions: tuple[tuple[str, Any], ...]) -> Entry | N
     return next((each for each in alike if trial.agrees(each, dict(functions))), None)
 
 
+def _is_slight(block: Block, x: Tensor, least: float | None) -> bool:
+    """A quick refusal: by `least` elements of the input, or else by the block's first product."""
+    if least is not None:
+        return policy.is_small(x, least) or policy.is_idle(x)
+    for child in block._modules.values():
+        if isinstance(child, Overlay):
+            weight = child._parameters.get("weight") if isinstance(child, ConvertedLinear) else None
+            if weight is not None:
+                return policy.is_slight(x, weight, policy.ACTIVATED_PRODUCT)
+            break
+    return policy.is_idle(x)
+
+
 def _members(kind: type[torch.nn.Module], entry: Entry, methods: list[str]) -> dict[str, Any]:
     name, original = entry.method, getattr(kind, entry.method)
     code = inspect.unwrap(original).__code__
@@ -98,7 +111,7 @@ def _members(kind: type[torch.nn.Module], entry: Entry, methods: list[str]) -> d
 
     def by_steps(self: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """NotImplemented leaves the call to the block's own code."""
-        given = dict(zip([first, *others], args, strict=False))
+        given = {each: args[index] for index, each in enumerate([first, *others][: len(args)])}
         given.update(kwargs)
         is_usual = len(given) == len(args) + len(kwargs) and (
             takes_more or len(given) == 1 + len(others)
@@ -121,22 +134,11 @@ def _members(kind: type[torch.nn.Module], entry: Entry, methods: list[str]) -> d
         )
 
     def replacement(self: Block, /, *args: Any, **kwargs: Any) -> Any:
-        # Most calls that are not ours end at this test, so it makes as few calls as it can.
-        is_slight = False
-        if args and type(x := args[0]) is Tensor and not is_dynamo_compiling():
-            for child in self._modules.values() if has_plans else ():  # the first with a weight
-                if child is not None and (weight := child._parameters.get("weight")) is not None:
-                    is_slight = isinstance(child, ConvertedLinear) and policy.is_slight(
-                        x, weight, policy.ACTIVATED_PRODUCT
-                    )
-                    break
-            is_slight = (
-                is_slight
-                or (not has_plans and policy.is_small(x, entry.least))
-                or policy.is_idle(x)
-            )
-        if not is_slight and (found := by_steps(self, args, kwargs)) is not NotImplemented:
-            return found
+        is_eager = args and type(args[0]) is Tensor and not is_dynamo_compiling()
+        if not (is_eager and _is_slight(self, args[0], None if has_plans else entry.least)):
+            found = by_steps(self, args, kwargs)
+            if found is not NotImplemented:
+                return found
         return getattr(kind, name)(self, *args, **kwargs)
 
     # torch.compile limits its recompilations for each code object.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cudakern.acceleration import policy
-from cudakern.acceleration.blocks.steps import Gate, Join, add_to_kept, role_of
+from cudakern.acceleration.blocks.steps import AnyLayout, Gate, Join, add_to_kept, role_of
 from cudakern.compat import member
 from cudakern.dispatch.layout import suggests_channels_last
 from cudakern.nn.bypass import count_batch, is_subclass
@@ -59,8 +59,10 @@ class _Run:
                 self._kept.append((self.x, self.is_reordered) if is_own else (step.value, False))
             elif role == "Join":
                 self._join(step, *self._shortcut(step))
+            elif role == "Gate":
+                self.x = _gate(step, self.x)
             else:
-                self.x = _gate(step, self.x) if role == "Gate" else step(self.x)
+                self.x = (step.function if isinstance(step, AnyLayout) else step)(self.x)
             self._advance()
         if self.is_reordered and not self._is_inner:
             self._restore_layout()
@@ -84,7 +86,8 @@ class _Run:
         self._step = self._role = None
 
     def _restore_layout(self) -> None:
-        self.x, self.is_reordered = self.x.contiguous(), False
+        """`contiguous` would leave a single pixel's strides, which later ops take as a hint."""
+        self.x, self.is_reordered = self.x.to(memory_format=torch.contiguous_format), False
 
     def _shortcut(self, join: Join) -> tuple[Any, bool]:
         kept, is_reordered = self._kept.pop()

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_exporting
 
 from cudakern.acceleration import layers, plans
+from cudakern.compat import is_exporting
 from cudakern.nn.bypass import may_bypass
 from cudakern.nn.conversion import home_of
 
@@ -49,9 +49,6 @@ class AnyLayout(NamedTuple):
 
     function: Callable[[Tensor], Tensor]
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.function(x)
-
 
 FORK, ADD, ADD_IN_PLACE, ADD_TO_KEPT = Fork(), Join(), Join(operator.iadd), Join(add_to_kept)
 
@@ -66,8 +63,9 @@ _CLASSES = {  # by role; an activation's is its name in our ops
     "dropout": [f"{_TORCH}dropout.Dropout{each}" for each in ("", "1d", "2d", "3d")],
     "stochastic depth": ["torchvision.ops.stochastic_depth.StochasticDepth"],
     "drop path": [_TIMM + "drop.DropPath"],
+    "max pool": [_TORCH + "pooling.MaxPool2d"],
     "any layout": [
-        *(f"{_TORCH}pooling.{each}Pool2d" for each in ("Max", "Avg", "AdaptiveAvg")),
+        *(f"{_TORCH}pooling.{each}Pool2d" for each in ("Avg", "AdaptiveAvg")),
         *(f"{_TORCH}activation.{each}" for each in ("Hardsigmoid", "LeakyReLU", "Mish")),
         _TORCH + "padding._ConstantPadNd",
     ],
@@ -95,7 +93,7 @@ ROLES: dict[object, str] = {
     layers.ConvertedLinear.forward: "linear",
     layers.ConvertedTransposedLinear.forward: "linear",
     layers.ConvertedConvolution.forward: "conv",
-    layers.ConvertedMaxPool.forward: "any layout",
+    layers.ConvertedMaxPool.forward: "max pool",
 }
 """By a class's `forward`."""
 
@@ -105,7 +103,7 @@ def role_of(step: Any) -> str:
     kind = type(step)
     if not isinstance(step, torch.nn.Module):
         return _role_of_function(step)
-    role = ROLES.get(kind.forward, "other")
+    role = ROLES.get(getattr(kind, "forward", None), "other")  # a scripted class has none
     if role == "other" or not may_bypass(step):
         return "other"
     # torch.fx replaces `__call__`, and must see each layer. `torch.export` does too, and need not.
@@ -119,6 +117,8 @@ def role_of(step: Any) -> str:
     if role in ("stochastic depth", "drop path"):
         rate = settings.p if role == "stochastic depth" else settings.drop_prob
         return "any layout" if step.training and rate else "nothing"
+    if role == "max pool":
+        return "other" if settings.return_indices else "any layout"
     if role == "hardtanh":
         return "relu6" if settings.min_val == 0 and settings.max_val == 6 else "any layout"
     if role == "either gelu":

@@ -127,7 +127,7 @@ def should_save_planes(arguments: Sequence[Any]) -> bool:
     if not (isinstance(x, Tensor) and is_needed(*arguments[:TENSOR_COUNT])):
         return False
     dtype = NARROW.get(UPDATE.autocast(arguments)[_PRECISION] or "", x.dtype)
-    is_unread = compat.in_torch_func() or torch.compiler.is_exporting()
+    is_unread = compat.in_torch_func() or compat.is_exporting()
     return dtype == torch.bfloat16 and not is_unread
 
 
