@@ -201,7 +201,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
 
     def with_defaults(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """The dispatcher drops trailing arguments that have their defaults, and makes lists."""
-        complete = [*arguments, *self._defaults[len(arguments) :]]
+        complete: list[Any] = [*arguments, *self._defaults[len(arguments) :]]
         for index in self._lists:
             complete[index] = None if complete[index] is None else tuple(complete[index])
         return tuple(complete)
