@@ -21,7 +21,7 @@ def _small_decoders(monkeypatch, everywhere):
         ("bert,train,b2,n8,l1", torch.float32, 21),
         ("llama,generate,b1,n8,l1", torch.bfloat16, 0),
         ("llama,lora,b2,n8,l1", torch.bfloat16, 4),
-        ("qwen3-moe,fp32,b1,n8,l1", torch.float32, 0),
+        ("qwen3-moe,bf16,b1,n8,l1", torch.bfloat16, 0),
     ],
 )
 def test_a_case(text, dtype, trained):
