@@ -16,7 +16,6 @@ from torch.autograd import forward_ad
 from cudakern import compat, native
 from cudakern.compat import ORDINARY_TYPES, may_run_plans, no_autocast, runs_every_node
 from cudakern.dispatch import replay
-from cudakern.dispatch.autocast import note_backward
 from cudakern.selection.plan_cache import PLANS
 
 # Asking about a leaf that `torch.autograd.grad` takes raises an error, which is slower than most
@@ -105,7 +104,6 @@ class _Function(compat.SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> replay.Results:
-        note_backward()
         application = ctx.application
         wanted = ctx.needs_input_grad if runs_every_node() else _wanted(ctx)
         if not application.operator.differentiates_aux_outputs:

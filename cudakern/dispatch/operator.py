@@ -173,7 +173,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         if dtype is None or not self.autocast_count:
             return tuple(arguments)
         count = min(self.autocast_count, self.tensor_count)
-        return *autocast.cast(arguments[:count], dtype), *arguments[count:]
+        return *[autocast.cast(each, dtype) for each in arguments[:count]], *arguments[count:]
 
     def _has_written(self, out: Tensor, arguments: tuple[Any, ...]) -> bool:
         """Runs the plan of an earlier call like this one, which passed all the checks."""

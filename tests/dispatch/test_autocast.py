@@ -1,7 +1,6 @@
-"""Under autocast, a weight is cast once, and a copy is never staler than PyTorch's would be."""
+"""Under autocast, a graph holds one copy of a weight, and every call sees its values."""
 
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -24,7 +23,7 @@ def block(device, **options):
 
 
 def cast(weight):
-    return autocast.cast([weight], torch.bfloat16)[0]
+    return autocast.cast(weight, torch.bfloat16)
 
 
 def recurrence(linear, weight, steps=5):
@@ -48,22 +47,12 @@ def test_a_graph_holds_one_copy_of_a_weight(device, weight, linear):
     assert (found - expected).norm() < 0.02 * expected.norm()
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-def test_a_weight_is_cast_once(device, weight, mode):
-    with mode(), block(device), torch.profiler.profile(record_shapes=True) as profile:
-        recurrence(ck.linear, weight)
-    copies = [each for each in profile.events() if each.name == "aten::copy_"]
-    assert [each.input_shapes[0] for each in copies].count([64, 64]) == 1
-
-
-@pytest.mark.parametrize("end", [lambda: None, torch.clear_autocast_cache])
-def test_a_copy_ends_with_pytorchs_cache(device, weight, end):
+def test_a_copy_lives_only_as_long_as_a_graph_holds_it(device, weight):
     with block(device):
-        with block(device):
-            copy = weakref.ref(cast(weight))
-        end()
-        assert (copy() is None) == (end is torch.clear_autocast_cache)
-    assert copy() is None
+        kept, copy = recurrence(ck.linear, weight), weakref.ref(cast(weight))
+        assert copy() is not None
+        kept.sum().backward()
+        assert copy() is None
 
 
 def fused_step(weight):
@@ -81,39 +70,11 @@ ZEROING = {
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 @pytest.mark.parametrize("change", ZEROING)
-def test_the_next_region_sees_any_change(device, weight, change, mode):
+def test_the_next_call_sees_any_change(device, weight, change, mode):
     with mode(), block(device):
         kept = recurrence(ck.linear, weight)  # its graph holds the copy
-    ZEROING[change](weight)
-    with mode(), block(device):
-        assert kept.any() and not recurrence(ck.linear, weight).any()
-
-
-@pytest.mark.parametrize("change", ZEROING)
-def test_a_training_loop_within_one_region_sees_any_step(device, weight, change):
-    with block(device):
-        recurrence(ck.linear, weight).sum().backward()
-        ZEROING[change](weight)
-        assert not recurrence(ck.linear, weight).any()
-
-
-@pytest.mark.parametrize("change", ["in place", "new data"])
-def test_the_next_call_sees_a_change_that_leaves_a_trace(device, weight, change):
-    with block(device):
-        kept = recurrence(ck.linear, weight)
         ZEROING[change](weight)
         assert kept.any() and not recurrence(ck.linear, weight).any()
-
-
-def test_a_thread_has_its_own_region(device, weight):
-    def in_new_region():
-        with block(device):
-            return recurrence(ck.linear, weight)
-
-    with block(device), ThreadPoolExecutor() as pool:
-        recurrence(ck.linear, weight)
-        weight.data.zero_()
-        assert not pool.submit(in_new_region).result().any()
 
 
 def test_a_change_in_place_leaves_an_earlier_graph_its_values(device, weight):
