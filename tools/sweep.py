@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from cudakern.bench import gemm
 from cudakern.bench.case import Case
+from cudakern.bench.gemm import suites as gemm
 from cudakern.bench.selection import sweep
 from cudakern.bench.suites import SUITES, suite_for
 from cudakern.dispatch.explain import query_of_call

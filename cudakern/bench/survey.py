@@ -9,10 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from cudakern.bench.case import Case
-from cudakern.bench.conv import cases as conv_cases
-from cudakern.bench.gemm import dense, scaled
+from cudakern.bench.parsing import cases
 from cudakern.bench.suite import Suite
-from cudakern.bench.trimul import cases as trimul_cases
 
 _T = TypeVar("_T")
 
@@ -96,38 +94,37 @@ class _Draw:
         return round(least * float((most / least) ** self._next()))
 
 
-def _product(draw: _Draw) -> Case:
+def _product(draw: _Draw) -> str:
     hidden, wide, qkv, fewest = draw.one_of(list(_TRANSFORMERS.values()))
     n, k = draw.one_of([(qkv, hidden), (hidden, hidden), (wide, hidden), (hidden, wide)])
     precision = draw.one_of(["bf16"] * 6 + ["fp16"] * 2 + ["tf32", "fp8"])
     layout = "nt" if precision == "fp8" else draw.one_of(["nt", "nt", "nt", "nn", "tn"])
     tokens = draw.size(fewest if layout == "nt" else max(fewest, 256), 16384)
     if precision == "fp8":
-        return scaled.case(f"scaled:{tokens}x{n}x{k}")
+        return f"scaled:{tokens}x{n}x{k}"
     sizes = {"nt": (tokens, n, k), "nn": (tokens, k, n), "tn": (n, k, tokens)}[layout]
-    return dense.case(f"{'x'.join(map(str, sizes))},{layout},{precision}")
+    return f"{'x'.join(map(str, sizes))},{layout},{precision}"
 
 
-def _convolution(draw: _Draw) -> Case:
+def _convolution(draw: _Draw) -> str:
     batches, layers = draw.one_of(list(_CONVNETS.values()))
     layer, batch = draw.one_of(layers.split()), draw.size(*batches)
     precision = draw.one_of(["bf16"] * 6 + ["fp16"] * 3 + ["tf32"])
     gradient = draw.one_of(["", "", "", ",dgrad", ",wgrad"])
-    return conv_cases.case(f"conv:{batch}x{layer},{precision}{gradient}")
+    return f"conv:{batch}x{layer},{precision}{gradient}"
 
 
-def _update(draw: _Draw) -> Case:
+def _update(draw: _Draw) -> str:
     layer = draw.one_of(draw.one_of(list(_FOLDING.values())).split())
     direction = draw.one_of(["", ",incoming"])
-    return trimul_cases.case(f"trimul:{draw.size(100, 1600)},{layer}{direction},cueq")
+    return f"trimul:{draw.size(100, 1600)},{layer}{direction},cueq"
 
 
-def _drawn(case: Callable[[_Draw], Case], count: int) -> list[Case]:
-    draw, cases = _Draw(), dict[str, Case]()
-    while len(cases) < count:
-        each = case(draw)
-        cases[each.label] = each
-    return list(cases.values())
+def _drawn(text: Callable[[_Draw], str], count: int) -> list[Case]:
+    draw, texts = _Draw(), dict[str, None]()
+    while len(texts) < count:
+        texts[text(draw)] = None
+    return cases(" ".join(texts))
 
 
 SUITES = {

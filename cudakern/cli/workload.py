@@ -5,7 +5,8 @@ import argparse
 import torch
 
 from cudakern import native
-from cudakern.bench.suites import GRAMMARS, SUITES
+from cudakern.bench.parsing import PARSERS
+from cudakern.bench.suites import SUITES
 from cudakern.selection import devices
 
 
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     width = max(map(len, SUITES))
     suites = [f"  {name:{width}}  {suite.about}" for name, suite in SUITES.items()]
-    parser.epilog = "\n".join(["shapes:", *(f"  {each}" for each in GRAMMARS), "suites:", *suites])
+    parser.epilog = "\n".join(["shapes:", *(f"  {each}" for each in PARSERS), "suites:", *suites])
 
 
 def require_gpu(options: argparse.Namespace) -> None:

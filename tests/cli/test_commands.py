@@ -8,8 +8,9 @@ import torch
 
 import cudakern as ck
 from cudakern import native
-from cudakern.bench import gemm, packages, report, speed
+from cudakern.bench import packages, report, speed
 from cudakern.bench.accuracy import check_case, judge
+from cudakern.bench.gemm import dense
 from cudakern.bench.suites import DEMO, SUITES, suite_for, suites_named
 from cudakern.bench.trimul import cases, eager, layer
 from cudakern.bench.trimul.shape import Shape
@@ -82,7 +83,7 @@ def test_mistakes_get_one_line(no_gpu, capsys, command, message):
     [("2x3x5", [(5, 1), (5, 1)]), ("2X3x5, NN", [(5, 1), (3, 1)]), ("2x3x5,tn", [(1, 2), (3, 1)])],
 )
 def test_shapes_and_layouts(text, strides):
-    case = gemm.case(text)
+    case = dense.case(text)
     inputs = case.make_inputs("cpu")
     assert [each.stride() for each in inputs] == strides
     assert (case.ours(*inputs).shape, case.flops, case.moved_bytes) == ((2, 3), 60, 62)
@@ -196,7 +197,7 @@ def test_tune(tmp_path, monkeypatch, flags, source):
     monkeypatch.setattr(shipped, "FOLDER", tmp_path / "tables")
     assert main(["tune", "200x264x328,nn", *flags]) == 0
     selector.forget()
-    assert ck.explain(ck.matmul, *gemm.case("200x264x328,nn").make_inputs("cuda")).source == source
+    assert ck.explain(ck.matmul, *dense.case("200x264x328,nn").make_inputs("cuda")).source == source
 
 
 @pytest.mark.gpu

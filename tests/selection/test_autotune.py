@@ -8,7 +8,7 @@ import torch
 
 import cudakern as ck
 from cudakern import native
-from cudakern.bench import gemm
+from cudakern.bench.gemm import dense
 from cudakern.selection import autotune
 from cudakern.selection.choice import Choice
 from cudakern.selection.query import Candidate
@@ -163,7 +163,7 @@ def test_a_fitted_estimate_is_the_price_of_its_counts(query):
 
 
 def modelled(shape):
-    case = gemm.case(shape)
+    case = dense.case(shape)
     explanation = ck.explain(case.ours, *case.make_inputs("meta"))
     assert explanation.source == "model"
     return next(v for v in ck.variants() if v.name == explanation.chosen), explanation.arguments

@@ -11,7 +11,7 @@ import pytest
 
 import cudakern as ck
 from cudakern import native
-from cudakern.bench import gemm
+from cudakern.bench.gemm import suites as gemm
 from cudakern.dispatch.explain import query_of_call
 from cudakern.selection import cache, files, selector, shipped
 from cudakern.selection.choice import Choice

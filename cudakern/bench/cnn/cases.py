@@ -17,9 +17,8 @@ from cudakern.bench.cnn import models
 from cudakern.bench.speed import Row
 from cudakern.bench.words import Words
 
-PREFIX = "cnn:"
 GRAMMAR = (
-    f"{PREFIX}{'|'.join(models.LIBRARIES)}/MODEL[,bBATCH][,rRESOLUTION][,nhwc|nchw][,infer|train]"
+    f"cnn:{'|'.join(models.LIBRARIES)}/MODEL[,bBATCH][,rRESOLUTION][,nhwc|nchw][,infer|train]"
     "[,compile]"
 )
 
@@ -46,7 +45,7 @@ def cases(text: str) -> list[Case]:
     found = []
     for layout in [layouts] if layouts else _LAYOUTS:
         for mode in [modes] if modes else _MODES:
-            label = f"{PREFIX}{library}/{name},b{batch},r{size},{layout},{mode}"
+            label = f"cnn:{library}/{name},b{batch},r{size},{layout},{mode}"
             run = _Run(library, name, (batch, 3, size, size), _LAYOUTS[layout], mode == "train")
             found.append(run.case(label + ",compile" * compiles, compiles))
     return found

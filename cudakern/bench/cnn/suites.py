@@ -3,14 +3,9 @@
 from collections.abc import Sequence
 
 from cudakern.bench import speed
-from cudakern.bench.case import Case
-from cudakern.bench.cnn import cases
+from cudakern.bench.parsing import cases
 from cudakern.bench.speed import Row
-from cudakern.bench.suite import Suite, texts
-
-
-def _cases(models: str) -> list[Case]:
-    return [case for text in texts(cases.PREFIX, models) for case in cases.cases(text)]
+from cudakern.bench.suite import Suite
 
 
 def _inference_and_training(rows: Sequence[Row]) -> Row:
@@ -32,7 +27,7 @@ def _with_loop_time(rows: Sequence[Row]) -> Row:
     }
 
 
-_RESNET = "torchvision/resnet50,b128,nhwc"
+_RESNET = "cnn:torchvision/resnet50,b128,nhwc"
 _KINDS = {
     "ResNets": "torchvision/resnet50 timm/resnet50 transformers/resnet",
     "ConvNeXts": "torchvision/convnext_tiny timm/convnext_tiny transformers/convnext",
@@ -45,18 +40,18 @@ _KINDS = {
 SUITES = {
     "cnn-resnet50": Suite(
         "ResNet-50's inference and training step against eager PyTorch, device and loop time",
-        _cases(_RESNET),
+        cases(_RESNET),
         summarise=_inference_and_training,
     ),
     "cnn-resnet50-compile": Suite(
         "the same, and against torch.compile, which takes minutes to compile",
-        _cases(f"{_RESNET},compile"),
+        cases(f"{_RESNET},compile"),
         summarise=_inference_and_training,
     ),
 } | {
     f"cnn-{kind.lower()}": Suite(
         f"three libraries' {kind} against eager PyTorch, device and loop time",
-        _cases(models),
+        cases(models, prefix="cnn:"),
         summarise=_with_loop_time,
     )
     for kind, models in _KINDS.items()

@@ -15,8 +15,7 @@ from cudakern.bench.conv.storage import STORAGE_GRAMMAR, Storage
 from cudakern.bench.words import Words
 from cudakern.ops.norm.batch_norm import batch_norm, gradients
 
-PREFIX = "bn:"
-GRAMMAR = f"{PREFIX}Nx[[Dx]Hx]W,C{STORAGE_GRAMMAR}[,train][,backward][,residual][,relu]"
+GRAMMAR = f"bn:Nx[[Dx]Hx]W,C{STORAGE_GRAMMAR}[,train][,backward][,residual][,relu]"
 
 _EPS = 1e-5
 # This close to zero, rounding may decide whether ReLU passes a gradient.

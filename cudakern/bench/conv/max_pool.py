@@ -14,8 +14,7 @@ from cudakern.bench.conv.storage import STORAGE_GRAMMAR, Storage
 from cudakern.bench.words import Words
 from cudakern.ops.pool.max_pool import max_pool2d
 
-PREFIX = "pool:"
-GRAMMAR = f"{PREFIX}NxHxW,C,WINDOW[,sSTRIDE][,pPADDING]{STORAGE_GRAMMAR}[,train|backward]"
+GRAMMAR = f"pool:NxHxW,C,WINDOW[,sSTRIDE][,pPADDING]{STORAGE_GRAMMAR}[,train|backward]"
 
 
 def case(text: str) -> Case:

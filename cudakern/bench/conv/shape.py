@@ -15,9 +15,8 @@ from cudakern.bench.words import Words
 from cudakern.ops.activation import ACTIVATIONS
 from cudakern.ops.conv.geometry import Geometry
 
-PREFIX = "conv:"
 GRAMMAR = (
-    f"{PREFIX}Nx[[Dx]Hx]W,C[/K],TAPS[,sSTRIDE][,pPADDING][,dDILATION][,gGROUPS|dw]{STORAGE_GRAMMAR}"
+    f"conv:Nx[[Dx]Hx]W,C[/K],TAPS[,sSTRIDE][,pPADDING][,dDILATION][,gGROUPS|dw]{STORAGE_GRAMMAR}"
     "[,nlc][,transposed][,dgrad|wgrad][,bias][,bn|evalbn][,residual][,relu|silu|...]"
 )
 

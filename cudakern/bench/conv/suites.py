@@ -1,24 +1,16 @@
 """The suites of convolutions, norms and pools. In each, the ratio is the peer's time over ours."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from cudakern.bench import bandwidth, speed
-from cudakern.bench.case import Case
-from cudakern.bench.conv import batch_norm, cases, max_pool, shape
+from cudakern.bench.parsing import cases
 from cudakern.bench.speed import Row, geometric_mean
-from cudakern.bench.suite import Suite, texts
+from cudakern.bench.suite import Suite
 
-
-def _convs(shapes: str, suffixes: str = "") -> list[Case]:
-    return [cases.case(text) for text in texts(shape.PREFIX, shapes, suffixes)]
-
-
-def _norms(shapes: str, suffixes: str = "") -> list[Case]:
-    return [batch_norm.case(text) for text in texts(batch_norm.PREFIX, shapes, suffixes)]
-
-
-def _pools(shapes: str, suffixes: str = "") -> list[Case]:
-    return [max_pool.case(text) for text in texts(max_pool.PREFIX, shapes, suffixes)]
+_convs = partial(cases, prefix="conv:")
+_norms = partial(cases, prefix="bn:")
+_pools = partial(cases, prefix="pool:")
 
 
 def _by_gradient(rows: Sequence[Row]) -> Row:

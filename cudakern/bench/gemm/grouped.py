@@ -16,8 +16,7 @@ from cudakern.bench.gemm.operands import HALVES, matrix
 from cudakern.bench.words import Words
 from cudakern.ops.gemm.grouped_mm import grouped_mm, grouped_weight_grad
 
-PREFIX = "grouped:"
-GRAMMAR = f"{PREFIX}TxNxK[,gGROUPS][,nt|nn][,{'|'.join(HALVES)}][,even][,dgrad|wgrad]"
+GRAMMAR = f"grouped:TxNxK[,gGROUPS][,nt|nn][,{'|'.join(HALVES)}][,even][,dgrad|wgrad]"
 
 _SPREAD = 16
 """The most by which two groups' shares of the rows differ."""

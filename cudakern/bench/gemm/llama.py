@@ -13,8 +13,7 @@ from cudakern.bench.case import Case, Inputs, Samples
 from cudakern.bench.speed import Row
 from cudakern.bench.words import Words
 
-PREFIX = "llama:"
-GRAMMAR = f"{PREFIX}TOKENS[,hHIDDEN][,iINTERMEDIATE][,qQUERY_HEADS][,kKEY_HEADS][,compile]"
+GRAMMAR = "llama:TOKENS[,hHIDDEN][,iINTERMEDIATE][,qQUERY_HEADS][,kKEY_HEADS][,compile]"
 
 
 class _Inputs(NamedTuple):

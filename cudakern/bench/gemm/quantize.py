@@ -17,8 +17,8 @@ from cudakern.nn.w8a8 import W8A8Linear
 from cudakern.ops.gemm.quantize import quantize_rows
 from cudakern.ops.gemm.scaled_mm import scaled_mm
 
-PREFIX, LAYER_PREFIX = "quantize:", "w8a8:"
-GRAMMARS = (f"{PREFIX}MxK[,{'|'.join(BYTES)}]", f"{LAYER_PREFIX}MxNxK[,int8|e4m3][,bias]")
+GRAMMAR = f"quantize:MxK[,{'|'.join(BYTES)}]"
+LAYER_GRAMMAR = "w8a8:MxNxK[,int8|e4m3][,bias]"
 
 
 def case(text: str) -> Case:
@@ -26,7 +26,7 @@ def case(text: str) -> Case:
 
     The peer is the same formula in eager PyTorch, and the error is that of the rows restored.
     """
-    words = Words(text, GRAMMARS[0])
+    words = Words(text, GRAMMAR)
     (m, k), dtype = words.sizes("sizes", {2}), BYTES[words.one_of(BYTES) or "int8"]
     words.finish()
 
@@ -55,7 +55,7 @@ def layer_case(text: str) -> Case:
 
     The accuracy rule is against the same quantisation in eager PyTorch.
     """
-    words = Words(text, GRAMMARS[1])
+    words = Words(text, LAYER_GRAMMAR)
     m, n, k = words.sizes("sizes", {3})
     dtype, has_bias = BYTES[words.one_of(["int8", "e4m3"]) or "int8"], words.flag("bias")
     words.finish()

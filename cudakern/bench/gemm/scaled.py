@@ -12,8 +12,7 @@ from cudakern.bench.gemm.operands import BYTE_RATE, BYTES, matrix
 from cudakern.bench.words import Words
 from cudakern.ops.gemm.scaled_mm import scaled_mm
 
-PREFIX = "scaled:"
-GRAMMAR = f"{PREFIX}MxNxK[,{'|'.join(BYTES)}][,tensorwise][,bias][,fast]"
+GRAMMAR = f"scaled:MxNxK[,{'|'.join(BYTES)}][,tensorwise][,bias][,fast]"
 
 
 def case(text: str) -> Case:

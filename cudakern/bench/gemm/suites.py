@@ -4,25 +4,10 @@ import re
 from collections.abc import Callable, Sequence
 
 from cudakern.bench import selection, speed
-from cudakern.bench.case import Case
-from cudakern.bench.gemm import dense, grouped, llama, quantize, scaled
+from cudakern.bench.gemm import dense
+from cudakern.bench.parsing import cases
 from cudakern.bench.speed import Row
-from cudakern.bench.suite import Suite, texts
-
-PARSERS = {
-    scaled.PREFIX: scaled.case,
-    grouped.PREFIX: grouped.case,
-    quantize.PREFIX: quantize.case,
-    quantize.LAYER_PREFIX: quantize.layer_case,
-    llama.PREFIX: llama.case,
-}
-
-
-def _cases(shapes: str, suffixes: str = "", prefix: str = "") -> list[Case]:
-    return [
-        PARSERS.get(text[: text.find(":") + 1], dense.case)(text)
-        for text in texts(prefix, shapes, suffixes)
-    ]
+from cudakern.bench.suite import Suite
 
 
 def _with_means(**patterns: str) -> Callable[[Sequence[Row]], Row]:
@@ -59,12 +44,12 @@ _SHAPES = """
     128x4096x14336 512x6144x4096 4096x14336x4096 4096x4096x14336 12608x3072x768 262144x128x128
     256x256x65536
 """
-FORWARD = _cases(_SHAPES)
-BACKWARD = _cases(_SHAPES, ",nn ,tn")
+FORWARD = cases(_SHAPES)
+BACKWARD = cases(_SHAPES, ",nn ,tn")
 
 # Layers of Llama, Qwen, Gemma, GPT-2, BERT, ViT, ESM-2 and pair stacks, at odd numbers of tokens.
 # No shipped table may hold them, and the cost model is not fitted to them.
-UNSEEN = _cases("""
+UNSEEN = cases("""
     1x18944x3584 4x3584x18944 8x10240x8192 24x5120x13824 40x11008x4096 72x2304x9216
     200x6400x1600 333x1280x5120,fp16,bias 600x3840x1280,fp16,bias 900x8192x8192
     1500x1536x384,fp16,bias 2500x1024x4096,bias 3000x13824x5120 5000x4608x3584 7000x2048x5632
@@ -84,8 +69,8 @@ MODELS = [
     for layer in ("768x768", "3072x768", "768x3072")
 ]
 
-DEMO = _cases("4096x4096x4096 16x14336x4096 12608x3072x768,fp16,bias 256x256x65536,tn")
-DEMO_ON_CPU = _cases("96x128x64,bias 64x48x256,tn")
+DEMO = cases("4096x4096x4096 16x14336x4096 12608x3072x768,fp16,bias 256x256x65536,tn")
+DEMO_ON_CPU = cases("96x128x64,bias 64x48x256,tn")
 
 _EIGHT_BITS = "4096x4096x4096 4096x14336x4096 32x4096x4096"
 
@@ -97,7 +82,7 @@ _EXPERTS = """
 
 # Layers of Whisper, ViT, BERT, GPT-2, Llama, Qwen, Gemma, Phi-3, ESM-2, OLMoE and pair stacks.
 # As with UNSEEN, no shipped table may hold them, and the cost model is not fitted to them.
-FUSED_UNSEEN = _cases("""
+FUSED_UNSEEN = cases("""
     3000x5120x1280,fp16,bias,gelu 16448x4096x1024,bias,gelu_tanh 8x3072x768,fp16,bias,gelu
     2500x1024x4096,bias,residual 24x3584x18944,residual 6304x3072x768,bias,gelu,train
     1x18944x3584,gated 40x11008x4096,gated 1500x9216x2304,gated,gelu_tanh 90000x256x64,gated
@@ -108,8 +93,6 @@ FUSED_UNSEEN = _cases("""
     grouped:20000x1024x2048,g64 grouped:9600x768x2048,g128 grouped:8000x1408x2048,g60,wgrad
 """)
 
-_LLAMA = f"{llama.PREFIX}4096"
-
 SUITES = {
     "gemm": Suite("linear against cuBLAS, device time", FORWARD),
     "gemm-backward": Suite("the same shapes in the backward pass's layouts", BACKWARD),
@@ -117,29 +100,29 @@ SUITES = {
     "gemm-unseen": Suite("shapes that no shipped table holds", UNSEEN),
     "gemm-gelu": Suite(
         "bias and GELU against eager PyTorch, and against cuBLASLt's fused form",
-        _cases("12608x3072x768", ",bias,gelu ,bias,gelu_tanh"),
+        cases("12608x3072x768", ",bias,gelu ,bias,gelu_tanh"),
         summarise=_with_cublaslt,
     ),
     "gemm-gated": Suite(
         "SwiGLU against eager PyTorch with one product",
-        _cases("4096x14336x4096 262144x512x128", ",gated"),
+        cases("4096x14336x4096 262144x512x128", ",gated"),
     ),
-    "gemm-ragged": Suite("odd sizes against cuBLAS", _cases("4095x4097x4099 4096x50257x768")),
-    "gemm-int8": Suite("int8 to int32 against torch._int_mm", _cases(_EIGHT_BITS, ",int8")),
+    "gemm-ragged": Suite("odd sizes against cuBLAS", cases("4095x4097x4099 4096x50257x768")),
+    "gemm-int8": Suite("int8 to int32 against torch._int_mm", cases(_EIGHT_BITS, ",int8")),
     "gemm-fp8": Suite(
         "row-wise fp8 against torch._scaled_mm, like accumulation with like",
-        _cases(_EIGHT_BITS, " ,fast", scaled.PREFIX),
+        cases(_EIGHT_BITS, " ,fast", prefix="scaled:"),
         summarise=_with_means(accurate="(?<!fast)$", fast="fast$"),
     ),
     "gemm-fp32": Suite(
         "fp32 against cuBLAS, with TF32 on and off",
-        _cases("4096x4096x4096 4096x4096x4096,nn", ",tf32 ,fp32"),
+        cases("4096x4096x4096 4096x4096x4096,nn", ",tf32 ,fp32"),
         summarise=_with_means(tf32="tf32", fp32="fp32"),
     ),
     "gemm-grouped": Suite(
         "uneven experts and their gradients against torch._grouped_mm",
-        _cases(_EXPERTS, "", grouped.PREFIX)
-        + _cases("4096x14336x4096,g8 24576x2816x2048,g64", ",nn ,dgrad ,wgrad", grouped.PREFIX),
+        cases(_EXPERTS, prefix="grouped:")
+        + cases("4096x14336x4096,g8 24576x2816x2048,g64", ",nn ,dgrad ,wgrad", prefix="grouped:"),
         summarise=_with_means(forward="(?<!grad)$", gradients="grad$"),
     ),
     "gemm-fused-unseen": Suite(
@@ -147,14 +130,17 @@ SUITES = {
     ),
     "quantize": Suite(
         "quantize_rows against a copy's bandwidth, and W8A8 layers against bf16 F.linear",
-        _cases("4096x4096 4096x14336 65536x768", ",int8 ,e4m3", quantize.PREFIX)
-        + _cases(f"{_EIGHT_BITS} 4096x4096x14336", ",int8 ,e4m3", quantize.LAYER_PREFIX),
+        cases("4096x4096 4096x14336 65536x768", ",int8 ,e4m3", prefix="quantize:")
+        + cases(f"{_EIGHT_BITS} 4096x4096x14336", ",int8 ,e4m3", prefix="w8a8:"),
         summarise=_quantiser_and_layers,
     ),
     "llama-block": Suite(
-        "a Llama 3 8B block after accelerate against eager PyTorch, device time", _cases(_LLAMA)
+        "a Llama 3 8B block after accelerate against eager PyTorch, device time",
+        cases("llama:4096"),
     ),
-    "llama-block-compile": Suite("the same, and against torch.compile", _cases(_LLAMA, ",compile")),
+    "llama-block-compile": Suite(
+        "the same, and against torch.compile", cases("llama:4096,compile")
+    ),
     "selection": Suite(
         "the selector against the best variant, on the unseen shapes",
         UNSEEN,

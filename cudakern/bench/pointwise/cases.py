@@ -17,13 +17,12 @@ from cudakern.bench.pointwise.operands import BROADCASTS, DTYPES, LAYOUTS, Opera
 from cudakern.bench.words import Words
 
 _OPERAND = f"SIZES[,{'|'.join(DTYPES)}][,{'|'.join(LAYOUTS)}]"
-GRAMMARS = {
-    "add": f"add:{_OPERAND}[,{'|'.join(BROADCASTS)}][,+DTYPE]",
-    "arange": f"arange:N[,{'|'.join(DTYPES)}]",
-    "polynomial": f"polynomial:{_OPERAND}[,backward]",
-    "mixup": f"mixup:{_OPERAND}[,backward]",
-    "expression": f"expression:{_OPERAND}",
-}
+_ADD = f"add:{_OPERAND}[,{'|'.join(BROADCASTS)}][,+DTYPE]"
+_ARANGE = f"arange:N[,{'|'.join(DTYPES)}]"
+_POLYNOMIAL = f"polynomial:{_OPERAND}[,backward]"
+_MIXUP = f"mixup:{_OPERAND}[,backward]"
+_EXPRESSION = f"expression:{_OPERAND}"
+
 _CLASSES = 1000
 _LAM = 0.3
 _STEP = 1009  # between the elements that are checked
@@ -31,7 +30,7 @@ _STEP = 1009  # between the elements that are checked
 
 def add_case(text: str) -> Case:
     """For text such as "add:8192x8192,fp32,row,+bf16". The last two words describe `b`."""
-    words = Words(text, GRAMMARS["add"])
+    words = Words(text, _ADD)
     a = Operand.read(words)
     dtype = DTYPES.get((words.one_of([f"+{name}" for name in DTYPES]) or "")[1:], a.dtype)
     b = replace(a.broadcast(words.one_of(BROADCASTS)), dtype=dtype)
@@ -40,7 +39,7 @@ def add_case(text: str) -> Case:
 
 
 def arange_case(text: str) -> Case:
-    words = Words(text, GRAMMARS["arange"])
+    words = Words(text, _ARANGE)
     out = Operand(words.sizes("length", {1}), DTYPES[words.one_of(DTYPES) or "int64"])
 
     def bind(like: Tensor, arange: Callable[..., Tensor] = ck.arange) -> partial[Tensor]:
@@ -53,7 +52,7 @@ def arange_case(text: str) -> Case:
 
 def polynomial_case(text: str) -> Case:
     """x² + x + 1, or its gradient."""
-    words = Words(text, GRAMMARS["polynomial"])
+    words = Words(text, _POLYNOMIAL)
     x = Operand.read(words)
     if not words.flag("backward"):
         return _case(words, ck.polynomial_activation, lambda x: x * x + x + 1, [x], 2 * x.nbytes)
@@ -64,7 +63,7 @@ def polynomial_case(text: str) -> Case:
 
 def mixup_case(text: str) -> Case:
     """With the soft labels of 1000 classes, or else the gradient. `x` counts as read once."""
-    words = Words(text, GRAMMARS["mixup"])
+    words = Words(text, _MIXUP)
     x, is_backward = Operand.read(words), words.flag("backward")
     out = replace(x, dtype=torch.float32) if x.dtype == torch.uint8 else x
 
@@ -93,7 +92,7 @@ def mixup_case(text: str) -> Case:
 
 def expression_case(text: str) -> Case:
     """a * b + sin(c), compiled at run time."""
-    words = Words(text, GRAMMARS["expression"])
+    words = Words(text, _EXPRESSION)
     x = Operand.read(words)
     fused = functools.cache(lambda: ck.pointwise("a * b + sin(c)", "a", "b", "c"))
 
@@ -134,9 +133,9 @@ def _widened(x: Tensor) -> Tensor:
 
 
 PARSERS = {
-    "add:": add_case,
-    "arange:": arange_case,
-    "polynomial:": polynomial_case,
-    "mixup:": mixup_case,
-    "expression:": expression_case,
+    _ADD: add_case,
+    _ARANGE: arange_case,
+    _POLYNOMIAL: polynomial_case,
+    _MIXUP: mixup_case,
+    _EXPRESSION: expression_case,
 }

@@ -12,8 +12,6 @@ from torch import Tensor
 from cudakern.bench import cublas
 from cudakern.bench.case import Inputs, Stage
 
-PREFIX = "trimul:"
-
 # The dtypes of x and of the weights. "mixed" and "autocast" run under bf16 autocast, and "tf32"
 # with PyTorch's TF32 flag on. "gpumode" is that leaderboard's call, gate and weights.
 _SETTINGS = {
@@ -31,7 +29,7 @@ _FLAGS = (
 )
 _SIZE = "([1-9][0-9]{0,5})"
 
-GRAMMAR = f"{PREFIX}[Bx]N[,C[/H]][,{'|'.join(_SETTINGS)}]{''.join(f'[,{f}]' for f in _FLAGS)}"
+GRAMMAR = f"trimul:[Bx]N[,C[/H]][,{'|'.join(_SETTINGS)}]{''.join(f'[,{f}]' for f in _FLAGS)}"
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Shape:
         """
         label = text.lower().replace(" ", "")
         match = re.fullmatch(
-            rf"{PREFIX}(?:{_SIZE}x)?{_SIZE}(?:,{_SIZE}(?:/{_SIZE})?)?((?:,\w+)*)", label
+            rf"trimul:(?:{_SIZE}x)?{_SIZE}(?:,{_SIZE}(?:/{_SIZE})?)?((?:,\w+)*)", label
         )
         words = match[5].split(",")[1:] if match else []
         settings, flags = [w for w in words if w in _SETTINGS], {w for w in words if w in _FLAGS}

@@ -1,21 +1,16 @@
 """TriMul's suites. In each, the ratio is the peer's time over ours."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from cudakern.bench import memory, speed
-from cudakern.bench.case import Case
+from cudakern.bench import memory, parsing, speed
 from cudakern.bench.speed import Row
 from cudakern.bench.suite import Suite, texts
 from cudakern.bench.trimul import cases, layer, leaderboard, sharded
-from cudakern.bench.trimul.shape import PREFIX, Shape
+from cudakern.bench.trimul.shape import Shape
 
-
-def _texts(shapes: str, suffixes: str = "") -> list[str]:
-    return texts(PREFIX, shapes, suffixes)
-
-
-def _cases(shapes: str, suffixes: str = "") -> list[Case]:
-    return [cases.case(text) for text in _texts(shapes, suffixes)]
+_texts = partial(texts, "trimul:")
+_cases = partial(parsing.cases, prefix="trimul:")
 
 
 def _by_setting(rows: Sequence[Row]) -> Row:
