@@ -1,7 +1,5 @@
 """Measures a call's peak memory, less its inputs, as a multiple of its first input's size."""
 
-from collections.abc import Sequence
-
 import torch
 
 from cudakern.bench import speed
@@ -25,13 +23,6 @@ def memory_row(case: Case) -> Row:
 
 def time_and_memory_row(case: Case) -> Row:
     return speed.device_row(case) | _peaks(case, case.make_inputs("cuda"))
-
-
-def summary(rows: Sequence[Row]) -> Row:
-    return {
-        "largest_memory": max(row["memory"] for row in rows),
-        "largest_peer_memory": max(row["peer_memory"] for row in rows),
-    }
 
 
 def _peaks(case: Case, inputs: Inputs) -> Row:

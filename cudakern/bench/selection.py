@@ -97,14 +97,6 @@ def selection_row(case: Case) -> Row:
     }
 
 
-def summary(rows: Sequence[Row]) -> Row:
-    return {
-        "mean_auto_over_best": statistics.mean(row["auto_over_best"] for row in rows),
-        "mean_model_over_best": statistics.mean(row["model_over_best"] for row in rows),
-        "largest_share_of_allowance": max(row["first_call_ms"] / row["allowed_ms"] for row in rows),
-    }
-
-
 def _addresses(case: Case, inputs: Inputs) -> Sequence[int]:
     """Empty, so that the stopwatch uses random inputs, unless offsets in them decide the work."""
     if not any(isinstance(x, torch.Tensor) and x.dtype == torch.int32 for x in inputs):

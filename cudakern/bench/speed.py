@@ -39,18 +39,6 @@ def loop_and_host_row(case: Case) -> Row:
     return loop_row(case) | {"host_us": timing.host_time(case.ours, case.make_inputs("cuda"))}
 
 
-def summary(rows: Sequence[Row]) -> Row:
-    return {
-        "geometric_mean": geometric_mean(rows),
-        "lowest_ratio": min(row["ratio"] for row in rows),
-        "largest_noise": max(row["noise"] for row in rows),
-    }
-
-
-def geometric_mean(rows: Iterable[Row], column: str = "ratio") -> float:
-    return statistics.geometric_mean(row[column] for row in rows)
-
-
 def verdict(case: Case, inputs: Inputs) -> Row:
     """How accurate our call is, and what it ran."""
     return check_case(case, inputs) | choice(case, inputs)

@@ -7,7 +7,10 @@ import torch
 
 from cudakern.bench import speed
 from cudakern.bench.case import Case
+from cudakern.bench.figures import SPEED, summary
 from cudakern.bench.speed import Row
+
+_SPEED_SUMMARY = summary(**SPEED)
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Suite:
     cases: Sequence[Case]
     measure: Callable[[Case], Row] | None = None
     """None leaves it to each case."""
-    summarise: Callable[[Sequence[Row]], Row] = speed.summary
+    summarise: Callable[[Sequence[Row]], Row] = _SPEED_SUMMARY
     plotted: str = "ratio"
     """The column that `--plot` draws."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cudakern.bench import speed
+from cudakern.bench.figures import SPEED, lowest, mean, summary
 from cudakern.bench.parsing import cases
 from cudakern.bench.speed import Row
 from cudakern.bench.suite import Suite
@@ -18,13 +18,6 @@ def _inference_and_training(rows: Sequence[Row]) -> Row:
     }
     noise = max(inference["noise"], training["loop_noise"])
     return {name: x for name, x in figures.items() if x is not None} | {"largest_noise": noise}
-
-
-def _with_loop_time(rows: Sequence[Row]) -> Row:
-    return speed.summary(rows) | {
-        "geometric_mean_loop": speed.geometric_mean(rows, "loop_ratio"),
-        "lowest_loop_ratio": min(row["loop_ratio"] for row in rows),
-    }
 
 
 _RESNET = "cnn:torchvision/resnet50,b128,nhwc"
@@ -52,7 +45,9 @@ SUITES = {
     f"cnn-{kind.lower()}": Suite(
         f"three libraries' {kind} against eager PyTorch, device and loop time",
         cases(models, prefix="cnn:"),
-        summarise=_with_loop_time,
+        summarise=summary(
+            **SPEED, geometric_mean_loop=mean("loop_ratio"), lowest_loop_ratio=lowest("loop_ratio")
+        ),
     )
     for kind, models in _KINDS.items()
 }

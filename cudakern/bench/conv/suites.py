@@ -1,39 +1,19 @@
 """The suites of convolutions, norms and pools. In each, the ratio is the peer's time over ours."""
 
-from collections.abc import Sequence
 from functools import partial
 
-from cudakern.bench import bandwidth, speed
+from cudakern.bench import bandwidth
+from cudakern.bench.figures import SPEED, mean, summary
 from cudakern.bench.parsing import cases
-from cudakern.bench.speed import Row, geometric_mean
 from cudakern.bench.suite import Suite
 
 _convs = partial(cases, prefix="conv:")
 _norms = partial(cases, prefix="bn:")
 _pools = partial(cases, prefix="pool:")
 
-
-def _by_gradient(rows: Sequence[Row]) -> Row:
-    return {
-        f"geometric_mean_{name}": geometric_mean(row for row in rows if name in row["case"])
-        for name in ("dgrad", "wgrad")
-    } | speed.summary(rows)
-
-
-def _with_stem(rows: Sequence[Row]) -> Row:
-    return {"stem_ratio": rows[0]["ratio"]} | speed.summary(rows)
-
-
-def _with_cudnn_fusion(rows: Sequence[Row]) -> Row:
-    if not all("cudnn_fused_ratio" in row for row in rows):
-        return speed.summary(rows)
-    fused = geometric_mean(rows, "cudnn_fused_ratio")
-    return speed.summary(rows) | {"geometric_mean_against_cudnn_fused": fused}
-
-
-def _with_decoder(rows: Sequence[Row]) -> Row:
-    return {"geometric_mean_u_net": geometric_mean(rows[:4])} | speed.summary(rows)
-
+_BY_GRADIENT = summary(
+    geometric_mean_dgrad=mean(where="dgrad"), geometric_mean_wgrad=mean(where="wgrad"), **SPEED
+)
 
 # Seven layers of ResNet-50, one of Stable Diffusion's U-Net and one of its decoder.
 _DENSE = """
@@ -96,12 +76,12 @@ SUITES = {
     "conv-backward": Suite(
         "their data and weight gradients against cuDNN, device time",
         _convs(_DENSE, ",dgrad ,wgrad"),
-        summarise=_by_gradient,
+        summarise=_BY_GRADIENT,
     ),
     "conv-stem": Suite(
         "stems and patch embeddings against cuDNN, device time",
         _convs(_STEMS),
-        summarise=_with_stem,
+        summarise=summary(stem_ratio=lambda rows: rows[0]["ratio"], **SPEED),
     ),
     "conv-depthwise": Suite("depthwise layers against cuDNN, device time", _convs(_DEPTHWISE)),
     "conv-depthwise-more": Suite(
@@ -113,12 +93,12 @@ SUITES = {
         "device time",
         _convs(_FILTERS, " ,dgrad ,wgrad ,fp32 ,fp32,dgrad ,fp32,wgrad")
         + _convs(_MAMBA_VIEW, " ,wgrad ,fp32 ,fp32,wgrad"),
-        summarise=_by_gradient,
+        summarise=_BY_GRADIENT,
     ),
     "conv-bias-relu": Suite(
         "dense layers with a bias and ReLU against eager PyTorch, device time",
         _convs(_DENSE, ",bias,relu"),
-        summarise=_with_cudnn_fusion,
+        summarise=summary(**SPEED, geometric_mean_against_cudnn_fused=mean("cudnn_fused_ratio")),
     ),
     "conv-batch-norm": Suite(
         "dense layers with a training batch norm and ReLU against eager PyTorch, device time",
@@ -132,23 +112,19 @@ SUITES = {
     "conv-transposed": Suite(
         "decoders' transposed layers against cuDNN, device time",
         _convs(_DECODERS, ",transposed"),
-        summarise=_with_decoder,
+        summarise=summary(geometric_mean_u_net=lambda rows: mean()(rows[:4]), **SPEED),
     ),
     "conv-unseen": Suite(
         "layers that no shipped table holds against cuDNN, device time", _convs(_UNSEEN)
     ),
-    "batch-norm": Suite(
+    "batch-norm": bandwidth.suite(
         "ResNet-50's norms against a copy's bandwidth and eager PyTorch, device time",
         _norms(_NORMS, " ,train ,backward ,train,backward")
         + _norms(_NCHW_NORMS, " ,train ,train,backward"),
-        summarise=bandwidth.summary,
-        plotted="share_of_copy",
     ),
-    "max-pool": Suite(
+    "max-pool": bandwidth.suite(
         "ResNet-50's pool against a copy's bandwidth and eager PyTorch, device time",
         _pools("128x112x112,64,3,s2,p1 128x112x112,64,3,s2,p1,nchw", " ,train ,backward"),
-        summarise=bandwidth.summary,
-        plotted="share_of_copy",
     ),
 }
 

@@ -1,9 +1,10 @@
 """The matmul family's suites."""
 
-import re
+import statistics
 from collections.abc import Callable, Sequence
 
-from cudakern.bench import selection, speed
+from cudakern.bench import selection
+from cudakern.bench.figures import SPEED, largest, mean, reduced, summary
 from cudakern.bench.gemm import dense
 from cudakern.bench.parsing import cases
 from cudakern.bench.speed import Row
@@ -12,31 +13,8 @@ from cudakern.bench.suite import Suite
 
 def _with_means(**patterns: str) -> Callable[[Sequence[Row]], Row]:
     """Adds a geometric mean for the rows whose case matches each of these expressions."""
-
-    def summary(rows: Sequence[Row]) -> Row:
-        return speed.summary(rows) | {
-            f"geometric_mean_{name}": speed.geometric_mean(matching)
-            for name, pattern in patterns.items()
-            if (matching := [row for row in rows if re.search(pattern, row["case"])])
-        }
-
-    return summary
-
-
-def _with_cublaslt(rows: Sequence[Row]) -> Row:
-    return speed.summary(rows) | {
-        "geometric_mean_against_cublaslt": speed.geometric_mean(rows, "cublaslt_fused_ratio")
-    }
-
-
-def _quantiser_and_layers(rows: Sequence[Row]) -> Row:
-    alone = [row for row in rows if "share_of_copy" in row]
-    layers = [row for row in rows if "share_of_copy" not in row]
-    return {
-        "geometric_mean_share_of_copy": speed.geometric_mean(alone, "share_of_copy"),
-        "geometric_mean_of_layers": speed.geometric_mean(layers),
-        "largest_noise": max(row["noise"] for row in rows),
-    }
+    means = {f"geometric_mean_{name}": mean(where=each) for name, each in patterns.items()}
+    return summary(**SPEED, **means)
 
 
 _SHAPES = """
@@ -101,7 +79,7 @@ SUITES = {
     "gemm-gelu": Suite(
         "bias and GELU against eager PyTorch, and against cuBLASLt's fused form",
         cases("12608x3072x768", ",bias,gelu ,bias,gelu_tanh"),
-        summarise=_with_cublaslt,
+        summarise=summary(**SPEED, geometric_mean_against_cublaslt=mean("cublaslt_fused_ratio")),
     ),
     "gemm-gated": Suite(
         "SwiGLU against eager PyTorch with one product",
@@ -132,7 +110,11 @@ SUITES = {
         "quantize_rows against a copy's bandwidth, and W8A8 layers against bf16 F.linear",
         cases("4096x4096 4096x14336 65536x768", ",int8 ,e4m3", prefix="quantize:")
         + cases(f"{_EIGHT_BITS} 4096x4096x14336", ",int8 ,e4m3", prefix="w8a8:"),
-        summarise=_quantiser_and_layers,
+        summarise=summary(
+            geometric_mean_share_of_copy=mean("share_of_copy", where="quantize:"),
+            geometric_mean_of_layers=mean(where="w8a8:"),
+            largest_noise=largest("noise"),
+        ),
     ),
     "llama-block": Suite(
         "a Llama 3 8B block after accelerate against eager PyTorch, device time",
@@ -145,7 +127,13 @@ SUITES = {
         "the selector against the best variant, on the unseen shapes",
         UNSEEN,
         selection.selection_row,
-        selection.summary,
+        summary(
+            mean_auto_over_best=reduced(statistics.mean, "auto_over_best"),
+            mean_model_over_best=reduced(statistics.mean, "model_over_best"),
+            largest_share_of_allowance=lambda rows: max(
+                row["first_call_ms"] / row["allowed_ms"] for row in rows
+            ),
+        ),
         plotted="auto_over_best",
     ),
 }

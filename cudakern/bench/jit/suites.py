@@ -5,9 +5,9 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 
 from cudakern.bench.case import Case
+from cudakern.bench.figures import largest, summary
 from cudakern.bench.jit import first_call
 from cudakern.bench.speed import Row
 from cudakern.bench.suite import Suite
@@ -33,16 +33,13 @@ def row(case: Case, device: str = "cuda") -> Row:
     return {"case": case.label, **columns, "accurate": all(verdicts)}
 
 
-def _summary(rows: Sequence[Row]) -> Row:
-    return {f"longest_{name}": max(each[name] for each in rows) for name in _COLUMNS}
-
-
 def _suite(about: str, *ways: str) -> Suite:
     cases = [
         Case(way, *first_call.WAYS[way], first_call.make_inputs, (), measure=row, is_one_call=False)
         for way in ways
     ]
-    return Suite(about, cases, summarise=_summary, plotted=_COLUMNS[0])
+    longest = summary(**{f"longest_{name}": largest(name) for name in _COLUMNS})
+    return Suite(about, cases, summarise=longest, plotted=_COLUMNS[0])
 
 
 SUITES = {

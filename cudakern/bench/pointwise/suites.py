@@ -2,12 +2,11 @@
 
 from cudakern.bench import bandwidth
 from cudakern.bench.parsing import cases
-from cudakern.bench.suite import Suite
 
 _MATRIX, _MAPS, _IMAGES = "8192x8192", "128x256x56x56", "512x3x224x224"
 
 SUITES = {
-    "small-ops": Suite(
+    "small-ops": bandwidth.suite(
         "arange, add, polynomial_activation and mixup against a copy's bandwidth",
         [
             *cases("arange:67108864", ",int64 ,fp32 ,bf16"),
@@ -20,13 +19,9 @@ SUITES = {
             *cases(f"mixup:{_IMAGES}", ",bf16 ,fp32 ,fp16,nhwc ,uint8 ,backward"),
             *cases("mixup:256x3x299x299"),
         ],
-        summarise=bandwidth.summary,
-        plotted="share_of_copy",
     ),
-    "small-ops-expression": Suite(
+    "small-ops-expression": bandwidth.suite(
         "a * b + sin(c) by pointwise against a copy's bandwidth",
         cases(f"expression:{_MATRIX}", ",bf16 ,fp32") + cases(f"expression:{_MAPS}", ",fp16,nhwc"),
-        summarise=bandwidth.summary,
-        plotted="share_of_copy",
     ),
 }

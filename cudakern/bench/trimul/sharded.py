@@ -2,7 +2,6 @@
 
 import multiprocessing
 import tempfile
-from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -25,10 +24,6 @@ def row(case: Case) -> Row:
         rows = [job.result() for job in jobs]
     worst = max(rows, key=lambda each: each["memory"])
     return {"case": case.label, **worst, "accurate": all(each["accurate"] for each in rows)}
-
-
-def summary(rows: Sequence[Row]) -> Row:
-    return {"largest_share_of_whole": max(each["share_of_whole"] for each in rows)}
 
 
 def _rank(text: str, store: str, rank: int) -> Row:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from cudakern.bench import memory, parsing, speed
+from cudakern.bench.figures import SPEED, largest, mean, reduced, summary
 from cudakern.bench.speed import Row
 from cudakern.bench.suite import Suite, texts
 from cudakern.bench.trimul import cases, layer, leaderboard, sharded
@@ -12,24 +13,29 @@ from cudakern.bench.trimul.shape import Shape
 _texts = partial(texts, "trimul:")
 _cases = partial(parsing.cases, prefix="trimul:")
 
+_SLOWDOWN = {"largest_time_over_peer": reduced(lambda ratios: 1 / min(ratios))} | SPEED
+_MEMORY = {"largest_memory": largest("memory"), "largest_peer_memory": largest("peer_memory")}
+
+_loop_suite = partial(
+    Suite,
+    measure=speed.loop_and_host_row,
+    summarise=summary(**SPEED, largest_host_us=largest("host_us")),
+)
+_memory_suite = partial(
+    Suite, measure=memory.memory_row, summarise=summary(**_MEMORY), plotted="memory"
+)
+
 
 def _by_setting(rows: Sequence[Row]) -> Row:
     ratios: dict[str, list[float]] = {}
     for row in rows:
         ratios.setdefault(Shape.parse(row["case"]).setting, []).append(row["ratio"])
-    return {f"lowest_{name}": min(each) for name, each in ratios.items()} | speed.summary(rows)
+    return {f"lowest_{name}": min(each) for name, each in ratios.items()} | summary(**SPEED)(rows)
 
 
-def _with_host_time(rows: Sequence[Row]) -> Row:
-    return speed.summary(rows) | {"largest_host_us": max(row["host_us"] for row in rows)}
-
-
-def _with_slowdown(rows: Sequence[Row]) -> Row:
-    return {"largest_time_over_peer": 1 / min(row["ratio"] for row in rows)} | speed.summary(rows)
-
-
-def _with_memory(rows: Sequence[Row]) -> Row:
-    return memory.summary(rows) | _with_slowdown(rows)
+def _times_the_floor(rows: Sequence[Row]) -> float | None:
+    time, floor = mean("us")(rows), mean("floor_us")(rows)
+    return time / floor if time and floor else None
 
 
 _LENGTHS = "128 256 384 512 701 1024 2048"
@@ -43,11 +49,9 @@ SUITES = {
         "bf16 at widths 128 and 256 against cuEquivariance, device time",
         _cases(f"{_LENGTHS} 3072 512,256", ",cueq"),
     ),
-    "trimul-loop": Suite(
+    "trimul-loop": _loop_suite(
         "bf16 at width 128 against cuEquivariance, loop time, and our host time",
         _cases(_LENGTHS, ",cueq"),
-        speed.loop_and_host_row,
-        _with_host_time,
     ),
     "trimul-narrow": Suite(
         "bf16 at width 64 against cuEquivariance, device time", _cases("512,64 4x384,64", ",cueq")
@@ -73,7 +77,7 @@ SUITES = {
             for text in _texts(f"{_LENGTHS} 3072 512,256 512,64 4x384,64")
             + _texts("384 701 1024", ",fp16 ,mixed ,autocast ,tf32 ,fp32")
         ],
-        summarise=_with_slowdown,
+        summarise=summary(**_SLOWDOWN),
     ),
     "trimul-layer": Suite(
         "transformers' ESMFold layer, accelerated, against our plain call, device time",
@@ -82,33 +86,35 @@ SUITES = {
             for text in _texts("128 384 701 1024 512,64 512,256 701,incoming", ",bias")
             + _texts("701", ",fp16,bias ,autocast,bias ,tf32,bias")
         ],
-        summarise=_with_slowdown,
+        summarise=summary(**_SLOWDOWN),
     ),
     "trimul-odd": Suite(
         "odd N against our call at the round N beside it, device time",
         [cases.against_neighbour(*_texts(f"{odd} {even}")) for odd, even in _NEIGHBOURS.items()],
-        summarise=_with_slowdown,
+        summarise=summary(**_SLOWDOWN),
     ),
     "trimul-gpumode": Suite(
         "the GPU MODE leaderboard's shapes against eager PyTorch, loop time",
         _cases(_LEADERBOARD, ",gpumode"),
         speed.loop_row,
-        leaderboard.summary,
+        summary(
+            geometric_mean_us=mean("us"),
+            floor_us=mean("floor_us"),
+            times_the_floor=_times_the_floor,
+            **SPEED,
+        ),
     ),
     "trimul-gpumode-tolerance": Suite(
         "the GPU MODE leaderboard's tolerance, on every element",
         _cases(f"32 2x64,256/128 128,768/128 512,768/128 {_LEADERBOARD}", ",gpumode")
         + _cases("32 2x64,256/128 256 768,384/128 512,768/128", ",gpumode,cauchy"),
         leaderboard.tolerance_row,
-        leaderboard.tolerance_summary,
+        summary(largest_share_of_tolerance=largest("share_of_tolerance")),
         plotted="share_of_tolerance",
     ),
-    "trimul-memory": Suite(
+    "trimul-memory": _memory_suite(
         "peak memory against cuEquivariance, output included, in sizes of x",
         _cases("512 513 701 701,incoming 701,fp16 1024 2048 512,64 512,256", ",cueq"),
-        memory.memory_row,
-        memory.summary,
-        plotted="memory",
     ),
     "trimul-inplace": Suite(
         "inplace=True against our plain call: device time, and memory beside x in sizes of x",
@@ -117,33 +123,26 @@ SUITES = {
             for text in _texts("2048 2048,incoming", " ,residual")
         ],
         memory.time_and_memory_row,
-        _with_memory,
+        summary(**_MEMORY, **_SLOWDOWN),
     ),
-    "trimul-training": Suite(
+    "trimul-training": _loop_suite(
         "forward + backward against cuEquivariance, loop time, and our host time",
         _cases("384 768 384,autocast 768,autocast 384,64 768,64 384,256 768,256", ",train,cueq"),
-        speed.loop_and_host_row,
-        _with_host_time,
     ),
-    "trimul-training-memory": Suite(
+    "trimul-training-memory": _memory_suite(
         "peak memory of forward + backward against cuEquivariance, in sizes of x",
         _cases("384 768 701,incoming 384,autocast 768,64 384,256", ",train,cueq"),
-        memory.memory_row,
-        memory.summary,
-        plotted="memory",
     ),
-    "trimul-training-more": Suite(
+    "trimul-training-more": _loop_suite(
         "forward + backward at odd N, incoming, frozen, fp16 and TF32 against cuEquivariance, "
         "loop time",
         _cases("701 768,incoming 768,frozen 768,fp16 768,tf32", ",train,cueq"),
-        speed.loop_and_host_row,
-        _with_host_time,
     ),
     "trimul-training-sharded": Suite(
         "peak memory of each of two ranks against the unsharded call, in sizes of the whole x",
         _cases("768 768,train 701,incoming,train"),
         sharded.row,
-        sharded.summary,
+        summary(largest_share_of_whole=largest("share_of_whole")),
         plotted="share_of_whole",
     ),
 }
