@@ -8,8 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from cudakern.bench import cudnn
+
 Inputs = Sequence[Any]
 """A call's tensors, with None for those that it leaves out."""
+
+Part = tuple[Any, Tensor]
+"""An index into a result, and that part of the result in float64."""
 
 
 class Stage(NamedTuple):
@@ -49,10 +54,12 @@ class Case:
     """Sets autocast and the like for a device, for as long as the case runs."""
     packages: tuple[str, ...] = ()
     """The modules that it needs beside PyTorch."""
-    bind: Callable[..., partial[Tensor]] | None = None
+    bind: Callable[..., partial[Any]] | None = None
     """From inputs to the call of a public function, if `ours` is not that function itself."""
+    exact: Callable[..., Part] | None = None
+    """From inputs to the part that is checked. Without it, that is all of the peer in float64."""
     sample: Callable[..., Samples] | None = None
-    """From inputs to results. Without it, the peer is eager PyTorch, and in float64 is exact."""
+    """From inputs to results, if the peer is not eager PyTorch or gives no single tensor."""
     measure: Callable[["Case"], dict[str, Any]] | None = None
     """Makes its row, in a suite with no method of its own. Without it, that is device time."""
     is_one_call: bool = True
@@ -74,5 +81,14 @@ class Case:
     def samples(self, inputs: Inputs) -> Samples:
         if self.sample:
             return self.sample(*inputs)
-        exact = self.peer(*(each.double() for each in inputs))
-        return Samples(self.ours(*inputs), self.peer(*inputs), exact)
+        with cudnn.as_reference():
+            index, exact = (self.exact or self._whole)(*inputs)
+        return Samples(self.ours(*inputs)[index], self.peer(*inputs)[index], exact)
+
+    def _whole(self, *inputs: Tensor) -> Part:
+        return ..., self.peer(*(each.double() for each in inputs))
+
+
+def calling(bind: Callable[..., partial[Tensor]]) -> Callable[..., Tensor]:
+    """A case's `ours`, where that only makes the call that `bind` gives."""
+    return lambda *inputs: bind(*inputs)()

@@ -25,11 +25,15 @@ def rows(x: Tensor) -> Tensor:
 
 
 def widened(tensor: Tensor | None, dim: int = 0, indices: Tensor | None = None) -> Any:
-    """These slices of a tensor, or all of it, as a contiguous copy in float64. None stays None."""
+    """These slices of a tensor, or all of it, as a contiguous copy in float64.
+
+    None stays None, and integers, which may be indices, keep their dtype.
+    """
     if tensor is None:
         return None
     part = tensor if indices is None else tensor.index_select(dim, indices)
-    return part.to(torch.float64, memory_format=torch.contiguous_format)
+    dtype = torch.float64 if part.is_floating_point() else part.dtype
+    return part.to(dtype, memory_format=torch.contiguous_format)
 
 
 def _spread(size: int, count: int, device: torch.device) -> Tensor:

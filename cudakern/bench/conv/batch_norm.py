@@ -1,18 +1,18 @@
 """`batch_norm`'s cases, forward and backward. The peer is eager PyTorch."""
 
 import math
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from cudakern.bench import bandwidth, cudnn, slices
-from cudakern.bench.case import Case, Inputs, Samples, Stage
-from cudakern.bench.conv import eager
+from cudakern.bench import bandwidth, slices
+from cudakern.bench.case import Case, Inputs, Part, Stage
 from cudakern.bench.conv.storage import STORAGE_GRAMMAR, Storage
 from cudakern.bench.words import Words
+from cudakern.ops.activation import ACTIVATIONS
 from cudakern.ops.norm.batch_norm import batch_norm, gradients
 
 GRAMMAR = f"bn:Nx[[Dx]Hx]W,C{STORAGE_GRAMMAR}[,train][,backward][,residual][,relu]"
@@ -27,19 +27,66 @@ def case(text: str) -> Case:
     words = Words(text, GRAMMAR)
     batch, *size = words.sizes("batch and size", {2, 3, 4})
     shape, storage = (batch, *words.sizes("channels", {1}), *size), Storage.read(words, len(size))
-    kind = _Backward if words.flag("backward") else _Forward
-    calls = kind(
-        shape, storage, words.flag("train"), words.flag("residual"), words.one_of(["relu"])
-    )
+    is_backward, training, has_residual = map(words.flag, ("backward", "train", "residual"))
+    activation = words.one_of(["relu"])
     words.finish()
+
+    def forward_inputs(device: str) -> Inputs:
+        """x, the residual and the four vectors."""
+        x = storage.normal(shape, device)
+        return x, torch.randn_like(x) if has_residual else None, *random_vectors(shape[1], device)
+
+    def backward_inputs(device: str) -> Inputs:
+        """After those come the gradient, and what eager PyTorch keeps: its result and 1 / std."""
+        x, residual, mean, var, weight, bias = forward_inputs(device)
+        if training:
+            var, mean = torch.var_mean(x.float(), (0, *range(2, x.dim())), correction=0)
+        y = eager_epilogue(x, (mean, var, weight, bias), False, residual, None)
+        grad = torch.randn_like(x).masked_fill_(y.abs() < _RELU_MARGIN, 0)
+        kept = y.relu_() if activation else None
+        return x, residual, mean, var, weight, bias, grad, kept, (var + _EPS).rsqrt()
+
+    def bind(x: Tensor, residual: Tensor | None, *rest: Any) -> partial[Tensor]:
+        options: dict[str, Any] = {"training": training, "activation": activation}
+        return partial(batch_norm, x, *rest[:4], residual=residual, **options)
+
+    def ours(*inputs: Any) -> Any:
+        """A backward pass makes all the gradients, and that of x is checked."""
+        if not is_backward:
+            return bind(*inputs)()
+        x, residual, *vectors, grad = inputs[:7]
+        tensors = x, residual if activation else None, *vectors
+        options = _EPS, activation, training
+        return gradients(grad, (True, has_residual, True, True), tensors, options)[0]
+
+    def peer(x: Tensor, residual: Tensor | None, *rest: Any) -> Any:
+        if not is_backward:
+            return eager_epilogue(x, rest, training, residual, activation)
+        mean, var, weight, _, grad, y, inverse_std = rest
+        if activation:
+            grad = torch.ops.aten.threshold_backward(grad, y, 0)
+        return torch.ops.aten.native_batch_norm_backward(
+            grad, x, weight, mean, var, mean, inverse_std, training, _EPS, (True,) * 3
+        )[0]
+
+    def exact(*inputs: Any) -> Part:
+        channels = slices.channels(shape[1], inputs[0].device)
+        wide = [slices.widened(x, int(x is not None and x.dim() > 1), channels) for x in inputs]
+        return (slice(None), channels), peer(*wide)
+
+    # In training x, and any gradient, are read twice: for their sums, and to apply them.
+    if is_backward:
+        tensors_moved = 3 + 2 * training + 2 * (has_residual and activation is not None)
+    else:
+        tensors_moved = 2 + training + has_residual
     return Case(
         words.label,
-        calls.ours,
-        calls.peer,
-        calls.make_inputs,
-        (Stage(0, calls.tensors_moved() * math.prod(shape) * storage.dtype.itemsize),),
-        bind=calls.bind,
-        sample=calls.sample,
+        ours,
+        peer,
+        backward_inputs if is_backward else forward_inputs,
+        (Stage(0, tensors_moved * math.prod(shape) * storage.dtype.itemsize),),
+        bind=bind,
+        exact=exact,
         measure=bandwidth.share_row,
     )
 
@@ -50,75 +97,13 @@ def random_vectors(channels: int, device: str) -> list[Tensor]:
     return [torch.empty(channels, device=device).uniform_(*each) for each in ranges]
 
 
-@dataclass(frozen=True)
-class _Forward:
-    """The inputs are x, the residual and the four vectors."""
-
-    shape: tuple[int, ...]
-    storage: Storage
-    training: bool
-    residual: bool
-    activation: str | None
-
-    def tensors_moved(self) -> int:
-        """In training x is read twice: for its statistics, and to apply them."""
-        return 2 + self.training + self.residual
-
-    def make_inputs(self, device: str) -> Inputs:
-        x = self.storage.normal(self.shape, device)
-        residual = torch.randn_like(x) if self.residual else None
-        return x, residual, *random_vectors(self.shape[1], device)
-
-    def bind(self, *inputs: Any) -> partial[Tensor]:
-        options = {"training": self.training, "activation": self.activation, "residual": inputs[1]}
-        return partial(batch_norm, inputs[0], *inputs[2:6], **options)
-
-    def ours(self, *inputs: Any) -> Tensor:
-        return self.bind(*inputs)()
-
-    def peer(self, *inputs: Any) -> Tensor:
-        return eager.epilogue(inputs[0], inputs[2:6], self.training, inputs[1], self.activation)
-
-    def sample(self, *inputs: Any) -> Samples:
-        channels = slices.channels(self.shape[1], inputs[0].device)
-        wide = [x if x is None else slices.widened(x, int(x.dim() > 1), channels) for x in inputs]
-        ours, peers = self.ours(*inputs), self.peer(*inputs)
-        with cudnn.as_reference():
-            return Samples(ours[:, channels], peers[:, channels], self.peer(*wide))
-
-
-class _Backward(_Forward):
-    """After those come the gradient, and what eager PyTorch keeps: its result and 1 / std.
-
-    All the gradients are made, and that of x is checked.
-    """
-
-    def tensors_moved(self) -> int:
-        """In training x and the gradient are read twice: for their sums, and to apply them."""
-        return 3 + 2 * self.training + 2 * (self.residual and self.activation is not None)
-
-    def make_inputs(self, device: str) -> Inputs:
-        x, residual, mean, var, weight, bias = super().make_inputs(device)
-        if self.training:
-            var, mean = torch.var_mean(x.float(), (0, *range(2, x.dim())), correction=0)
-        y = eager.epilogue(x, (mean, var, weight, bias), False, residual, None)
-        grad = torch.randn_like(x).masked_fill_(y.abs() < _RELU_MARGIN, 0)
-        kept = y.relu_() if self.activation else None
-        return x, residual, mean, var, weight, bias, grad, kept, (var + _EPS).rsqrt()
-
-    def ours(self, *inputs: Any) -> Tensor:
-        x, residual, *vectors, grad = inputs[:7]
-        tensors = x, residual if self.activation else None, *vectors
-        options = _EPS, self.activation, self.training
-        of_x = gradients(grad, (True, self.residual, True, True), tensors, options)[0]
-        assert of_x is not None
-        return of_x
-
-    def peer(self, *inputs: Any) -> Tensor:
-        x, _, mean, var, weight, _, grad, y, inverse_std = inputs
-        if self.activation:
-            grad = torch.ops.aten.threshold_backward(grad, y, 0)
-        of_x: Tensor = torch.ops.aten.native_batch_norm_backward(
-            grad, x, weight, mean, var, mean, inverse_std, self.training, _EPS, (True,) * 3
-        )[0]
-        return of_x
+def eager_epilogue(
+    y: Tensor, vectors: Inputs, training: bool, residual: Tensor | None, activation: str | None
+) -> Tensor:
+    """A batch norm, if it has vectors, and then the rest in place, as torchvision has it."""
+    if vectors:
+        mean, var, weight, bias = vectors
+        y = F.batch_norm(y, mean, var, weight, bias, training)
+    if residual is not None:
+        y += residual
+    return y.relu_() if activation == "relu" else ACTIVATIONS[activation](y)

@@ -1,13 +1,11 @@
-"""Parses a convolution's description, and gives its inputs, cuDNN flags and minimum work."""
+"""Parses a convolution's description, and gives its inputs and minimum work."""
 
 import math
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from cudakern.bench import cudnn
 from cudakern.bench.case import Inputs, Stage
 from cudakern.bench.conv.batch_norm import random_vectors
 from cudakern.bench.conv.storage import STORAGE_GRAMMAR, Storage
@@ -89,9 +87,6 @@ class Shape:
         x, weight, y = (math.prod(each) * itemsize for each in (self.x, self.weight, self.y))
         product = Stage(flops, x + weight + y + y * (self.residual and self.norm != "bn"))
         return (product, Stage(0, (2 + self.residual) * y)) if self.norm == "bn" else (product,)
-
-    def global_state(self, _: str) -> AbstractContextManager[None]:
-        return cudnn.at_its_best(tf32=self.storage.precision == "tf32")
 
     def make_inputs(self, device: str) -> Inputs:
         """Forward: x, weight, bias, residual and a norm's vectors. Else grad, and weight or x."""

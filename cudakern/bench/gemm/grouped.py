@@ -2,16 +2,13 @@
 
 import itertools
 import random
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from cudakern import compat
 from cudakern.bench import slices
-from cudakern.bench.case import Case, Inputs, Samples, Stage
+from cudakern.bench.case import Case, Inputs, Part, Stage
 from cudakern.bench.gemm.operands import HALVES, matrix
 from cudakern.bench.words import Words
 from cudakern.ops.gemm.grouped_mm import grouped_mm, grouped_weight_grad
@@ -48,21 +45,23 @@ def case(text: str) -> Case:
         b = b.mT if gradient else b
         return matrix((t, b.shape[1]), "n", dtype, device), b, offsets
 
-    def exact_rows(a: Tensor, b: Tensor) -> Tensor:
-        return torch.cat([a[rows].double() @ each for rows, each in zip(groups, b, strict=True)])
+    def exact(a: Tensor, b: Tensor, _: Tensor) -> Part:
+        columns = slices.channels(b.shape[-1], b.device)
+        b = slices.widened(b, -1, columns)
+        if gradient == "wgrad":
+            return (..., columns), torch.stack([a[rows].double().T @ b[rows] for rows in groups])
+        products = [a[rows].double() @ each for rows, each in zip(groups, b, strict=True)]
+        return (..., columns), torch.cat(products)
 
-    def exact_weights(a: Tensor, grad: Tensor) -> Tensor:
-        return torch.stack([a[rows].double().T @ grad[rows] for rows in groups])
+    def peer(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+        if compat.grouped_mm is None:
+            raise RuntimeError(f"the peer is torch._grouped_mm, which {torch.__version__} lacks")
+        return compat.grouped_mm(a.T if gradient == "wgrad" else a, b, offsets)
 
-    ours, peer, exact = (
-        (grouped_weight_grad, _peer_weight_grad, exact_weights)
-        if gradient == "wgrad"
-        else (grouped_mm, _peer_product, exact_rows)
-    )
+    ours = grouped_weight_grad if gradient == "wgrad" else grouped_mm
     weights = count if gradient == "wgrad" else sum(each.stop > each.start for each in groups)
     moved = (t * (n + k) + weights * n * k) * dtype.itemsize
-    sample = partial(_sample, ours, peer, exact)
-    return Case(words.label, ours, peer, make_inputs, (Stage(2 * t * n * k, moved),), sample=sample)
+    return Case(words.label, ours, peer, make_inputs, (Stage(2 * t * n * k, moved),), exact=exact)
 
 
 def group_ends(rows: int, count: int, is_even: bool = False) -> list[int]:
@@ -71,25 +70,3 @@ def group_ends(rows: int, count: int, is_even: bool = False) -> list[int]:
     shares = [1 if is_even else _SPREAD ** draw.random() for _ in range(count)]
     totals = list(itertools.accumulate(shares))
     return [round(rows * total / totals[-1]) for total in totals]
-
-
-def _peer_product(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    if compat.grouped_mm is None:
-        raise RuntimeError(f"the peer is torch._grouped_mm, which {torch.__version__} lacks")
-    return compat.grouped_mm(a, b, offsets)
-
-
-def _peer_weight_grad(a: Tensor, grad: Tensor, offsets: Tensor) -> Tensor:
-    return _peer_product(a.T, grad, offsets)
-
-
-def _sample(
-    ours: Callable[..., Tensor],
-    peer: Callable[..., Tensor],
-    exact: Callable[..., Tensor],
-    *inputs: Any,
-) -> Samples:
-    left, right, _ = inputs
-    columns = slices.channels(right.shape[-1], right.device)
-    expected = exact(left, slices.widened(right, -1, columns))
-    return Samples(ours(*inputs)[..., columns], peer(*inputs)[..., columns], expected)

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from cudakern.bench import bandwidth, slices
 from cudakern.bench.case import Case, Inputs, Samples, Stage
-from cudakern.bench.gemm import eager
+from cudakern.bench.gemm import scaled
 from cudakern.bench.gemm.operands import BYTE_RATE, BYTES, matrix
 from cudakern.bench.words import Words
 from cudakern.nn.w8a8 import W8A8Linear
 from cudakern.ops.gemm.quantize import quantize_rows
+from cudakern.ops.gemm.reference import LARGEST
 from cudakern.ops.gemm.scaled_mm import scaled_mm
 
 GRAMMAR = f"quantize:MxK[,{'|'.join(BYTES)}]"
@@ -30,21 +31,18 @@ def case(text: str) -> Case:
     (m, k), dtype = words.sizes("sizes", {2}), BYTES[words.one_of(BYTES) or "int8"]
     words.finish()
 
-    def bind(x: Tensor) -> partial[Any]:
-        return partial(quantize_rows, x, dtype)
-
     def sample(x: Tensor) -> Samples:
-        rows, found = slices.rows(x), (quantize_rows(x, dtype), eager.quantize_rows(x, dtype))
+        rows, found = slices.rows(x), (quantize_rows(x, dtype), _eager_quantize(x, dtype))
         ours, peers = (values.float()[rows] * scales[rows] for values, scales in found)
         return Samples(ours, peers, slices.widened(x, 0, rows))
 
     return Case(
         words.label,
         lambda x: quantize_rows(x, dtype)[0],
-        lambda x: eager.quantize_rows(x, dtype)[0],
+        lambda x: _eager_quantize(x, dtype)[0],
         lambda device: (matrix((m, k), "n", torch.bfloat16, device),),
         (_quantising(m, k),),
-        bind=bind,
+        bind=lambda x: partial(quantize_rows, x, dtype),
         sample=sample,
         measure=bandwidth.share_row,
     )
@@ -75,8 +73,8 @@ def layer_case(text: str) -> Case:
 
     def sample(x: Tensor, weight: Tensor, bias: Tensor | None, layer: nn.Module) -> Samples:
         rows = slices.rows(x)
-        a, b, scale_a, scale_b = operands(eager.quantize_rows, x[rows], weight)
-        quantised = eager.scaled_sums(a.float() @ b.float(), scale_a, scale_b, bias).to(x.dtype)
+        a, b, scale_a, scale_b = operands(_eager_quantize, x[rows], weight)
+        quantised = scaled.scaled_sums(a.float() @ b.float(), scale_a, scale_b, bias).to(x.dtype)
         exact = F.linear(*map(slices.widened, (x[rows], weight, bias)))
         return Samples(layer(x)[rows], quantised, exact, F.linear(x, weight, bias)[rows])
 
@@ -85,7 +83,7 @@ def layer_case(text: str) -> Case:
         lambda x, weight, bias, layer: layer(x),
         lambda x, weight, bias, _: F.linear(x, weight, bias),
         make_inputs,
-        (_quantising(m, k), Stage(2 * m * n * k, (m + n) * k + 2 * m * n)),
+        (_quantising(m, k), scaled.stage(m, n, k)),
         rate=BYTE_RATE,
         bind=bind,
         sample=sample,
@@ -94,3 +92,9 @@ def layer_case(text: str) -> Case:
 
 def _quantising(m: int, k: int) -> Stage:
     return Stage(0, m * (3 * k + 4))
+
+
+def _eager_quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    scales = x.abs().amax(-1, keepdim=True).float() / LARGEST[dtype]
+    values = x / scales
+    return (values if dtype.is_floating_point else values.round()).to(dtype), scales

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import cudakern as ck
-from cudakern.bench import bandwidth
+from cudakern.bench import bandwidth, slices
 from cudakern.bench.case import Case, Inputs, Samples, Stage
 from cudakern.bench.pointwise.operands import BROADCASTS, DTYPES, LAYOUTS, Operand
 from cudakern.bench.words import Words
@@ -113,7 +113,7 @@ def _case(
     words.finish()
 
     def sample(*inputs: Tensor) -> Samples:
-        exact = peer(inputs[0].double(), *(_widened(each) for each in inputs[1:]))
+        exact = peer(inputs[0].double(), *map(slices.widened, inputs[1:]))
         results = ours(*inputs), peer(*inputs), exact
         return Samples(*(each.flatten()[::_STEP] for each in results))
 
@@ -126,10 +126,6 @@ def _case(
         sample=sample,
         measure=bandwidth.traffic_share_row,
     )
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.double() if x.is_floating_point() else x
 
 
 PARSERS = {
