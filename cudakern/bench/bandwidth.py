@@ -51,7 +51,7 @@ def _row(case: Case, sets: Sequence[Inputs], copied: Callable[[Inputs], list[Ten
     copies = [partial(copy_each, copy) for copy in _COPIES]
     times = timing.device_times([case.ours, case.peer, case.peer, *copies], sets, timing.FEW_ROUNDS)
     bytes_per_us = 2 * sum(each.nbytes for each in copied(sets[0])) / min(times[3:])
-    return speed.timed_row(case, sets[0], times) | {
+    return speed.timed_row(case, sets[0], times[:3]) | {
         "copy_gb_per_s": bytes_per_us / 1e3,
         "share_of_copy": case.moved_bytes / times[0] / bytes_per_us,
     }

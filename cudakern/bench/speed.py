@@ -1,9 +1,10 @@
 """Builds a benchmark's row: our time, the peer's, the roofline bound and the error."""
 
 import math
-import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import torch
 
 from cudakern.bench import timing
 from cudakern.bench.accuracy import check_case
@@ -27,7 +28,23 @@ def device_row(
     times = timing.device_times(
         [case.ours, case.peer, case.peer, *alternatives.values()], sets, rounds
     )
-    return timed_row(case, sets[0], times) | alternative_columns(alternatives, times)
+    return timed_row(case, sets[0], times, alternatives)
+
+
+def model_row(case: Case, compiles: bool, rounds: int = 21, loop_calls: int = 0) -> Row:
+    """For a case whose last input is the peer's model. With `loop_calls`, it adds loop time.
+
+    One set of inputs is enough, since a model's own tensors clear the L2.
+    """
+    inputs = case.make_inputs("cuda")
+    contenders, names = [case.ours, case.peer, case.peer], ["compiled"] if compiles else []
+    if compiles:
+        compiled = torch.compile(inputs[-1])
+        contenders.append(lambda *inputs: case.peer(*inputs[:-1], compiled))
+    times, in_loop = timing.device_times(contenders, [inputs], rounds), {}
+    if loop_calls:
+        in_loop = _time_columns(timing.loop_times(contenders, inputs, rounds, loop_calls), names)
+    return timed_row(case, inputs, times, names) | {f"loop_{k}": x for k, x in in_loop.items()}
 
 
 def loop_row(case: Case) -> Row:
@@ -59,25 +76,21 @@ def floor(case: Case, device: devices.Device) -> float | None:
     return 1e6 * sum(max(moved / bandwidth, flops / ceiling) for flops, moved in case.stages)
 
 
-def peer_columns(times: Sequence[float]) -> Row:
-    """From the first three times: ours, and the peer's twice, which shows the noise."""
-    ours, *peer_twice = times[:3]
-    peer = statistics.mean(peer_twice)
-    noise = abs(math.log(peer_twice[0] / peer_twice[1]))
-    return {"us": ours, "peer_us": peer, "ratio": peer / ours, "noise": noise}
-
-
-def alternative_columns(names: Iterable[str], times: Sequence[float]) -> Row:
-    """From the times after the first three."""
-    columns: Row = {}
-    for name, time in zip(names, times[3:], strict=True):
-        columns |= {f"{name}_us": time, f"{name}_ratio": time / times[0]}
-    return columns
-
-
-def timed_row(case: Case, inputs: Inputs, times: Sequence[float]) -> Row:
-    row = {"case": case.label, **peer_columns(times)}
+def timed_row(
+    case: Case, inputs: Inputs, times: Sequence[float], alternatives: Iterable[str] = ()
+) -> Row:
+    row = {"case": case.label, **_time_columns(times, alternatives)}
     if not (case.is_one_call or case.bind):
         return row | check_case(case, inputs)
     row["floor_us"] = floor(case, devices.present(inputs[0].device.index))
     return row | verdict(case, inputs)
+
+
+def _time_columns(times: Sequence[float], alternatives: Iterable[str]) -> Row:
+    """The times are ours, the peer's twice, which shows the noise, and each alternative's."""
+    ours, first, second, *others = times
+    peer, noise = (first + second) / 2, abs(math.log(first / second))
+    columns = {"us": ours, "peer_us": peer, "ratio": peer / ours, "noise": noise}
+    for name, time in zip(alternatives, others, strict=True):
+        columns |= {f"{name}_us": time, f"{name}_ratio": time / ours}
+    return columns

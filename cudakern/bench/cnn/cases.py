@@ -1,9 +1,7 @@
 """A model's cases: bf16 inference, or a forward and backward pass under bf16 autocast."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cudakern.acceleration.convert import accelerate
-from cudakern.bench import cudnn, speed, timing
+from cudakern.bench import cudnn, speed
 from cudakern.bench.case import Case, Inputs, Samples
 from cudakern.bench.cnn import models
-from cudakern.bench.speed import Row
 from cudakern.bench.words import Words
 
 GRAMMAR = (
@@ -75,11 +72,10 @@ class _Run:
             lambda images, labels, _, eager: self._step(eager, images, labels),
             self._make_inputs,
             stages=(),
-            has_floor=False,
             global_state=lambda _: cudnn.at_its_best(),
             packages=(self.library,),
             sample=self._sample,
-            measure=partial(self._row, compiles),
+            measure=lambda case: speed.model_row(case, compiles, _ROUNDS, _CALLS_PER_TRIAL),
             is_one_call=False,
         )
 
@@ -115,19 +111,3 @@ class _Run:
             for each in found
         )
         return Samples(ours, peers, exact.double())
-
-    def _row(self, compiles: bool, case: Case) -> Row:
-        """One set of inputs is enough, since a model's own tensors clear the L2."""
-        inputs = _Inputs(*case.make_inputs("cuda"))
-        alternatives: dict[str, Callable[..., object]] = {}
-        if compiles:
-            compiled: Any = torch.compile(inputs.eager)
-            alternatives["compiled"] = lambda images, labels, *_: self._step(
-                compiled, images, labels
-            )
-        contenders = [case.ours, case.peer, case.peer, *alternatives.values()]
-        times = timing.device_times(contenders, [inputs], _ROUNDS)
-        loop = timing.loop_times(contenders, inputs, _ROUNDS, _CALLS_PER_TRIAL)
-        in_loop = speed.peer_columns(loop) | speed.alternative_columns(alternatives, loop)
-        row = speed.timed_row(case, inputs, times) | speed.alternative_columns(alternatives, times)
-        return row | {f"loop_{name}": value for name, value in in_loop.items()}

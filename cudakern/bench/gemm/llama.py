@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from cudakern.acceleration.convert import accelerate
-from cudakern.bench import cublas, speed, timing
-from cudakern.bench.case import Case, Inputs, Samples
-from cudakern.bench.speed import Row
+from cudakern.bench import cublas, speed
+from cudakern.bench.case import Case, Inputs, Part
 from cudakern.bench.words import Words
 
 GRAMMAR = "llama:TOKENS[,hHIDDEN][,iINTERMEDIATE][,qQUERY_HEADS][,kKEY_HEADS][,compile]"
@@ -50,11 +49,10 @@ def case(text: str) -> Case:
         lambda x, rotation, _, eager: _step(eager, x, rotation),
         partial(_make_inputs, tokens, options),
         stages=(),
-        has_floor=False,
         global_state=lambda _: cublas.tf32(False),
         packages=("transformers",),
-        sample=_sample,
-        measure=partial(_row, compiles),
+        exact=_exact,
+        measure=partial(speed.model_row, compiles=compiles),
         is_one_call=False,
     )
 
@@ -81,19 +79,7 @@ def _step(layer: Any, x: Tensor, rotation: tuple[Tensor, ...]) -> Tensor:
     return y
 
 
-def _sample(*inputs: Any) -> Samples:
+def _exact(x: Tensor, rotation: tuple[Tensor, ...], _: nn.Module, eager: nn.Module) -> Part:
     """The reference is in fp32."""
-    x, rotation, accelerated, eager = inputs
-    exact = _step(copy.deepcopy(eager).float(), x.float(), tuple(y.float() for y in rotation))
-    return Samples(_step(accelerated, x, rotation), _step(eager, x, rotation), exact.double())
-
-
-def _row(compiles: bool, case: Case) -> Row:
-    """One set of inputs is enough, since the weights clear the L2."""
-    inputs = _Inputs(*case.make_inputs("cuda"))
-    alternatives: dict[str, timing.Contender] = {}
-    if compiles:
-        compiled = torch.compile(inputs.eager)
-        alternatives["compiled"] = lambda x, rotation, *_: _step(compiled, x, rotation)
-    times = timing.device_times([case.ours, case.peer, case.peer, *alternatives.values()], [inputs])
-    return speed.timed_row(case, inputs, times) | speed.alternative_columns(alternatives, times)
+    wide = copy.deepcopy(eager).float()
+    return ..., _step(wide, x.float(), tuple(each.float() for each in rotation)).double()
