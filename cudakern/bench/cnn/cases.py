@@ -1,7 +1,6 @@
 """A model's cases: bf16 inference, or a forward and backward pass under bf16 autocast."""
 
 import copy
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -39,13 +38,11 @@ def cases(text: str) -> list[Case]:
     compiles = words.flag("compile")
     words.finish()
 
-    found = []
-    for layout in [layouts] if layouts else _LAYOUTS:
-        for mode in [modes] if modes else _MODES:
-            label = f"cnn:{library}/{name},b{batch},r{size},{layout},{mode}"
-            run = _Run(library, name, (batch, 3, size, size), _LAYOUTS[layout], mode == "train")
-            found.append(run.case(label + ",compile" * compiles, compiles))
-    return found
+    return [
+        _case(library, name, batch, size, layout, mode, compiles)
+        for layout in ([layouts] if layouts else _LAYOUTS)
+        for mode in ([modes] if modes else _MODES)
+    ]
 
 
 class _Inputs(NamedTuple):
@@ -57,40 +54,23 @@ class _Inputs(NamedTuple):
     eager: nn.Module
 
 
-@dataclass(frozen=True)
-class _Run:
-    library: str
-    name: str
-    shape: tuple[int, ...]
-    layout: torch.memory_format
-    training: bool
+def _case(
+    library: str, name: str, batch: int, size: int, layout: str, mode: str, compiles: bool
+) -> Case:
+    training = mode == "train"
 
-    def case(self, label: str, compiles: bool) -> Case:
-        return Case(
-            label,
-            lambda images, labels, accelerated, _: self._step(accelerated, images, labels),
-            lambda images, labels, _, eager: self._step(eager, images, labels),
-            self._make_inputs,
-            stages=(),
-            global_state=lambda _: cudnn.at_its_best(),
-            packages=(self.library,),
-            sample=self._sample,
-            measure=lambda case: speed.model_row(case, compiles, _ROUNDS, _CALLS_PER_TRIAL),
-            is_one_call=False,
-        )
-
-    def _make_inputs(self, device: str) -> Inputs:
-        dtype = torch.float32 if self.training else torch.bfloat16
-        images = models.random_images(self.shape, device)
-        model = models.build(self.library, self.name, images[:_CHECKED_IMAGES]).train(self.training)
-        model.to(dtype=dtype, memory_format=self.layout)  # type: ignore[call-overload]
-        images = images.to(dtype, memory_format=self.layout)
-        labels = torch.randint(models.CLASSES, self.shape[:1], device=device)
+    def make_inputs(device: str) -> Inputs:
+        dtype = torch.float32 if training else torch.bfloat16
+        images = models.random_images((batch, 3, size, size), device)
+        model = models.build(library, name, images[:_CHECKED_IMAGES]).train(training)
+        model.to(dtype=dtype, memory_format=_LAYOUTS[layout])  # type: ignore[call-overload]
+        images = images.to(dtype, memory_format=_LAYOUTS[layout])
+        labels = torch.randint(models.CLASSES, (batch,), device=device)
         return _Inputs(images, labels, accelerate(copy.deepcopy(model)), model)
 
-    def _step(self, model: nn.Module, images: Tensor, labels: Tensor, casts: bool = True) -> Any:
+    def step(model: nn.Module, images: Tensor, labels: Tensor, casts: bool = True) -> Any:
         """The logits, or in training the parameters' gradients."""
-        if not self.training:
+        if not training:
             with torch.no_grad():
                 return models.logits(model, images)
         with torch.enable_grad():
@@ -98,16 +78,27 @@ class _Run:
                 loss = F.cross_entropy(models.logits(model, images), labels)
             return torch.autograd.grad(loss, list(model.parameters()))
 
-    def _sample(self, *inputs: Any) -> Samples:
+    def sample(images: Tensor, labels: Tensor, accelerated: nn.Module, eager: Any) -> Samples:
         """The reference is in fp32."""
-        images, labels, accelerated, eager = inputs
-        count = len(images) if self.training else _CHECKED_IMAGES
+        count = len(images) if training else _CHECKED_IMAGES
         wide = copy.deepcopy(eager).to(dtype=torch.float32, memory_format=torch.contiguous_format)
         with cudnn.unused():
-            exact = self._step(wide, images[:count].float().contiguous(), labels, casts=False)
-        found = *(self._step(each, images, labels) for each in (accelerated, eager)), exact
+            exact = step(wide, images[:count].float().contiguous(), labels, casts=False)
         ours, peers, exact = (
-            torch.cat([grad.flatten() for grad in each]) if self.training else each[:count]
-            for each in found
+            torch.cat([grad.flatten() for grad in each]) if training else each[:count]
+            for each in (step(accelerated, images, labels), step(eager, images, labels), exact)
         )
         return Samples(ours, peers, exact.double())
+
+    return Case(
+        f"cnn:{library}/{name},b{batch},r{size},{layout},{mode}" + ",compile" * compiles,
+        lambda images, labels, accelerated, _: step(accelerated, images, labels),
+        lambda images, labels, _, eager: step(eager, images, labels),
+        make_inputs,
+        stages=(),
+        global_state=lambda _: cudnn.at_its_best(),
+        packages=(library,),
+        sample=sample,
+        measure=lambda case: speed.model_row(case, compiles, _ROUNDS, _CALLS_PER_TRIAL),
+        is_one_call=False,
+    )
