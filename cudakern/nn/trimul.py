@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cudakern.compat import member
 from cudakern.ops.trimul import checks as trimul_checks
-from cudakern.ops.trimul.call import PARAMETER_NAMES
+from cudakern.ops.trimul.call import PARAMETER_NAMES, parameter_shapes
 from cudakern.ops.trimul.op import update
 
 _NAMES = PARAMETER_NAMES[:12]
@@ -43,22 +43,10 @@ class TriangleMultiplication(torch.nn.Module):
         self.width, self.hidden_width, self.bias = width, hidden_width, bias
         self.direction, self.gate, self.eps = direction, gate, eps
         self.precision = None if precision is None else trimul_checks.precision_named(precision)
-
-        def parameter(*shape: int) -> torch.nn.Parameter:
-            return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-
-        shapes = {
-            "norm_in": (width,),
-            "p_in": (2 * hidden_width, width),
-            "g_in": (2 * hidden_width, width),
-            "norm_out": (hidden_width,),
-            "p_out": (width, hidden_width),
-            "g_out": (width if gate == "output" else hidden_width, width),
-        }
-        for name, shape in shapes.items():
-            has_bias = bias or name.startswith("norm")
-            self.register_parameter(f"{name}_weight", parameter(*shape))
-            self.register_parameter(f"{name}_bias", parameter(shape[0]) if has_bias else None)
+        for name, shape in parameter_shapes(width, hidden_width, gate).items():
+            is_present = bias or name.startswith("norm") or name.endswith("weight")
+            values = torch.empty(shape, device=device, dtype=dtype)
+            self.register_parameter(name, torch.nn.Parameter(values) if is_present else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

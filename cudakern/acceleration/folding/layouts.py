@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cudakern.dispatch.checks import is_dtensor
+from cudakern.compat import ORDINARY_TYPES
+from cudakern.dispatch.checks import FLOATS, is_dtensor
 from cudakern.nn.bypass import may_bypass
 from cudakern.ops.trimul.call import PARAMETER_NAMES
-from cudakern.ops.trimul.checks import DTYPES
 
 Layout = tuple[str, ...]
 """The names of a layer's sublayers, in the order of the op's parameters."""
@@ -27,7 +27,6 @@ _KNOWN_CLASSES = frozenset(
         *("LayerNorm", "EsmFold2LayerNorm", "OpenFoldLayerNorm", "FusedLayerNorm"),
     }
 )
-_WEIGHT_TYPES = (torch.nn.Parameter, Tensor)
 
 
 class Parts(NamedTuple):
@@ -59,9 +58,9 @@ def read(layer: torch.nn.Module, layout: Layout) -> Parts | str:
             return f"its {name} is not just a weight and a bias"
         weight = parameters["weight"]
         if weight is not None:
-            if type(weight) not in _WEIGHT_TYPES and not _is_unsharded(weight):
+            if type(weight) not in ORDINARY_TYPES and not _is_unsharded(weight):
                 return f"the weight of its {name} is a {type(weight).__name__}"
-            if weight.dtype not in DTYPES:
+            if weight.dtype not in FLOATS:
                 return f"the weight of its {name} is {weight.dtype}"
         weights += weight, parameters.get("bias")
 

@@ -5,8 +5,7 @@ Each tensor is dropped as soon as it has been used, so at most five of x's size 
 
 import math
 from collections.abc import Sequence
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -14,30 +13,8 @@ from cudakern.dispatch.operator import Gradients
 from cudakern.dispatch.problem import PerArgument
 from cudakern.dispatch.replay import Results
 from cudakern.ops.trimul import stages
-from cudakern.ops.trimul.call import Call
+from cudakern.ops.trimul.call import Call, Shapes
 from cudakern.ops.trimul.product import product
-
-
-def _parameters(*layers: str) -> tuple[str, ...]:
-    return tuple(f"{layer}_{kind}" for layer in layers for kind in ("weight", "bias"))
-
-
-# The parameters in the order of each stage's sums.
-_OUTPUT_STAGE = _parameters("norm_out", "p_out", "g_out")
-_PROJECT = _parameters("norm_in", "p_in", "g_in")
-_PROJECT_SEPARATE = (
-    *_parameters("norm_in"),
-    *("p_in_weight", "p_b_weight", "p_in_bias", "p_b_bias"),
-    *("g_in_weight", "g_b_weight", "g_in_bias", "g_b_bias"),
-)
-_of_project, _of_output_stage = attrgetter(*_PROJECT_SEPARATE), attrgetter(*_OUTPUT_STAGE)
-
-
-class _Wants(NamedTuple):
-    x: bool
-    mask: bool
-    project_sums: bool
-    output_stage_sums: bool
 
 
 class Contraction:
@@ -91,30 +68,28 @@ def gradients(
     if call is not given:
         grad = grad.reshape(call.x.shape)
 
-    wants = _Wants(needed.x, needed.mask, any(_of_project(needed)), any(_of_output_stage(needed)))
-    results: Any = _through_stages(call, grad, wants, contraction, planes)
-    grad_x, grad_mask, project_sums, output_stage_sums = results
+    results: Any = _through_stages(call, grad, needed, contraction, planes)
+    grad_x, grad_mask, *all_sums = results
 
     found: Gradients = {}
-    if wants.x:
+    if needed.x:
         found["x"] = grad_x if call is given else grad_x.view(given.x.shape)
-    if wants.mask and given.mask is not None:
+    if needed.mask and given.mask is not None:
         grad_mask = grad_mask.view(given.x.shape[:-1]).sum_to_size(given.mask.shape)
         found["mask"] = grad_mask.to(given.mask.dtype)
-    if wants.project_sums:
-        names, shapes = _PROJECT, stages.project_shapes(call)
-        if call.p_b_weight is not None:
-            names = _PROJECT_SEPARATE
-            shapes[2:] = [(call.hidden, *each[1:]) for each in shapes[2:] for _ in "ab"]
-        found |= _split(contraction.total(project_sums), names, shapes, call, needed)
-    if wants.output_stage_sums:
-        shapes = stages.output_stage_shapes(call)
-        found |= _split(contraction.total(output_stage_sums), _OUTPUT_STAGE, shapes, call, needed)
+    for names, sums in zip((stages.PROJECT_SUMS, stages.OUTPUT_STAGE_SUMS), all_sums, strict=True):
+        if _trains(needed, names):
+            shapes = stages.summed_shapes(call, names)
+            found |= _split(contraction.total(sums), shapes, call, needed)
     return found
 
 
+def _trains(needed: PerArgument, names: Sequence[str]) -> bool:
+    return any(getattr(needed, name) for name in names)
+
+
 def _through_stages(
-    call: Call, grad: Tensor, wants: _Wants, contraction: Contraction, planes: list[Tensor] | None
+    call: Call, grad: Tensor, needed: Any, contraction: Contraction, planes: list[Tensor] | None
 ) -> Results:
     """The gradients of x and the mask, and the sums of `project` and of the output stage."""
     if planes:
@@ -125,30 +100,31 @@ def _through_stages(
         a = contraction.operand(a)
         b = contraction.operand(b)
         t = contraction.forward(a, b)
-    grad_z, grad_t, sums = stages.output_stage_grad(call, grad, t, wants.output_stage_sums)
+    trains = _trains(needed, stages.OUTPUT_STAGE_SUMS)
+    grad_z, grad_t, sums = stages.output_stage_grad(call, grad, t, trains)
     del t
-    if not (wants.x or wants.mask or wants.project_sums):
+    trains = _trains(needed, stages.PROJECT_SUMS)
+    if not (needed.x or needed.mask or trains):
         return None, None, None, sums
     grad_t = contraction.operand(grad_t)
     grad_a = contraction.grad_a(grad_t, b)
     del b
     grad_b = contraction.grad_b(grad_t, a)
     del a, grad_t
-    found = stages.project_grad(call, grad_z, grad_a, grad_b, grad, wants.project_sums, wants.mask)
+    grad_residual = grad if call.residual else None
+    found = stages.project_grad(call, grad_z, grad_a, grad_b, grad_residual, trains, needed.mask)
     return (*found, sums)
 
 
-def _split(
-    sums: Tensor, names: Sequence[str], shapes: stages.Shapes, call: Call, needed: PerArgument
-) -> Gradients:
+def _split(sums: Tensor, shapes: Shapes, call: Call, needed: PerArgument) -> Gradients:
     """The parameters' gradients, from a stage's sums. One cast serves all those of a dtype."""
     found: Gradients = {}
     pieces = {}
-    for index, (name, shape) in enumerate(zip(names, shapes, strict=True)):
+    for index, (name, shape) in enumerate(shapes.items()):
         if getattr(needed, name):
             dtype = getattr(call, name).dtype
             if dtype not in pieces:
-                pieces[dtype] = sums.to(dtype).split_with_sizes([*map(math.prod, shapes)])
+                pieces[dtype] = sums.to(dtype).split_with_sizes([*map(math.prod, shapes.values())])
             piece = pieces[dtype][index]
             found[name] = piece.view(shape) if len(shape) > 1 else piece
     return found

@@ -9,6 +9,8 @@ from cudakern.compat import allows_tf32
 
 NARROW = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
+Shapes = dict[str, tuple[int, ...]]
+
 
 class Call(NamedTuple):
     """`p_in` and `g_in` hold the rows of a and then of b, unless `p_b` and `g_b` hold b's."""
@@ -65,11 +67,6 @@ class Call(NamedTuple):
         promoted = torch.promote_types(self.x.dtype, self.update_dtype)
         return promoted if self.residual else self.update_dtype
 
-    @property
-    def is_tf32(self) -> bool:
-        is_allowed = allows_tf32() if self.precision is None else self.precision == "tf32"
-        return is_allowed and self.update_dtype == torch.float32
-
     def native_options(self) -> dict[str, float]:
         """As in csrc/trimul/update.hpp."""
         return {
@@ -77,7 +74,7 @@ class Call(NamedTuple):
             "eps": self.eps,
             "bf16": self.update_dtype == torch.bfloat16,
             "f16": self.update_dtype == torch.float16,
-            "tf32": self.is_tf32,
+            "tf32": uses_tf32(self.precision, self.update_dtype),
             "hidden_gate": self.gate == "hidden",
             "residual": self.residual,
             "frugal": self.frugal,
@@ -91,8 +88,32 @@ class Call(NamedTuple):
 
 
 TENSOR_COUNT = Call._fields.index("direction")
-TENSOR_NAMES = Call._fields[:TENSOR_COUNT]
-PARAMETER_NAMES = TENSOR_NAMES[Call._fields.index("norm_in_weight") :]
+PARAMETER_NAMES = Call._fields[Call._fields.index("norm_in_weight") : TENSOR_COUNT]
 
-TENSOR_SCHEMA = ", Tensor? ".join(["Tensor x", "mask", *PARAMETER_NAMES])
-OPTION_SCHEMA = "str direction, float eps, str? precision, str gate, bool residual, bool frugal"
+SCHEMA = (
+    *("Tensor x", "Tensor? mask", *(f"Tensor? {name}" for name in PARAMETER_NAMES)),
+    *("str direction", "float eps", "str? precision", "str gate", "bool residual", "bool frugal"),
+)
+
+
+def uses_tf32(precision: str | None, dtype: torch.dtype) -> bool:
+    return (allows_tf32() if precision is None else precision == "tf32") and dtype == torch.float32
+
+
+def parameter_shapes(c: int, h: int, gate: str, is_separate: bool = False) -> Shapes:
+    """By name, in `Call`'s order. If `is_separate`, a and b each have projections of their own."""
+    projection = (h if is_separate else 2 * h, c)
+    weights: Shapes = {
+        "norm_in": (c,),
+        "p_in": projection,
+        "g_in": projection,
+        "norm_out": (h,),
+        "p_out": (c, h),
+        "g_out": (c if gate == "output" else h, c),
+        **dict.fromkeys(("p_b", "g_b") if is_separate else (), projection),
+    }
+    return {
+        f"{layer}_{kind}": shape
+        for layer, weight in weights.items()
+        for kind, shape in (("weight", weight), ("bias", weight[:1]))
+    }

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from cudakern.dispatch import checks
-from cudakern.ops.trimul.call import NARROW, PARAMETER_NAMES, Call
+from cudakern.ops.pointwise.scalars import INTEGERS
+from cudakern.ops.trimul.call import NARROW, PARAMETER_NAMES, Call, parameter_shapes
 from cudakern.ops.trimul.masks import broadcasts
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_MASK_DTYPES = (*DTYPES, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_MASK_DTYPES = (*checks.FLOATS, torch.bool, *INTEGERS)
 
 _PRECISIONS = {
     "none": None,
@@ -59,25 +59,23 @@ def options(direction: object, eps: Any, gate: object, **flags: object) -> None:
             raise TypeError(f"trimul: {name} is {flag!r}; it must be True or False")
 
 
-def registered_options(call: Call) -> None:
+def arguments(call: Call, is_stage: bool = False) -> None:
     options(call.direction, call.eps, call.gate)
     if call.precision not in (None, "ieee", "tf32", *NARROW):
         raise ValueError(
             f"trimul: precision is {call.precision!r}; the registered op takes None, "
             '"ieee", "tf32", "bfloat16" or "float16"'
         )
-
-
-def tensors(call: Call, is_stage: bool = False) -> None:
     x, mask = call.x, call.mask
-    checks.typed_tensor("trimul", "x", x, DTYPES)
+    checks.typed_tensor("trimul", "x", x, checks.FLOATS)
     is_fit = x.dim() == 4 if is_stage else x.dim() >= 3 and x.shape[-3] == x.shape[-2]
     if not is_fit or x.shape[-1] == 0:
         rule = "a stage takes [B, R, N, C]" if is_stage else "it must be [..., N, N, C]"
         raise ValueError(f"trimul: x has shape {tuple(x.shape)}; {rule}, with C from 1 up")
     for name in ("mask", *PARAMETER_NAMES):
         if (tensor := getattr(call, name)) is not None:
-            checks.typed_tensor("trimul", name, tensor, _MASK_DTYPES if name == "mask" else DTYPES)
+            dtypes = _MASK_DTYPES if name == "mask" else checks.FLOATS
+            checks.typed_tensor("trimul", name, tensor, dtypes)
             checks.same_device("trimul", name, tensor, "x", x)
     if mask is not None and not broadcasts(mask.shape, x.shape[:-1]):
         raise ValueError(
@@ -104,20 +102,8 @@ def _weight_shapes(call: Call) -> None:
             f"for an x of {c} channels, with H from 1 up"
         )
     h = found[0] // halves
-    shapes = {
-        "norm_in": (c,),
-        "p_in": found,
-        "g_in": found,
-        "norm_out": (h,),
-        "p_out": (c, h),
-        "g_out": (c if gate == "output" else h, c),
-        "p_b": found,
-        "g_b": found,
-    }
-    for name in PARAMETER_NAMES:
-        tensor, (layer, _, kind) = getattr(call, name), name.rpartition("_")
-        shape = shapes[layer] if kind == "weight" else shapes[layer][:1]
-        if tensor is not None and tuple(tensor.shape) != shape:
+    for name, shape in parameter_shapes(c, h, gate, is_separate).items():
+        if (tensor := getattr(call, name)) is not None and tuple(tensor.shape) != shape:
             raise ValueError(
                 f"trimul: {name} has shape {tuple(tensor.shape)}; with C = {c}, H = {h} and "
                 f'gate="{gate}" it must be {shape}'

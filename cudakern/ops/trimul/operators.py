@@ -1,7 +1,6 @@
 """The two registered ops of `trimul`: one for any call, and one that saves a, b and t."""
 
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,13 +14,13 @@ from cudakern.dispatch.launch import run_cached
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradients, Operator
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
-from cudakern.dispatch.replay import Results, record
+from cudakern.dispatch.replay import record
 from cudakern.ops.gemm.linear import linear
 from cudakern.ops.gemm.matmul import matmul
 from cudakern.ops.trimul import checks as trimul_checks
-from cudakern.ops.trimul import family, reference, stages
+from cudakern.ops.trimul import reference, stages
 from cudakern.ops.trimul.backward import Contraction, gradients, with_one_batch
-from cudakern.ops.trimul.call import NARROW, OPTION_SCHEMA, TENSOR_COUNT, TENSOR_SCHEMA, Call
+from cudakern.ops.trimul.call import NARROW, SCHEMA, TENSOR_COUNT, Call
 
 _NAMES = {dtype: name for name, dtype in NARROW.items()}
 _PRECISION = Call._fields.index("precision")
@@ -29,14 +28,13 @@ _PRECISION = Call._fields.index("precision")
 
 class _Trimul(Operator[Call, Any]):
     name = "trimul"
-    schema = f"({TENSOR_SCHEMA}, {OPTION_SCHEMA}) -> Tensor"
+    schema = f"({', '.join(SCHEMA)}) -> Tensor"
     Arguments = Call
-    family = family.FORWARD
+    family = stages.FORWARD
     tf32_flags = staticmethod(allows_tf32)
 
     def output(self, call: Call) -> Result:
-        trimul_checks.registered_options(call)
-        trimul_checks.tensors(call)
+        trimul_checks.arguments(call)
         return Result(tuple(call.x.shape), call.result_dtype)
 
     def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -64,22 +62,17 @@ class _Trimul(Operator[Call, Any]):
     def jvp(self, tangents: PerArgument, call: Call) -> Tensor:
         return recompute.jvp(_composed, tangents, call)
 
-    def vmap(self, dims: PerArgument, call: Call) -> tuple[Tensor, int]:
+    def vmap(self, dims: PerArgument, call: Call) -> Any:
         batched = {
             name: getattr(call, name).movedim(dim, 0)
             for name, dim in dims._asdict().items()
             if dim is not None
         }
-        size = len(next(iter(batched.values())))
-
-        def item(take: Callable[[Tensor], Any]) -> Call:
-            return call._replace(**{name: take(each) for name, each in batched.items()})
-
-        shape, dtype, *_ = self.output(item(checks.one_item))
         if batched.keys() - {"x", "mask"}:  # each item has weights of its own
-            results = [self.call(*item(itemgetter(index))) for index in range(size)]
-            empty = call.x.new_empty((0, *shape), dtype=dtype)
-            return torch.stack(results) if results else empty, 0
+            return super().vmap(dims, call)
+        size = len(next(iter(batched.values())))
+        item: dict[str, Any] = {name: checks.one_item(each) for name, each in batched.items()}
+        shape = self.output(call._replace(**item)).shape
         if (mask := batched.get("mask")) is not None:
             call = call._replace(mask=mask[(slice(None), *[None] * (len(shape) - mask.dim()))])
         return self.call(*call._replace(x=batched.get("x", call.x).expand(size, *shape))), 0
@@ -89,30 +82,30 @@ class _Training(_Trimul):
     """Runs the stages separately, and also gives a, b and t, so that the backward pass has them."""
 
     name = "trimul_training"
-    schema = f"({TENSOR_SCHEMA}, {OPTION_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
+    schema = f"({', '.join(SCHEMA)}) -> (Tensor, Tensor, Tensor, Tensor)"
     frees_aux_outputs = True
 
     def aux_outputs(self, call: Call) -> Sequence[Result | None]:
         return [stages.planes_of(call)] * 3
 
     def reference(self, call: Call) -> Any:
-        y, *planes = _by_stages(call)
-        return y.view(call.x.shape), *planes
+        """y, a, b and t. This runs within an op's kernel, where autograd must see nothing."""
+        with torch.no_grad(), compat.set_forward_grad_enabled(False):
+            flat = with_one_batch(call)
+            a, b = stages.project(flat)
+            t = Contraction(flat).forward(a, b)
+            y = stages.output_stage(flat, t)
+        if flat is not call:
+            y.resize_(call.x.shape)  # autograd would forbid in-place changes to a view
+        return y, a, b, t
 
     def _launch(self, arguments: tuple[Any, ...], *_: Any) -> Any:
+        """On CUDA tensors, the reference's stages are kernels."""
+        if (found := run_cached(self, arguments)) is not NotImplemented:
+            return found
+        self.check(arguments)
         call = self.named(arguments)
-
-        def run() -> Results:
-            self.output(call)
-            y, *planes = _by_stages(call)
-            if call.x.dim() != 4:
-                y.resize_(call.x.shape)  # autograd would forbid in-place changes to a view
-            return y, *planes
-
-        found = run_cached(self, arguments)
-        return (
-            record(self, arguments, TENSOR_COUNT, None, run) if found is NotImplemented else found
-        )
+        return record(self, arguments, TENSOR_COUNT, None, lambda: self.reference(call))
 
 
 UPDATE, TRAINING = _Trimul(), _Training()
@@ -129,15 +122,6 @@ def should_save_planes(arguments: Sequence[Any]) -> bool:
     dtype = NARROW.get(UPDATE.autocast(arguments)[_PRECISION] or "", x.dtype)
     is_unread = compat.in_torch_func() or compat.is_exporting()
     return dtype == torch.bfloat16 and not is_unread
-
-
-def _by_stages(call: Call) -> tuple[Tensor, ...]:
-    """y, a, b and t. This runs within an op's kernel, where autograd must see nothing."""
-    with torch.no_grad(), compat.set_forward_grad_enabled(False):
-        call = with_one_batch(call)
-        a, b = stages.project(call)
-        t = Contraction(call).forward(a, b)
-        return stages.output_stage(call, t), a, b, t
 
 
 def _composed(call: Call) -> Tensor:

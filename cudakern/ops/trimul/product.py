@@ -10,7 +10,7 @@ from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import OPERATORS, Gradient
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
 from cudakern.ops.gemm import matmul
-from cudakern.ops.trimul.call import Call
+from cudakern.ops.trimul.call import Call, uses_tf32
 
 
 def operand_dtype(call: Call) -> torch.dtype:
@@ -47,8 +47,7 @@ class _Product(Gradient[_Operands]):
 
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
         a, b, precision = views
-        is_tf32 = allows_tf32() if precision is None else precision == "tf32"
-        return Problem((a, b, None), (out,), {"tf32": is_tf32 and a.dtype == torch.float32})
+        return Problem((a, b, None), (out,), {"tf32": uses_tf32(precision, a.dtype)})
 
 
 _product = _Product()

@@ -26,83 +26,63 @@ from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradient
 from cudakern.dispatch.problem import ALIGNMENT, PerArgument, Problem, View, Views
 from cudakern.ops.trimul import checks as trimul_checks
-from cudakern.ops.trimul import family
 from cudakern.ops.trimul import stage_reference as reference
-from cudakern.ops.trimul.call import OPTION_SCHEMA, TENSOR_COUNT, TENSOR_NAMES, TENSOR_SCHEMA, Call
+from cudakern.ops.trimul.call import SCHEMA, TENSOR_COUNT, Call, Shapes, parameter_shapes
 from cudakern.ops.trimul.product import operand_dtype
+from cudakern.selection.registry import Family, register_family
 
-PLANE_STEP = 16
+_SIZES = ("batch", "rows", "n")
+# Autotuning allocates a second output, which a low-memory call must not do.
+FORWARD = register_family(Family("trimul", ("trimul",), _SIZES, lambda each: not each["frugal"]))
+BACKWARD = register_family(Family("trimul_grad", (), _SIZES))
 
-Shapes = list[tuple[int, ...]]
+# The parameters in the order of each stage's sums, where a's rows come before b's.
+PROJECT_SUMS = (
+    *("norm_in_weight", "norm_in_bias"),
+    *("p_in_weight", "p_b_weight", "p_in_bias", "p_b_bias"),
+    *("g_in_weight", "g_b_weight", "g_in_bias", "g_b_bias"),
+)
+OUTPUT_STAGE_SUMS = (
+    *("norm_out_weight", "norm_out_bias"),
+    *("p_out_weight", "p_out_bias", "g_out_weight", "g_out_bias"),
+)
 
-
-def project(call: Call) -> tuple[Tensor, Tensor]:
-    """a and b."""
-    planes: tuple[Tensor, Tensor] = _project.call(*call)
-    return planes
-
-
-def output_stage(call: Call, t: Tensor) -> Tensor:
-    result: Tensor = _output_stage.call(*call.tensors, t, *call.options)
-    return result
-
-
-def output_stage_grad(
-    call: Call, grad: Tensor, t: Tensor, trains: bool
-) -> tuple[Tensor, Tensor, Any]:
-    """This stage's share of z's gradient, t's gradient, and if it `trains`, the sums."""
-    arguments = *call.tensors, grad, t, trains, *call.options
-    found: tuple[Tensor, Tensor, Any] = _output_stage_grad.call(*arguments)
-    return found
+_PLANE_STEP = 16
+_PLANE_INPUTS = ("t", "grad_a", "grad_b")
 
 
-def project_grad(
-    call: Call,
-    grad_z: Tensor,
-    grad_a: Tensor,
-    grad_b: Tensor,
-    grad: Tensor,
-    trains: bool,
-    wants_mask: bool,
-) -> tuple[Tensor, Any, Any]:
-    """The gradients of x and of the mask, as [B, R, N], and the sums. `grad` is the result's."""
-    residual = grad if call.residual else None
-    inputs = grad_z, grad_a, grad_b, residual, trains, wants_mask
-    found: tuple[Tensor, Any, Any] = _project_grad.call(*call.tensors, *inputs, *call.options)
-    return found
-
-
-def output_stage_shapes(call: Call) -> Shapes:
-    """The weight and the bias of norm_out, p_out and g_out."""
-    c, h = call.x.shape[-1], call.hidden
-    gates = h if call.gate == "hidden" else c
-    return [(h,), (h,), (c, h), (c,), (gates, c), (gates,)]
-
-
-def project_shapes(call: Call) -> Shapes:
-    """The weight and the bias of norm_in, p_in and g_in, with a's rows and then b's."""
-    c, both = call.x.shape[-1], 2 * call.hidden
-    return [(c,), (c,), (both, c), (both,), (both, c), (both,)]
+def padded(side: int) -> int:
+    return (side + _PLANE_STEP - 1) // _PLANE_STEP * _PLANE_STEP
 
 
 def planes_of(call: Call) -> Result:
     *batch, rows, columns, _ = call.x.shape
-    padded = ((side + PLANE_STEP - 1) // PLANE_STEP * PLANE_STEP for side in (rows, columns))
-    return Result((math.prod(batch), call.hidden, *padded), operand_dtype(call))
+    shape = math.prod(batch), call.hidden, padded(rows), padded(columns)
+    return Result(shape, operand_dtype(call))
+
+
+def summed_shapes(call: Call, names: Sequence[str]) -> Shapes:
+    """The parts of a stage's sums. A bias has one even if it is None."""
+    shapes = parameter_shapes(call.x.shape[-1], call.hidden, call.gate, call.p_b_weight is not None)
+    return {name: shapes[name] for name in names if name in shapes}
+
+
+def _pairs(call: Call, dtype: torch.dtype) -> Result:
+    return Result(tuple(call.x.shape), dtype)
 
 
 def _wide(call: Call, shape: Sequence[int]) -> Result:
     return Result(tuple(shape), torch.promote_types(call.update_dtype, torch.float32))
 
 
-def _sums(call: Call, shapes: Shapes) -> Result:
-    return _wide(call, [sum(math.prod(each) for each in shapes)])
+def _sums(call: Call, names: Sequence[str]) -> Result:
+    return _wide(call, [sum(map(math.prod, summed_shapes(call, names).values()))])
 
 
 def _as_planes(pairs: Tensor) -> Tensor:
     """Not by `F.pad`, which in PyTorch 2.7 refuses a rank's empty share of rows."""
     items, rows, columns, channels = pairs.shape
-    planes = pairs.new_zeros(items, channels, *(n + -n % PLANE_STEP for n in (rows, columns)))
+    planes = pairs.new_zeros(items, channels, padded(rows), padded(columns))
     planes[:, :, :rows, :columns] = pairs.movedim(-1, 1)
     return planes
 
@@ -130,41 +110,48 @@ class _Stage(Gradient[Any]):
     tf32_flags = staticmethod(allows_tf32)
     inputs: tuple[str, ...] = ()
     """Its own arguments in the schema, which stand between the weights and the options."""
-    results = "(Tensor, Tensor, Tensor)"
-    planes: tuple[str, ...] = ()
-    """The names of the inputs that are planes."""
+    returns = "(Tensor, Tensor, Tensor)"
     native_stage: int
     """As in its family's header."""
 
     def __init__(self) -> None:
-        self.schema = (
-            f"({', '.join([TENSOR_SCHEMA, *self.inputs, OPTION_SCHEMA])}) -> {self.results}"
-        )
-        own = [each.split()[1] for each in self.inputs]
-        fields = *TENSOR_NAMES, *own, *Call._fields[TENSOR_COUNT:]
+        arguments = *SCHEMA[:TENSOR_COUNT], *self.inputs, *SCHEMA[TENSOR_COUNT:]
+        self.schema = f"({', '.join(arguments)}) -> {self.returns}"
+        fields = [each.split()[1] for each in arguments]
         self.Arguments = namedtuple("StageArguments", fields)  # type: ignore[misc]
         super().__init__()
         names = ("x", *self.tensor_names[TENSOR_COUNT:])
         self._pair_inputs = {name: self.tensor_names.index(name) for name in names}
         """The inputs that have channels for each pair, with their indices."""
 
+    def __call__(self, call: Call, *inputs: Tensor | bool | None) -> Any:
+        return self.call(*call.tensors, *inputs, *call.options)
+
     @abstractmethod
-    def result(self, call: Call, args: Any) -> Result:
-        """Check the stage's own inputs that are not planes, and describe its result."""
+    def results(self, call: Call, args: Any) -> Sequence[Any]:
+        """A `Result` for the output and each auxiliary one, or None if this call omits it."""
 
     @abstractmethod
     def compute(self, call: Call, args: Any) -> Any:
         """The results, from inputs that are widened, with planes in the shape of x."""
 
-    def output(self, args: Any) -> Result:
+    def output(self, args: Any) -> Any:
         call = _call_of(args)
-        trimul_checks.registered_options(call)
-        trimul_checks.tensors(call, is_stage=True)
-        for name in self.planes:
-            self.expect(name, getattr(args, name), planes_of(call), call)
-        return self.result(call, args)
+        trimul_checks.arguments(call, is_stage=True)
+        expected = dict.fromkeys(_PLANE_INPUTS, planes_of(call))
+        expected["grad_z"] = _pairs(call, call.x.dtype)
+        expected["grad"] = _pairs(call, call.result_dtype)
+        if getattr(args, "grad_residual", None) is not None:
+            expected["grad_residual"] = expected["grad"]
+        for name, like in expected.items():
+            if name in self._pair_inputs:
+                self._expect(name, getattr(args, name), like, call)
+        return self.results(call, args)[0]
 
-    def expect(self, name: str, tensor: Tensor, like: Result, call: Call) -> None:
+    def aux_outputs(self, args: Any) -> Sequence[Result | None]:
+        return self.results(_call_of(args), args)[1:]
+
+    def _expect(self, name: str, tensor: Tensor, like: Result, call: Call) -> None:
         checks.typed_tensor(self.name, name, tensor, (like.dtype,))
         checks.same_device(self.name, name, tensor, "x", call.x)
         if tuple(tensor.shape) != like.shape:
@@ -177,7 +164,7 @@ class _Stage(Gradient[Any]):
         wide = torch.promote_types(args.x.dtype, torch.float32)
         for name in self._pair_inputs:
             if (tensor := getattr(args, name)) is not None:
-                if name in self.planes:
+                if name in _PLANE_INPUTS:
                     tensor = tensor[:, :, :rows, :columns].movedim(1, -1)
                 args = args._replace(**{name: tensor.to(wide).contiguous()})
         return self.compute(_call_of(args), args)
@@ -194,21 +181,18 @@ class _Stage(Gradient[Any]):
         readable = [*arguments]
         for name, index in self._pair_inputs.items():
             if readable[index] is not None:
-                readable[index] = _vectorisable(readable[index], name not in self.planes)
+                readable[index] = _vectorisable(readable[index], name not in _PLANE_INPUTS)
         return launch(self, tuple(readable))
 
 
 class _Project(_Stage):
     name = "trimul_project"
-    results = "(Tensor, Tensor)"
-    family = family.FORWARD
+    returns = "(Tensor, Tensor)"
+    family = FORWARD
     native_stage = 1
 
-    def result(self, call: Call, args: Any) -> Result:
-        return planes_of(call)
-
-    def aux_outputs(self, args: Any) -> Sequence[Result | None]:
-        return (planes_of(_call_of(args)),)
+    def results(self, call: Call, args: Any) -> Sequence[Result]:
+        return [planes_of(call)] * 2
 
     def compute(self, call: Call, args: Any) -> Any:
         both = reference.Project(call).out
@@ -217,13 +201,12 @@ class _Project(_Stage):
 
 class _OutputStage(_Stage):
     name = "trimul_emit"
-    inputs, results = ("Tensor t",), "Tensor"
-    family = family.FORWARD
-    planes = ("t",)
+    inputs, returns = ("Tensor t",), "Tensor"
+    family = FORWARD
     native_stage = 2
 
-    def result(self, call: Call, args: Any) -> Result:
-        return Result(tuple(call.x.shape), call.result_dtype)
+    def results(self, call: Call, args: Any) -> Sequence[Result]:
+        return [_pairs(call, call.result_dtype)]
 
     def compute(self, call: Call, args: Any) -> Any:
         y = reference.OutputStage(call, args.t).out
@@ -231,20 +214,17 @@ class _OutputStage(_Stage):
 
 
 class _OutputStageGrad(_Stage):
+    """Gives this stage's share of z's gradient, t's gradient, and if it `trains`, the sums."""
+
     name = "trimul_emit_grad"
     inputs = ("Tensor grad", "Tensor t", "bool trains")
-    family = family.BACKWARD
-    planes = ("t",)
+    family = BACKWARD
     native_stage = 2
     absent_tensors = 2
 
-    def result(self, call: Call, args: Any) -> Result:
-        self.expect("grad", args.grad, Result(tuple(call.x.shape), call.result_dtype), call)
-        return Result(tuple(call.x.shape), call.x.dtype)
-
-    def aux_outputs(self, args: Any) -> Sequence[Result | None]:
-        call = _call_of(args)
-        return planes_of(call), _sums(call, output_stage_shapes(call)) if args.trains else None
+    def results(self, call: Call, args: Any) -> Sequence[Result | None]:
+        sums = _sums(call, OUTPUT_STAGE_SUMS) if args.trains else None
+        return _pairs(call, call.x.dtype), planes_of(call), sums
 
     def compute(self, call: Call, args: Any) -> Any:
         stage = reference.OutputStage(call, args.t)
@@ -253,29 +233,20 @@ class _OutputStageGrad(_Stage):
 
 
 class _ProjectGrad(_Stage):
+    """Gives the gradients of x and of the mask, as [B, R, N], and the sums."""
+
     name = "trimul_project_grad"
     inputs = (
         *("Tensor grad_z", "Tensor grad_a", "Tensor grad_b", "Tensor? grad_residual"),
         *("bool trains", "bool wants_mask"),
     )
-    family = family.BACKWARD
-    planes = ("grad_a", "grad_b")
+    family = BACKWARD
     native_stage = 1
 
-    def result(self, call: Call, args: Any) -> Result:
-        result = Result(tuple(call.x.shape), call.x.dtype)
-        self.expect("grad_z", args.grad_z, result, call)
-        if args.grad_residual is not None:
-            like = Result(result.shape, call.result_dtype)
-            self.expect("grad_residual", args.grad_residual, like, call)
-        return result
-
-    def aux_outputs(self, args: Any) -> Sequence[Result | None]:
-        call = _call_of(args)
-        return (
-            _wide(call, call.x.shape[:-1]) if args.wants_mask else None,
-            _sums(call, project_shapes(call)) if args.trains else None,
-        )
+    def results(self, call: Call, args: Any) -> Sequence[Result | None]:
+        grad_mask = _wide(call, call.x.shape[:-1]) if args.wants_mask else None
+        sums = _sums(call, PROJECT_SUMS) if args.trains else None
+        return _pairs(call, call.x.dtype), grad_mask, sums
 
     def compute(self, call: Call, args: Any) -> Any:
         stage = reference.Project(call)
@@ -285,5 +256,5 @@ class _ProjectGrad(_Stage):
         return grad_x, grad_mask, _joined(sums)
 
 
-_project, _output_stage = _Project(), _OutputStage()
-_output_stage_grad, _project_grad = _OutputStageGrad(), _ProjectGrad()
+project, output_stage = _Project(), _OutputStage()
+output_stage_grad, project_grad = _OutputStageGrad(), _ProjectGrad()

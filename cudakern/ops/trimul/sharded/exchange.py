@@ -7,7 +7,7 @@ rank sends then falls with the number of ranks, which it would not if b were gat
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -15,9 +15,8 @@ from torch import Tensor
 
 from cudakern.ops.trimul.backward import Contraction
 from cudakern.ops.trimul.call import Call
-from cudakern.ops.trimul.product import operand_dtype
 from cudakern.ops.trimul.sharded.placement import Sharding, chunk
-from cudakern.ops.trimul.stages import PLANE_STEP
+from cudakern.ops.trimul.stages import padded, planes_of
 
 # The planes are sent in steps, which bounds the buffers. Smaller steps would be bound by latency.
 _MOST_STEPS = 8
@@ -31,15 +30,14 @@ class Exchange(Contraction):
     def __init__(self, call: Call, sharding: Sharding) -> None:
         """`call` has this rank's part of x."""
         super().__init__(call)
-        *batch, _, self.n, _ = call.x.shape
+        self.n, self.planes = call.x.shape[-2], planes_of(call)
         self.sharding, self.group = sharding, sharding.row_group
         self.rank, ranks = self.group.rank(), self.group.size()
         self.rows = [chunk(self.n, ranks, rank) for rank in range(ranks)]
-        self.heights, self.pitch = [_padded(len(each)) for each in self.rows], _padded(self.n)
-        self.shape = math.prod(batch), call.hidden, self.heights[self.rank], self.pitch
+        self.heights, self.pitch = [padded(len(each)) for each in self.rows], padded(self.n)
 
-        count = math.prod(self.shape[:2]) if self.n else 0
-        share = count * self.pitch**2 * operand_dtype(call).itemsize // ranks
+        count = math.prod(self.planes.shape[:2]) if self.n else 0
+        share = count * self.pitch**2 * self.planes.dtype.itemsize // ranks
         steps = min(max(share // _FEWEST_STEP_BYTES, 1), _MOST_STEPS)
         self.step = max(math.ceil(count / (ranks * steps)), 1) * ranks
         self.starts = range(0, count, self.step)
@@ -76,7 +74,7 @@ class Exchange(Contraction):
 
     def _to_own_rows(self, products: WholePlanes, out: Tensor | None = None) -> Tensor:
         if out is None:
-            out = self.call.x.new_empty(self.shape, dtype=operand_dtype(self.call))
+            out = self.planes.empty(self.call.x)
         products = iter(products)
         for own in self._steps(out):
             self._send_back(next(products), own)
@@ -86,38 +84,31 @@ class Exchange(Contraction):
         return [planes.flatten(0, 1)[start : start + self.step] for start in self.starts]
 
     def _whole(self, own: Tensor) -> Tensor:
-        count, own_sizes, block_sizes = self._sizes(own)
-        blocks = own.new_empty(sum(block_sizes))
-        dist.all_to_all_single(blocks, own.flatten(), block_sizes, own_sizes, self.group)
-        whole = own.new_empty(count, self.pitch, self.pitch)
-        for rows, block in zip(self.rows, self._views(blocks, count, block_sizes), strict=True):
+        buffer, blocks, own_sizes, block_sizes = self._buffer_for(own)
+        dist.all_to_all_single(buffer, own.flatten(), block_sizes, own_sizes, self.group)
+        whole = own.new_empty(len(blocks[0]), self.pitch, self.pitch)
+        for rows, block in zip(self.rows, blocks, strict=True):
             whole[:, rows.start : rows.stop] = block[:, : len(rows)]
         whole[:, self.n :] = 0
         return whole
 
     def _send_back(self, whole: Tensor, own: Tensor) -> None:
-        count, own_sizes, block_sizes = self._sizes(own)
-        blocks = own.new_empty(sum(block_sizes))
-        for rows, block in zip(self.rows, self._views(blocks, count, block_sizes), strict=True):
+        buffer, blocks, own_sizes, block_sizes = self._buffer_for(own)
+        for rows, block in zip(self.rows, blocks, strict=True):
             block[:, : len(rows)] = whole[:, rows.start : rows.stop]
-        dist.all_to_all_single(own.view(-1), blocks, own_sizes, block_sizes, self.group)
+        dist.all_to_all_single(own.view(-1), buffer, own_sizes, block_sizes, self.group)
         own[:, len(self.rows[self.rank]) :] = 0  # the blocks' padding was not written
 
-    def _sizes(self, own: Tensor) -> tuple[int, list[int], list[int]]:
-        """How many of a step's planes this rank multiplies, and two lists of elements by rank.
+    def _buffer_for(self, own: Tensor) -> tuple[Tensor, list[Tensor], list[int], list[int]]:
+        """A step's buffer, its block for each rank, and two lists of elements by rank.
 
-        They are its rows of each rank's planes, and each rank's rows of its planes.
+        They are this rank's rows of each rank's planes, and each rank's rows of its planes.
         """
         ranks = len(self.rows)
         counts = [len(chunk(len(own), ranks, rank)) for rank in range(ranks)]
         own_sizes = [count * self.heights[self.rank] * self.pitch for count in counts]
-        block_sizes = [counts[self.rank] * height * self.pitch for height in self.heights]
-        return counts[self.rank], own_sizes, block_sizes
-
-    def _views(self, blocks: Tensor, count: int, sizes: Sequence[int]) -> Iterator[Tensor]:
-        for block, height in zip(blocks.split_with_sizes(sizes), self.heights, strict=True):
-            yield block.view(count, height, self.pitch)
-
-
-def _padded(side: int) -> int:
-    return math.ceil(side / PLANE_STEP) * PLANE_STEP
+        shapes = [(counts[self.rank], height, self.pitch) for height in self.heights]
+        block_sizes = [math.prod(shape) for shape in shapes]
+        buffer = own.new_empty(sum(block_sizes))
+        pairs = zip(buffer.split_with_sizes(block_sizes), shapes, strict=True)
+        return buffer, [block.view(shape) for block, shape in pairs], own_sizes, block_sizes

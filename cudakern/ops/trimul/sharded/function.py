@@ -21,7 +21,7 @@ def _update_of_dtensor(call: Call) -> Tensor:
         )
     if call.frugal:
         raise ValueError("trimul: inplace is True; it must be False when x is a DTensor")
-    checks.tensors(call)
+    checks.arguments(call)
     result: Tensor = _ShardedTrimul.apply(*call)  # type: ignore[no-untyped-call]
     return result
 
