@@ -30,10 +30,9 @@ class _OpenFoldFamily(Accelerated):
         self, parts: layouts.Parts, z: Tensor, mask: Tensor | None, inplace: bool, add: bool
     ) -> Tensor:
         """Computes what the model's PyTorch code does, in the same dtype."""
-        weights, eps = parts
         if inplace and (add or self._layout == layouts.SEPARATE):
-            return update_in_place(z, mask, weights, self._direction, eps, bool(add))
-        y = update(expanded_for(z, mask), mask, weights, self._direction, eps)
+            return update_in_place(z, mask, parts, self._direction, add)
+        y = update(expanded_for(z, mask), mask, parts.weights, self._direction, parts.eps)
         # These layers follow their input's dtype, which an fp32 mask widens from the product on.
         p_out = parts.p_out_weight
         is_widened = mask is not None and y.dtype != mask.dtype == p_out.dtype == torch.float32
@@ -108,9 +107,7 @@ class OpenFold3(_OpenFoldFamily):
             if use_cueq_triangle_kernels:  # the bare update, whatever the other flags say
                 return self._as_cuequivariance(parts, z, mask)
             if use_triton_triangle_kernels and inplace_safe:  # then the fused form writes z too
-                weights, eps = parts
-                add = bool(_add_with_inplace)
-                return update_in_place(z, mask, weights, self._direction, eps, add)
+                return update_in_place(z, mask, parts, self._direction, _add_with_inplace)
             return self._update(parts, z, mask, inplace_safe, _add_with_inplace)
         flags = inplace_safe, use_cueq_triangle_kernels, use_triton_triangle_kernels
         return super().forward(z, mask, *flags, _add_with_inplace, _inplace_chunk_size)
@@ -145,13 +142,11 @@ class Protenix(_OpenFoldFamily):
         triangle_multiplicative: str = "torch",
     ) -> Any:
         if parts := self._parts():
-            weights, eps = parts
             p_out = parts.p_out_weight
             # Protenix takes cuEquivariance only where C = H, and then leaves z as it is.
             if triangle_multiplicative == "cuequivariance" and p_out.shape[0] == p_out.shape[1]:
                 if inplace_safe and _add_with_inplace:
-                    direction = self._direction
-                    return update_in_place(z, mask, weights, direction, eps, True, must_write=False)
+                    return update_in_place(z, mask, parts, self._direction, True, must_write=False)
                 return self._as_cuequivariance(parts, z, mask)
             if not self._rescales(inplace_safe):
                 return self._update(parts, z, mask, inplace_safe, _add_with_inplace)

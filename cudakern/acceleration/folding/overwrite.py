@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cudakern.acceleration.folding.layouts import Parts
 from cudakern.compat import can_bypass_dispatcher
 from cudakern.dispatch.autograd import is_needed
 from cudakern.ops.trimul.op import update
@@ -30,24 +31,17 @@ failed_allocations: dict[torch.device, _FailedAllocation] = {}
 
 
 def update_in_place(
-    z: Tensor,
-    mask: Tensor | None,
-    weights: Sequence[Tensor | None],
-    direction: str,
-    eps: float,
-    residual: bool,
-    must_write: bool = True,
+    z: Tensor, mask: Tensor | None, parts: Parts, direction: str, add: bool, must_write: bool = True
 ) -> Tensor:
-    """The update, or `z` plus it. It is written over `z` if `must_write`, or memory is short."""
-    arguments = mask, weights, direction, eps, None, "output", residual
-    if is_needed(z, mask, *weights):
+    """The update, plus `z` if `add`. It is written over `z` if `must_write`, or memory is short."""
+    arguments = mask, parts.weights, direction, parts.eps, None, "output", bool(add)
+    result: Tensor | None
+    if is_needed(z, mask, *parts.weights):
         result = update(z.clone() if must_write else z, *arguments)  # backward reads the old z
     elif not can_bypass_dispatcher((z,)):
         result = update(z, *arguments)
-    elif (found := _try_out_of_place(z, arguments)) is None:
+    elif (result := _try_out_of_place(z, arguments)) is None:
         return update(z, *arguments, inplace=True)
-    else:
-        result = found
     return z.copy_(result) if must_write else result
 
 

@@ -39,13 +39,10 @@ def disagreement(layer: torch.nn.Module, accelerated: type[Accelerated]) -> str 
 
 
 def _with_random_weights(sublayer: Any) -> torch.nn.Module:
-    parameters: dict[str, torch.Tensor | None] = {}
-    for name, old in sublayer._parameters.items():
-        if old is None:
-            parameters[name] = None
-        else:
-            scale = old.shape[1] ** -0.5 if old.dim() == 2 else 1
-            parameters[name] = torch.randn(old.shape, dtype=torch.float32) * scale
+    parameters: dict[str, torch.Tensor | None] = {"weight": None, "bias": None}
+    for name, old in sublayer.named_parameters(remove_duplicate=False):
+        scale = old.shape[1] ** -0.5 if old.dim() == 2 else 1
+        parameters[name] = torch.randn(old.shape, dtype=torch.float32) * scale
     kind = type(sublayer)
     if kind.__name__ == "FusedLayerNorm":  # Protenix's, which runs on GPUs alone
         kind = torch.nn.LayerNorm
