@@ -5,11 +5,9 @@ in `cudakern` and `cudakern.nn`, and for the few other objects that they need, t
 Paths that a release wrote, and that no longer exist, are looked up in `MOVED`.
 """
 
-import functools
 import pkgutil
 import sys
 from collections.abc import Mapping
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -75,32 +73,18 @@ def publish(namespace: Mapping[str, Any]) -> None:
 
 def redirect_old_paths() -> None:
     """Make the paths in `MOVED` resolve. Call it once the rest of cudakern is imported."""
-    finder = _OldModuleFinder()
-    for name in {f"cudakern.{path}".rpartition(".")[0] for path in MOVED} & sys.modules.keys():
-        finder.exec_module(sys.modules[name])
-    sys.meta_path.append(finder)  # last, so that only an import that would fail reaches it
+    for old, new in MOVED.items():
+        module, name = f"cudakern.{old}".rsplit(".", 1)
+        found = pkgutil.resolve_name(":".join(f"cudakern.{new}".rsplit(".", 1)))
+        vars(_module_named(module)).setdefault(name, found)
 
 
-class _OldModuleFinder:
-    """Finds and loads a module that no longer exists, as an empty one that consults `MOVED`."""
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if any(f"cudakern.{old}".startswith(f"{name}.") for old in MOVED):
-            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-        return None
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        """Python's default module will do."""
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = functools.partial(_moved_attribute, module.__name__)
-
-
-def _moved_attribute(module: str, name: str) -> object:
-    path = MOVED.get(f"{module}.{name}".removeprefix("cudakern."))
-    if path is None:
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    return pkgutil.resolve_name(":".join(f"cudakern.{path}".rsplit(".", 1)))
+def _module_named(name: str) -> ModuleType:
+    """An empty one stands in for a module that no longer exists, and for each such parent."""
+    if name not in sys.modules:
+        _module_named(name.rpartition(".")[0])
+        sys.modules[name] = ModuleType(name)
+    return sys.modules[name]
 
 
 publish(globals())
