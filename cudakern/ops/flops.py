@@ -5,9 +5,9 @@ not. A formula takes the result's shape as `out`, and the schema's arguments by 
 for tensors.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,14 +33,6 @@ def _grouped_weight_grad(a: Shape, grad: Shape, **_: Any) -> int:
     return 2 * math.prod(a) * grad[-1]
 
 
-def _linear(x: Shape, weight: Shape, **_: Any) -> int:
-    return 2 * math.prod(x) * weight[0]
-
-
-def _gated_pair(x: Shape, gate_weight: Shape, **_: Any) -> int:
-    return 2 * _linear(x, gate_weight)
-
-
 def _convolution(out: Shape, x: Shape, weight: Shape, transposed: bool, **_: Any) -> int:
     return 2 * x[0] * math.prod((x if transposed else out)[2:]) * math.prod(weight)
 
@@ -55,20 +47,20 @@ def _conv_weight_grad(
     )
 
 
-def _layers(x: Shape, *weights: Shape | None) -> int:
-    return 2 * math.prod(x[:-1]) * sum(math.prod(each) for each in weights if each is not None)
+def _layers(weights: Sequence[str], x: Shape, **named: Any) -> int:
+    """Each row of `x` is multiplied by each of these weights that is given."""
+    size = sum(math.prod(named[name]) for name in weights if named[name] is not None)
+    return 2 * math.prod(x[:-1]) * size
 
 
-def _project(x: Shape, **named: Any) -> int:
-    return _layers(x, *(named[f"{layer}_weight"] for layer in ("p_in", "g_in", "p_b", "g_b")))
+_linear = partial(_layers, ["weight"])
+_gated_pair = partial(_layers, ["gate_weight", "up_weight"])
+_project = partial(_layers, ["p_in_weight", "g_in_weight", "p_b_weight", "g_b_weight"])
+_output_stage = partial(_layers, ["p_out_weight", "g_out_weight"])
 
 
 def _contraction(x: Shape, p_out_weight: Shape, **_: Any) -> int:
     return 2 * math.prod(x[:-1]) * x[-2] * p_out_weight[1]
-
-
-def _output_stage(x: Shape, p_out_weight: Shape, g_out_weight: Shape, **_: Any) -> int:
-    return _layers(x, p_out_weight, g_out_weight)
 
 
 def _trimul(**named: Any) -> int:
@@ -90,7 +82,7 @@ FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(("gated_linear", "gated_linear_training"), _linear),
     **dict.fromkeys(("gated_pair", "gated_pair_training"), _gated_pair),
     **{
-        f"conv{kind}{dims}d": functools.partial(_convolution, transposed=bool(kind))
+        f"conv{kind}{dims}d": partial(_convolution, transposed=bool(kind))
         for kind in ("", "_transpose")
         for dims in (1, 2, 3)
     },
@@ -105,9 +97,9 @@ FORMULAS: dict[str, Formula] = {
 
 def _register(counter: Any) -> None:
     aten_formula = counter.flop_registry[torch.ops.aten.convolution_backward]
-    formulas = FORMULAS | {"conv_weight_grad": functools.partial(_conv_weight_grad, aten_formula)}
+    formulas = FORMULAS | {"conv_weight_grad": partial(_conv_weight_grad, aten_formula)}
     for name, formula in formulas.items():
-        count = functools.partial(_count, OPERATORS[name], formula)
+        count = partial(_count, OPERATORS[name], formula)
         counter.register_flop_formula(getattr(torch.ops.cudakern, name))(count)
 
 
