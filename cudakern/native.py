@@ -60,7 +60,7 @@ class Build:
         """The files that differ from those compiled. An installed package has none to compare."""
         if not (checkout / "generated" / "manifest.json").is_file():
             return []
-        return [name for name, digest in self.sources.items() if _digest(checkout / name) != digest]
+        return [name for name, built in self.sources.items() if digest(checkout / name) != built]
 
 
 @functools.cache
@@ -161,5 +161,9 @@ def _rebuild_for(capability: int) -> str:
     return rebuild_command(f'CUDAKERN_ARCHS="{build().targets} {capability / 10}"')
 
 
-def _digest(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+def digest(path: Path | str) -> str | None:
+    """Of a file's contents. None if it cannot be read."""
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    except OSError:
+        return None

@@ -11,6 +11,7 @@ import logging
 import os
 from pathlib import Path
 
+from cudakern import native
 from cudakern.jit import compiler, includes, toolchain
 from cudakern.jit.program import Binary, Program
 from cudakern.selection import files
@@ -48,7 +49,7 @@ def _load(path: Path, key: str) -> Binary | None:
         return None
     if fields.get("checksum") != _digest(entry):
         return None
-    for group, read in (("installed", _stamp), ("headers", includes.digest)):
+    for group, read in (("installed", _stamp), ("headers", native.digest)):
         if any(read(name) != stored for name, stored in entry[group].items()):
             return None
     return Binary(base64.b64decode(entry["cubin"]), entry["symbols"], entry["signatures"])

@@ -49,11 +49,8 @@ class Function:
             self._max_shared_bytes = limit.value - static_bytes
             setting = _MAX_DYNAMIC_SHARED_BYTES, self._max_shared_bytes
             _call("cuKernelSetAttribute", *setting, self._handle, self._device)
-
-    @property
-    def address(self) -> int:
+        self.address: int = self._handle.value
         """The `CUkernel`, for the core to launch."""
-        return int(self._handle.value)
 
     def launch(
         self, grid: Extents, block: Extents, shared_bytes: int, arguments: Sequence[bytes]

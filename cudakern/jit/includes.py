@@ -1,19 +1,12 @@
 """The headers that a program reads, other than the installed ones. NVRTC does not list them."""
 
-import hashlib
 import re
 from pathlib import Path
 
+from cudakern import native
 from cudakern.jit.program import HEADERS, Program
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:["<]([^">\n]+)[">])?', re.MULTILINE)
-
-
-def digest(path: str) -> str | None:
-    try:
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
-    except OSError:
-        return None
 
 
 def digests(program: Program) -> dict[str, str | None] | None:
@@ -32,7 +25,7 @@ def digests(program: Program) -> dict[str, str | None] | None:
                 return None
             for path in (folder / name for folder in searched):
                 if str(path) not in found:
-                    found[str(path)] = digest(str(path))
+                    found[str(path)] = native.digest(path)
                 if found[str(path)] and path.resolve() not in read:
                     read.add(path.resolve())
                     pending.append((path.read_text(errors="replace"), [path.parent, *folders]))
