@@ -32,6 +32,8 @@ FAMILY = register_family(
 _INPUTS = "Tensor? residual, Tensor? mean, Tensor? var, Tensor? weight, Tensor? bias"
 _DIFFERENTIABLE = "x", "residual", "weight", "bias"
 
+FixedNorm = reference.FixedNorm
+
 
 class Norm(NamedTuple):
     """`F.batch_norm`'s arguments after the input."""
@@ -47,19 +49,6 @@ class Norm(NamedTuple):
     def vectors(self) -> tuple[Tensor | None, ...]:
         """The first four. PyTorch 2.7 cannot compile a slice of a named tuple."""
         return self.running_mean, self.running_var, self.weight, self.bias
-
-
-class FixedNorm(NamedTuple):
-    """The arguments of a norm with given statistics. A backward pass takes these too."""
-
-    x: Tensor
-    residual: Tensor | None
-    mean: Tensor | None
-    var: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float
-    activation: str | None
 
 
 class TrainingNorm(NamedTuple):
@@ -346,7 +335,7 @@ class _Backward(Gradient[_NormGrad]):
 
     def reference(self, args: _NormGrad) -> Any:
         grad, (wants_x, wants_residual, *_) = args.grad, args.wanted
-        grad_x, grad_residual, *affine = reference.gradients(grad, *args.forward(), args.training)
+        grad_x, grad_residual, *affine = reference.gradients(grad, args.forward(), args.training)
         grad_x = grad_x.clone() if wants_x else grad.new_empty(0)  # either may be `grad` itself
         return grad_x, grad_residual.clone() if wants_residual else None, *affine
 

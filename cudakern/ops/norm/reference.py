@@ -1,10 +1,25 @@
 """Batch normalisation from elementwise ops and sums, which differentiate to any order."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from cudakern.ops.activation import ACTIVATIONS, slope
 from cudakern.ops.precision import widened
+
+
+class FixedNorm(NamedTuple):
+    """The arguments of a norm with given statistics. A backward pass takes these too."""
+
+    x: Tensor
+    residual: Tensor | None
+    mean: Tensor | None
+    var: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    activation: str | None
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,39 +50,22 @@ def normalise(
     return ACTIVATIONS[activation](y if residual is None else y + residual)
 
 
-def gradients(
-    grad: Tensor,
-    x: Tensor,
-    residual: Tensor | None,
-    mean: Tensor | None,
-    var: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    activation: str | None,
-    training: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def gradients(grad: Tensor, args: FixedNorm, training: bool) -> tuple[Tensor, ...]:
     """For `x`, `residual`, `weight` and `bias`. In training, the statistics depend on `x`."""
+    x, _, mean, var, weight, _, eps, activation = args
     inner = widened(grad)
     if activation:
-        inner = inner * slope(
-            activation, normalise(x, residual, mean, var, weight, bias, eps, None)
-        )
+        inner = inner * slope(activation, normalise(*args._replace(activation=None)))
     standard = _standardised(x, mean, var, eps)
     grad_weight, grad_bias = (inner * standard).sum(_other_dims(x)), inner.sum(_other_dims(x))
     grad_x = inner
     if training:
         count = max(x.numel() // max(x.shape[1], 1), 1)
-        grad_x = (
-            grad_x - (_per_channel(grad_bias, x) + standard * _per_channel(grad_weight, x)) / count
-        )
+        through_moments = _per_channel(grad_bias, x) + standard * _per_channel(grad_weight, x)
+        grad_x = grad_x - through_moments / count
     grad_x = grad_x if var is None else grad_x * torch.rsqrt(_per_channel(var, x) + eps)
-    return (
-        grad_x if weight is None else grad_x * _per_channel(weight, x),
-        inner,
-        grad_weight,
-        grad_bias,
-    )
+    grad_x = grad_x if weight is None else grad_x * _per_channel(weight, x)
+    return grad_x, inner, grad_weight, grad_bias
 
 
 def _standardised(x: Tensor, mean: Tensor | None, var: Tensor | None, eps: float) -> Tensor:

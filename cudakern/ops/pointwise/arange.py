@@ -49,7 +49,7 @@ def arange(
 
 
 def _arguments(
-    start: Any, end: Any, step: Any, out: Any, dtype: Any, device: Any, **_: object
+    start: Any, end: Any, step: Any, out: Any, dtype: Any, device: Any
 ) -> tuple[Any, ...]:
     if end is None:
         start, end = 0, start

@@ -21,17 +21,14 @@ _MOST_COEFFICIENTS = MOST_NUMBERS - 2  # each input has a number too
 
 def polynomial_activation(x: Tensor, coefficients: Sequence[float] = (1.0, 1.0, 1.0)) -> Tensor:
     """The polynomial of `x` with these coefficients, highest power first: by default x² + x + 1."""
-    result: Tensor = _polynomial.call(x, None, _checked(coefficients))
-    return result
-
-
-def _checked(coefficients: Any) -> tuple[float, ...]:
     if not isinstance(coefficients, (tuple, list)):
         raise TypeError(
             f"{_OP}: coefficients is a {type(coefficients).__name__}; "
             "it must be a tuple or list of numbers"
         )
-    return tuple([float(scalars.real(_OP, "a coefficient", each)) for each in coefficients])
+    checked = tuple([float(scalars.real(_OP, "a coefficient", each)) for each in coefficients])
+    result: Tensor = _polynomial.call(x, None, checked)
+    return result
 
 
 def _derivative(coefficients: Sequence[float]) -> tuple[float, ...]:

@@ -163,7 +163,8 @@ class _MaxPool(Operator[_Pool, _Saved]):
 
     def jvp(self, tangents: PerArgument, args: _Pool) -> Tensor:
         _, positions = self.call(*args._replace(x=args.x.detach(), keeps_positions=True))
-        return reference.gather(tangents.x, positions, _window(args))
+        indices = reference.flat_indices(positions, _window(args), args.x.shape)
+        return reference.gather(tangents.x, indices)
 
 
 class _PoolGrad(NamedTuple):

@@ -26,19 +26,19 @@ def max_pool(x: Tensor, window: Window, shape: Sequence[int]) -> tuple[Tensor, T
     for row, column in itertools.product(rows, columns):
         position = row * window.size[1] + column
         found = flat_indices(position.expand(shape), window, x.shape)
-        values = _pick(x, found)
+        values = gather(x, found)
         is_new = (found >= 0) & ((values > best) | values.isnan() | (positions < 0))
         best, positions = values.where(is_new, best), position.where(is_new, positions)
     return best, positions.clamp_min(0)
 
 
-def gather(x: Tensor, positions: Tensor, window: Window) -> Tensor:
-    """The values of `x` at each window's position."""
-    return _pick(x, flat_indices(positions, window, x.shape))
+def gather(x: Tensor, indices: Tensor) -> Tensor:
+    """The values of `x` at these `flat_indices`, and zeros in the padding."""
+    return F.pad(x.flatten(2), (1, 0)).gather(2, indices.flatten(2) + 1).reshape(indices.shape)
 
 
 def scatter(grad: Tensor, positions: Tensor, window: Window, shape: Sequence[int]) -> Tensor:
-    """The transpose of `gather`."""
+    """The transpose of a `gather` at these positions."""
     wide = widened(grad)
     indices = flat_indices(positions, window, shape).flatten(2) + 1
     sums = wide.new_zeros(*shape[:2], 1 + shape[2] * shape[3])
@@ -52,10 +52,6 @@ def flat_indices(positions: Tensor, window: Window, shape: Sequence[int]) -> Ten
     column = _starts(positions, window, 1) + taps % window.size[1] * window.dilation[1]
     is_inside = (row >= 0) & (row < shape[2]) & (column >= 0) & (column < shape[3])
     return (row * shape[3] + column).where(is_inside, -1)
-
-
-def _pick(x: Tensor, indices: Tensor) -> Tensor:
-    return F.pad(x.flatten(2), (1, 0)).gather(2, indices.flatten(2) + 1).reshape(indices.shape)
 
 
 def _starts(result: Tensor, window: Window, axis: int) -> Tensor:
