@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_QUICK_GELU = 1.702
+
 # In the order of the enum in csrc/core/activation.hpp.
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -17,11 +19,14 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
     "sigmoid": torch.sigmoid,
+    "quick_gelu": lambda x: x * torch.sigmoid(_QUICK_GELU * x),
 }
 
 
 def slope(activation: str | None, x: Tensor) -> Tensor:
     """The derivative at `x`, with PyTorch's choice at the corners."""
+    if activation == "quick_gelu":
+        return slope("silu", _QUICK_GELU * x)
     if activation in ("silu", "sigmoid"):
         gate = torch.sigmoid(x)
         return gate * (1 - gate) if activation == "sigmoid" else gate * (1 + x * (1 - gate))

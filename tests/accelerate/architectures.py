@@ -232,7 +232,7 @@ ARCHITECTURES = {
         **_TOKENS,
     ),
     "transformers/vit": vision("ViT", "linear gelu", "linear add"),
-    "transformers/clip": vision("CLIPVision", "linear add"),
+    "transformers/clip": vision("CLIPVision", "linear quick_gelu", "linear add"),
     "transformers/clip_with_gelu": vision(
         "CLIPVision", "linear gelu", "linear add", hidden_act="gelu"
     ),

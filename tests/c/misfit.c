@@ -42,8 +42,8 @@ static void test_products(void) {
   EXPECT_INVALID(cudakern_plan_gated_linear(FOR_H100, a, weight, column, half, 0, 0), "each row");
   EXPECT_INVALID(cudakern_plan_linear(FOR_H100, a, weight, NULL, a, out, 0, 0),
                  "residual must broadcast to [4, 6]");
-  EXPECT_INVALID(cudakern_plan_linear(FOR_H100, a, weight, NULL, NULL, out, 8, 0),
-                 "activation is 8");
+  EXPECT_INVALID(cudakern_plan_linear(FOR_H100, a, weight, NULL, NULL, out, 9, 0),
+                 "activation is 9");
   EXPECT_INVALID(cudakern_plan_linear(FOR_H100, a, weight, NULL, NULL,
                                       strided(TENSOR(F16, 4, 6), INT64S(1, 4)), 0, 0),
                  "stride 1 in its last dimension");

@@ -124,12 +124,12 @@ _EPILOGUES = [
     {"bias": True, "residual": True, "activation": "relu"},
     {"norm": "training", "bias": True, "activation": "relu"},
 ]
-_CURVES = ("relu6", "hardswish", "gelu", "gelu_tanh", "silu", "sigmoid")
+_CURVES = ("relu6", "hardswish", "gelu", "gelu_tanh", "silu", "sigmoid", "quick_gelu")
 
 
 def _paths(cases, more_epilogues=()):
     for number, (name, case) in enumerate(cases.items()):
-        curved = {"norm": "eval", "residual": number % 2 == 0, "activation": _CURVES[number % 6]}
+        curved = {"norm": "eval", "residual": number % 2 == 0, "activation": _CURVES[number % 7]}
         epilogues = [*_EPILOGUES[: 2 if name == "one pixel" else 3], curved, *more_epilogues]
         # The case whose data gradient this is, but for an output padding.
         padding = tuple(number % each for each in case.each(case.stride))

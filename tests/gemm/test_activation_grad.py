@@ -43,12 +43,13 @@ def test_corners_and_large_values(pair, halves, activation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu", "sigmoid"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid"])
 def test_the_quick_forms_keep_their_digits_in_the_tails(activation, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     values = values[(values.abs() >= 2) & (values.abs() <= 9)]
     x = values.double().requires_grad_()
     inner = 2 * (2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3) if activation == "gelu_tanh" else x
+    inner = 1.702 * x if activation == "quick_gelu" else inner
     gate = torch.erfc(-x / 2**0.5) / 2 if activation == "gelu" else torch.sigmoid(inner)
     result = 4096 * (gate if activation == "sigmoid" else gate * x)
     exact = torch.cat([*torch.autograd.grad(result.sum(), x), result.detach()])

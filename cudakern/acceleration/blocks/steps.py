@@ -72,7 +72,7 @@ _CLASSES = {  # by role; an activation's is its name in our ops
     "other": [  # they are called as they are, but a plan may stand for that
         *(_TORCH + each for each in ("normalization.LayerNorm", "normalization.GroupNorm")),
         *(_TORCH + each for each in ("activation.Tanh", "flatten.Flatten")),
-        *("torchvision.ops.misc.Permute", _HF + "QuickGELUActivation"),
+        "torchvision.ops.misc.Permute",
     ],
     "relu": [_TORCH + "activation.ReLU"],
     "hardtanh": [_TORCH + "activation.Hardtanh"],
@@ -85,6 +85,7 @@ _CLASSES = {  # by role; an activation's is its name in our ops
     ],
     "function": [_HF + "GELUActivation", _HF + "GELUTanh"],
     "silu": [_TORCH + "activation.SiLU", _HF + "SiLUActivation"],
+    "quick_gelu": [_HF + "QuickGELUActivation", _TIMM + "activations.QuickGELU"],
     "sigmoid": [_TORCH + "activation.Sigmoid", _TIMM + "activations.Sigmoid"],
 }
 _CALL = torch.nn.Module.__call__

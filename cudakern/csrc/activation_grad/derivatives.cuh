@@ -25,7 +25,7 @@ __device__ __forceinline__ Gate<float> fast_normal(float x) {
   return {x < 0 ? tail : 1 - tail, density};
 }
 
-/// The gate of gelu_tanh, silu and sigmoid.
+/// The gate of gelu_tanh, quick_gelu, silu and sigmoid.
 __device__ __forceinline__ Gate<float> fast_logistic(const Activation& activation, float x) {
   float linear = activation.exponent[0], cubic = cubic_term(activation, x);
   float tail = fast_exp2(-fabsf(x * (linear + cubic)));

@@ -67,7 +67,8 @@ enum {
   CUDAKERN_GELU = 4,
   CUDAKERN_GELU_TANH = 5,
   CUDAKERN_SILU = 6,
-  CUDAKERN_SIGMOID = 7
+  CUDAKERN_SIGMOID = 7,
+  CUDAKERN_QUICK_GELU = 8 /* x * sigmoid(1.702 x) */
 };
 
 /* Bits of `flags`. Each function lists those that it takes. */

@@ -42,11 +42,12 @@ void Request::set_activation(int activation) {
                     is(CUDAKERN_HARDSWISH, Activation::hardswish) &&
                     is(CUDAKERN_GELU_TANH, Activation::gelu_tanh) &&
                     is(CUDAKERN_SILU, Activation::silu) &&
-                    is(CUDAKERN_SIGMOID, Activation::sigmoid),
+                    is(CUDAKERN_SIGMOID, Activation::sigmoid) &&
+                    is(CUDAKERN_QUICK_GELU, Activation::quick_gelu),
                 "the header's codes are the core's");
-  CUDAKERN_REQUIRE(activation >= CUDAKERN_IDENTITY && activation <= CUDAKERN_SIGMOID,
+  CUDAKERN_REQUIRE(activation >= CUDAKERN_IDENTITY && activation <= CUDAKERN_QUICK_GELU,
                    "activation is " + std::to_string(activation) +
-                       "; it must be from CUDAKERN_IDENTITY to CUDAKERN_SIGMOID");
+                       "; it must be from CUDAKERN_IDENTITY to CUDAKERN_QUICK_GELU");
   problem.options["activation"] = activation;
 }
 

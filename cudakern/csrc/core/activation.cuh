@@ -38,7 +38,7 @@ __device__ __forceinline__ float cubic_term(const Activation& activation, float 
   return activation.exponent[1] * fminf(x * x, 1e4f);
 }
 
-/// The gate of gelu_tanh, silu and sigmoid.
+/// The gate of gelu_tanh, quick_gelu, silu and sigmoid.
 __device__ __forceinline__ float fast_gate(const Activation& activation, float x) {
   return fast_logistic(x * (activation.exponent[0] + cubic_term(activation, x)));
 }
@@ -109,7 +109,7 @@ struct Gate {
     if (kind == Activation::gelu) {
       return {erfc(x * Real(-M_SQRT1_2)) / 2, exponential(x * x / -2) * Real(0.3989422804014327)};
     }
-    Real inner = x, steepness = 1;
+    Real steepness = kind == Activation::quick_gelu ? 1.702 : 1, inner = steepness * x;
     if (kind == Activation::gelu_tanh) {
       constexpr Real kLinear = 1.5957691216057308, kCubic = kLinear * 0.044715;
       inner = x * (kLinear + kCubic * x * x), steepness = kLinear + 3 * kCubic * x * x;
