@@ -154,6 +154,9 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x32x128_solo_s9_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x16x128_solo_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x16x256_solo_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_rounding_sm90_bf16_64x16x64_solo_s10_kernel();
+[[gnu::weak]] const Kernel& matmul_rounding_sm90_bf16_64x64x64_solo_s8_kernel();
+[[gnu::weak]] const Kernel& matmul_rounding_sm90_bf16_128x128x64_coop_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_bf16_128x192x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_bf16_128x128x64_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_bf16_64x256x64_pingpong_s5_kernel();
@@ -179,6 +182,9 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x32x128_solo_s9_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x16x128_solo_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x16x256_solo_s5_kernel();
+[[gnu::weak]] const Kernel& matmul_rounding_sm90_f16_64x16x64_solo_s10_kernel();
+[[gnu::weak]] const Kernel& matmul_rounding_sm90_f16_64x64x64_solo_s8_kernel();
+[[gnu::weak]] const Kernel& matmul_rounding_sm90_f16_128x128x64_coop_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_128x192x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_128x128x64_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_grouped_sm90_f16_64x256x64_pingpong_s5_kernel();
@@ -593,6 +599,12 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 16, 128}, "solo", 5, 105472, matmul::matmul_wgmma_sm90_bf16_64x16x128_solo_s5_kernel},
       {"matmul_wgmma_sm90_bf16_64x16x256_solo_s5", "matmul", "sm90", {"bfloat16"},
        {64, 16, 256}, "solo", 5, 207872, matmul::matmul_wgmma_sm90_bf16_64x16x256_solo_s5_kernel},
+      {"matmul_rounding_sm90_bf16_64x16x64_solo_s10", "matmul", "sm90", {"bfloat16"},
+       {64, 16, 64}, "solo", 10, 187392, matmul::matmul_rounding_sm90_bf16_64x16x64_solo_s10_kernel},
+      {"matmul_rounding_sm90_bf16_64x64x64_solo_s8", "matmul", "sm90", {"bfloat16"},
+       {64, 64, 64}, "solo", 8, 205824, matmul::matmul_rounding_sm90_bf16_64x64x64_solo_s8_kernel},
+      {"matmul_rounding_sm90_bf16_128x128x64_coop_s4", "matmul", "sm90", {"bfloat16"},
+       {128, 128, 64}, "coop", 4, 230400, matmul::matmul_rounding_sm90_bf16_128x128x64_coop_s4_kernel},
       {"matmul_grouped_sm90_bf16_128x192x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
        {128, 192, 64}, "pingpong", 5, 222208, matmul::matmul_grouped_sm90_bf16_128x192x64_pingpong_s5_kernel},
       {"matmul_grouped_sm90_bf16_128x128x64_pingpong_s6", "matmul", "sm90", {"bfloat16"},
@@ -643,6 +655,12 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 16, 128}, "solo", 5, 105472, matmul::matmul_wgmma_sm90_f16_64x16x128_solo_s5_kernel},
       {"matmul_wgmma_sm90_f16_64x16x256_solo_s5", "matmul", "sm90", {"float16"},
        {64, 16, 256}, "solo", 5, 207872, matmul::matmul_wgmma_sm90_f16_64x16x256_solo_s5_kernel},
+      {"matmul_rounding_sm90_f16_64x16x64_solo_s10", "matmul", "sm90", {"float16"},
+       {64, 16, 64}, "solo", 10, 187392, matmul::matmul_rounding_sm90_f16_64x16x64_solo_s10_kernel},
+      {"matmul_rounding_sm90_f16_64x64x64_solo_s8", "matmul", "sm90", {"float16"},
+       {64, 64, 64}, "solo", 8, 205824, matmul::matmul_rounding_sm90_f16_64x64x64_solo_s8_kernel},
+      {"matmul_rounding_sm90_f16_128x128x64_coop_s4", "matmul", "sm90", {"float16"},
+       {128, 128, 64}, "coop", 4, 230400, matmul::matmul_rounding_sm90_f16_128x128x64_coop_s4_kernel},
       {"matmul_grouped_sm90_f16_128x192x64_pingpong_s5", "matmul", "sm90", {"float16"},
        {128, 192, 64}, "pingpong", 5, 222208, matmul::matmul_grouped_sm90_f16_128x192x64_pingpong_s5_kernel},
       {"matmul_grouped_sm90_f16_128x128x64_pingpong_s6", "matmul", "sm90", {"float16"},

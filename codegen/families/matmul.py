@@ -145,6 +145,25 @@ class Grouped(Wgmma):
         yield from super().faults()
 
 
+@dataclass(frozen=True, kw_only=True)
+class Rounding(Wgmma):
+    """The Hopper skeleton for a float32 weight under autocast, which it rounds in registers."""
+
+    kernel = "rounding"
+
+    def faults(self) -> Iterator[str]:
+        if self.dtype not in ("bf16", "f16"):
+            yield "float32 is rounded to bf16 or f16"
+        yield from super().faults()
+        if self.tile[::2] != (rows := 64 * SCHEDULES[self.schedule][1], 64):
+            yield f"the registers hold one pass of four steps, so M must be {rows} and K 64"
+
+    @property
+    def _stage_bytes(self) -> int:
+        m, n, k = self.tile
+        return self.stages * (4 * m + 2 * n) * k
+
+
 class Mma(Multistage):
     """The portable skeleton, for every form of product."""
 
@@ -195,4 +214,4 @@ class Simt(Variant):
             yield f"needs {self.shared_bytes} bytes of static shared memory, of 49152"
 
 
-KINDS = {"wgmma": Wgmma, "grouped": Grouped, "mma": Mma, "simt": Simt}
+KINDS = {"wgmma": Wgmma, "grouped": Grouped, "rounding": Rounding, "mma": Mma, "simt": Simt}

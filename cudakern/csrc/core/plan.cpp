@@ -5,8 +5,10 @@
 #include <string_view>
 #include <tuple>
 
+#include "core/arguments.hpp"
 #include "core/composite.hpp"
 #include "core/driver.hpp"
+#include "core/rounding.hpp"
 
 namespace cudakern {
 namespace {
@@ -23,6 +25,36 @@ void check_device(const Variant& variant, const Device& device) {
                   std::to_string(device.shared_bytes_per_block));
   }
 }
+
+/// A problem as each variant gets it.
+class Posed {
+ public:
+  explicit Posed(const Problem& given) : given_(with_tf32_override(given)), rounding_(given_) {}
+
+  const RoundingPass& rounding() const { return rounding_; }
+
+  bool is_rounded_for(const Kernel& kernel) const {
+    return rounding_.is_needed() && !dynamic_cast<const ReadsFloat32*>(&kernel);
+  }
+
+  const Problem& problem(const Kernel& kernel) const {
+    return is_rounded_for(kernel) ? rounding_.problem() : given_;
+  }
+
+  std::vector<Arguments> candidates(const Variant& variant, const Device& device) const {
+    check_device(variant, device);
+    return variant.kernel().candidates(problem(variant.kernel()), device);
+  }
+
+  double estimate(const Kernel& kernel, const Device& device, const Arguments& arguments) const {
+    return kernel.estimate(problem(kernel), device, arguments) +
+           (is_rounded_for(kernel) ? rounding_.microseconds(device) : 0);
+  }
+
+ private:
+  Problem given_;
+  RoundingPass rounding_;
+};
 
 }  // namespace
 
@@ -44,24 +76,32 @@ Problem with_tf32_override(Problem problem) {
 
 Traits traits(const std::string& op, const Problem& problem) {
   for (const Family& family : families()) {
-    if (family.op == op && family.traits) return family.traits(with_tf32_override(problem));
+    if (family.op != op || !family.traits) continue;
+    RoundingPass rounding(with_tf32_override(problem));
+    Traits found = family.traits(rounding.problem());
+    if (rounding.is_needed()) found["rounded"] = int64_t(option(problem, "rounded"));
+    return found;
   }
   throw std::invalid_argument("op " + op + " is not in this build");
 }
 
-std::vector<Candidate> rank(const std::string& op, const Problem& given, const Device& device) {
-  Problem problem = with_tf32_override(given);
+double estimate(const std::string& variant, const Problem& problem, const Device& device,
+                const Arguments& arguments) {
+  return Posed(problem).estimate(variant_named(variant).kernel(), device, arguments);
+}
+
+std::vector<Candidate> rank(const std::string& op, const Problem& problem, const Device& device) {
+  Posed posed(problem);
   std::vector<Candidate> ranking;
   for (const Variant& variant : variants()) {
     if (variant.op != op || !variant.kernel) continue;
     std::vector<Arguments> offered;
     try {
-      check_device(variant, device);
-      offered = variant.kernel().candidates(problem, device);
+      offered = posed.candidates(variant, device);
     } catch (const Refusal&) {  // refusals() reports it
     }
     for (Arguments& arguments : offered) {
-      double microseconds = variant.kernel().estimate(problem, device, arguments);
+      double microseconds = posed.estimate(variant.kernel(), device, arguments);
       ranking.push_back({variant.name, std::move(arguments), microseconds});
     }
   }
@@ -72,15 +112,14 @@ std::vector<Candidate> rank(const std::string& op, const Problem& given, const D
   return ranking;
 }
 
-std::map<std::string, std::string> refusals(const std::string& op, const Problem& given,
+std::map<std::string, std::string> refusals(const std::string& op, const Problem& problem,
                                             const Device& device) {
-  Problem problem = with_tf32_override(given);
+  Posed posed(problem);
   std::map<std::string, std::string> reasons;
   for (const Variant& variant : variants()) {
     if (variant.op != op || !variant.kernel) continue;
     try {
-      check_device(variant, device);
-      variant.kernel().candidates(problem, device);
+      posed.candidates(variant, device);
     } catch (const Refusal& refusal) {
       reasons[variant.name] = refusal.what();
     }
@@ -91,9 +130,10 @@ std::map<std::string, std::string> refusals(const std::string& op, const Problem
 Plan::Plan(const std::string& name, const Problem& given, const Device& device,
            const Arguments& arguments, const Delegate& delegate)
     : variant_(name), ordinal_(device.ordinal) {
-  Problem problem = with_tf32_override(given);
   const Variant& variant = variant_named(name);
   check_device(variant, device);
+  Posed posed(given);
+  const Problem& problem = posed.problem(variant.kernel());
   if (auto* composite = dynamic_cast<const Composite*>(&variant.kernel()); composite && delegate) {
     Composition composition = composite->compose(problem, device, arguments, delegate);
     launches_ = std::move(composition.launches);
@@ -101,7 +141,9 @@ Plan::Plan(const std::string& name, const Problem& given, const Device& device,
   } else {
     launches_ = variant.kernel().plan(problem, device, arguments);
   }
-  for (const auto& tensor : problem.tensors) {
+  if (posed.is_rounded_for(variant.kernel()))
+    launches_ = posed.rounding().before(std::move(launches_));
+  for (const auto& tensor : given.tensors) {
     alignments_.push_back(tensor && tensor->span_bytes() ? tensor->alignment : 0);
   }
 }

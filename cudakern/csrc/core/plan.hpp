@@ -21,6 +21,10 @@ struct Candidate {
   double microseconds;  // by the cost model
 };
 
+/// The cost model's microseconds for one of a variant's candidates.
+double estimate(const std::string& variant, const Problem& problem, const Device& device,
+                const Arguments& arguments);
+
 /// The candidates of all of an op's built variants, by estimate, then by name and arguments.
 std::vector<Candidate> rank(const std::string& op, const Problem& problem, const Device& device);
 

@@ -31,6 +31,8 @@ constexpr int kActivationStores = 2, kResidualStores = 2, kAuxStores = 1;
 constexpr double kPromotionPenalty = 0.1;  // as a share of the tensor cores' time
 // A warpgroup transposes a stage of B in the time that this many rows of A take to multiply.
 constexpr double kTranspositionRows = 144;
+// A row that is rounded in registers takes as long as this many that wgmma reads itself.
+constexpr int kRoundedRowReads = 4;
 
 }  // namespace
 
@@ -45,10 +47,9 @@ Sizes Sizes::of(const Analysis& analysis, const Gemm& gemm) {
 
 double moved_bytes(const Analysis& analysis) {
   auto [batch, m, n, k] = Sizes::of(analysis, analysis.gemm);
-  double inputs = double(m + n) * k;
+  auto bytes = [&](Role role) { return double(dtype_bytes(analysis.dtype(role))); };
   double outputs = double(m) * analysis.gemm.n * (1 + analysis.has(kResidual));
-  return batch *
-         (inputs * dtype_bytes(analysis.dtype(kA)) + outputs * dtype_bytes(analysis.dtype(kOut)));
+  return batch * ((m * bytes(kA) + n * bytes(kB)) * k + outputs * bytes(kOut));
 }
 
 double pack_us(const Operands& operands, const Device& device) {
@@ -78,9 +79,11 @@ sm90::Counts count(const Shape& shape, const Analysis& analysis, const Sm90Launc
   c.waves = ceil_div(launch.items, resident_clusters(device, cluster));
   c.busy = double(launch.items) * cluster.size() / (c.waves * device.sm_count);
   c.tile_area = (shape.m * products + transposition) * shape.n;
-  c.operand_rows = shape.m / 64. * (64 + shape.n * products);
-  c.loaded_rows = rows + columns * term_count;
-  c.l2_rows = rows / cluster.n + columns * term_count / cluster.m;
+  int a_width = 1 + shape.rounds_a;
+  c.operand_rows =
+      shape.m / 64. * (64 * (shape.rounds_a ? kRoundedRowReads : 1) + shape.n * products);
+  c.loaded_rows = rows * a_width + columns * term_count;
+  c.l2_rows = rows * a_width / cluster.n + columns * term_count / cluster.m;
   c.memory_us = 1e6 * moved_bytes(analysis) / device.bytes_per_second;
   c.other_us = launch.pack_us;
 

@@ -18,7 +18,8 @@
 
 namespace cudakern::matmul {
 
-template <class Tiling, int kBuffers>
+/// Unless `kTakesAnyBias`, the bias has the operands' type.
+template <class Tiling, int kBuffers, bool kTakesAnyBias = element_bytes(Tiling::kArithmetic) == 1>
 class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
   using Base = sm90::TileStore<Tiling, kBuffers>;
   using Values = typename Tiling::Values;
@@ -39,7 +40,7 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
 
   /// A warp's share of the bias and scales. It is loaded before the mainloop, to hide the latency.
   struct Fetched {
-    Element bias[kBiasRegisters];
+    std::conditional_t<kTakesAnyBias, float, Element> bias[kBiasRegisters];
     float row_scale[kRowRegisters], column_scale[kColumnRegisters];
   };
 
@@ -58,7 +59,7 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
       fetch_vector<false>(place, fusion_.column_scale, false, fetched.column_scale);
     }
     if (has(kHasBias))
-      fetch_vector<kScales>(place, fusion_.bias, fusion_.bias_by_row, fetched.bias);
+      fetch_vector<kTakesAnyBias>(place, fusion_.bias, fusion_.bias_by_row, fetched.bias);
     if (!kScales && has(kHasAlignedResidual)) prefetch_residual(place);
     return fetched;
   }
@@ -293,7 +294,7 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
       activate_exactly(values);
     } else if (activation.kind == Activation::hardswish) {
       for_each([](float& x) { x *= hard_gate(x); });
-    } else if (activation.kind == Activation::silu) {
+    } else if (activation.kind == Activation::silu || activation.kind == Activation::quick_gelu) {
       for_each([&](float& x) { x *= fast_logistic(x * activation.exponent[0]); });
     } else if (activation.kind == Activation::sigmoid) {
       for_each([&](float& x) { x = fast_logistic(x * activation.exponent[0]); });
@@ -321,10 +322,11 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
           done[i] = kind == Activation::sigmoid ? gate : gate * values(i);
         }
       };
+      auto logistic = kind == Activation::quick_gelu ? Activation::quick_gelu : Activation::silu;
       kind == Activation::gelu        ? apply(Activation::gelu)
       : kind == Activation::gelu_tanh ? apply(Activation::gelu_tanh)
       : kind == Activation::hardswish ? apply(Activation::hardswish)
-                                      : apply(Activation::silu);
+                                      : apply(logistic);
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kCount; ++i)
         values(i) = i + kBatch < kCount ? values(i + kBatch) : done[i + kBatch - kCount];

@@ -22,7 +22,7 @@ TensorView halve(TensorView& whole) {
   return whole.after(whole.rank() - 1, whole.shape.back());
 }
 
-void check_dtypes(const BoundTensors& bound) {
+void check_dtypes(const BoundTensors& bound, bool is_rounded) {
   const auto& views = bound.views;
   DType a = views[kA]->dtype, b = views[kB]->dtype, out = views[kOut]->dtype;
   auto is = [&](Role role, DType dtype) { return !views[role] || views[role]->dtype == dtype; };
@@ -34,14 +34,16 @@ void check_dtypes(const BoundTensors& bound) {
             "a scaled product's bias and out must be bfloat16, float16 or float32");
     return;
   }
-  for (Role role : {kB, kUp, kBias, kUpBias, kResidual}) {
-    require(is(role, a), "the inputs' dtypes differ");
+  DType in = bound.input_dtype();
+  for (Role role : {kA, kB, kUp, kBias, kUpBias, kResidual}) {
+    bool may_be_float = is_rounded && role != kResidual;
+    require(is(role, in) || (may_be_float && is(role, DType::f32)), "the inputs' dtypes differ");
   }
   require(is(kOffsets, DType::i32), "the offsets must be int32");
   require(is(kAux, out), "aux must have out's dtype");
-  require(bound.form == Form::plain || (is_float(a) && out == a),
+  require(bound.form == Form::plain || (is_float(in) && out == in),
           "this form takes floats, and gives the same dtype");
-  require(is_float(a) || !views[kBias], "a bias goes with floats, or with scales");
+  require(is_float(in) || !views[kBias], "a bias goes with floats, or with scales");
 }
 
 }  // namespace
@@ -76,7 +78,7 @@ BoundTensors bind_tensors(const Problem& problem) {
     bound.views[kUp] = halve(*bound.views[kB]);
     if (bound.views[kBias]) bound.views[kUpBias] = halve(*bound.views[kBias]);
   }
-  check_dtypes(bound);
+  check_dtypes(bound, option(problem, "rounded"));
   return bound;
 }
 

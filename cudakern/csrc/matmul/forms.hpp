@@ -16,7 +16,7 @@
 //
 // The other options are "activation"; "tf32", which lets fp32 be rounded; "fast", which lets the
 // tensor cores accumulate all of an fp8 product; and "last_use", which says that nothing will read
-// a and b again, so L2 may evict them first.
+// a and b again, so L2 may evict them first. For "rounded", see core/rounding.hpp.
 #pragma once
 
 #include "core/problem.hpp"
@@ -56,6 +56,9 @@ struct TensorView : Tensor {
 struct BoundTensors {
   Form form;
   std::optional<TensorView> views[kRoles];
+
+  /// That of a and b. If one of them is to be rounded, it is the other's.
+  DType input_dtype() const { return std::min(views[kA]->dtype, views[kB]->dtype); }
 };
 
 /// Throws std::invalid_argument unless the form's tensors are there, with dtypes that agree.

@@ -218,7 +218,7 @@ Fusion Fusion::swapped() const {
 }
 
 bool Analysis::has_supported_out_dtype() const {
-  DType in = dtype(kA), out = dtype(kOut);
+  DType in = bound.input_dtype(), out = dtype(kOut);
   if (bound.form == Form::scaled) return true;
   if (in == DType::i8) return out == DType::i32;
   return is_float(in) && (out == in || (in <= DType::bf16 && out == DType::f32));

@@ -90,6 +90,7 @@ void Reduce::enqueue(const void* partials, const Fusion& fusion, void* out,
   auto blocks = static_cast<unsigned>(ceil_div(split_stride() / 4, kThreads / groups));
   bool is_bias_only =
       dtype_bytes(fusion.out_dtype) == 2 &&
+      (!fusion.bias.data || fusion.bias.dtype == fusion.out_dtype) &&
       !(fusion.row_scale.data || fusion.residual || fusion.aux[0] || fusion.activation.kind);
   const Entry& entry = is_integer                       ? for_integers
                        : !is_bias_only                  ? for_any

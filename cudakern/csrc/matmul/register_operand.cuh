@@ -1,5 +1,5 @@
-// The fp32 mainloops that pass A through registers, either because it is M-major, which wgmma
-// cannot read, or to split it into TF32 terms.
+// The mainloops that pass A through registers. In fp32 that is either because it is M-major, which
+// wgmma cannot read, or to split it into TF32 terms.
 //
 // A K-major stage has a swizzled line for each row. An M-major one has chunks of 32 rows, with such
 // a line for each K. For a step of 8, a lane needs rows lane / 4 and 8 on, at lane % 4 and 4 on.
@@ -11,6 +11,44 @@
 
 namespace cudakern::matmul {
 
+/// A lane's registers of A for `kSteps` wgmmas along K: (4, Pass, Step).
+template <class Tiling, int kSteps>
+using OperandRegisters = decltype(cute::make_tensor<uint32_t>(
+    cute::Shape<cute::_4, cute::Int<Tiling::kPasses>, cute::Int<kSteps>>{}));
+
+/// The first of this warp's 16 rows in each pass.
+template <class Tiling>
+CUTLASS_DEVICE int warp_row(int consumer) {
+  return consumer % Tiling::kConsumersPerTile * 64 + threadIdx.x / 32 % 4 * sm90::kWarpRows;
+}
+
+/// The mainloop for stages of four steps. Two sets of registers alternate, so that
+/// `read(stage, first_step, registers)` fills one while the tensor cores read the other. `b` has
+/// B's descriptors.
+template <class Tiling, class Mma, class Descriptors, class Function, class Read>
+CUTLASS_DEVICE void multiply_from_registers(Mma mma, const Descriptors& b, Function& mainloop,
+                                            Read read) {
+  using namespace cute;
+  constexpr int kSteps = 4, kStepsPerBatch = Tiling::kPasses > 1 ? 1 : 2;
+  mma.accumulate_ = GMMA::ScaleOut::Zero;
+  mainloop(Int<1>{}, [&](int stage, int, bool, auto& accumulator) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int first = 0; first < kSteps; first += kStepsPerBatch) {
+      if (first > 0) warpgroup_commit_batch(), warpgroup_wait<1>();
+      OperandRegisters<Tiling, kStepsPerBatch> a;
+      read(stage, first, a);
+      warpgroup_fence_operand(a);
+      warpgroup_arrive();
+      CUTLASS_PRAGMA_UNROLL
+      for (int step = 0; step < kStepsPerBatch; ++step) {
+        gemm(mma, recast<typename Tiling::Element>(a)(_, _, step), b(_, _, first + step, stage),
+             accumulator);
+        mma.accumulate_ = GMMA::ScaleOut::One;
+      }
+    }
+  });
+}
+
 template <class Tiling>
 class RegisterOperand {
   using Element = typename Tiling::Element;
@@ -19,39 +57,19 @@ class RegisterOperand {
   using Stages = Element[Tiling::kStages][Tiling::kM * kLine];
 
   template <int kCount>
-  using Fragments = decltype(cute::make_tensor<uint32_t>(
-      cute::Shape<cute::_4, cute::Int<kPasses>, cute::Int<kCount>>{}));
+  using Fragments = OperandRegisters<Tiling, kCount>;
 
  public:
   CUTLASS_DEVICE RegisterOperand(const Stages& stages, int consumer)
-      : stages_(stages),
-        lane_(threadIdx.x % 32),
-        warp_row_(consumer % Tiling::kConsumersPerTile * 64 + threadIdx.x / 32 % 4 * 16) {}
+      : stages_(stages), lane_(threadIdx.x % 32), warp_row_(warp_row<Tiling>(consumer)) {}
 
-  /// One TF32 product from an M-major A. Two sets of registers alternate, so one is filled while
-  /// the tensor cores read the other. `b` has B's descriptors, and `prepare(stage)` makes B
-  /// K-major.
+  /// One TF32 product from an M-major A. `prepare(stage)` makes B K-major.
   template <class Descriptors, class Function, class Prepare>
   CUTLASS_DEVICE void with_one_product(const Descriptors& b, Function& mainloop,
                                        Prepare prepare) const {
-    using namespace cute;
-    constexpr int kStepsPerBatch = kPasses > 1 ? 1 : 2;
-    auto mma = make_mma();
-    mma.accumulate_ = GMMA::ScaleOut::Zero;
-    mainloop(Int<1>{}, [&](int stage, int, bool, auto& accumulator) {
-      prepare(stage);
-      CUTLASS_PRAGMA_UNROLL
-      for (int first = 0; first < kSteps; first += kStepsPerBatch) {
-        if (first > 0) warpgroup_commit_batch(), warpgroup_wait<1>();
-        auto a = read_m_major<kStepsPerBatch>(stage, first);
-        warpgroup_fence_operand(a);
-        warpgroup_arrive();
-        CUTLASS_PRAGMA_UNROLL
-        for (int step = 0; step < kStepsPerBatch; ++step) {
-          gemm(mma, recast<Element>(a)(_, _, step), b(_, _, first + step, stage), accumulator);
-          mma.accumulate_ = GMMA::ScaleOut::One;
-        }
-      }
+    multiply_from_registers<Tiling>(make_mma(), b, mainloop, [&](int stage, int first, auto& a) {
+      if (first == 0) prepare(stage);
+      a = read_m_major<decltype(cute::size<2>(a))::value>(stage, first);
     });
   }
 

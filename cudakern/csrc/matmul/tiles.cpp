@@ -13,7 +13,7 @@ namespace {
 int min_tf32x3_k(const Analysis& analysis) { return analysis.has(kUp) ? 128 : 64; }
 
 void check_arithmetic(Arithmetic arithmetic, const Analysis& analysis) {
-  DType dtype = analysis.dtype(kA);
+  DType dtype = analysis.bound.input_dtype();
   auto takes = [&](bool matches, const std::string& name) {
     if (!matches) throw Refusal("takes " + name + ", not " + dtype_name(dtype));
   };
@@ -125,7 +125,7 @@ Operand::Operand(const Shape& shape, const Analysis& analysis, Role role,
   const Gemm& gemm = analysis.gemm;
   int64_t rows = role == kA ? gemm.m : gemm.n;
   Strides strides = role == kA ? gemm.a : role == kB ? gemm.b : analysis.up;
-  int bytes = element_bytes(shape.arithmetic);
+  int bytes = dtype_bytes(analysis.dtype(role));
   Order order =
       operand_order(rows, gemm.k, strides, analysis.alignment(role), analysis.dtype(role));
   if (order == Order::strided || order != needed.value_or(order) || term_count > 1) {

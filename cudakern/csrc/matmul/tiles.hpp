@@ -21,6 +21,7 @@ struct Shape {
   unsigned threads;
   int stages;
   sm90::Schedule schedule;  // only on the Hopper skeleton
+  bool rounds_a = false;    // its A is float32, and the arithmetic is 16-bit
 };
 
 /// The base of the planners of the variants on the Hopper skeleton.

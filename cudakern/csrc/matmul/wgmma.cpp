@@ -7,22 +7,26 @@
 namespace cudakern::matmul {
 namespace {
 
+/// A variant that rounds takes the float32 operand as its A, and so has no argument `swap`.
+bool is_b_rounded(const Analysis& analysis) { return analysis.dtype(kB) == DType::f32; }
+
 struct Choice {
   bool swap;
   sm90::Cluster cluster;
   int split, raster, swizzle;
   bool transpose;
 
-  Arguments arguments() const {
+  Arguments arguments(const Shape& shape) const {
     Arguments all{{"swap", swap},   {"cluster_m", cluster.m}, {"cluster_n", cluster.n},
                   {"split", split}, {"raster", raster},       {"swizzle", swizzle}};
     if (transpose) all["transpose"] = 1;
+    if (shape.rounds_a) all.erase("swap");
     return all;
   }
 
-  static Choice read(const Arguments& arguments) {
+  static Choice read(const Arguments& arguments, const Shape& shape, const Analysis& analysis) {
     ArgumentReader reader(arguments);
-    Choice choice{reader.take("swap", 0, 1) == 1,
+    Choice choice{shape.rounds_a ? is_b_rounded(analysis) : reader.take("swap", 0, 1) == 1,
                   {reader.take("cluster_m", 1, 4), reader.take("cluster_n", 1, 4)},
                   reader.take("split", 1, 1024),
                   reader.take("raster", 0, 1),
@@ -37,6 +41,9 @@ Analysis accept(const Shape& shape, const Problem& problem) {
   Analysis analysis = analyse(problem);
   check_problem(shape, analysis);
   if (analysis.groups.mode) throw Refusal("takes no grouped products");
+  if (shape.rounds_a && (analysis.dtype(kA) == analysis.dtype(kB) || analysis.has(kUp))) {
+    throw Refusal("is for a float32 weight under autocast, with no gate");
+  }
   if (analysis.has(kUp) && !can_gate(shape.arithmetic, shape.n)) {
     throw Refusal("cannot gate, since its tile's columns are no multiple of 64");
   }
@@ -145,12 +152,14 @@ std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Dev
 
   std::vector<Arguments> found;
   auto offer = [&, transposes = may_transpose(shape_, analysis)](Choice choice) {
-    found.push_back(choice.arguments());
+    found.push_back(choice.arguments(shape_));
     choice.transpose = transposes;
-    if (transposes) found.push_back(choice.arguments());
+    if (transposes) found.push_back(choice.arguments(shape_));
   };
   for (bool swap : {false, true}) {
-    if (swap && !may_gain_by_swapping(shape_, analysis)) continue;
+    bool is_offered = shape_.rounds_a ? swap == is_b_rounded(analysis)
+                                      : !swap || may_gain_by_swapping(shape_, analysis);
+    if (!is_offered) continue;
     Gemm gemm = swap ? analysis.gemm.swapped() : analysis.gemm;
     for (sm90::Cluster cluster : kClusters) {
       bool fills = gemm.m > (cluster.m - 1) * shape_.m && gemm.n > (cluster.n - 1) * columns;
@@ -176,7 +185,7 @@ std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Dev
 sm90::Counts WgmmaKernel::counts(const Problem& problem, const Device& device,
                                  const Arguments& arguments) const {
   Analysis analysis = accept(shape_, problem);
-  Choice choice = Choice::read(arguments);
+  Choice choice = Choice::read(arguments, shape_, analysis);
   Gemm gemm = choice.swap ? analysis.gemm.swapped() : analysis.gemm;
   int64_t tiles = tile_grid(shape_, tile_columns(shape_, analysis), gemm, choice.cluster).tiles();
   WorkspaceLayout workspace;
@@ -190,7 +199,7 @@ sm90::Counts WgmmaKernel::counts(const Problem& problem, const Device& device,
 Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
                            const Arguments& arguments) const {
   Analysis analysis = accept(shape_, problem);
-  Choice choice = Choice::read(arguments);
+  Choice choice = Choice::read(arguments, shape_, analysis);
   sm90::Cluster cluster = choice.cluster;
   check_cluster(cluster);
   bool is_gated = analysis.has(kUp), is_split = choice.split > 1;

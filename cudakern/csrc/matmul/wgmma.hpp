@@ -10,6 +10,7 @@
 //   transpose             1 transposes each stage of B in shared memory, instead of packing B
 #pragma once
 
+#include "core/rounding.hpp"
 #include "matmul/tiles.hpp"
 
 namespace cudakern::matmul {
@@ -24,6 +25,15 @@ class WgmmaKernel : public Sm90Kernel {
                       const Arguments& arguments) const override;
   Launches plan(const Problem& problem, const Device& device,
                 const Arguments& arguments) const override;
+};
+
+/// The variants that read a float32 operand. It must be their A, so that decides `swap`.
+class RoundingKernel : public WgmmaKernel, public ReadsFloat32 {
+ public:
+  RoundingKernel(Shape shape, void (*function)(WgmmaParams), int shared_bytes)
+      : WgmmaKernel(shape, function, shared_bytes) {
+    shape_.rounds_a = true;
+  }
 };
 
 }  // namespace cudakern::matmul

@@ -204,10 +204,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("variants", &variants);
   module.def("traits", &traits);
   module.def("rank", &rank);
-  module.def("estimate", [](const std::string& variant, const Problem& problem,
-                            const Device& device, const Arguments& arguments) {
-    return variant_named(variant).kernel().estimate(with_tf32_override(problem), device, arguments);
-  });
+  module.def("estimate", &estimate);
   module.def("refusals", &refusals);
   module.def("query_device", &query_device);
   module.def("device_properties", &device_properties);
