@@ -3,6 +3,7 @@
 Each has no public equal, or only one that is too slow for a call's path to its launch.
 """
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -99,7 +100,13 @@ def function_watcher() -> str | None:
     if not _in_function_mode():
         return None
     homes = {type(each).__module__ for each in torch.overrides._get_current_function_mode_stack()}
-    tracers = "torch._export.", "torch.export.", "torch.fx.", "cudakern.dispatch.replay"
+    tracers = (
+        "torch._export.",
+        "torch.export.",
+        "torch.fx.",
+        "cudakern.dispatch.replay",
+        "cudakern.dispatch.chain",
+    )
     homes = {each for each in homes if not each.startswith(tracers)}
     return None if not homes else "device" if homes == {"torch.utils._device"} else "other"
 
@@ -118,18 +125,27 @@ def can_bypass_dispatcher(tensors: Sequence[Any]) -> bool:
     return tensors[0] is not None
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
-
-
-def version(tensor: Tensor) -> int:
-    """How often it was changed in place. An inference tensor does not count."""
-    return 0 if tensor.is_inference() else tensor._version
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which it is a view, or itself."""
+    base = tensor._base
+    return tensor if base is None else base
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:
     schema: torch.FunctionSchema = op._schema
     return schema
+
+
+def put_before_dispatcher(op: Any, shortcut: Callable[..., Any]) -> None:
+    """A call of `op` from Python gives `shortcut(*args)`, unless that is NotImplemented."""
+    dispatch = op._op
+
+    @functools.wraps(dispatch)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        found = NotImplemented if kwargs else shortcut(*args)
+        return dispatch(*args, **kwargs) if found is NotImplemented else found
+
+    op._op = call
 
 
 def destroy_library(library: torch.library.Library) -> None:
@@ -165,6 +181,10 @@ LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
+def in_backward_pass() -> bool:
+    return backward_pass_id() >= 0
+
+
 def running_node_number() -> int | None:
     """That of the node whose backward pass this thread runs. Nodes are numbered in order."""
     node = torch._C._current_autograd_node()
@@ -179,9 +199,32 @@ def in_forward_mode() -> bool:
 # Layers.
 
 ConvNd = conv._ConvNd
+CONV_METHOD = "_conv_forward"
+"""The method that a convolution's `forward` calls, and that some subclasses replace."""
+output_padding = conv._ConvTransposeNd._output_padding
 BatchNorm = batchnorm._BatchNorm
 sample_dirichlet = torch._sample_dirichlet
 """Unlike the distribution's, it takes a generator."""
+
+
+def parameters_of(layer: torch.nn.Module) -> dict[str, Any]:
+    """Its own by name, with None for those that it lacks. Changing the table changes the layer."""
+    return layer._parameters
+
+
+def buffers_of(layer: torch.nn.Module) -> dict[str, Any]:
+    return layer._buffers
+
+
+def children_of(layer: torch.nn.Module) -> dict[str, Any]:
+    return layer._modules
+
+
+def state_of(layer: torch.nn.Module, **changes: Any) -> dict[str, Any]:
+    """For a shallow copy, with other `parameters`, `buffers`, `children` or attributes."""
+    names = {"parameters": "_parameters", "buffers": "_buffers", "children": "_modules"}
+    changed = {names.get(name, name): value for name, value in changes.items()}
+    return vars(layer) | {"_compiled_call_impl": None} | changed
 
 
 def member(layer: torch.nn.Module, name: str) -> Any:
@@ -191,6 +234,15 @@ def member(layer: torch.nn.Module, name: str) -> Any:
     if name in layer._buffers:
         return layer._buffers[name]
     return layer._modules[name] if name in layer._modules else getattr(layer, name)
+
+
+def explicit_padding(layer: ConvNd) -> list[int]:
+    """As `F.pad` takes it."""
+    return layer._reversed_padding_repeated_twice
+
+
+def is_managed_by_fsdp(layer: torch.nn.Module) -> bool:
+    return bool(vars(layer).get("_is_fsdp_managed_module"))
 
 
 def jagged_like(x: Any, values: Tensor) -> Tensor:
@@ -218,6 +270,10 @@ def is_customised(layer: torch.nn.Module) -> bool:
         or state.get("_compiled_call_impl")
         or has_global_hooks()
     )
+
+
+def has_forward_hooks(layer: torch.nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)
 
 
 def has_global_hooks() -> bool:

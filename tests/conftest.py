@@ -14,7 +14,7 @@ import cudakern as ck
 import tests.fixtures.cpu_torchvision  # noqa: F401
 from cudakern import compat, native
 from cudakern.acceleration import plans, policy
-from cudakern.dispatch import launch
+from cudakern.dispatch import launch, operator
 from cudakern.selection import devices, selector
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -48,6 +48,7 @@ def cache_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDAKERN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("CUDAKERN_TUNE", raising=False)
     selector.forget()
+    operator._traced_forward_mode.clear()
     torch.manual_seed(0)
     return tmp_path / "cache"
 
@@ -69,7 +70,7 @@ def everywhere(monkeypatch):
     """Our ops pay at any size and on any device, and in float64, where a difference is a fault."""
     monkeypatch.setattr(policy, "builds", lambda *_: True)
     monkeypatch.setattr(policy, "reaches", lambda _, least: least < math.inf)
-    for name in ("is_slight", "is_small"):
+    for name in ("is_slight", "is_slight_convolution", "is_small"):
         monkeypatch.setattr(policy, name, lambda *_: False)
     monkeypatch.setattr(policy, "NARROW", (*policy.NARROW, torch.float64))
     if not native.LOAD_ERROR:  # a plan of CPU tensors calls the ops, which compute

@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from cudakern.acceleration import folding, fsdp, layers, plans
 from cudakern.acceleration.blocks import known
 from cudakern.acceleration.blocks.steps import learn_roles
-from cudakern.compat import ConvNd
+from cudakern.compat import ConvNd, children_of, parameters_of
 from cudakern.nn.max_pool import MaxPool2d
 from cudakern.nn.overlay import Overlay, overlay_class, rebased, refusal
 
@@ -134,10 +134,12 @@ def _is_concerned(module: torch.nn.Module, ops: tuple[str, ...]) -> bool:
     """Whether it is a layer of one of these ops, or a block that has one to fuse."""
     if mixins := layers.mixins_for(type(module)):
         return mixins[0].OP in ops
-    if not module._modules or module._parameters:  # a layer of another kind, or experts
+    if not children_of(module) or parameters_of(module):  # a layer of another kind, or experts
         return ("conv" if isinstance(module, ConvNd) else "linear") in ops
-    parts = module.children() if isinstance(module, torch.nn.Sequential) else module.modules()
-    fusable = {"linear", "conv"} & set(ops)
+    parts, fusable = [*module.modules()], {"linear", "conv"} & set(ops)
+    if isinstance(module, torch.nn.Sequential):  # its last layer has nothing to fuse with
+        *parts, last = children_of(module).values()
+        parts += [last] * isinstance(last, known.Block)
     return any(
         each.OP in fusable if isinstance(each, layers.Converted) else isinstance(each, known.Block)
         for each in parts

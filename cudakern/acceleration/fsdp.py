@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from cudakern.compat import is_managed_by_fsdp, parameters_of
 from cudakern.dispatch.checks import is_dtensor
 from cudakern.nn.overlay import rebased
 
@@ -23,12 +24,11 @@ def unsharded_view(model: torch.nn.Module) -> Iterator[None]:
     unit_class = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     with contextlib.ExitStack() as undo:
         for module in model.modules():
-            state = vars(module)
-            if state.get("_is_fsdp_managed_module"):
-                for name, parameter in module._parameters.items():
-                    if parameter is not None and _is_unsharded_in_forward(parameter):
-                        undo.callback(module._parameters.__setitem__, name, parameter)
-                        module._parameters[name] = _meta_parameter(parameter)
+            table = parameters_of(module) if is_managed_by_fsdp(module) else {}
+            for name, parameter in table.items():
+                if _is_unsharded_in_forward(parameter):
+                    undo.callback(table.__setitem__, name, parameter)
+                    table[name] = _meta_parameter(parameter)
             if isinstance(module, unit_class) and len(type(module).__bases__) == 2:
                 undo.callback(_rewrap, module, type(module))
                 module.__class__ = type(module).__bases__[1]

@@ -1,23 +1,38 @@
 """Converted layers: each runs our op where that pays, and otherwise its own `forward`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from cudakern.acceleration import plans, policy
-from cudakern.compat import own_parameters
+from cudakern.compat import CONV_METHOD, base_of, own_parameters
 from cudakern.nn.bypass import is_subclass
 from cudakern.nn.conv import Convolution, ConvTranspose2d
 from cudakern.nn.conversion import convolution_for, home_of
 from cudakern.nn.linear import Linear
 from cudakern.nn.max_pool import MaxPool2d
 from cudakern.nn.overlay import Overlay
+from cudakern.ops.conv.functions import convolve
+from cudakern.ops.conv.geometry import Geometry
 from cudakern.ops.gemm.linear import linear
 
 _LINEAR, _LINEAR_FORWARD = F.linear, torch.nn.Linear.forward
+
+
+def autocast_copy(weight: Tensor) -> Tensor:
+    """Under autocast, the copy that PyTorch's own layer would read and save for its backward pass.
+
+    Our ops would save the weight itself, and so refuse a program that steps its optimiser between
+    the two passes. Of the ops that use autocast's cache, only `einsum` can do nothing else.
+    """
+    if not torch.is_autocast_enabled() or is_compiling():
+        return weight
+    copy = torch.einsum("...", weight)
+    return weight if copy.dtype == weight.dtype else base_of(copy)
 
 
 class Converted(Overlay):
@@ -34,6 +49,10 @@ class Converted(Overlay):
         found = plans.planned(self, None, [x], lambda: self._choose(x))
         return self._choose(x) if found is NotImplemented else found
 
+    def cast_weight(self) -> Tensor:
+        """The first of `operands`, as our op should get it."""
+        return autocast_copy(own_parameters(self)[0])
+
     def _choose(self, x: Any) -> Any:
         raise NotImplementedError
 
@@ -47,25 +66,22 @@ class ConvertedLinear(Converted):
         return own_parameters(self) if is_known else (None, None)
 
     def forward(self, input: Tensor) -> Any:
-        parameters = self._parameters  # `operands`, without the time of two more calls
-        if not (
-            "weight" in parameters
-            and "bias" in parameters
-            and self._original.forward is self._replaced
-            and F.linear is _LINEAR
+        weight, bias = own_parameters(self)  # `operands`, without the time of one more call
+        if (
+            weight is None
+            or self._original.forward is not self._replaced
+            or F.linear is not _LINEAR
         ):
             return self._original.forward(self, input)
-        weight: Any = parameters["weight"]
-        is_eager = type(input) is Tensor and not is_dynamo_compiling()
-        if is_eager and policy.is_slight(input, weight, policy.PRODUCT):
-            return _LINEAR(input, weight, parameters["bias"])
+        if type(input) is Tensor and policy.is_slight(input, weight, policy.PRODUCT):
+            return _LINEAR(input, weight, bias)
         return self._forward(input)
 
     def _choose(self, x: Any) -> Any:
         weight, bias = self.operands()
         call = policy.call_of("matmul", x, weight, bias)
         if call is not None and policy.product_pays(call, x, weight):
-            return linear(x, weight, bias)
+            return linear(x, self.cast_weight(), bias)
         return _LINEAR(x, weight, bias)
 
 
@@ -77,6 +93,9 @@ class ConvertedTransposedLinear(ConvertedLinear):
         is_plain = weight is not None and not is_subclass(weight) and weight.dim() == 2
         return (weight.t(), bias) if is_plain else (None, None)
 
+    def cast_weight(self) -> Tensor:
+        return super().cast_weight().t()
+
     def forward(self, x: Tensor) -> Any:
         return self._forward(x)
 
@@ -84,20 +103,24 @@ class ConvertedTransposedLinear(ConvertedLinear):
         weight, bias = self.operands()
         call = None if weight is None else policy.call_of("matmul", x, weight, bias)
         if call is not None and policy.product_pays(call, x, weight):
-            return linear(x, weight, bias)
+            return linear(x, self.cast_weight(), bias)
         return self._original.forward(self, x)
 
 
 class ConvertedConvolution(Converted):
     OP = "conv"
     groups: int
+    transposed: bool
+    _input_and_geometry: Callable[..., tuple[Tensor, Geometry]]
 
     def operands(self) -> tuple[Any, Any]:
-        is_known = self._original.forward is self._replaced and "_conv_forward" not in self.__dict__
+        is_known = self._original.forward is self._replaced and CONV_METHOD not in self.__dict__
         return own_parameters(self) if is_known else (None, None)
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if type(input) is Tensor and not is_dynamo_compiling() and policy.is_idle(input):
+        weight, _ = own_parameters(self)
+        is_usual = weight is not None and type(input) is Tensor and not input.is_nested
+        if is_usual and policy.is_slight_convolution(input, weight, self.groups):
             return self._original.forward(self, input, *args, **kwargs)
         return self._choose(input, *args, **kwargs) if args or kwargs else self._forward(input)
 
@@ -105,7 +128,8 @@ class ConvertedConvolution(Converted):
         weight, bias = self.operands()
         call = None if weight is None else policy.call_of("conv", x, weight, bias)
         if call is not None and policy.convolution_pays(call, x, weight, self.groups):
-            return super().forward(x, *args, **kwargs)
+            x, geometry = self._input_and_geometry(x, weight, *args, **kwargs)
+            return convolve(x, self.cast_weight(), bias, geometry, self.transposed)
         return self._original.forward(self, x, *args, **kwargs)
 
 

@@ -1,6 +1,6 @@
 """A known block is one call plan, so the Python that finds its fusions runs only at first.
 
-In inference the plan makes the launches. With gradients or autocast it calls each op in turn.
+In inference the plan makes the launches. With gradients each run of our ops is one autograd node.
 
 The plan's key holds the class and the settings of each module in it, which one native call reads.
 So any change makes another plan, and a hook or a module of an unknown class makes none.
@@ -18,9 +18,8 @@ from torch import Tensor, is_grad_enabled
 
 from cudakern import compat, native
 from cudakern.compat import ORDINARY_TYPES, is_any_autocast_enabled, may_run_plans
-from cudakern.dispatch import replay
+from cudakern.dispatch.chain import BlockRecorder
 from cudakern.dispatch.checkpoint import has_saved_tensor_hooks
-from cudakern.dispatch.operator import OPERATORS
 from cudakern.selection.cache import Bounded
 from cudakern.selection.plan_cache import PLANS
 
@@ -66,8 +65,7 @@ def planned(
     if misses == 1 or misses.bit_count() > 1:
         return run()
     known = PLANS.get(signature)
-    callers = {x.registered: x.call for x in OPERATORS.values()} if any(modes) else None
-    (found,) = replay.record(name, (), 0, inputs, lambda: (run(),), callers)
+    (found,) = BlockRecorder.record(name, inputs, lambda: (run(),))
     if PLANS.get(signature) is not known:  # a tuning result may void it, and it is then made anew
         _misses.put(key, 1)
     return found

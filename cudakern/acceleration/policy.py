@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_autocast_enabled, is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from cudakern import compat, native
 from cudakern.compat import ORDINARY_TYPES, TRACER_TYPES
+from cudakern.dispatch import autocast
 from cudakern.dispatch.checkpoint import as_in_first_pass
 
-NARROW = torch.bfloat16, torch.float16
+NARROW = autocast.NARROW
 _TYPES = *ORDINARY_TYPES, *TRACER_TYPES
 _HOPPER = 90
 
@@ -99,7 +100,11 @@ def traced_call(op: str, result: Tensor) -> Call | None:
 
 
 def is_slight(x: Tensor, weight: Tensor, least: Least) -> bool:
-    """Most of `product_pays`'s refusals, for an eager call, in a fraction of its host time."""
+    """Most of `product_pays`'s refusals, in a fraction of its host time or of Dynamo's guards."""
+    if is_dynamo_compiling():
+        is_wide = weight.dtype is torch.float32 and not is_autocast_enabled()
+        limit = (FP32_PRODUCT if is_wide else least).compiled
+        return limit == math.inf or x.is_nested or not reaches(x.numel() * weight.shape[0], limit)
     is_recorded = is_grad_enabled() and weight.requires_grad
     if weight.dtype is not torch.float32:
         if not is_recorded:
@@ -110,6 +115,16 @@ def is_slight(x: Tensor, weight: Tensor, least: Least) -> bool:
     else:
         limit = FP32_PRODUCT.recorded if is_recorded else FP32_PRODUCT.direct
     return x.is_nested or x.numel() * weight.shape[0] < limit
+
+
+def is_slight_convolution(x: Tensor, weight: Tensor, groups: int) -> bool:
+    """The same for `convolution_pays`, with nothing to fuse."""
+    if is_dynamo_compiling() or (groups == 1 and x.dim() == weight.dim() > 3 and x.stride(1) != 1):
+        return True
+    if is_grad_enabled() and weight.requires_grad:
+        work = x.numel() * (weight.numel() // (weight.shape[1] or 1) if groups == 1 else 1)
+        return work < (CONVOLUTION if groups == 1 else DEPTHWISE).recorded
+    return is_idle(x)
 
 
 def is_small(x: Tensor, least: float) -> bool:

@@ -1,18 +1,18 @@
-"""Autocast's casts. A graph holds one copy of a weight, however many calls used it.
+"""What autocast does to an op's arguments.
 
-Each call fills that copy anew: nothing tells of a change through `.data` or by a fused optimiser.
+An op's weights are not cast: its plan reads them in float32 and rounds them, so no copy outlives a
+call, and every call sees their present values.
 """
 
+from collections.abc import Collection, Sequence
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.utils.weak import TensorWeakRef
 
-from cudakern import compat
-from cudakern.selection.cache import Bounded
+from cudakern.compat import ORDINARY_TYPES
 
-_copies: Bounded[TensorWeakRef] = Bounded()  # a live copy's graph holds its weight, and so its id
+NARROW = torch.bfloat16, torch.float16
 
 
 def dtype_for(x: Tensor) -> torch.dtype | None:
@@ -30,28 +30,13 @@ def is_castable(argument: object) -> TypeGuard[Tensor]:
     )
 
 
-def cast(argument: Any, dtype: torch.dtype) -> Any:
-    if not is_castable(argument) or argument.dtype == dtype:
-        return argument
-    if not _is_shared(argument):
-        return argument.to(dtype)
-    stream = argument.is_cuda and compat.raw_stream(argument.get_device())
-    key = id(argument), compat.version(argument), argument.shape, argument.device, dtype, stream
-    copy = known() if (known := _copies.get(key)) else None
-    if copy is None:
-        _copies.put(key, TensorWeakRef(copy := argument.to(dtype)))
-    else:
-        copy.data.copy_(argument.data)  # unseen by autograd, whose earlier calls have saved it
-    return copy
-
-
-def _is_shared(tensor: Tensor) -> bool:
-    """Never with a CUDA graph, whose replays outlive the copy."""
-    return (
-        tensor.requires_grad
-        and torch.is_grad_enabled()
-        and compat.can_bypass_dispatcher([tensor])
-        and tensor.is_leaf
-        and torch.is_autocast_cache_enabled()
-        and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+def cast(tensors: Sequence[Any], dtype: torch.dtype, weights: Collection[int]) -> list[Any]:
+    """A tracer's weights are cast too: a compiler casts each once, and may fuse that."""
+    found = list(tensors)
+    for index, each in enumerate(tensors):
+        if each is None or (type(each) in ORDINARY_TYPES and each.dtype is dtype):
+            continue
+        is_weight = index in weights and type(each) in ORDINARY_TYPES and dtype in NARROW
+        if not (is_weight and each.dtype is torch.float32) and is_castable(each):
+            found[index] = each.to(dtype)
+    return found

@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from cudakern import compat, native
-from cudakern.compat import ORDINARY_TYPES, may_run_plans, no_autocast, runs_every_node
+from cudakern import compat
+from cudakern.compat import may_run_plans, no_autocast, runs_every_node
 from cudakern.dispatch import replay
-from cudakern.selection.plan_cache import PLANS
 
 # Asking about a leaf that `torch.autograd.grad` takes raises an error, which is slower than most
 # kernels. So once a backward pass has shown such a leaf, its later ops count every leaf as wanted.
 _tasks_that_take_leaves: deque[int] = deque(maxlen=8)
 _MOST_TAKEN = 2  # and after so many, that op does too
+
+_Backward = Callable[[tuple[bool, ...], list[Any]], replay.Results]
 
 
 class WithAuxOutputs(NamedTuple):
@@ -41,7 +42,7 @@ class Application:
     ) -> None:
         self.operator, self.compute = operator, compute
         self.may_be_dual, self.is_shared = may_be_dual, is_shared
-        self._misses = 0
+        self._replay = replay.Replay()
 
     def choose_saved(self, needed: Sequence[bool], arguments: Any, aux: Any) -> list[int]:
         operator = self.operator
@@ -55,16 +56,7 @@ class Application:
         return self.saved
 
     def replayed(self, wanted: tuple[bool, ...], tensors: list[Any]) -> replay.Results:
-        """`gradients` by a plan. One that cannot be recorded is tried ever more rarely."""
-        call = (self, wanted), (), 0, tensors
-        found: Any = native.core.run_cached(PLANS, ORDINARY_TYPES, *call, None, None, False)
-        if found is not NotImplemented:
-            self._misses = 0
-            return found  # type: ignore[no-any-return]
-        self._misses += 1
-        if self._misses.bit_count() > 1:
-            return self.gradients(wanted, tensors)
-        return replay.record(*call, lambda: self.gradients(wanted, tensors))
+        return self._replay(wanted, tensors, self.gradients)
 
     def gradients(self, wanted: tuple[bool, ...], tensors: list[Any]) -> replay.Results:
         """For each input. It empties `tensors`: the results' gradients, and then those saved."""
@@ -104,21 +96,16 @@ class _Function(compat.SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> replay.Results:
+        if all(each is None for each in grads):
+            return (None,) * len(ctx.needs_input_grad)
         application = ctx.application
-        wanted = ctx.needs_input_grad if runs_every_node() else _wanted(ctx)
-        if not application.operator.differentiates_aux_outputs:
-            grads = grads[:1]
-        if grads[0] is None and all(each is None for each in grads):
-            return (None,) * len(wanted)
-        tensors = [*grads, *ctx.saved_tensors]
-        if application.operator.frees_aux_outputs and not compat.is_intercepted():
-            ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-        is_plain = application.is_shared and may_run_plans() and not torch.is_grad_enabled()
-        with no_autocast():  # the forward pass chose the dtypes
-            found: replay.Results = (application.replayed if is_plain else application.gradients)(
-                wanted, tensors
-            )
-        return found
+        operator, gradients = application.operator, application.gradients
+        tensors = [
+            *(grads if operator.differentiates_aux_outputs else grads[:1]),
+            *ctx.saved_tensors,
+        ]
+        replayed = application.replayed if application.is_shared else gradients
+        return run_backward(ctx, tensors, replayed, gradients, operator.frees_aux_outputs)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
@@ -129,16 +116,28 @@ class _Function(compat.SingleLevelFunction):
                 None if each is None else forward_ad.unpack_dual(each, level=0).primal
                 for each in ctx.saved_tensors
             ]
-            args = operator.named((*primals, *ctx.options))
-            result = operator.jvp(operator.named(tangents[:-1]), args)
+            given = *primals, *ctx.options
+            result = operator.jvp(*(operator.rounded(x, given) for x in (tangents[:-1], given)))
         if operator.differentiates_aux_outputs:
             return result
         return (result, *[None] * (operator.result_count - 1))
 
 
-def function_named(name: str) -> Callable[..., Any]:
+def run_backward(
+    ctx: Any, tensors: list[Any], replayed: _Backward, gradients: _Backward, frees_saved: bool
+) -> replay.Results:
+    """By a plan if nothing needs to see its ops. `tensors` are the gradients and those saved."""
+    wanted = ctx.needs_input_grad if runs_every_node() else _wanted(ctx)
+    if frees_saved and not compat.is_intercepted():
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+    is_plain = may_run_plans() and not torch.is_grad_enabled()
+    with no_autocast():  # the forward pass chose the dtypes
+        return (replayed if is_plain else gradients)(wanted, tensors)
+
+
+def function_named(name: str, base: type = _Function) -> Callable[..., Any]:
     """A profile shows its forward pass as `name`, and its backward pass as `name + "Backward"`."""
-    function: Any = type(name, (_Function,), {})
+    function: Any = type(name, (base,), {})
     apply: Callable[..., Any] = function.apply
     return apply
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from cudakern import compat
+from cudakern.dispatch import autocast
 from cudakern.dispatch.layout import Result
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -21,12 +22,24 @@ def dtype_option(op: str, name: str, dtype: object, dtypes: Collection[torch.dty
 
 def alike_tensors(op: str, dtypes: Collection[torch.dtype], **tensors: Any) -> None:
     """All are dense tensors with one of `dtypes`, and have the first one's dtype and device."""
+    _alike(op, dtypes, tensors, False)
+
+
+def operands(op: str, dtypes: Collection[torch.dtype], **tensors: Any) -> None:
+    """The same, but beside a 16-bit first tensor the others may be float32 weights."""
+    _alike(op, dtypes, tensors, True)
+
+
+def _alike(
+    op: str, dtypes: Collection[torch.dtype], tensors: dict[str, Any], may_mix: bool
+) -> None:
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         _dense_tensor(op, name, tensor)
         same_device(op, name, tensor, first_name, first)
         typed_tensor(op, name, tensor, dtypes)
-        if tensor.dtype != first.dtype:
+        is_weight = may_mix and tensor.dtype == torch.float32 and first.dtype in autocast.NARROW
+        if tensor.dtype != first.dtype and not is_weight:
             raise TypeError(
                 f"{op}: {name} has dtype {tensor.dtype} and {first_name} has {first.dtype}; "
                 "they must have one dtype"

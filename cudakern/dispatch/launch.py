@@ -188,6 +188,8 @@ def _select(operator: Plannable[Any], arguments: Sequence[Any], out: Tensor | No
     readers += [compat.is_cudnn_deterministic] * operator.family.follows_cudnn
     if any(each is not None and each.dtype == torch.float32 for each in inputs):
         readers.append(operator.tf32_flags)
+    if len({inputs[i].dtype for i in (0, *operator.weights) if inputs[i] is not None}) > 1:
+        readers.append(compat.in_backward_pass)  # there they need no autocast
     state = [(read, read()) for read in readers]
     query = query_for(operator, arguments, device_for(operator.family, ordinal), outputs)
     if any(each is not None and each.numel() and not each.data_ptr() for each in inputs):

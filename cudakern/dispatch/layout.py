@@ -39,7 +39,11 @@ class Result(NamedTuple):
     def holding(self, values: Tensor) -> Tensor:
         """`values` as the GPU would give them: in this layout, and no view of another tensor."""
         is_fit = values.dtype == self.dtype and values.stride() == self.strides
-        return values if is_fit and not compat.is_view(values) else self.empty(values).copy_(values)
+        return (
+            values
+            if is_fit and compat.base_of(values) is values
+            else self.empty(values).copy_(values)
+        )
 
 
 def suggests_channels_last(tensor: Tensor) -> bool:

@@ -45,6 +45,8 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
     """An op. It has one output, which any auxiliary outputs follow."""
 
     schema: str
+    function = ""
+    """The public function's name, for error messages, if it is not the op's."""
     autocast_count = sys.maxsize
     """How many of its first arguments autocast casts, where they are float tensors."""
     differentiates_aux_outputs = False
@@ -85,6 +87,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         super().__init__()
         _library.define(self.name + self.schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.registered = getattr(torch.ops.cudakern, self.name).default
+        compat.put_before_dispatcher(self.registered, self._run_planned)
         self._differentiable = function_named(self.registered.name())
         schema = compat.schema_of(self.registered)
         kinds = [str(each.type) for each in schema.arguments]
@@ -120,6 +123,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
                     found.application = Application(self, found.run, is_shared=True)
                 return self._differentiable(*arguments, found.application)
 
+        self._check_unmixed(arguments)
         if not can_bypass_dispatcher(arguments[: self.tensor_count]):
             return self._dispatch(arguments)
         if not is_cast and is_any_autocast_enabled():
@@ -134,6 +138,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         """As PyTorch's `out=`: no derivative and no autocast, and an empty `out` is resized."""
         if self._has_written(out, arguments):
             return out
+        self._check_unmixed(arguments, follows_autocast=False)
         result = self.check(arguments)
         checks.out_tensor(self.name, out, result, arguments[0].device)
         tensors = [each for each in (*arguments, out) if isinstance(each, Tensor)]
@@ -173,7 +178,32 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         if dtype is None or not self.autocast_count:
             return tuple(arguments)
         count = min(self.autocast_count, self.tensor_count)
-        return *[autocast.cast(each, dtype) for each in arguments[:count]], *arguments[count:]
+        weights = self.uncast_weights(arguments)
+        return *autocast.cast(arguments[:count], dtype, weights), *arguments[count:]
+
+    def uncast_weights(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        """Those of `weights` that autocast leaves as they are in this call."""
+        return self.weights
+
+    def rounded(self, values: Sequence[Any], arguments: Sequence[Any]) -> Args:
+        """`values`, one for each argument, with the weights rounded as the plan rounds them."""
+        found = list(values)
+        narrow = [x.dtype for x in arguments[:2] if self.weights and x.dtype in autocast.NARROW]
+        for index in self.weights if narrow else ():
+            if found[index] is not None and found[index].dtype == torch.float32:
+                found[index] = found[index].to(narrow[0])
+        return self.named(found)
+
+    def _check_unmixed(self, arguments: Sequence[Any], follows_autocast: bool = True) -> None:
+        """A caller's dtypes must agree, unless autocast is on, or was in the forward pass."""
+        x, names = arguments[0], self.tensor_names
+        for index in self.weights:
+            dtypes = getattr(x, "dtype", None), getattr(arguments[index], "dtype", None)
+            if torch.float32 in dtypes and any(each in autocast.NARROW for each in dtypes):
+                if follows_autocast and (autocast.dtype_for(x) or compat.in_backward_pass()):
+                    return
+                tensors = {names[0]: x, names[index]: arguments[index]}
+                checks.alike_tensors(self.function or self.name, checks.FLOATS, **tensors)
 
     def _has_written(self, out: Tensor, arguments: tuple[Any, ...]) -> bool:
         """Runs the plan of an earlier call like this one, which passed all the checks."""
@@ -203,7 +233,8 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         """The dispatcher drops trailing arguments that have their defaults, and makes lists."""
         complete: list[Any] = [*arguments, *self._defaults[len(arguments) :]]
         for index in self._lists:
-            complete[index] = None if complete[index] is None else tuple(complete[index])
+            if isinstance(complete[index], list):
+                complete[index] = tuple(complete[index])
         return tuple(complete)
 
     def _dispatch(self, arguments: Sequence[Any]) -> Any:
@@ -222,7 +253,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         args = self.named(arguments)
         output, aux_outputs = self.output(args), self.aux_outputs(args)
         with compat.no_autocast():
-            found = self.reference(args)
+            found = self.reference(self.rounded(args, args))
         if self.result_count == 1:
             return output.holding(found)
         pairs = zip((output, *aux_outputs), found, strict=True)
@@ -243,12 +274,18 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         with compat.no_autocast():
             return self._dispatch(cast)
 
-    def _autograd_kernel(self, arguments: tuple[Any, ...]) -> Any:
-        """Differentiates at the current level of `torch.func` alone, as a C++ op does."""
-        if may_run_plans() and arguments[0].is_cuda and not _traced_forward_mode.is_set():
-            found = run_cached(self, arguments, is_grad_enabled())
+    def _run_planned(self, *arguments: Any) -> Any:
+        """The registered op's result by a cached plan, or NotImplemented."""
+        if may_run_plans() and arguments and not _traced_forward_mode.is_set():
+            found = run_cached(self, self.with_defaults(arguments), is_grad_enabled())
             if isinstance(found, (Tensor, tuple)):
                 return _completed(arguments, found)
+        return NotImplemented
+
+    def _autograd_kernel(self, arguments: tuple[Any, ...]) -> Any:
+        """Differentiates at the current level of `torch.func` alone, as a C++ op does."""
+        if (found := self._run_planned(*arguments)) is not NotImplemented:
+            return found
         if not (_may_be_dual(arguments[0]) or compat.in_torch_func() or is_needed(*arguments)):
             if arguments[0].is_cuda and can_bypass_dispatcher(arguments[: self.tensor_count]):
                 return self._backend_kernel(arguments)  # under the key set that the plan will meet
@@ -271,7 +308,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
     def _vmap_kernel(self, _: object, dims: Sequence[int | None], *arguments: Any) -> Any:
         complete = self.autocast(self.with_defaults(arguments))  # vmap comes before autocast
         dims = (*dims[: self.tensor_count], *[None] * len(complete))[: len(complete)]
-        return self.vmap(self.named(dims), self.named(complete))
+        return self.vmap(self.named(dims), self.rounded(complete, complete))
 
 
 class Gradient(Operator[Args, Any]):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cudakern import native
+from cudakern.dispatch.autocast import NARROW
 from cudakern.dispatch.layout import Result
 from cudakern.selection.devices import Device
 from cudakern.selection.query import Query
@@ -55,6 +56,13 @@ class View(NamedTuple):
 Views = Sequence[View | None]
 
 
+def float32_weights(*operands: View | None) -> int:
+    """The core's option "rounded": a bit for each float32 operand of a 16-bit problem."""
+    dtypes = [each and each.dtype for each in operands]
+    is_narrow = any(each in NARROW for each in dtypes)
+    return sum(1 << i for i, each in enumerate(dtypes) if is_narrow and each == torch.float32)
+
+
 class Problem(NamedTuple):
     """The core takes the tensors in this order: the inputs, and then those that are written."""
 
@@ -78,6 +86,8 @@ class Plannable(ABC, Generic[Args]):
     """A named tuple of the schema's arguments. The tensors come first, and may be None."""
     tensor_count: int
     family: Family
+    weights: tuple[int, ...] = ()
+    """The indices of the tensors that may be float32 in a 16-bit call, as autocast leaves them."""
     absent_tensors = 0
     """How many more inputs the family has, which this op never gives."""
     tf32_flags: Callable[[], object] = type(None)

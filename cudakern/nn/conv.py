@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cudakern.compat import ConvNd, member
+from cudakern.compat import CONV_METHOD, ConvNd, explicit_padding, member, output_padding
 from cudakern.nn.bypass import is_subclass
 from cudakern.ops.conv.functions import convolve, transposed_geometry
 from cudakern.ops.conv.geometry import Geometry
@@ -21,15 +21,19 @@ class Convolution(ConvNd):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = member(self, "weight"), member(self, "bias")
         if is_subclass(weight):
-            return self._conv_forward(input, weight, bias)
+            return self._by_pytorch(input, weight, bias)
         x, geometry = self._input_and_geometry(input, weight)
         return convolve(x, weight, bias, geometry)
+
+    def _by_pytorch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y: Tensor = getattr(self, CONV_METHOD)(x, weight, bias)
+        return y
 
     def _input_and_geometry(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Geometry]:
         """The input, padded here unless the padding is zeros, and the convolution's geometry."""
         padding: Any = self.padding
         if self.padding_mode != "zeros":
-            x, padding = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
+            x, padding = F.pad(x, explicit_padding(self), self.padding_mode), 0
         options = self.stride, padding, self.dilation, self.groups
         return x, Geometry.of(self._op, self._dims, weight, *options)
 
@@ -73,7 +77,7 @@ class ConvTranspose2d(Convolution, torch.nn.ConvTranspose2d):
             )
         sizes: Any = self.stride, self.padding, self.kernel_size, self.dilation
         stride, padding, kernel_size, dilation = sizes
-        extra = self._output_padding(x, output_size, stride, padding, kernel_size, 2, dilation)
+        extra = output_padding(self, x, output_size, stride, padding, kernel_size, 2, dilation)
         return x, transposed_geometry(2, stride, padding, extra, self.groups, dilation)
 
 
@@ -92,10 +96,10 @@ class Conv2dSame(Conv2d):
         padding = down // 2, across // 2, down - down // 2, across - across // 2
         return x, Geometry(stride, padding, dilation, groups)
 
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _by_pytorch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         _, (stride, (top, left, bottom, right), dilation, groups) = self._input_and_geometry(
-            input, weight
+            x, weight
         )
         return F.conv2d(
-            F.pad(input, (left, right, top, bottom)), weight, bias, stride, 0, dilation, groups
+            F.pad(x, (left, right, top, bottom)), weight, bias, stride, 0, dilation, groups
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from cudakern.compat import ConvNd
+from cudakern.compat import CONV_METHOD, ConvNd
 from cudakern.nn.conv import Conv1d, Conv2d, Conv2dSame, Conv3d, Convolution, ConvTranspose2d
 from cudakern.nn.overlay import overlay_class
 
@@ -27,7 +27,7 @@ def convolution_for(kind: type[torch.nn.Module]) -> type[Convolution] | None:
         return None
     if home_of(kind.forward) == "timm.layers.conv2d_same.Conv2dSame.forward":
         return Conv2dSame
-    is_inherited = home_of(kind._conv_forward).startswith("torch.nn.modules.conv.")
+    is_inherited = home_of(getattr(kind, CONV_METHOD)).startswith("torch.nn.modules.conv.")
     return _CONVOLUTIONS.get(kind.forward) if is_inherited else None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cudakern import compat
 from cudakern.dispatch import autocast, checks
 from cudakern.ops.gemm.quantize import INPUTS, quantize_rows
 from cudakern.ops.gemm.reference import LARGEST
@@ -110,9 +111,8 @@ class W8A8Linear(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """`pickle` cannot load an fp8 tensor, so the weight is saved as bytes."""
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        buffers = self._buffers | {"weight": self.weight.view(torch.uint8)}
-        return state | {"_buffers": buffers, "weight_dtype": self.weight.dtype}
+        buffers = compat.buffers_of(self) | {"weight": self.weight.view(torch.uint8)}
+        return compat.state_of(self, buffers=buffers, weight_dtype=self.weight.dtype)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         dtype = state.pop("weight_dtype")

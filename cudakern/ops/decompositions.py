@@ -33,7 +33,7 @@ def product_ops() -> list[Any]:
 
 def _decomposed(operator: Operator[Any, Any], *arguments: Any) -> Any:
     """The references compute in fp32, so the common ops have forms that keep their dtype."""
-    args = operator.named(operator.with_defaults(arguments))
+    args = operator.rounded(operator.with_defaults(arguments), arguments)
     with no_autocast():
         found = _FORMS.get(operator.name, operator.reference)(args)
     if operator.result_count == 1:

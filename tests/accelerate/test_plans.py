@@ -10,7 +10,7 @@ import torchvision
 from torch import nn
 
 import cudakern as ck
-from cudakern import native
+from cudakern import compat, native
 from cudakern.acceleration.blocks import known
 from tests.accelerate.architectures import ARCHITECTURES
 from tests.accelerate.compare import randomised, results
@@ -105,3 +105,101 @@ def test_a_plan_reads_each_models_own_weights_and_keeps_none_alive(runs_python, 
     del models
     gc.collect()
     assert not any(each() is not None for each in references)
+
+
+def nodes_of(result):
+    found, pending = set(), [result.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += [each for each, _ in node.next_functions]
+    return [each.name() for each in found if each.name().startswith("cudakern")]
+
+
+@pytest.fixture
+def stage(device):
+    """An accelerated stage of a ResNet whose plan is made, PyTorch's own, and an input."""
+    if native.LOAD_ERROR:
+        pytest.skip("needs the extension")
+    eager = randomised(torchvision.models.resnet18(num_classes=2).layer2).to(device, torch.float64)
+    ours = ck.accelerate(copy.deepcopy(eager).train())
+    x = torch.randn(3, 64, 6, 6, dtype=torch.float64, device=device, requires_grad=True)
+    for _ in range(4):
+        ours(x).square().sum().backward()
+    ours.zero_grad(), ours.load_state_dict(eager.state_dict())
+    return ours, eager.train(), x.detach().requires_grad_()
+
+
+def test_a_block_in_training_is_one_autograd_node(stage):
+    ours, _, x = stage
+    assert nodes_of(ours(x)) == ["cudakern::blockBackward"]
+
+
+def first(model, x):
+    return torch.autograd.grad(model(x).sin().sum(), [x, *model.parameters()])
+
+
+def some(model, x):
+    return torch.autograd.grad(model(x).sin().sum(), [model[1].conv1.weight, model[0].bn2.bias])
+
+
+def retained(model, x):
+    y = model(x)
+    return [torch.autograd.grad(each, x, retain_graph=True)[0] for each in (y.sum(), y.cos().sum())]
+
+
+def penalised(model, x):
+    (slope,) = torch.autograd.grad((loss := model(x).sin().sum()), x, create_graph=True)
+    return torch.autograd.grad(loss + slope.square().sum(), [x, *model.parameters()])
+
+
+def changed_in_place(model, x):
+    return torch.autograd.grad(model(x).clone().mul_(3).sin().sum() + model(x).sum(), x)
+
+
+def partly_frozen(model, x):
+    model[0].requires_grad_(False)
+    return torch.autograd.grad(model(x.detach()).sin().sum(), [*model[1].parameters()])
+
+
+@pytest.mark.parametrize("use", [first, some, retained, penalised, changed_in_place, partly_frozen])
+def test_a_blocks_node_gives_pytorchs_derivatives(stage, use):
+    ours, eager, x = stage
+    for _ in range(4):  # a new use is recorded, and then replayed
+        torch.testing.assert_close(use(ours, x), use(eager, x))
+    torch.testing.assert_close(ours.state_dict(), eager.state_dict())
+
+
+def test_a_blocks_node_frees_what_it_saved_and_notices_a_changed_weight(stage):
+    ours, _, x = stage
+    loss = ours(x).sum()
+    loss.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+    loss = ours(x).sum()
+    ours[1].conv2.weight.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", [lambda: nn.Linear(64, 64), lambda: nn.Conv1d(64, 64, 3, 1, 1)])
+def test_under_autocast_a_weight_is_cast_once_and_may_change_before_the_backward_pass(layer):
+    """As in the model's own code, on which a GAN's loop may rely."""
+    eager = nn.Sequential(layer(), nn.SiLU()).cuda()
+    ours, found = ck.accelerate(copy.deepcopy(eager)), []
+    for model in (ours, eager):
+        h = x = (
+            torch.linspace(-2, 2, 2 * 64 * 64, device="cuda").view(2, 64, 64).mT.requires_grad_()
+        )
+        with torch.autocast("cuda"), compat.watching_ops(lambda *call: found.append(call)):
+            model(model(x))
+        casts = [op for op, args, _ in found if args and args[0] is model[0].weight]
+        assert len(casts) == 1
+        with torch.autocast("cuda"):
+            for _ in range(4):
+                h = model(h)
+        assert bool(nodes_of(h)) == (model is ours)
+        model[0].weight.detach().zero_()
+        model.gradient = torch.autograd.grad(h.float().sum(), x)[0]
+    assert (ours.gradient - eager.gradient).norm() < 0.02 * eager.gradient.norm()

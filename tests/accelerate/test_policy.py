@@ -53,6 +53,31 @@ def test_products(hopper, kind, sizes, dtype, trains, expected):
     assert our_ops(kind(k, n), (rows, k), dtype, trains) == expected
 
 
+@pytest.mark.parametrize(
+    ("kind", "sizes", "dtype", "expected"),
+    [
+        (linear, (16384, 4096, 4096), BF16, []),
+        (linear, (16, 768, 768), FP32, []),
+        (linear, (4096, 768, 768), FP32, ["linear"]),
+        (mlp, (4096, 768, 3072), BF16, []),
+        (mlp, (32768, 768, 3072), BF16, ["fused_linear"]),
+    ],
+)
+def test_products_in_a_compiled_model(hopper, kind, sizes, dtype, expected):
+    (rows, k, n), targets = sizes, []
+
+    def backend(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    model = ck.accelerate(kind(k, n).to(dtype))
+    with torch.no_grad():
+        compiled = torch.compile(lambda x: 2 * model(x), backend=backend, fullgraph=True)
+        compiled(torch.ones(rows, k, dtype=dtype, device="meta"))
+    assert [each.split(".")[1] for each in targets if each.startswith("cudakern.")] == expected
+
+
 def test_tf32_makes_an_fp32_product_like_a_narrow_one(hopper):
     with tf32(True):
         assert not our_ops(linear(768, 768), (4096, 768), FP32, trains=True)

@@ -81,7 +81,7 @@ def test_only(only, converted):
     model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Linear(3, 3))
     ck.accelerate(model, only=only)
     assert [i for i, m in enumerate(model) if isinstance(m, Overlay)] == converted
-    assert (type(model) is not nn.Sequential) == bool({0, 3} & set(converted))
+    assert (type(model) is not nn.Sequential) == (0 in converted)  # the last fuses with nothing
 
 
 def test_leaves_what_it_does_not_know_and_says_why(caplog):

@@ -49,7 +49,7 @@ def test_the_third_backward_pass_runs_no_python_of_the_op(name, launches, monkey
         return [(x.shape, x.stride(), x.dtype) for x in found], [plan for plan, _ in launches]
 
     first, _ = step(), step()
-    monkeypatch.delattr(Application, "gradients")
+    monkeypatch.setattr(Application, "gradients", None)
     assert step() == first
 
 
@@ -57,17 +57,17 @@ def test_the_third_backward_pass_runs_no_python_of_the_op(name, launches, monkey
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_replay_gives_the_bits_of_the_first_pass(name, poisoned, monkeypatch):
     first, _ = gradients(name, "cuda"), gradients(name, "cuda", seed=1)
-    monkeypatch.delattr(Application, "gradients")
+    monkeypatch.setattr(Application, "gradients", None)
     assert all(map(torch.equal, gradients(name, "cuda"), first))
 
 
 def recorded(function, *tensors):
     """Runs `function` on tensors like these by its plan, or gives NotImplemented."""
     with torch.no_grad():
-        replay.record(function, tensors, len(tensors), None, lambda: function(*tensors))
+        replay.Recorder.record(function, [*tensors], lambda: function(*tensors))
 
     def run(*others):
-        call = function, others, len(others), None, None, None, False
+        call = function, (), 0, [*others], None, None, False
         return native.core.run_cached(PLANS, ORDINARY_TYPES, *call)
 
     return run
@@ -111,7 +111,7 @@ def test_no_plan_is_made_where_a_tensors_origin_is_unclear(launches, function):
 
 def test_a_pass_that_cannot_be_recorded_is_tried_ever_more_rarely(launches, monkeypatch):
     tries = []
-    monkeypatch.setattr(replay, "record", lambda *call: tries.append(1) or call[-1]())
+    monkeypatch.setattr(replay.Recorder, "record", lambda *call: tries.append(1) or call[-1]())
     for _ in range(1 + 31):
         gradients("linear")
     assert len(tries) == 5

@@ -9,7 +9,12 @@ import pytest
 import torch
 
 import cudakern as ck
-from cudakern.compat import allows_tf32, allows_tf32_conv, tensor_guards
+from cudakern.compat import (
+    allows_tf32,
+    allows_tf32_conv,
+    put_before_dispatcher,
+    tensor_guards,
+)
 
 
 def names_in(source):
@@ -65,6 +70,30 @@ def test_private_names_stand_in_one_file():
         if any(re.search(r"\._(?!_)", name) for name in names_in(path.read_text()))
     }
     assert users == {"compat.py"}
+
+
+def test_so_do_the_private_attributes_of_layers_and_tensors():
+    owners = torch.nn.ConvTranspose2d(1, 1, 1), torch.empty(0)
+    private = {name for each in owners for name in dir(each) if re.match("_[a-z]", name)}
+    package = Path(ck.__file__).parent
+    users = {
+        (path.relative_to(package).as_posix(), node.attr)
+        for path in package.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr in private
+        if ast.unparse(node.value) != "super()"  # in a method that PyTorch lets subclasses replace
+    }
+    assert {name for name, _ in users} == {"compat.py"}, users
+
+
+def test_a_shortcut_comes_before_the_dispatcher():
+    library = torch.library.Library("cudakern_test", "FRAGMENT")
+    library.define("shortened(Tensor x, int n=1) -> Tensor")
+    library.impl("shortened", lambda x, n=1: x + n, "CPU")
+    op = torch.ops.cudakern_test.shortened.default
+    put_before_dispatcher(op, lambda x, n=1: -x if n == 2 else NotImplemented)
+    x = torch.tensor(5)
+    assert [op(x), op(x, 2), op(x, n=2)] == [6, -5, 7]
 
 
 def test_the_guards_tell_apart_all_that_a_plan_depends_on():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import random
 import warnings
 from typing import NamedTuple
 
@@ -34,6 +35,14 @@ _SHARES = {
 OPS = {each.__name__: each for each in _SHARES}
 _OP_ORDER = [op.__name__ for turn in range(100) for op, share in _SHARES.items() if turn < share]
 
+_READ_FLOAT32_WEIGHTS = {
+    products.matmul,
+    products.linear,
+    products.gated_linear,
+    products.grouped_mm,
+}
+_READ_FLOAT32_WEIGHTS |= {images.conv, images.depthwise}
+
 
 class Passed(NamedTuple):
     structure: str
@@ -61,7 +70,9 @@ def command_for(name, device):
 def run(name, device, on_launch=None):
     """Raises if the case fails."""
     draw, ran = Draw(name, device), {}
-    trial = OPS[name.partition(":")[0]](draw)
+    trial = (op := OPS[name.partition(":")[0]])(draw)
+    if op in _READ_FLOAT32_WEIGHTS and random.Random(f"{name} autocast").random() < 0.3:
+        trial = _with_float32_weights(draw, trial)
 
     def note(query, selection, *launch):
         estimate = next((x for x, choice in query.ranking if choice == selection.choice), 0)
@@ -91,6 +102,21 @@ def run(name, device, on_launch=None):
         }
         raise FailedError(report) from error
     return Passed(draw.structure, ran)
+
+
+def _with_float32_weights(draw, trial):
+    """A 16-bit trial as autocast makes it. The weights keep their values, so its bounds hold."""
+    dtype = next(iter(trial.tensors.values())).dtype
+    if dtype not in (torch.bfloat16, torch.float16) or "out" in trial.tensors:
+        return trial
+
+    def call(**tensors):
+        wide = {name: tensors[name].float() for name in ("weight", "bias", "b") if name in tensors}
+        with torch.autocast(draw.device, dtype):
+            return trial.call(**tensors | wide)
+
+    draw.notes.append("float32 weights under autocast")
+    return trial._replace(call=call)
 
 
 def _judge(draw, trial, note):

@@ -1,5 +1,6 @@
 """A class for each form of matrix product: its random inputs, call and expected result."""
 
+import contextlib
 from dataclasses import dataclass, fields
 from functools import partial
 
@@ -26,6 +27,8 @@ class Call:
     aligned: bool = True
     """Else pointers are one element off, and pitches are odd where the rows are."""
     tf32: bool = False
+    weights: tuple[int, ...] = ()
+    """The inputs that are passed in float32, under autocast."""
 
     def __repr__(self):
         changed = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
@@ -36,6 +39,20 @@ class Call:
         """The results, by name."""
         return {"the result": self.bind(*inputs)()}
 
+    def autocast(self, device):
+        return torch.autocast(device, self.dtype) if self.weights else contextlib.nullcontext()
+
+    def passed(self, inputs):
+        """The inputs, with weights in float32 that round to them, at the same strides amid NaN."""
+        inputs = list(inputs)
+        for index, x in enumerate(inputs):
+            if index in self.weights and x is not None:
+                memory = x.new_full((x.untyped_storage().nbytes() // 2,), torch.nan).float()
+                wide = memory.as_strided(x.shape, x.stride(), x.storage_offset())
+                noise = 2**-13 * (x.dim() > 1)  # a bias need not be rounded
+                inputs[index] = wide.uniform_(1 - noise, 1 + noise).mul_(x)
+        return inputs
+
     def faults(self, choices, device, place=None):
         """A line for each choice that is wrong. A result with the bits of a right one is right.
 
@@ -44,10 +61,10 @@ class Call:
         inputs, right = self.inputs(device), None
         with tf32(False):
             expected = self.expected(*inputs)
-        inputs = [each if each is None or not place else place(each) for each in inputs]
+        inputs = [x if x is None or not place else place(x) for x in self.passed(inputs)]
         for choice in choices:
             try:
-                with tf32(self.tf32), ck.force(choice):
+                with tf32(self.tf32), self.autocast(inputs[0].device.type), ck.force(choice):
                     results = {name: x.detach().to(device) for name, x in self.run(*inputs).items()}
                 if right and all(torch.equal(results[name], right[name]) for name in expected):
                     continue
@@ -105,7 +122,11 @@ class Plain(Call):
         if out is not None:
             out.fill_(torch.nan if dtype.is_floating_point else 1 << 30)
         return partial(
-            ck.matmul, a, b, out_dtype=None if dtype in (a.dtype, torch.int32) else dtype, out=out
+            ck.matmul,
+            a,
+            b,
+            out_dtype=None if dtype in (self.dtype, torch.int32) else dtype,
+            out=out,
         )
 
     def run(self, a, b):

@@ -167,7 +167,10 @@ def test_autocast_with_fp32_parameters(device, dtype, route, name):
 
     expected = with_gradients(lambda *x: ours(*[each.to(dtype) for each in x]), tensors)
     assert expected[0].dtype == dtype
-    assert_close(with_gradients(under_autocast, tensors), expected)
+    found = with_gradients(under_autocast, tensors)
+    assert [each.dtype for each in found] == [each.dtype for each in expected]
+    # A weight's gradient is written in float32, and the cast's has been rounded once more.
+    assert_close(*([each.to(dtype) for each in results] for results in (found, expected)))
 
 
 @pytest.mark.parametrize("name", ["matmul", "scaled int8", "scaled fp8"])

@@ -65,6 +65,8 @@ def batches_unaligned_inputs_and_outputs(m, n, k, _):
     yield Linear(odd, batch=(2, 3), activation="silu", residual="aligned", kept=True), EPILOGUES
     yield Linear(size, batch=(2, 3), activation="gelu", residual="row", kept=True), UNSPLIT
     yield Gated(size, batch=(2, 3), kept=True), UNSPLIT
+    yield Linear(size, weights=(1, 2)), EPILOGUES
+    yield Pair(odd, aligned=False, weights=(1, 2, 3, 4)), UNSPLIT
     for layout in LAYOUTS:
         yield Plain(odd, layout, out="t", wide=layout[0] == "t"), EPILOGUES
         yield Plain(odd, layout, aligned=False, batch=(2,)), DEFAULT
@@ -123,7 +125,7 @@ def epilogues(m, n, k, _):
     for number, name in enumerate(ACTIVATIONS):
         size, has_bias = (even, odd)[number % 2], number % 3 > 0
         yield Linear(size, bias=has_bias, activation=name, nan_row=True), EPILOGUES
-        yield (Gated, Pair)[number // 4](size, bias=has_bias, activation=name), UNSPLIT
+        yield (Gated, Pair)[number >= 4](size, bias=has_bias, activation=name), UNSPLIT
     for number, (kind, size) in enumerate(itertools.product(RESIDUALS, (even, odd))):
         name = (None, "relu", "gelu")[number % 3]
         yield Linear(size, activation=name, residual=kind, kept=name == "gelu"), EPILOGUES
@@ -184,8 +186,9 @@ def calls_for(tested, job):
 
 def query_for(call):
     """The selector's question for the call on a described GPU."""
-    bound = call.bind(*call.inputs("meta"))
-    with tf32(call.tf32):
+    device = "cpu" if call.weights else "meta"  # which has no autocast
+    bound = call.bind(*call.passed(call.inputs(device)))
+    with tf32(call.tf32), call.autocast(device):
         return query_of_call(bound.func, *bound.args, **bound.keywords)
 
 

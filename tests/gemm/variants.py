@@ -45,11 +45,20 @@ class TypedVariant(NamedTuple):
             return (Plain, Linear, Gated, Pair) + (Grouped,) * (self.dtype.itemsize == 2)
         if self.kind == "grouped":
             return (Grouped,)
+        if self.kind == "rounding":
+            return Plain, Linear
         return (Plain, Linear) if self.variant.tile[1] % 64 else (Plain, Linear, Gated, Pair)
 
     def fit(self, call):
         """The call in this dtype, with the TF32 flag and the least sizes that the variant needs."""
-        call = replace(call, dtype=self.dtype, tf32=self.kind == "tf32")
+        weights = call.weights if self.dtype.itemsize == 2 else ()
+        call = replace(call, dtype=self.dtype, tf32=self.kind == "tf32", weights=weights)
+        if self.kind == "rounding":
+            if isinstance(call, Plain):  # `out=` ignores autocast
+                return replace(
+                    call, weights=(call.size[0] % 2 ^ (call.layout[0] == "t"),), out=None
+                )
+            return replace(call, weights=(1, 2))
         if self.kind == "tf32":  # which no product with a vector uses
             return replace(call, size=tuple(max(size, 2) for size in call.size))
         if self.kind == "tf32x3":
@@ -63,6 +72,7 @@ class TypedVariant(NamedTuple):
     def choices(self, call, arguments):
         """The variant with each set of arguments, less those that it lacks for this call."""
         lacks = {"swap", "split"} if isinstance(call, Gated | Pair | Grouped) else set()
+        lacks |= {"swap"} if self.kind == "rounding" else set()
         lacks |= {"raster"} if self.kind == "grouped" else set()
         lacks |= {"swap", "cluster_m", "cluster_n"} if self.is_multistage else set()
         lacks |= set() if self.transposes else {"transpose"}

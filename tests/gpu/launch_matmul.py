@@ -33,6 +33,8 @@ CALLS = [
     (Gated((137, 136, 208), kept=True), "cluster_m=2"),
     (Gated((67, 45, 77), "tn", aligned=False, kept=True), "cluster_n=2"),
     (Pair((137, 72, 80), unbiased="gate", up="transposed"), "cluster_m=1"),
+    (Pair((67, 45, 77), aligned=False, weights=(1, 2, 3, 4)), "cluster_m=1"),
+    (Linear((40, 72, 80), weights=(1, 2)), "split=1"),
     (Scaled((256, 256, 256), bias=torch.bfloat16), "split=1"),
     (Scaled((137, 264, 208), b_dtype=FP8[1], bias=torch.float32), "cluster_m=2 cluster_n=2"),
     (Scaled((5, 1001, 1040), b_dtype=FP8[0], bias=torch.float16), "swap=1 cluster_m=4"),

@@ -14,7 +14,8 @@ from cudakern.acceleration.blocks import convolutional, experts, transformer, tr
 from cudakern.acceleration.blocks.run import run
 from cudakern.acceleration.blocks.steps import LIBRARIES, ROLES
 from cudakern.acceleration.blocks.table import ENTRIES, Entry, Steps
-from cudakern.acceleration.layers import ConvertedLinear
+from cudakern.acceleration.layers import Converted, ConvertedLinear
+from cudakern.compat import BatchNorm, children_of, parameters_of
 from cudakern.nn.conversion import home_of
 from cudakern.nn.overlay import Overlay
 
@@ -91,15 +92,30 @@ def _entry_for(method: str, functions: tuple[tuple[str, Any], ...]) -> Entry | N
 
 def _is_slight(block: Block, x: Tensor, least: float | None) -> bool:
     """A quick refusal: by `least` elements of the input, or else by the block's first product."""
+    if least is not None and is_dynamo_compiling():
+        return least == policy.ATTENTION_LAYER  # Inductor fuses its adds
     if least is not None:
         return policy.is_small(x, least) or policy.is_idle(x)
-    for child in block._modules.values():
-        if isinstance(child, Overlay):
-            weight = child._parameters.get("weight") if isinstance(child, ConvertedLinear) else None
-            if weight is not None:
-                return policy.is_slight(x, weight, policy.ACTIVATED_PRODUCT)
-            break
+    for child in children_of(block).values():
+        weight = parameters_of(child).get("weight") if isinstance(child, Converted) else None
+        if weight is None:
+            if isinstance(child, (Overlay, BatchNorm)):
+                break
+        elif isinstance(child, ConvertedLinear):
+            return policy.is_slight(x, weight, policy.ACTIVATED_PRODUCT)
+        elif not (torch.is_grad_enabled() and weight.requires_grad):
+            break  # with a gradient, a convolution fuses with nothing but a norm
     return policy.is_idle(x)
+
+
+def _bound(
+    names: tuple[str, ...], takes_more: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any] | None:
+    """The arguments by name, or None unless each of `names` is given once."""
+    given = {each: args[index] for index, each in enumerate(names[: len(args)])}
+    given.update(kwargs)
+    is_usual = len(given) == len(args) + len(kwargs) and (takes_more or len(given) == len(names))
+    return given if is_usual and all(map(given.__contains__, names)) else None
 
 
 def _members(kind: type[torch.nn.Module], entry: Entry, methods: list[str]) -> dict[str, Any]:
@@ -108,38 +124,30 @@ def _members(kind: type[torch.nn.Module], entry: Entry, methods: list[str]) -> d
     first, *others = code.co_varnames[1 : code.co_argcount]
     takes_more = bool(code.co_flags & inspect.CO_VARKEYWORDS)
     children, has_plans = frozenset(entry.reads) or None, entry.is_static and not takes_more
+    least = None if has_plans else entry.least
 
-    def by_steps(self: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def by_steps(self: Block, x: Any, given: dict[str, Any]) -> Any:
         """NotImplemented leaves the call to the block's own code."""
-        given = {each: args[index] for index, each in enumerate([first, *others][: len(args)])}
-        given.update(kwargs)
-        is_usual = len(given) == len(args) + len(kwargs) and (
-            takes_more or len(given) == 1 + len(others)
-        )
-        if not (is_usual and all(map(given.__contains__, (first, *others)))):
-            return NotImplemented
-        x = given.pop(first)
 
         def run_steps() -> Any:
             steps = self._steps(**given)
             return NotImplemented if steps is None else run(steps, x)
 
-        found = (
-            plans.planned(self, children, [x, *given.values()], run_steps)
-            if has_plans
-            else NotImplemented
-        )
-        return (
-            run_steps() if found is NotImplemented and policy.block_pays(x, entry.least) else found
-        )
-
-    def replacement(self: Block, /, *args: Any, **kwargs: Any) -> Any:
-        is_eager = args and type(args[0]) is Tensor and not is_dynamo_compiling()
-        if not (is_eager and _is_slight(self, args[0], None if has_plans else entry.least)):
-            found = by_steps(self, args, kwargs)
+        if has_plans:
+            found = plans.planned(self, children, [x, *given.values()], run_steps)
             if found is not NotImplemented:
                 return found
-        return getattr(kind, name)(self, *args, **kwargs)
+        return run_steps() if policy.block_pays(x, entry.least) else NotImplemented
+
+    def replacement(self: Block, /, *args: Any, **kwargs: Any) -> Any:
+        found = NotImplemented
+        if args and type(args[0]) is Tensor and _is_slight(self, args[0], least):
+            pass
+        elif len(args) == 1 and not (kwargs or others):
+            found = by_steps(self, args[0], {})
+        elif given := _bound((first, *others), takes_more, args, kwargs):
+            found = by_steps(self, given.pop(first), given)
+        return getattr(kind, name)(self, *args, **kwargs) if found is NotImplemented else found
 
     # torch.compile limits its recompilations for each code object.
     replacement.__code__ = replacement.__code__.replace()

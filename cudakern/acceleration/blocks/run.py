@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cudakern.acceleration import policy
 from cudakern.acceleration.blocks.steps import AnyLayout, Gate, Join, add_to_kept, role_of
-from cudakern.compat import member
+from cudakern.compat import member, parameters_of
 from cudakern.dispatch.layout import suggests_channels_last
 from cudakern.nn.bypass import count_batch, is_subclass
 from cudakern.ops.activation import ACTIVATIONS
@@ -119,7 +119,7 @@ class _Run:
         self._advance()
         if call is not None and self._role in _ACTIVATIONS:
             if policy.product_pays(call, x, weight, policy.ACTIVATED_PRODUCT):
-                self.x = linear(x, weight, bias, activation=self._take_activation())
+                self.x = linear(x, layer.cast_weight(), bias, activation=self._take_activation())
                 return
         elif call is not None and self._is_at_add() and self._step.shortcut is None:
             kept, is_reordered = self._kept[-1]
@@ -129,7 +129,7 @@ class _Run:
                 and kept.is_contiguous()
                 and policy.product_pays(call, x, weight, policy.ADDED_PRODUCT)
             ):
-                self.x = linear(x, weight, bias, residual=self._kept.pop()[0])
+                self.x = linear(x, layer.cast_weight(), bias, residual=self._kept.pop()[0])
                 self._advance()
                 return
         self.x = layer.forward(x)
@@ -171,7 +171,15 @@ class _Run:
         self.is_reordered = is_first and bool(goes_on)
         layout = self.is_reordered if is_first else None
         self.x = convolve(
-            x, weight, bias, geometry, layer.transposed, norm, residual, activation, layout
+            x,
+            layer.cast_weight(),
+            bias,
+            geometry,
+            layer.transposed,
+            norm,
+            residual,
+            activation,
+            layout,
         )
         if join:
             self._join(join, kept, is_kept_reordered)
@@ -179,7 +187,7 @@ class _Run:
     def _takes_norm(self, call: policy.Call, x: Tensor) -> bool:
         """A frozen norm is PyTorch's arithmetic on its buffers, whose dtype the result takes."""
         dtypes = (call.dtype,) if self._role == "frozen norm" else (call.dtype, torch.float32)
-        norm, parameters = self._step, self._step._parameters
+        norm, parameters = self._step, parameters_of(self._step)
         if self._role != "frozen norm" and not ("weight" in parameters and "bias" in parameters):
             return False
         vector = member(norm, "weight")
@@ -211,8 +219,10 @@ def _gate(step: Gate, x: Any) -> Any:
         call = policy.call_of("matmul", x, weight, bias, *others) if is_fit else None
         if call is not None and policy.product_pays(call, x, weight, policy.ACTIVATED_PRODUCT):
             if up is None:
-                return gated_linear(x, weight, bias, activation=role)
-            return gated_pair(x, weight, others[0], bias, others[1], activation=role)
+                return gated_linear(x, gate.cast_weight(), bias, activation=role)
+            return gated_pair(
+                x, gate.cast_weight(), up.cast_weight(), bias, others[1], activation=role
+            )
     if up is not None:
         return activation(gate(x)) * up(x)
     first, second = gate(x).chunk(2, dim=-1)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cudakern.acceleration import policy
+from cudakern.compat import children_of
 
 Steps = Sequence[Any] | None
 """None leaves a call to the block's own code."""
@@ -50,7 +51,7 @@ def chain(classes: str, names: str, reads: str | None = None, *examples: Any) ->
 
 
 def parts(module: torch.nn.Module, names: str) -> list[Any]:
-    children = module._modules
+    children = children_of(module)
     return [children[x] if x in children else getattr(module, x) for x in names.split()]
 
 

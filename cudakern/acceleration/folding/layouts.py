@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cudakern.compat import ORDINARY_TYPES
+from cudakern.compat import ORDINARY_TYPES, children_of, parameters_of
 from cudakern.dispatch.checks import FLOATS, is_dtensor
 from cudakern.nn.bypass import may_bypass
 from cudakern.ops.trimul.call import PARAMETER_NAMES
@@ -42,19 +42,20 @@ def read(layer: torch.nn.Module, layout: Layout) -> Parts | str:
     """The layer's current weights, or the reason why the op would differ from its forward.
 
     Adapters and hooks may be added at any time, so each call checks again. It reads each module's
-    `__dict__`, as `Module.__getattr__` would take longer than the kernels on a short protein.
+    tables, as `Module.__getattr__` would take longer than the kernels on a short protein.
     """
-    sublayers: dict[str, Any] = layer._modules
+    sublayers = children_of(layer)
     weights: list[Any] = []
     for name in layout:
         sublayer = sublayers.get(name)
         if sublayer is None or type(sublayer).__name__ not in _KNOWN_CLASSES:
             return f"its {name} is a {type(sublayer).__name__}"
-        state = sublayer.__dict__  # attribute access is slow on a module
         if not may_bypass(sublayer):
-            return f"its {name} has {'a replaced forward' if 'forward' in state else 'hooks'}"
-        parameters = state["_parameters"]
-        if len(parameters) != 2 or "weight" not in parameters or state["_modules"]:
+            return (
+                f"its {name} has {'a replaced forward' if 'forward' in vars(sublayer) else 'hooks'}"
+            )
+        parameters = parameters_of(sublayer)
+        if len(parameters) != 2 or "weight" not in parameters or children_of(sublayer):
             return f"its {name} is not just a weight and a bias"
         weight = parameters["weight"]
         if weight is not None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from cudakern.acceleration.folding.accelerated import Accelerated
+from cudakern.compat import state_of
 
 _RESIDUES = 5
 _TOLERANCE = 0.03  # the program may have let fp32 products run in bf16
@@ -27,9 +28,9 @@ def disagreement(layer: torch.nn.Module, accelerated: type[Accelerated]) -> str 
             first: Any = sublayers[accelerated._layout[1]]
             x = torch.randn(1, _RESIDUES, _RESIDUES, first.weight.shape[1], dtype=torch.float32)
             mask = (torch.rand(x.shape[:-1]) < 0.7).float()
-            ours = _copy(layer, accelerated, _modules=sublayers).forward(x, mask)
+            ours = _copy(layer, accelerated, children=sublayers).forward(x, mask)
             for training in (False, True):
-                theirs = _copy(layer, type(layer), _modules=sublayers, training=training)
+                theirs = _copy(layer, type(layer), children=sublayers, training=training)
                 expected = theirs.forward(x.clone(), mask)
                 if not (ours - expected).norm() <= _TOLERANCE * ours.norm():
                     return "it computes something else than cudakern.trimul"
@@ -46,10 +47,10 @@ def _with_random_weights(sublayer: Any) -> torch.nn.Module:
     kind = type(sublayer)
     if kind.__name__ == "FusedLayerNorm":  # Protenix's, which runs on GPUs alone
         kind = torch.nn.LayerNorm
-    return _copy(sublayer, kind, _parameters=parameters)
+    return _copy(sublayer, kind, parameters=parameters)
 
 
 def _copy(module: torch.nn.Module, kind: type[torch.nn.Module], **changes: Any) -> torch.nn.Module:
     clone = object.__new__(kind)
-    vars(clone).update(vars(module), _compiled_call_impl=None, **changes)
+    vars(clone).update(state_of(module, **changes))
     return clone

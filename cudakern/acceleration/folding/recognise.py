@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from cudakern import compat
 from cudakern.acceleration.folding import layouts, probe
 from cudakern.acceleration.folding.accelerated import Accelerated, accelerated_class
 from cudakern.acceleration.folding.conventions import CONVENTIONS
@@ -15,7 +16,9 @@ _LAYOUTS = (layouts.SEPARATE, layouts.FUSED, layouts.BOLTZ, layouts.BUNDLED)
 
 def convert_trimul(module: torch.nn.Module) -> bool | str:
     """Put a TriMul layer on our kernels in place. Returns True, a reason not to, or False."""
-    layout = next((each for each in _LAYOUTS if module._modules.keys() >= set(each)), None)
+    layout = next(
+        (each for each in _LAYOUTS if compat.children_of(module).keys() >= set(each)), None
+    )
     if layout is None or isinstance(module, Accelerated):
         return False
     if reason := _customisation(module) or _extra_member(module, layout) or refusal(type(module)):
@@ -72,7 +75,7 @@ def _extra_member(module: torch.nn.Module, layout: layouts.Layout) -> str | None
     for name, child in module.named_children():
         if name not in layout and type(child) is not torch.nn.Sigmoid:
             return f"it also has {name}"
-        if name not in layout and (child._forward_hooks or child._forward_pre_hooks):
+        if name not in layout and compat.has_forward_hooks(child):
             return f"its {name} has hooks"
         if (precision := getattr(child, "precision", None)) is not None:
             return f"its {name} is pinned to {precision}"

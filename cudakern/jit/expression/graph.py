@@ -18,18 +18,18 @@ Graph: TypeAlias = tuple[Node, ...]
 
 class GraphBuilder:
     def __init__(self) -> None:
-        self._indices: dict[Node, int] = {}
+        self._numbers: dict[Node, int] = {}
 
     def add(self, node: Node) -> int:
         """The node's index. A repeated subexpression gets that of its first use."""
-        return self._indices.setdefault(node, len(self._indices))
+        return self._numbers.setdefault(node, len(self._numbers))
 
     def call(self, operation: str, *operands: int) -> int:
         return self.add(Call(operation, operands))
 
     def graph(self, result: int) -> Graph:
         """Without the nodes that `result` does not read."""
-        nodes, read = list(self._indices), {result}
+        nodes, read = list(self._numbers), {result}
         for index in range(result, -1, -1):
             if index in read and isinstance(node := nodes[index], Call):
                 read.update(node.operands)

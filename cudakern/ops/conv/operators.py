@@ -13,7 +13,7 @@ from cudakern.compat import allows_tf32_conv
 from cudakern.dispatch import checks, recompute
 from cudakern.dispatch.layout import Result, suggests_channels_last
 from cudakern.dispatch.operator import Gradients, Operator
-from cudakern.dispatch.problem import PerArgument, Problem, Tensors, View, Views
+from cudakern.dispatch.problem import PerArgument, Problem, Tensors, View, Views, float32_weights
 from cudakern.ops.conv import geometry as conv_geometry
 from cudakern.ops.conv import reference
 from cudakern.ops.conv.geometry import Geometry, geometry_of
@@ -161,6 +161,7 @@ class Convolution(Operator[Conv, Conv | _SavedOperands]):
     Arguments = Conv
     family = FAMILY
     autocast_count = Conv._fields.index("mean")  # the norm's vectors keep their dtype
+    weights = 1, 2
     tf32_flags = staticmethod(allows_tf32_conv)
 
     def __init__(self, dims: int, transposed: bool) -> None:
@@ -171,7 +172,7 @@ class Convolution(Operator[Conv, Conv | _SavedOperands]):
     def output(self, args: Conv) -> Result:
         op, x, weight, geometry = self.name, args.x, args.weight, geometry_of(args)
         given = {} if args.bias is None else {"bias": args.bias}
-        checks.alike_tensors(op, checks.FLOATS, x=x, weight=weight, **given)
+        checks.operands(op, checks.FLOATS, x=x, weight=weight, **given)
         conv_geometry.check_weight(op, weight, self.dims)
         geometry.check(op, self.dims)
         shape = geometry.result_shape(op, x.shape, weight.shape, self.transposed)
@@ -195,6 +196,7 @@ class Convolution(Operator[Conv, Conv | _SavedOperands]):
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
         code = norm_checks.ACTIVATION_CODES[views.activation]
         options = core_options(views, transposed=self.transposed, eps=views.eps, activation=code)
+        options["rounded"] = float32_weights(views.x, views.weight, views.bias)
         return Problem(views[: self.tensor_count], (out,), options)
 
     def save(self, needed: PerArgument, args: Conv, aux: Tensors) -> Conv | _SavedOperands:

@@ -9,7 +9,7 @@ from cudakern.compat import allows_tf32_conv
 from cudakern.dispatch import autograd, recompute
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradients, Operator
-from cudakern.dispatch.problem import PerArgument, Problem, Tensors, View, Views
+from cudakern.dispatch.problem import PerArgument, Problem, Tensors, View, Views, float32_weights
 from cudakern.ops.conv import geometry as conv_geometry
 from cudakern.ops.conv import operators as conv
 from cudakern.ops.conv.geometry import geometry_of
@@ -72,7 +72,7 @@ class _ConvBatchNorm(Operator[_ConvTraining, _Saved]):
     )
     Arguments = _ConvTraining
     family = conv.FAMILY
-    autocast_count = conv.Convolution.autocast_count
+    autocast_count, weights = conv.Convolution.autocast_count, conv.Convolution.weights
     tf32_flags = staticmethod(allows_tf32_conv)
 
     def output(self, args: _ConvTraining) -> Result:
@@ -101,6 +101,7 @@ class _ConvBatchNorm(Operator[_ConvTraining, _Saved]):
             views,
             transposed=views.transposed,
             training=True,
+            rounded=float32_weights(views.x, views.weight, views.bias),
             momentum=views.momentum,
             eps=views.eps,
             activation=norm_checks.ACTIVATION_CODES[views.activation],

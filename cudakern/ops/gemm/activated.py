@@ -16,7 +16,7 @@ from cudakern.dispatch import autograd, recompute
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradients, Operator
 from cudakern.dispatch.problem import PerArgument, Problem, Tensors, View, Views
-from cudakern.ops.gemm.matmul import FAMILY, Form, may_use_tf32
+from cudakern.ops.gemm.matmul import FAMILY, Form, gradient_dtypes, product_options
 from cudakern.ops.norm import checks as norm_checks
 
 
@@ -27,8 +27,6 @@ class Activated(Operator[Any, Any]):
     tf32_flags = staticmethod(allows_tf32)
 
     form: Form
-    function: str
-    """The public function's name, for error messages."""
     tensors: str
     """The schema's arguments before the activation."""
     pre_activation: Callable[..., Tensor]
@@ -53,7 +51,9 @@ class Activated(Operator[Any, Any]):
         """From the gradients of the op's two results, of which one may be None."""
 
     @abstractmethod
-    def gradients(self, grad: Tensor, needed: PerArgument, args: Any) -> Gradients:
+    def gradients(
+        self, grad: Tensor, needed: PerArgument, args: Any, out_dtypes: PerArgument
+    ) -> Gradients:
         """From the gradient of the pre-activation."""
 
     @abstractmethod
@@ -66,7 +66,7 @@ class Activated(Operator[Any, Any]):
         self.is_training = self.differentiates_aux_outputs = is_training
         self.is_gated = self.form != Form.LINEAR
         fields = [("pre_activation", Tensor | None), *self.Arguments.__annotations__.items()]
-        self._Saved: Any = NamedTuple("Saved", fields)  # type: ignore[misc]
+        self._Saved: Any = NamedTuple("Saved", [*fields, ("out_dtypes", Any)])  # type: ignore[misc]
         super().__init__()
         self.training: Activated = self if is_training else type(self)(name, is_training=True)
 
@@ -96,24 +96,23 @@ class Activated(Operator[Any, Any]):
 
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
         code = norm_checks.ACTIVATION_CODES[views.activation]
-        a, b, *rest = self.operands(views, out)
-        options = {"form": self.form, "activation": code, "tf32": may_use_tf32(a, b)}
-        return Problem((a, b, *rest), (*aux, out), options)
+        operands = self.operands(views, out)
+        options = {"form": self.form, "activation": code, **product_options(*operands)}
+        return Problem(operands, (*aux, out), options)
 
     def save(self, needed: PerArgument, args: Any, aux: Tensors) -> Any:
-        if self.is_training:
-            return self._Saved(*aux, *self.gradient_inputs(needed, args))
         # A trace, or `vmap`, may have hidden that a gradient would be needed.
-        must_recompute = self._is_nonlinear(args.activation)
-        return self._Saved(None, *(args if must_recompute else self.gradient_inputs(needed, args)))
+        must_recompute = not self.is_training and self._is_nonlinear(args.activation)
+        inputs = args if must_recompute else self.gradient_inputs(needed, args)
+        return self._Saved(aux[0] if self.is_training else None, *inputs, gradient_dtypes(args))
 
     def backward(self, grad: Any, needed: PerArgument, saved: Any) -> Gradients:
-        pre, *arguments = saved
+        pre, *arguments, out_dtypes = saved
         grad, aux_grad = grad if self.is_training else (grad, None)
         if pre is None and self._is_nonlinear(saved.activation):
             _, pre = self.training.call(*arguments)
         pre_grad = self.pre_activation_grad(grad, aux_grad, pre, saved.activation)
-        return self.gradients(pre_grad, needed, self.named(arguments))
+        return self.gradients(pre_grad, needed, self.named(arguments), out_dtypes)
 
     def jvp(self, tangents: PerArgument, args: Any) -> Any:
         pre_tangent = self.pre_activation_tangent(tangents, args)
@@ -121,8 +120,8 @@ class Activated(Operator[Any, Any]):
             _, pre = self.training.call(*args)
             tangent = recompute.jvp(
                 lambda dual: self.activate(dual.pre_activation, dual.activation),
-                (pre_tangent, *[None] * len(args)),
-                self._Saved(pre, *args),
+                (pre_tangent, *[None] * len(args), None),
+                self._Saved(pre, *args, None),
             )
         else:
             tangent = pre_tangent.clone() if self.is_training else pre_tangent

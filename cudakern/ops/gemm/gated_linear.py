@@ -105,6 +105,7 @@ class _Joined(_Gated):
     function = "gated_linear"
     tensors = "Tensor x, Tensor weight, Tensor? bias"
     Arguments = _JoinedArguments
+    weights = 1, 2
     pre_activation = staticmethod(reference.gated_pre_activation)
 
     def shape(self, args: _JoinedArguments) -> tuple[int, ...]:
@@ -123,8 +124,10 @@ class _Joined(_Gated):
     def gradient_inputs(self, needed: PerArgument, args: _JoinedArguments) -> Sequence[Any]:
         return *product_gradient_inputs(needed, args), args.activation
 
-    def gradients(self, grad: Tensor, needed: PerArgument, args: _JoinedArguments) -> Gradients:
-        return product_gradients(grad, needed, args)
+    def gradients(
+        self, grad: Tensor, needed: PerArgument, args: _JoinedArguments, out_dtypes: PerArgument
+    ) -> Gradients:
+        return product_gradients(grad, needed, args, out_dtypes)
 
     def pre_activation_tangent(self, tangents: PerArgument, args: _JoinedArguments) -> Tensor:
         return reference.halves(product_tangent(tangents, args)).contiguous()
@@ -135,6 +138,7 @@ class _Pair(_Gated):
     function = "gated_pair"
     tensors = "Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias, Tensor? up_bias"
     Arguments = _PairArguments
+    weights = 1, 2, 3, 4
     pre_activation = staticmethod(reference.pair_pre_activation)
 
     def shape(self, args: _PairArguments) -> tuple[int, ...]:
@@ -156,10 +160,12 @@ class _Pair(_Gated):
         weights = (args.gate_weight, args.up_weight) if needed.x else (None, None)
         return x, *weights, None, None, args.activation
 
-    def gradients(self, grad: Tensor, needed: PerArgument, args: _PairArguments) -> Gradients:
+    def gradients(
+        self, grad: Tensor, needed: PerArgument, args: _PairArguments, out_dtypes: PerArgument
+    ) -> Gradients:
         first, second = reference.halves(grad).unbind()
-        gate = product_gradients(first, needed.gate, args.gate)
-        up = product_gradients(second, needed.up._replace(x=False), args.up)
+        gate = product_gradients(first, needed.gate, args.gate, out_dtypes.gate)
+        up = product_gradients(second, needed.up._replace(x=False), args.up, out_dtypes.up)
         return {
             "x": linear(second, args.up_weight.mT, residual=gate["x"]) if needed.x else None,
             "gate_weight": gate.get("weight"),

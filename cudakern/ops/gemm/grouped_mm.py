@@ -12,7 +12,15 @@ from torch import Tensor
 from cudakern.dispatch import checks, foreign, recompute
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradients, Operator
-from cudakern.dispatch.problem import Args, PerArgument, Problem, Tensors, View, Views
+from cudakern.dispatch.problem import (
+    Args,
+    PerArgument,
+    Problem,
+    Tensors,
+    View,
+    Views,
+    float32_weights,
+)
 from cudakern.ops.gemm import reference
 from cudakern.ops.gemm.matmul import FAMILY, Form
 
@@ -82,10 +90,11 @@ class _Product(_Grouped[_ProductArguments]):
     name = "grouped_mm"
     schema = "(Tensor a, Tensor b, Tensor offsets) -> Tensor"
     Arguments = _ProductArguments
+    weights = (1,)
 
     def output(self, args: _ProductArguments) -> Result:
         a, b, offsets = args
-        checks.alike_tensors(self.name, checks.FLOATS, a=a, b=b)
+        checks.operands(self.name, checks.FLOATS, a=a, b=b)
         self.check_offsets(offsets, a)
         if a.dim() != 2 or b.dim() != 3 or a.shape[1] != b.shape[1]:
             raise ValueError(
@@ -103,7 +112,7 @@ class _Product(_Grouped[_ProductArguments]):
         return reference.grouped_mm(*args)
 
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
-        return Problem(views, (out,), {"form": Form.GROUPED})
+        return Problem(views, (out,), {"form": Form.GROUPED, "rounded": float32_weights(*views)})
 
     def backward(self, grad: Tensor, needed: PerArgument, saved: _Saved) -> Gradients:
         a, b, offsets, is_transposed = saved

@@ -16,13 +16,29 @@ from cudakern.dispatch.problem import PerArgument, Problem, Tensors, View, Views
 from cudakern.ops.gemm import reference
 from cudakern.ops.gemm.activated import Activated
 from cudakern.ops.gemm.activation_grad import activation_grad
-from cudakern.ops.gemm.matmul import FAMILY, Form, Matmul, batch_first, matmul, may_use_tf32, rows
+from cudakern.ops.gemm.matmul import (
+    FAMILY,
+    Form,
+    Matmul,
+    batch_first,
+    gradient_dtypes,
+    matmul,
+    product_options,
+    rows,
+)
 
 
 class LinearArguments(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
+
+
+class _Saved(NamedTuple):
+    x: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    out_dtypes: PerArgument
 
 
 class _FusedArguments(NamedTuple):
@@ -72,8 +88,8 @@ def _as_column(given: Any) -> Any:
 def checked_bias(op: str, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """A bias of several dimensions; as a vector, if it has only one row."""
     checks.typed_tensor(op, "x", x, checks.FLOATS)
-    cast: tuple[Tensor, ...] = _linear.autocast((x, weight, bias))
-    x, weight, bias = cast
+    cast: tuple[Tensor, ...] = _fused.autocast((x, weight, None, bias, None))
+    x, weight, _, bias, _ = cast
     shape = product_shape(op, x, weight, None)
     checks.alike_tensors(op, checks.FLOATS, x=x, bias=bias)
     checks.broadcasts(op, "bias", bias, shape if len(shape) > 1 else (1, *shape))
@@ -85,7 +101,7 @@ def product_shape(
 ) -> tuple[int, ...]:
     """Check the tensors of `x @ weight.T + bias`. `prefix` starts the names of the last two."""
     given = {f"{prefix}weight": weight, **({} if bias is None else {f"{prefix}bias": bias})}
-    checks.alike_tensors(op, checks.FLOATS, x=x, **given)
+    checks.operands(op, checks.FLOATS, x=x, **given)
     if weight.dim() != 2:
         raise ValueError(f"{op}: {prefix}weight has shape {tuple(weight.shape)}; it must be [N, K]")
     n, k = weight.shape
@@ -117,13 +133,17 @@ def product_gradient_inputs(needed: PerArgument, args: Any) -> tuple[Any, Any, N
     return args.x if needed.weight else None, args.weight if needed.x else None, None
 
 
-def product_gradients(grad: Tensor, needed: PerArgument, args: Any) -> Gradients:
+def product_gradients(
+    grad: Tensor, needed: PerArgument, args: Any, out_dtypes: PerArgument
+) -> Gradients:
     """Autograd sums the gradient of a bias of one value."""
     flat = rows(grad) if needed.weight or needed.bias else grad
+    ones = flat.new_ones(flat.shape[0]) if needed.bias else None
+    dtype = out_dtypes.weight
     return {
         "x": matmul(grad, args.weight) if needed.x else None,
-        "weight": matmul(flat.mT, rows(args.x)) if needed.weight else None,
-        "bias": _bias_grad.call(flat.new_ones(flat.shape[0]), flat, None) if needed.bias else None,
+        "weight": matmul(flat.mT, rows(args.x), out_dtype=dtype) if needed.weight else None,
+        "bias": _bias_grad.call(ones, flat, out_dtypes.bias) if needed.bias else None,
     }
 
 
@@ -144,10 +164,11 @@ class _BiasGrad(Matmul):
     name = "linear_bias_grad"
 
 
-class _Linear(Operator[LinearArguments, LinearArguments]):
+class _Linear(Operator[LinearArguments, _Saved]):
     name = "linear"
     schema = "(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor"
     Arguments = LinearArguments
+    weights = 1, 2
     family = FAMILY
     tf32_flags = staticmethod(allows_tf32)
 
@@ -159,13 +180,13 @@ class _Linear(Operator[LinearArguments, LinearArguments]):
 
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
         a, b, bias = product_operands(views)
-        return Problem((a, b, bias), (out,), {"tf32": may_use_tf32(a, b)})
+        return Problem((a, b, bias), (out,), product_options(a, b, bias))
 
-    def save(self, needed: PerArgument, args: LinearArguments, aux: Tensors) -> LinearArguments:
-        return self.named(product_gradient_inputs(needed, args))
+    def save(self, needed: PerArgument, args: LinearArguments, aux: Tensors) -> _Saved:
+        return _Saved(*product_gradient_inputs(needed, args), gradient_dtypes(args))
 
-    def backward(self, grad: Tensor, needed: PerArgument, saved: LinearArguments) -> Gradients:
-        return product_gradients(grad, needed, saved)
+    def backward(self, grad: Tensor, needed: PerArgument, saved: _Saved) -> Gradients:
+        return product_gradients(grad, needed, saved, saved.out_dtypes)
 
     def jvp(self, tangents: PerArgument, args: LinearArguments) -> Tensor:
         return product_tangent(tangents, args)
@@ -189,6 +210,7 @@ class _Fused(Activated):
     function = "linear"
     tensors = "Tensor x, Tensor weight, Tensor? bias, Tensor? residual"
     Arguments = _FusedArguments
+    weights = 1, 2
     pre_activation = staticmethod(reference.linear_pre_activation)
     activate = staticmethod(reference.activate)
 
@@ -212,8 +234,10 @@ class _Fused(Activated):
         found: Tensor = aux_grad if grad is None else grad if aux_grad is None else grad + aux_grad
         return found
 
-    def gradients(self, grad: Tensor, needed: PerArgument, args: _FusedArguments) -> Gradients:
-        found = product_gradients(grad, needed, args)
+    def gradients(
+        self, grad: Tensor, needed: PerArgument, args: _FusedArguments, out_dtypes: PerArgument
+    ) -> Gradients:
+        found = product_gradients(grad, needed, args, out_dtypes)
         found["residual"] = grad if needed.residual else None
         return found
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cudakern.compat import allows_tf32
+from cudakern.compat import ORDINARY_TYPES, allows_tf32, base_of
 from cudakern.dispatch import checks, foreign, recompute
+from cudakern.dispatch.autocast import NARROW
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradients, Operator
-from cudakern.dispatch.problem import PerArgument, Problem, Tensors, View, Views
+from cudakern.dispatch.problem import PerArgument, Problem, Tensors, View, Views, float32_weights
 from cudakern.ops.gemm import reference
 from cudakern.selection.registry import Family, register_family
 
@@ -23,6 +24,8 @@ FAMILY = register_family(
         bucketed=("batch", "m", "n", "k"),
     )
 )
+
+_MOST_WEIGHT_DIMS = 8  # as in csrc/core/rounding.hpp
 
 
 class Form(enum.IntEnum):
@@ -56,6 +59,12 @@ def matmul(
     return result
 
 
+def gradient_dtypes(args: Any) -> PerArgument:
+    """Each gradient's `out_dtype`. Writing a float32 weight's as it is saves autograd a cast."""
+    is_wide = [isinstance(each, Tensor) and each.dtype == torch.float32 for each in args]
+    return args._make(torch.float32 if each and not all(is_wide[:2]) else None for each in is_wide)
+
+
 class _Arguments(NamedTuple):
     a: Tensor
     b: Tensor
@@ -70,6 +79,7 @@ class _Saved(NamedTuple):
     a_shape: torch.Size
     b_shape: torch.Size
     dtype: torch.dtype
+    out_dtypes: PerArgument
 
 
 class Matmul(Operator[_Arguments, _Saved]):
@@ -77,18 +87,28 @@ class Matmul(Operator[_Arguments, _Saved]):
     schema = "(Tensor a, Tensor b, ScalarType? out_dtype=None) -> Tensor"
     Arguments = _Arguments
     absent_tensors = 1  # the bias
+    weights = 0, 1
     family = FAMILY
     tf32_flags = staticmethod(allows_tf32)
 
+    def uncast_weights(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        """The larger operand that is a leaf, or a view of one. A graph may hold it for nothing."""
+        sizes = [
+            x.numel() if type(x) in ORDINARY_TYPES and _may_be_weight(x) else 0
+            for x in arguments[:2]
+        ]
+        return (int(sizes[1] >= sizes[0]),) if any(sizes) else ()
+
     def output(self, args: _Arguments) -> Result:
         a, b, out_dtype = args
-        checks.alike_tensors("matmul", (*checks.FLOATS, torch.int8), a=a, b=b)
-        default = torch.int32 if a.dtype == torch.int8 else a.dtype
-        widens = out_dtype == torch.float32 and a.dtype in (torch.bfloat16, torch.float16)
-        if out_dtype not in (None, default) and not widens:
+        tensors = {"b": b, "a": a} if _is_a_weight(a, b) else {"a": a, "b": b}
+        checks.operands("matmul", (*checks.FLOATS, torch.int8), **tensors)
+        dtype = _input_dtype(a, b)
+        default = torch.int32 if dtype == torch.int8 else dtype
+        if out_dtype not in (None, default, torch.float32 if dtype in NARROW else None):
             raise TypeError(
-                f"matmul: out_dtype is {out_dtype}; for inputs of {a.dtype} it must be {default}"
-                + (" or torch.float32" if a.dtype.itemsize == 2 else "")
+                f"matmul: out_dtype is {out_dtype}; for inputs of {dtype} it must be {default}"
+                + (" or torch.float32" if dtype in NARROW else "")
             )
 
         def mismatch(rule: str) -> ValueError:
@@ -109,14 +129,15 @@ class Matmul(Operator[_Arguments, _Saved]):
 
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
         a, b, _ = views
-        return Problem((a, b, None), (out,), {"tf32": may_use_tf32(a, b)})
+        return Problem((a, b, None), (out,), product_options(a, b))
 
     def save(self, needed: PerArgument, args: _Arguments, aux: Tensors) -> _Saved:
         a, b, _ = args
-        return _Saved(a if needed.b else None, b if needed.a else None, a.shape, b.shape, a.dtype)
+        operands = a if needed.b else None, b if needed.a else None
+        return _Saved(*operands, a.shape, b.shape, _input_dtype(a, b), gradient_dtypes(args))
 
     def backward(self, grad: Tensor, needed: PerArgument, saved: _Saved) -> Gradients:
-        a, b, a_shape, b_shape, dtype = saved
+        a, b, a_shape, b_shape, dtype, out_dtypes = saved
         if grad.dtype == torch.float32 and dtype == torch.float16:
             # out_dtype widened it, and fp16 lacks the range to hold it. Autograd rounds the result.
             a, b = (None if each is None else each.float() for each in (a, b))
@@ -128,10 +149,10 @@ class Matmul(Operator[_Arguments, _Saved]):
         grad_a = grad_b = None
         if needed.a:
             b = b.unsqueeze(-1) if len(b_shape) == 1 else b
-            grad_a = _summed_product(grad, b.mT, a_shape[:-2]).reshape(a_shape)
+            grad_a = _summed_product(grad, b.mT, a_shape[:-2], out_dtypes.a).reshape(a_shape)
         if needed.b:
             a = a.unsqueeze(-2) if len(a_shape) == 1 else a
-            grad_b = _summed_product(a.mT, grad, b_shape[:-2]).reshape(b_shape)
+            grad_b = _summed_product(a.mT, grad, b_shape[:-2], out_dtypes.b).reshape(b_shape)
         return {"a": grad_a, "b": grad_b}
 
     def jvp(self, tangents: PerArgument, args: _Arguments) -> Tensor:
@@ -151,6 +172,18 @@ class Matmul(Operator[_Arguments, _Saved]):
 _matmul = Matmul()
 
 
+def _may_be_weight(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and x.dim() <= _MOST_WEIGHT_DIMS and base_of(x).is_leaf
+
+
+def _is_a_weight(a: Any, b: Any) -> bool:
+    return getattr(a, "dtype", None) == torch.float32 and getattr(b, "dtype", None) in NARROW
+
+
+def _input_dtype(a: Tensor, b: Tensor) -> torch.dtype:
+    return b.dtype if _is_a_weight(a, b) else a.dtype
+
+
 def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
     """`torch.broadcast_shapes` would import sympy, which would make the first call slow."""
     rank = max(len(a), len(b))
@@ -160,10 +193,11 @@ def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
     return tuple(y if x == 1 else x for x, y in pairs)
 
 
-def may_use_tf32(a: View, b: View) -> bool:
+def product_options(a: View, b: View, *others: View | None) -> dict[str, float]:
     """PyTorch's products with a vector never round to TF32, and nor does its sum for a bias."""
     rows = math.prod(a.shape[-2 if len(b.shape) > 2 else 0 : -1])
-    return allows_tf32() and len(b.shape) > 1 and 1 not in (rows, *b.shape[-2:])
+    tf32 = allows_tf32() and len(b.shape) > 1 and 1 not in (rows, *b.shape[-2:])
+    return {"tf32": tf32, "rounded": float32_weights(a, b, *others)}
 
 
 def rows(tensor: Tensor) -> Tensor:
@@ -172,12 +206,16 @@ def rows(tensor: Tensor) -> Tensor:
     return tensor if len(shape) == 2 else tensor.reshape(math.prod(shape[:-1]), shape[-1])
 
 
-def _summed_product(left: Tensor, right: Tensor, batch: tuple[int, ...]) -> Tensor:
+def _summed_product(
+    left: Tensor, right: Tensor, batch: tuple[int, ...], out_dtype: torch.dtype | None
+) -> Tensor:
     """`left @ right`, summed over the batch dimensions along which `batch` was broadcast."""
     if batch or left.dim() == right.dim() == 2:
-        return matmul(left, right).sum_to_size(*batch, left.shape[-2], right.shape[-1])
+        return matmul(left, right, out_dtype=out_dtype).sum_to_size(
+            *batch, left.shape[-2], right.shape[-1]
+        )
     # The matrix was shared by the whole batch. Joining the items along K rounds the sum only once.
-    return matmul(rows(left.mT).mT, rows(right))
+    return matmul(rows(left.mT).mT, rows(right), out_dtype=out_dtype)
 
 
 def batch_first(tensor: Tensor, dim: int | None) -> Tensor:

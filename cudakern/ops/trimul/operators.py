@@ -14,7 +14,7 @@ from cudakern.dispatch.launch import run_cached
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradients, Operator
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
-from cudakern.dispatch.replay import record
+from cudakern.dispatch.replay import Recorder
 from cudakern.ops.gemm.linear import linear
 from cudakern.ops.gemm.matmul import matmul
 from cudakern.ops.trimul import checks as trimul_checks
@@ -104,8 +104,8 @@ class _Training(_Trimul):
         if (found := run_cached(self, arguments)) is not NotImplemented:
             return found
         self.check(arguments)
-        call = self.named(arguments)
-        return record(self, arguments, TENSOR_COUNT, None, lambda: self.reference(call))
+        call, options = self.named(arguments), arguments[TENSOR_COUNT:]
+        return Recorder.record(self, [*call[:TENSOR_COUNT]], lambda: self.reference(call), *options)
 
 
 UPDATE, TRAINING = _Trimul(), _Training()
