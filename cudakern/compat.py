@@ -15,7 +15,7 @@ from torch._C import DispatchKey, DispatchKeySet, _has_storage
 from torch._C._profiler import _RecordFunctionFast
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_compiling, is_dynamo_compiling
@@ -304,6 +304,35 @@ def constant_in_graphs(function: _Function) -> _Function:
 def is_exporting() -> bool:
     """Dynamo 2.7 answers PyTorch's own function with True, also under `torch.compile`."""
     return torch.compiler.is_exporting()
+
+
+_GUARDS_EVERY_COMPARISON = torch.__version__ < "2.8"
+
+
+def holds_at_every_size(condition: Any) -> bool:
+    """With no guard on a dynamic size, which would recompile, or fail an export."""
+    if _GUARDS_EVERY_COMPARISON and is_dynamo_compiling():
+        return not (is_exporting() or not condition)  # it cannot trace `bool`
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # noqa: PLC0415  # slow
+
+    return statically_known_true(condition)
+
+
+def decompose_before_functionalisation(op: Any, library: torch.library.Library) -> None:
+    """An op that changes its inputs is otherwise wrapped before any decomposition sees it."""
+
+    def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        tracer = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        older = importlib.import_module("torch.fx.experimental.proxy_tensor").__dict__
+        table = older.get("CURRENT_DECOMPOSITION_TABLE") or getattr(
+            tracer, "decomposition_table", {}
+        )
+        if op not in table:
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        with mode:
+            return table[op](*args, **kwargs)
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
 
 
 def inductor() -> Any:

@@ -174,8 +174,6 @@ def convolution_pays(
     is_exact = call.dtype == torch.float32 and not _allows_tf32(compat.allows_tf32_conv, True)
     if x.dim() != len(shape) or not reaches(x.numel(), 1) or (is_exact and not is_depthwise):
         return False
-    if has_training_norm and compat.is_exporting():  # it could not be decomposed
-        return False
     if has_training_norm or (has_epilogue and not call.is_recorded):
         return True
     if is_depthwise:
@@ -192,12 +190,10 @@ def convolution_pays(
 
 
 def reaches(work: Any, least: float) -> bool:
-    """A dynamic size reaches any finite limit: a guard on it would recompile, or fail an export."""
+    """A dynamic size reaches any finite limit."""
     if type(work) is int and not is_compiling():
         return bool(work >= least)
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # noqa: PLC0415  # slow
-
-    return least < math.inf and not statically_known_true(work < int(least))
+    return least < math.inf and not compat.holds_at_every_size(work < int(least))
 
 
 def shortfall(op: str, ordinal: int) -> str | None:

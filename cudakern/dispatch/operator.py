@@ -108,6 +108,8 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         _library.impl(self.name, complete(self._autograd_kernel), "Autograd")
         torch.library.register_fake(self.registered, complete(self._fake), lib=_library)
         torch.library.register_vmap(self.registered, self._vmap_kernel, lib=_library)
+        if schema.is_mutable:
+            compat.decompose_before_functionalisation(self.registered, _library)
 
     def call(self, *arguments: Any) -> Any:
         """Take the shortest route that keeps PyTorch's behaviour."""
@@ -198,7 +200,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         """A caller's dtypes must agree, unless autocast is on, or was in the forward pass."""
         x, names = arguments[0], self.tensor_names
         for index in self.weights:
-            dtypes = getattr(x, "dtype", None), getattr(arguments[index], "dtype", None)
+            dtypes = [each.dtype for each in (x, arguments[index]) if isinstance(each, Tensor)]
             if torch.float32 in dtypes and any(each in autocast.NARROW for each in dtypes):
                 if follows_autocast and (autocast.dtype_for(x) or compat.in_backward_pass()):
                     return

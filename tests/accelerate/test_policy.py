@@ -20,6 +20,22 @@ def our_ops(model, shape, dtype=BF16, trains=False, layout=torch.contiguous_form
     return [each.removeprefix("cudakern::") for each in seen if each.startswith("cudakern::")]
 
 
+def compiled_ops(model, shape, dtype, is_dynamic=False):
+    model, targets = ck.accelerate(model), []
+
+    def backend(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    options = {"backend": backend, "fullgraph": True, "dynamic": is_dynamic}
+    with torch.no_grad():
+        torch.compile(lambda x: 2 * model(x), **options)(
+            torch.ones(shape, dtype=dtype, device="meta")
+        )
+    return [each.split(".")[1] for each in targets if each.startswith("cudakern.")]
+
+
 @pytest.fixture
 def hopper(monkeypatch):
     monkeypatch.setattr(policy, "builds", lambda *_: True)
@@ -53,6 +69,13 @@ def test_products(hopper, kind, sizes, dtype, trains, expected):
     assert our_ops(kind(k, n), (rows, k), dtype, trains) == expected
 
 
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_fused_convolution_compiles_whole(hopper, is_dynamic):
+    layers = nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1)
+    model = nn.Sequential(*layers).to("meta", BF16).eval()
+    assert compiled_ops(model, (64, 8, 200, 200), BF16, is_dynamic) == ["conv2d", "max_pool2d"]
+
+
 @pytest.mark.parametrize(
     ("kind", "sizes", "dtype", "expected"),
     [
@@ -64,18 +87,8 @@ def test_products(hopper, kind, sizes, dtype, trains, expected):
     ],
 )
 def test_products_in_a_compiled_model(hopper, kind, sizes, dtype, expected):
-    (rows, k, n), targets = sizes, []
-
-    def backend(graph, _):
-        targets.extend(str(node.target) for node in graph.graph.nodes)
-        return graph
-
-    torch.compiler.reset()
-    model = ck.accelerate(kind(k, n).to(dtype))
-    with torch.no_grad():
-        compiled = torch.compile(lambda x: 2 * model(x), backend=backend, fullgraph=True)
-        compiled(torch.ones(rows, k, dtype=dtype, device="meta"))
-    assert [each.split(".")[1] for each in targets if each.startswith("cudakern.")] == expected
+    rows, k, n = sizes
+    assert compiled_ops(kind(k, n).to(dtype), (rows, k), dtype) == expected
 
 
 def test_tf32_makes_an_fp32_product_like_a_narrow_one(hopper):

@@ -1,5 +1,7 @@
 """`decompositions` takes each of our ops out of an exported program, and keeps its results."""
 
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -75,3 +77,25 @@ def test_an_op(name, requires_grad):
     assert "ops.cudakern" not in free.graph_module.code
     found, expected = (each(*(x.clone() for x in inputs)) for each in (free.module(), function))
     assert_close(found, expected, check_stride=True)
+
+
+class Norm(torch.nn.BatchNorm2d):
+    def forward(self, x):
+        return ck.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, True)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Norm(4), lambda: ck.nn.ConvBatchNorm2d(4, 4, 3, activation="relu")]
+)
+def test_an_op_that_updates_running_statistics(make):
+    layer, x = make(), torch.randn(IMAGE)
+    program = torch.export.export(copy.deepcopy(layer), (x,))
+    assert "ops.cudakern" in program.run_decompositions({}).graph_module.code
+    free = program.run_decompositions(ck.decompositions())
+    assert "cudakern" not in free.graph_module.code
+    assert_close((module := free.module())(x), layer(x))
+    statistics = [
+        {k: x for k, x in m.state_dict().items() if "running" in k} for m in (module, layer)
+    ]
+    assert len(statistics[0]) == 2
+    assert_close(*statistics)
