@@ -49,8 +49,7 @@ class Call:
             if index in self.weights and x is not None:
                 memory = x.new_full((x.untyped_storage().nbytes() // 2,), torch.nan).float()
                 wide = memory.as_strided(x.shape, x.stride(), x.storage_offset())
-                noise = 2**-13 * (x.dim() > 1)  # a bias need not be rounded
-                inputs[index] = wide.uniform_(1 - noise, 1 + noise).mul_(x)
+                inputs[index] = wide.uniform_(1 - 2**-13, 1 + 2**-13).mul_(x)
         return inputs
 
     def faults(self, choices, device, place=None):

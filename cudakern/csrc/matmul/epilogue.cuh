@@ -18,7 +18,8 @@
 
 namespace cudakern::matmul {
 
-/// Unless `kTakesAnyBias`, the bias has the operands' type.
+/// The bias has the operands' type. With `kTakesAnyBias` it may have any, and 16-bit operands round
+/// it.
 template <class Tiling, int kBuffers, bool kTakesAnyBias = element_bytes(Tiling::kArithmetic) == 1>
 class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
   using Base = sm90::TileStore<Tiling, kBuffers>;
@@ -40,7 +41,7 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
 
   /// A warp's share of the bias and scales. It is loaded before the mainloop, to hide the latency.
   struct Fetched {
-    std::conditional_t<kTakesAnyBias, float, Element> bias[kBiasRegisters];
+    Element bias[kBiasRegisters];
     float row_scale[kRowRegisters], column_scale[kColumnRegisters];
   };
 
@@ -136,7 +137,7 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
       const ChannelVector& vector = is_up ? fusion_.up_bias : first;
       int index = is_by_row ? row(place, i) : place.column + 32 * i - is_up * (kN / 2) + lane_;
       if constexpr (kHasAnyType) {
-        to[i] = read(vector, min(index, (is_by_row ? params_.m : params_.n) - 1), 0.f);
+        to[i] = Value(read(vector, min(index, (is_by_row ? params_.m : params_.n) - 1), 0.f));
       } else if (vector.data && index < (is_by_row ? params_.m : params_.n)) {
         to[i] = *reinterpret_cast<const Value*>(static_cast<const char*>(vector.data) +
                                                 index * vector.stride);

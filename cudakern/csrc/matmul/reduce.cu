@@ -15,6 +15,7 @@ constexpr int kLoadsInFlight = 4;
 struct ReduceParams {
   Reduce reduce;
   Fusion fusion;
+  bool rounds_bias;
   int groups;
   const void* partials;
   void* out;
@@ -74,6 +75,7 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const ReduceParams par
     sum += group_sums[other * group_size + threadIdx.x];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
+    if (std::is_void_v<Out16> && params.rounds_bias) epilogues[i].round_bias();
     if (first_n + i < gemm.n) epilogues[i].store(params.out, sum.values[i]);
   }
 }
@@ -86,12 +88,12 @@ void Reduce::enqueue(const void* partials, const Fusion& fusion, void* out,
       for_any(reduce_kernel<float>), for_integers(reduce_kernel<int32_t>);
   int groups = 1;
   while (groups < 8 && groups * kLoadsInFlight < splits) groups *= 2;
-  ReduceParams params{*this, fusion, groups, partials, out};
+  bool is_narrow = dtype_bytes(fusion.out_dtype) == 2 && !fusion.row_scale.data;
+  bool rounds_bias = is_narrow && fusion.bias.data && fusion.bias.dtype == DType::f32;
+  ReduceParams params{*this, fusion, rounds_bias, groups, partials, out};
   auto blocks = static_cast<unsigned>(ceil_div(split_stride() / 4, kThreads / groups));
   bool is_bias_only =
-      dtype_bytes(fusion.out_dtype) == 2 &&
-      (!fusion.bias.data || fusion.bias.dtype == fusion.out_dtype) &&
-      !(fusion.row_scale.data || fusion.residual || fusion.aux[0] || fusion.activation.kind);
+      is_narrow && !(rounds_bias || fusion.residual || fusion.aux[0] || fusion.activation.kind);
   const Entry& entry = is_integer                       ? for_integers
                        : !is_bias_only                  ? for_any
                        : fusion.out_dtype == DType::f16 ? for_f16

@@ -25,6 +25,11 @@ class ScalarEpilogue {
         residual_(read({const_cast<void*>(fusion.residual), bytes(), fusion.out_dtype},
                        fusion.residual_strides.at(m, n, inner, outer), Real(0))) {}
 
+  /// To the output's 16-bit type, as autocast would have.
+  __device__ void round_bias() {
+    bias_ = fusion_.out_dtype == DType::f16 ? float(f16(bias_)) : float(bf16(bias_));
+  }
+
   __device__ void store(void* out, Sum sum, Sum up_sum = 0) const {
     if (std::is_integral_v<Sum> && fusion_.out_dtype == DType::i32) {
       *reinterpret_cast<Sum*>(static_cast<char*>(out) + offset_) = sum;
