@@ -339,6 +339,14 @@ def inductor() -> Any:
     return importlib.import_module("torch._inductor")
 
 
+def inductor_pass_class() -> Any:
+    return importlib.import_module("torch._inductor.custom_graph_pass").CustomGraphPass
+
+
+INDUCTOR_PASS = "post_grad_custom_pre_pass"
+"""The option that takes an instance of that class."""
+
+
 def reset_inductor_graphs() -> None:
     importlib.import_module("torch._inductor.cudagraph_trees").reset_cudagraph_trees()
 

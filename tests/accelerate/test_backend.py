@@ -7,11 +7,13 @@ from importlib.metadata import EntryPoint
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cudakern as ck
 from cudakern.acceleration.backend import compile_graph, rewrites
+from cudakern.acceleration.backend.accumulation import Accumulation
 from tests.accelerate.architectures import ARCHITECTURES, in_each_layer
 from tests.accelerate.compare import assert_alike, images, randomised, results
 from tests.fixtures.processes import ROOT, run_python
@@ -219,6 +221,24 @@ def test_dynamic_shapes_compile_once(trains, fused, without_inductor):
 def test_with_inductor(device, trains, fused):
     assert_compiles(own(everything, device).train(trains), images(device), trains, fullgraph=True)
     assert fused == FORMS[everything]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_shortcuts_gradient_is_added_in_the_convolutions(device, dynamic, monkeypatch):
+    counts, run = [], Accumulation.__call__
+
+    def counting(self, graph):
+        before = len(graph.nodes)
+        run(self, graph)
+        counts.append(before - len(graph.nodes))
+
+    monkeypatch.setattr(Accumulation, "__call__", counting)
+    blocks = [torchvision.models.resnet.BasicBlock(4, 4) for _ in range(2)]
+    model = randomised(nn.Sequential(*blocks)).to(device, torch.float64).train()
+    x = torch.randn(3, 5, 6, 4, dtype=torch.float64, device=device).movedim(-1, 1)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        assert_compiles(model, x, dynamic=dynamic)
+    assert counts[0] == 0 and counts[1] > 0
 
 
 def test_the_mode_and_options_reach_inductor(monkeypatch):

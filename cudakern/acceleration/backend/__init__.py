@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from cudakern import compat
-from cudakern.acceleration.backend.rewrites import rewrite
+from cudakern.acceleration.backend.rewrites import fused_convolution, rewrite
 
 
 def compile_graph(
@@ -20,11 +20,16 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    for each in graph.modules():  # a checkpoint's body is a graph of its own
-        if isinstance(each, GraphModule):
-            rewrite(each)
+    graphs = [each for each in graph.modules() if isinstance(each, GraphModule)]
+    for each in graphs:  # a checkpoint's body is a graph of its own
+        rewrite(each)
     inductor = compat.inductor()
     settings = inductor.list_mode_options(mode) if mode else {}
+    convolves = any(node.target is fused_convolution for x in graphs for node in x.graph.nodes)
+    if convolves and not getattr(inductor.config, compat.INDUCTOR_PASS):
+        from cudakern.acceleration.backend.accumulation import Accumulation  # noqa: PLC0415  # slow
+
+        settings = {**settings, compat.INDUCTOR_PASS: Accumulation()}
     return inductor.compile(graph, list(inputs), {**settings, **(options or {})})
 
 
