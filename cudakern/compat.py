@@ -351,6 +351,23 @@ def reset_inductor_graphs() -> None:
     importlib.import_module("torch._inductor.cudagraph_trees").reset_cudagraph_trees()
 
 
+INDUCTOR_IR = "torch._inductor.ir"
+
+
+def print_our_kernels_briefly(ir: Any) -> None:
+    """Without their inputs, whose text doubles with each shortcut that only our ops compute.
+
+    Older versions make that text for a log line when they meet a new op, which then takes hours.
+    """
+    in_full = ir.FallbackKernel.__str__
+
+    def text(kernel: Any) -> Any:
+        is_ours = getattr(kernel.op_overload, "namespace", None) == "cudakern"
+        return f"{kernel.name} = {kernel.op_overload}" if is_ours else in_full(kernel)
+
+    ir.FallbackKernel.__str__ = ir.FallbackKernel.__repr__ = text
+
+
 BACKEND_REGISTRY = "torch._dynamo.backends.registry"
 
 

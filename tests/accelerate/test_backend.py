@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import nn
+from torch._inductor.graph import GraphLowering
 from torch.utils.checkpoint import checkpoint
 
 import cudakern as ck
@@ -239,6 +240,22 @@ def test_a_shortcuts_gradient_is_added_in_the_convolutions(device, dynamic, monk
     with torch._inductor.config.patch(force_disable_caches=True):
         assert_compiles(model, x, dynamic=dynamic)
     assert counts[0] == 0 and counts[1] > 0
+
+
+def test_inductors_text_of_an_ops_inputs_does_not_grow_with_the_depth(fused, monkeypatch):
+    """It makes that text for each op that is new to it, whoever's op that is."""
+    lengths, lower = [], GraphLowering.call_function
+
+    def measuring(self, target, args, kwargs):
+        lengths.append(len(str(args)))
+        return lower(self, target, args, kwargs)
+
+    monkeypatch.setattr(GraphLowering, "call_function", measuring)
+    model = nn.Sequential(*(torchvision.models.resnet.BasicBlock(4, 4) for _ in range(6)))
+    model = randomised(model).double().eval().to(memory_format=torch.channels_last)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        assert_compiles(model, torch.randn(2, 5, 6, 4).double().movedim(-1, 1), trains=False)
+    assert fused.total() == 12 and lengths[11] < 2 * lengths[1]
 
 
 def test_the_mode_and_options_reach_inductor(monkeypatch):
