@@ -278,7 +278,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
 
     def _run_planned(self, *arguments: Any) -> Any:
         """The registered op's result by a cached plan, or NotImplemented."""
-        if may_run_plans() and arguments and not _traced_forward_mode.is_set():
+        if may_run_plans() and not (is_any_autocast_enabled() or _traced_forward_mode.is_set()):
             found = run_cached(self, self.with_defaults(arguments), is_grad_enabled())
             if isinstance(found, (Tensor, tuple)):
                 return _completed(arguments, found)

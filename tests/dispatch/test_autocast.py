@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cudakern as ck
 from cudakern.bench.accuracy import judge
+from cudakern.dispatch import autocast
 from tests.fixtures.guards import surrounded
 from tests.fixtures.variants import kind_of, needs_wgmma, runs_here
 
@@ -113,6 +114,15 @@ def test_without_autocast_the_dtypes_must_agree_even_after_such_a_call(device, w
         y.sum().backward()
     with pytest.raises(TypeError, match="they must have one dtype"):
         LINEARS[name](h, weight)
+
+
+def test_a_registered_op_takes_no_plan_that_was_made_for_another_dtype(launches, monkeypatch):
+    monkeypatch.setattr(autocast, "dtype_for", lambda _: torch.get_autocast_dtype("cpu"))
+    x, weight = torch.ones(2, 16, 64, dtype=torch.bfloat16).unbind()
+    for dtype in (torch.bfloat16, torch.float16) * 2:
+        with block("cpu", dtype):
+            assert ck.linear(x, weight).dtype == dtype
+            assert torch.ops.cudakern.linear.default(x, weight).dtype == dtype
 
 
 def gated(x, weight, bias):
