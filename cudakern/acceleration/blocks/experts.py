@@ -11,7 +11,6 @@ from torch import Tensor
 from cudakern.acceleration import policy
 from cudakern.acceleration.blocks.table import Steps, block
 from cudakern.acceleration.blocks.trial import values
-from cudakern.acceleration.layers import autocast_copy
 from cudakern.compat import constant_in_graphs
 from cudakern.nn.conversion import home_of
 from cudakern.nn.overlay import Overlay
@@ -64,7 +63,8 @@ def _mixed(m: Any, index: Tensor, weights: Tensor, x: Tensor) -> Any:
         call = policy.call_of("matmul", x, first, second)
         if call is None or call.dtype not in policy.NARROW:
             return m._original.forward(m, x, index, weights)
-        x, first, second = x.to(call.dtype), autocast_copy(first), autocast_copy(second)
+        # The model's own code casts slices of the weights, which autocast does not cache.
+        x, first, second = (each.to(call.dtype) for each in (x, first, second))
     experts, order = index.flatten().sort(stable=True)
     numbers = torch.arange(first.shape[0], device=x.device, dtype=experts.dtype)
     offsets = torch.searchsorted(experts, numbers, right=True, out_int32=True)
