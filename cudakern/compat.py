@@ -164,7 +164,11 @@ def tensor_guards(tensors: Sequence[Tensor]) -> Any:
 
 # Autograd.
 
-SingleLevelFunction = _SingleLevelFunction
+
+class SingleLevelFunction(_SingleLevelFunction):
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
 allow_single_level: Callable[[], Block] = enable_single_level_autograd_function
 below_autograd: Callable[[], Block] = torch._C._AutoDispatchBelowAutograd
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from cudakern import compat
 from cudakern.compat import may_run_plans, no_autocast, runs_every_node
@@ -127,6 +128,9 @@ def run_backward(
     ctx: Any, tensors: list[Any], replayed: _Backward, gradients: _Backward, frees_saved: bool
 ) -> replay.Results:
     """By a plan if nothing needs to see its ops. `tensors` are the gradients and those saved."""
+    if is_dynamo_compiling():  # by compiled autograd, after an eager forward pass
+        eager: Callable[..., replay.Results] = torch.compiler.disable(run_backward)
+        return eager(ctx, tensors, replayed, gradients, frees_saved)
     wanted = ctx.needs_input_grad if runs_every_node() else _wanted(ctx)
     if frees_saved and not compat.is_intercepted():
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained

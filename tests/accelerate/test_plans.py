@@ -8,6 +8,7 @@ import pytest
 import torch
 import torchvision
 from torch import nn
+from torch._dynamo import compiled_autograd
 
 import cudakern as ck
 from cudakern import compat, native
@@ -162,7 +163,17 @@ def partly_frozen(model, x):
     return torch.autograd.grad(model(x.detach()).sin().sum(), [*model[1].parameters()])
 
 
-@pytest.mark.parametrize("use", [first, some, retained, penalised, changed_in_place, partly_frozen])
+def by_compiled_autograd(model, x):
+    loss, x.grad = model(x).sin().sum(), None
+    with compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    return x.grad
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+@pytest.mark.parametrize(
+    "use", [first, some, retained, penalised, changed_in_place, partly_frozen, by_compiled_autograd]
+)
 def test_a_blocks_node_gives_pytorchs_derivatives(stage, use):
     ours, eager, x = stage
     for _ in range(4):  # a new use is recorded, and then replayed
