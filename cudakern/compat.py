@@ -185,10 +185,6 @@ LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
-def in_backward_pass() -> bool:
-    return backward_pass_id() >= 0
-
-
 def running_node_number() -> int | None:
     """That of the node whose backward pass this thread runs. Nodes are numbered in order."""
     node = torch._C._current_autograd_node()

@@ -4,15 +4,44 @@ An op's weights are not cast: its plan reads them in float32 and rounds them, so
 call, and every call sees their present values.
 """
 
+import threading
 from collections.abc import Collection, Sequence
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-from cudakern.compat import ORDINARY_TYPES
+from cudakern.compat import ORDINARY_TYPES, is_any_autocast_enabled, no_autocast
 
 NARROW = torch.bfloat16, torch.float16
+
+
+class _Thread(threading.local):
+    suspensions = 0
+
+
+_thread = _Thread()
+
+
+class Suspended:
+    """Autocast is off within it, but the weights that it has left in float32 are still taken."""
+
+    def __enter__(self) -> None:
+        self._off = no_autocast()
+        self._off.__enter__()
+        _thread.suspensions += 1
+
+    def __exit__(self, *error: Any) -> None:
+        _thread.suspensions -= 1
+        self._off.__exit__(*error)
+
+
+def is_suspended() -> bool:
+    return _thread.suspensions > 0
+
+
+def may_mix() -> bool:
+    return is_any_autocast_enabled() or is_suspended()
 
 
 def dtype_for(x: Tensor) -> torch.dtype | None:

@@ -15,8 +15,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from cudakern import compat
-from cudakern.compat import may_run_plans, no_autocast, runs_every_node
-from cudakern.dispatch import replay
+from cudakern.compat import may_run_plans, runs_every_node
+from cudakern.dispatch import autocast, replay
 
 # Asking about a leaf that `torch.autograd.grad` takes raises an error, which is slower than most
 # kernels. So once a backward pass has shown such a leaf, its later ops count every leaf as wanted.
@@ -135,7 +135,7 @@ def run_backward(
     if frees_saved and not compat.is_intercepted():
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained
     is_plain = may_run_plans() and not torch.is_grad_enabled()
-    with no_autocast():  # the forward pass chose the dtypes
+    with autocast.Suspended():  # the forward pass chose the dtypes
         return (replayed if is_plain else gradients)(wanted, tensors)
 
 

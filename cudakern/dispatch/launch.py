@@ -18,6 +18,7 @@ from torch import Tensor
 
 from cudakern import compat, native
 from cudakern.compat import ORDINARY_TYPES
+from cudakern.dispatch.autocast import may_mix
 from cudakern.dispatch.checks import span
 from cudakern.dispatch.problem import ALIGNMENT, Plannable, View, query_for
 from cudakern.selection import devices, settings
@@ -188,9 +189,10 @@ def _select(operator: Plannable[Any], arguments: Sequence[Any], out: Tensor | No
     readers += [compat.is_cudnn_deterministic] * operator.family.follows_cudnn
     if any(each is not None and each.dtype == torch.float32 for each in inputs):
         readers.append(operator.tf32_flags)
-    if len({inputs[i].dtype for i in (0, *operator.weights) if inputs[i] is not None}) > 1:
-        readers.append(compat.in_backward_pass)  # there they need no autocast
     state = [(read, read()) for read in readers]
+    if len({inputs[i].dtype for i in (0, *operator.weights) if inputs[i] is not None}) > 1:
+        state.append((may_mix, True))  # any other call must reach the check of its dtypes
+    is_reusable = all(read() == value for read, value in state)
     query = query_for(operator, arguments, device_for(operator.family, ordinal), outputs)
     if any(each is not None and each.numel() and not each.data_ptr() for each in inputs):
         raise ValueError(f"{operator.name}: an input's memory has been freed")
@@ -198,7 +200,7 @@ def _select(operator: Plannable[Any], arguments: Sequence[Any], out: Tensor | No
     addresses += [0] * (operator.absent_tensors + len(outputs))  # autotuning has its own outputs
     selection = select(query, settings.current(), addresses)
     keys = frozenset([query.key, *selection.part_keys()])
-    plan, is_final, waiting = selection.plan, selection.final, selection.waiting
+    plan, is_final, waiting = selection.plan, selection.final and is_reusable, selection.waiting
     return Prepared(outputs, ordinal, plan, is_final, keys, waiting, state)
 
 

@@ -202,7 +202,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         for index in self.weights:
             dtypes = [each.dtype for each in (x, arguments[index]) if isinstance(each, Tensor)]
             if torch.float32 in dtypes and any(each in autocast.NARROW for each in dtypes):
-                if follows_autocast and (autocast.dtype_for(x) or compat.in_backward_pass()):
+                if follows_autocast and (autocast.dtype_for(x) or autocast.is_suspended()):
                     return
                 tensors = {names[0]: x, names[index]: arguments[index]}
                 checks.alike_tensors(self.function or self.name, checks.FLOATS, **tensors)
@@ -273,7 +273,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
 
     def _autocast_kernel(self, arguments: Sequence[Any]) -> Any:
         cast = self.autocast(arguments)
-        with compat.no_autocast():
+        with autocast.Suspended():
             return self._dispatch(cast)
 
     def _run_planned(self, *arguments: Any) -> Any:

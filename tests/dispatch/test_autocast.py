@@ -1,5 +1,6 @@
 """Under autocast an op reads float32 weights itself: it keeps no copy, and sees every change."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -123,6 +124,23 @@ def test_a_registered_op_takes_no_plan_that_was_made_for_another_dtype(launches,
         with block("cpu", dtype):
             assert ck.linear(x, weight).dtype == dtype
             assert torch.ops.cudakern.linear.default(x, weight).dtype == dtype
+
+
+def test_nor_may_they_differ_after_a_registered_op_has_taken_them(launches):
+    x, weight = torch.ones(16, 64, dtype=torch.bfloat16), torch.ones(32, 64)
+    for context in (contextlib.nullcontext, autocast.Suspended) * 2:
+        with context():
+            torch.ops.cudakern.linear(x, weight)
+        with pytest.raises(TypeError, match="they must have one dtype"):
+            ck.linear(x, weight)
+
+
+def test_a_node_may_be_called_outside_a_backward_pass(device, weight):
+    with block(device):
+        y = ck.linear(weight * 2, weight)
+    with torch.no_grad():
+        by_hand = y.grad_fn.apply(torch.ones_like(y))[0]
+    torch.testing.assert_close(by_hand, ck.matmul(torch.ones_like(y), weight.bfloat16()))
 
 
 def gated(x, weight, bias):
