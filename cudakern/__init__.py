@@ -38,7 +38,7 @@ _flops.register()
 _after_import(
     _compat.BACKEND_REGISTRY, _partial(_compat.register_backend, "cudakern", _compile_graph)
 )
-_after_import(_compat.INDUCTOR_IR, _compat.print_our_kernels_briefly)
+_after_import(_compat.INDUCTOR_IR, _compat.shorten_inductor_text)
 
 __all__ = [
     "accelerate",

@@ -185,6 +185,15 @@ LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
+retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+"""Whether this backward pass leaves its nodes their saved tensors."""
+
+
+def replace_saved_tensor(node: Any, position: int, replace: Callable[[Tensor], Tensor]) -> None:
+    """Raises RuntimeError if it has been freed, or has hooks."""
+    node._raw_saved_tensors[position].register_hooks(replace, lambda x: x)
+
+
 def running_node_number() -> int | None:
     """That of the node whose backward pass this thread runs. Nodes are numbered in order."""
     node = torch._C._current_autograd_node()
@@ -221,7 +230,7 @@ def children_of(layer: torch.nn.Module) -> dict[str, Any]:
 
 
 def state_of(layer: torch.nn.Module, **changes: Any) -> dict[str, Any]:
-    """For a shallow copy, with other `parameters`, `buffers`, `children` or attributes."""
+    """A shallow copy's `__dict__`, with other `parameters`, `buffers`, `children` or fields."""
     names = {"parameters": "_parameters", "buffers": "_buffers", "children": "_modules"}
     changed = {names.get(name, name): value for name, value in changes.items()}
     return vars(layer) | {"_compiled_call_impl": None} | changed
@@ -310,7 +319,7 @@ _GUARDS_EVERY_COMPARISON = torch.__version__ < "2.8"
 
 
 def holds_at_every_size(condition: Any) -> bool:
-    """With no guard on a dynamic size, which would recompile, or fail an export."""
+    """Whether a condition on sizes always holds. A guard would recompile, or fail an export."""
     if _GUARDS_EVERY_COMPARISON and is_dynamo_compiling():
         return not (is_exporting() or not condition)  # it cannot trace `bool`
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # noqa: PLC0415  # slow
@@ -354,10 +363,11 @@ def reset_inductor_graphs() -> None:
 INDUCTOR_IR = "torch._inductor.ir"
 
 
-def print_our_kernels_briefly(ir: Any) -> None:
-    """Without their inputs, whose text doubles with each shortcut that only our ops compute.
+def shorten_inductor_text(ir: Any) -> None:
+    """Make Inductor print a call of one of our ops without its inputs.
 
-    Older versions make that text for a log line when they meet a new op, which then takes hours.
+    It prints inputs recursively, so the text doubles with each residual block. Older versions make
+    that text for a log line whenever they meet a new op, and then never finish a deep ResNet.
     """
     in_full = ir.FallbackKernel.__str__
 

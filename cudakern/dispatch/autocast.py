@@ -41,6 +41,7 @@ def is_suspended() -> bool:
 
 
 def may_mix() -> bool:
+    """Whether an op takes float32 weights beside a 16-bit input now."""
     return is_any_autocast_enabled() or is_suspended()
 
 
@@ -60,7 +61,7 @@ def is_castable(argument: object) -> TypeGuard[Tensor]:
 
 
 def cast(tensors: Sequence[Any], dtype: torch.dtype, weights: Collection[int]) -> list[Any]:
-    """A tracer's weights are cast too: a compiler casts each once, and may fuse that."""
+    """Each in `dtype`, but for the float32 `weights`. A compiler's are cast too, once a graph."""
     found = list(tensors)
     for index, each in enumerate(tensors):
         if each is None or (type(each) in ORDINARY_TYPES and each.dtype is dtype):

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from cudakern import compat
 from cudakern.compat import may_run_plans, runs_every_node
-from cudakern.dispatch import autocast, replay
+from cudakern.dispatch import autocast, replay, snapshots
 
 # Asking about a leaf that `torch.autograd.grad` takes raises an error, which is slower than most
 # kernels. So once a backward pass has shown such a leaf, its later ops count every leaf as wanted.
@@ -37,6 +37,8 @@ class Application:
 
     saved: list[int] | None = None
     """Indices into the arguments, then the aux outputs, and then None."""
+    weights: Sequence[tuple[int, int]] = ()
+    """Of each float32 weight that is saved under autocast: its position there, and its index."""
 
     def __init__(
         self, operator: Any, compute: Any, may_be_dual: bool = False, is_shared: bool = False
@@ -53,7 +55,10 @@ class Application:
         self.values = saved[self.count :]
         indices = {id(each): index for index, each in enumerate((*arguments, *aux, None))}
         tensors = *saved[: self.count], *(aux if operator.frees_aux_outputs else ())
-        self.saved = [indices[id(each)] for each in tensors]
+        positions = [indices[id(each)] for each in tensors]
+        weights = operator.float32_weights(arguments)
+        self.weights = [(at, index) for at, index in enumerate(positions) if index in weights]
+        self.saved = positions
         return self.saved
 
     def replayed(self, wanted: tuple[bool, ...], tensors: list[Any]) -> replay.Results:
@@ -89,6 +94,8 @@ class _Function(compat.SingleLevelFunction):
             application,
             tuple(map((*arguments, *aux, None).__getitem__, saved)),
         )
+        if application.weights:
+            snapshots.watch(ctx, {at: arguments[index] for at, index in application.weights})
         if application.may_be_dual:
             ctx.save_for_forward(*arguments[: operator.tensor_count])
             ctx.options = arguments[operator.tensor_count :]
@@ -105,6 +112,8 @@ class _Function(compat.SingleLevelFunction):
             *(grads if operator.differentiates_aux_outputs else grads[:1]),
             *ctx.saved_tensors,
         ]
+        if application.weights:
+            snapshots.note_backward(ctx)
         replayed = application.replayed if application.is_shared else gradients
         return run_backward(ctx, tensors, replayed, gradients, operator.frees_aux_outputs)
 

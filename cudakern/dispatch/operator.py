@@ -87,7 +87,6 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         super().__init__()
         _library.define(self.name + self.schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.registered = getattr(torch.ops.cudakern, self.name).default
-        compat.put_before_dispatcher(self.registered, self._run_planned)
         self._differentiable = function_named(self.registered.name())
         schema = compat.schema_of(self.registered)
         kinds = [str(each.type) for each in schema.arguments]
@@ -102,6 +101,7 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         def complete(kernel: Callable[..., Any]) -> Callable[..., Any]:
             return lambda *arguments: kernel(self.with_defaults(arguments))
 
+        compat.put_before_dispatcher(self.registered, complete(self._run_planned))
         for backend in ("CUDA", "CPU"):
             _library.impl(self.name, complete(self._backend_kernel), backend)
             _library.impl(self.name, complete(self._autocast_kernel), f"Autocast{backend}")
@@ -187,13 +187,17 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         """Those of `weights` that autocast leaves as they are in this call."""
         return self.weights
 
+    def float32_weights(self, arguments: Sequence[Any]) -> dict[int, torch.dtype]:
+        """By index, those that the plan rounds, each with the dtype that it rounds them to."""
+        narrow = [x.dtype for x in arguments[:2] if self.weights and x.dtype in autocast.NARROW]
+        present = [i for i in self.weights if narrow and arguments[i] is not None]
+        return {i: narrow[0] for i in present if arguments[i].dtype == torch.float32}
+
     def rounded(self, values: Sequence[Any], arguments: Sequence[Any]) -> Args:
         """`values`, one for each argument, with the weights rounded as the plan rounds them."""
         found = list(values)
-        narrow = [x.dtype for x in arguments[:2] if self.weights and x.dtype in autocast.NARROW]
-        for index in self.weights if narrow else ():
-            if found[index] is not None and found[index].dtype == torch.float32:
-                found[index] = found[index].to(narrow[0])
+        for index, dtype in self.float32_weights(arguments).items():
+            found[index] = None if found[index] is None else found[index].to(dtype)
         return self.named(found)
 
     def _check_unmixed(self, arguments: Sequence[Any], follows_autocast: bool = True) -> None:
@@ -276,17 +280,17 @@ class Operator(Plannable[Args], Generic[Args, Saved]):
         with autocast.Suspended():
             return self._dispatch(cast)
 
-    def _run_planned(self, *arguments: Any) -> Any:
+    def _run_planned(self, arguments: tuple[Any, ...]) -> Any:
         """The registered op's result by a cached plan, or NotImplemented."""
         if may_run_plans() and not (is_any_autocast_enabled() or _traced_forward_mode.is_set()):
-            found = run_cached(self, self.with_defaults(arguments), is_grad_enabled())
+            found = run_cached(self, arguments, is_grad_enabled())
             if isinstance(found, (Tensor, tuple)):
                 return _completed(arguments, found)
         return NotImplemented
 
     def _autograd_kernel(self, arguments: tuple[Any, ...]) -> Any:
         """Differentiates at the current level of `torch.func` alone, as a C++ op does."""
-        if (found := self._run_planned(*arguments)) is not NotImplemented:
+        if (found := self._run_planned(arguments)) is not NotImplemented:
             return found
         if not (_may_be_dual(arguments[0]) or compat.in_torch_func() or is_needed(*arguments)):
             if arguments[0].is_cuda and can_bypass_dispatcher(arguments[: self.tensor_count]):

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cudakern as ck
 from cudakern.bench.accuracy import judge
+from cudakern.compat import watching_ops
 from cudakern.dispatch import autocast
 from tests.fixtures.guards import surrounded
 from tests.fixtures.variants import kind_of, needs_wgmma, runs_here
@@ -88,6 +89,56 @@ def test_the_next_call_sees_any_change(device, weight, change, mode):
         kept = recurrence(ck.linear, weight)
         ZEROING[change](weight)
         assert kept.any() and not recurrence(ck.linear, weight).any()
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}], ids=str)
+@pytest.mark.parametrize("name", LINEARS)
+def test_an_optimisers_step_leaves_an_earlier_graph_its_values(device, weight, name, options):
+    with block(device):
+        loss = recurrence(LINEARS[name], weight).sum()
+    (expected,) = torch.autograd.grad(loss, weight, retain_graph=True)
+    for _ in range(2):
+        weight.grad = weight.detach() / 2
+        torch.optim.SGD([weight], lr=1, **options).step()
+    assert expected.any() and torch.equal(torch.autograd.grad(loss, weight)[0], expected)
+
+
+def test_a_step_copies_a_weight_once_and_only_for_a_graph_that_waits(device, weight):
+    def copies(parameter):
+        seen = []
+        with watching_ops(lambda op, *_: seen.append(op)):
+            torch.optim.SGD([parameter], lr=1).step()
+        return seen.count(torch.ops.aten.clone.default)
+
+    with block(device):
+        done, waiting = (recurrence(ck.linear, weight).sum() for _ in range(2))
+    assert [copies(torch.nn.Parameter(weight.detach())), copies(weight), copies(weight)] == [
+        0,
+        1,
+        0,
+    ]
+    with block(device):
+        done = recurrence(ck.linear, weight).sum()
+    (done + waiting).backward()
+    assert copies(weight) == 0
+
+
+def test_a_compiled_step_leaves_an_earlier_graph_its_values_too(device, weight):
+    step = torch.compile(torch.optim.SGD([weight], lr=0.01).step, backend="eager")
+    for _ in range(3):
+        with block(device):
+            loss = recurrence(ck.linear, weight).sum()
+        (weight.grad,) = torch.autograd.grad(loss, weight, retain_graph=True)
+        step()
+        assert torch.equal(torch.autograd.grad(loss, weight)[0], weight.grad)
+
+
+def test_a_step_leaves_a_checkpoint_to_compute_its_values_again(device, weight):
+    with block(device):
+        loss = checkpoint(lambda: recurrence(ck.linear, weight), use_reentrant=False).sum()
+    (weight.grad,) = torch.autograd.grad(loss, weight, retain_graph=True)
+    torch.optim.SGD([weight], lr=0.0).step()
+    assert torch.equal(torch.autograd.grad(loss, weight)[0], weight.grad)
 
 
 def test_a_change_before_the_backward_pass_is_an_error_as_it_is_without_autocast(device, weight):

@@ -92,7 +92,7 @@ class Matmul(Operator[_Arguments, _Saved]):
     tf32_flags = staticmethod(allows_tf32)
 
     def uncast_weights(self, arguments: Sequence[Any]) -> tuple[int, ...]:
-        """The larger operand that is a leaf, or a view of one. A graph may hold it for nothing."""
+        """The larger operand that is a leaf, or a view of one. Saving that takes no memory."""
         sizes = [
             x.numel() if type(x) in ORDINARY_TYPES and _may_be_weight(x) else 0
             for x in arguments[:2]
@@ -101,7 +101,7 @@ class Matmul(Operator[_Arguments, _Saved]):
 
     def output(self, args: _Arguments) -> Result:
         a, b, out_dtype = args
-        tensors = {"b": b, "a": a} if _is_a_weight(a, b) else {"a": a, "b": b}
+        tensors = {"b": b, "a": a} if _rounds_a(a, b) else {"a": a, "b": b}
         checks.operands("matmul", (*checks.FLOATS, torch.int8), **tensors)
         dtype = _input_dtype(a, b)
         default = torch.int32 if dtype == torch.int8 else dtype
@@ -176,12 +176,12 @@ def _may_be_weight(x: Tensor) -> bool:
     return x.dtype == torch.float32 and x.dim() <= _MOST_WEIGHT_DIMS and base_of(x).is_leaf
 
 
-def _is_a_weight(a: Any, b: Any) -> bool:
+def _rounds_a(a: Any, b: Any) -> bool:
     return getattr(a, "dtype", None) == torch.float32 and getattr(b, "dtype", None) in NARROW
 
 
 def _input_dtype(a: Tensor, b: Tensor) -> torch.dtype:
-    return b.dtype if _is_a_weight(a, b) else a.dtype
+    return b.dtype if _rounds_a(a, b) else a.dtype
 
 
 def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
