@@ -12,6 +12,9 @@ from cudakern.dispatch.explain import explain
 from cudakern.jit.kernels import compile_kernels
 from cudakern.jit.pointwise import pointwise
 from cudakern.ops import flops as _flops
+from cudakern.ops.attention.core import triangle_attention
+from cudakern.ops.attention.layer import triangle_self_attention
+from cudakern.ops.attention.pair_bias import pair_bias
 from cudakern.ops.conv.functions import conv1d, conv2d, conv3d, conv_transpose2d
 from cudakern.ops.decompositions import decompositions, product_ops
 from cudakern.ops.gemm.gated_linear import gated_linear
@@ -26,6 +29,7 @@ from cudakern.ops.pointwise.arange import arange
 from cudakern.ops.pointwise.mixup import mixup
 from cudakern.ops.pointwise.polynomial import polynomial_activation
 from cudakern.ops.pool.max_pool import max_pool2d
+from cudakern.ops.transition.op import transition
 from cudakern.ops.trimul.op import trimul
 from cudakern.selection.registry import variants
 from cudakern.selection.settings import force, tuning
@@ -60,6 +64,7 @@ __all__ = [
     "max_pool2d",
     "mixup",
     "nn",
+    "pair_bias",
     "pointwise",
     "polynomial_activation",
     "product_ops",
@@ -67,7 +72,10 @@ __all__ = [
     "report",
     "restore",
     "scaled_mm",
+    "transition",
+    "triangle_attention",
     "triangle_multiplicative_update",
+    "triangle_self_attention",
     "trimul",
     "tuning",
     "variants",

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cudakern.compat import member
+from cudakern.ops.pairwise.precision import precision_named
 from cudakern.ops.trimul import checks as trimul_checks
 from cudakern.ops.trimul.call import PARAMETER_NAMES, parameter_shapes
 from cudakern.ops.trimul.op import update
@@ -42,7 +43,7 @@ class TriangleMultiplication(torch.nn.Module):
         trimul_checks.options(direction, eps, gate, bias=bias)
         self.width, self.hidden_width, self.bias = width, hidden_width, bias
         self.direction, self.gate, self.eps = direction, gate, eps
-        self.precision = None if precision is None else trimul_checks.precision_named(precision)
+        self.precision = precision_named("trimul", precision)
         for name, shape in parameter_shapes(width, hidden_width, gate).items():
             is_present = bias or name.startswith("norm") or name.endswith("weight")
             values = torch.empty(shape, device=device, dtype=dtype)

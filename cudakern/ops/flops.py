@@ -75,6 +75,20 @@ def _project_grad(trains: bool, **named: Any) -> int:
     return 2 * _contraction(**named) + (1 + trains) * _project(**named)
 
 
+def _attention(out: Shape, k: Shape, **_: Any) -> int:
+    return 4 * math.prod(out) * k[-2]
+
+
+def _pair_bias(z: Shape, **named: Any) -> int:
+    return _linear(z, **named)
+
+
+def _self_attention(x: Shape, q_weight: Shape, **named: Any) -> int:
+    weights = [f"{each}_weight" for each in ("q", "k", "v", "bias", "gate", "out")]
+    core = 4 * math.prod(x[:-1]) * x[-2] * q_weight[0]
+    return core + _layers(weights, x, q_weight=q_weight, **named)
+
+
 FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(("matmul", "scaled_mm", "grouped_mm"), _product),
     "grouped_weight_grad": _grouped_weight_grad,
@@ -92,6 +106,10 @@ FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(("trimul", "trimul_training", "trimul_emit"), _trimul),
     "trimul_emit_grad": _output_stage_grad,
     "trimul_project_grad": _project_grad,
+    "triangle_attention": _attention,
+    "triangle_self_attention": _self_attention,
+    "transition": partial(_layers, ["up_weight", "gate_weight", "down_weight"]),
+    "pair_bias": _pair_bias,
 }
 
 

@@ -87,7 +87,16 @@ def test_accelerate_leaves_a_models_count(device, training):
 
 
 def test_each_op_of_a_family_that_multiplies_has_a_formula():
-    families = ("matmul", "conv", "trimul", "trimul_grad")
+    families = (
+        "matmul",
+        "conv",
+        "trimul",
+        "attention",
+        "self_attention",
+        "transition",
+        "projection",
+        "trimul_grad",
+    )
     multiplying = {name for name, each in OPERATORS.items() if each.family.op in families}
     counted = {name for name in OPERATORS if getattr(torch.ops.cudakern, name) in flop_registry}
     assert counted == multiplying - {"linear_bias_grad", "trimul_project", "trimul_product"}

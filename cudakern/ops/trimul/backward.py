@@ -12,8 +12,9 @@ from torch import Tensor
 from cudakern.dispatch.operator import Gradients
 from cudakern.dispatch.problem import PerArgument
 from cudakern.dispatch.replay import Results
+from cudakern.ops.pairwise.checks import Shapes
 from cudakern.ops.trimul import stages
-from cudakern.ops.trimul.call import Call, Shapes
+from cudakern.ops.trimul.call import Call
 from cudakern.ops.trimul.product import product
 
 

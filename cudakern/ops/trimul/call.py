@@ -5,11 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cudakern.compat import allows_tf32
-
-NARROW = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-
-Shapes = dict[str, tuple[int, ...]]
+from cudakern.ops.pairwise import precision as precisions
+from cudakern.ops.pairwise.checks import Shapes, with_biases
 
 
 class Call(NamedTuple):
@@ -36,7 +33,6 @@ class Call(NamedTuple):
     direction: str
     eps: float
     precision: str | None
-    """As in `trimul`; or "bfloat16" or "float16" for the update's dtype, whatever that of `x`."""
     gate: str
     residual: bool
     frugal: bool
@@ -58,23 +54,16 @@ class Call(NamedTuple):
 
     @property
     def update_dtype(self) -> torch.dtype:
-        return NARROW.get(self.precision or "") or self.x.dtype
+        return precisions.update_dtype(self)
 
     @property
     def result_dtype(self) -> Any:
-        if self.frugal:
-            return self.x.dtype
-        promoted = torch.promote_types(self.x.dtype, self.update_dtype)
-        return promoted if self.residual else self.update_dtype
+        return precisions.result_dtype(self)
 
     def native_options(self) -> dict[str, float]:
         """As in csrc/trimul/update.hpp."""
-        return {
+        return precisions.native_options(self) | {
             "incoming": self.direction == "incoming",
-            "eps": self.eps,
-            "bf16": self.update_dtype == torch.bfloat16,
-            "f16": self.update_dtype == torch.float16,
-            "tf32": uses_tf32(self.precision, self.update_dtype),
             "hidden_gate": self.gate == "hidden",
             "residual": self.residual,
             "frugal": self.frugal,
@@ -96,10 +85,6 @@ SCHEMA = (
 )
 
 
-def uses_tf32(precision: str | None, dtype: torch.dtype) -> bool:
-    return (allows_tf32() if precision is None else precision == "tf32") and dtype == torch.float32
-
-
 def parameter_shapes(c: int, h: int, gate: str, is_separate: bool = False) -> Shapes:
     """By name, in `Call`'s order. If `is_separate`, a and b each have projections of their own."""
     projection = (h if is_separate else 2 * h, c)
@@ -112,8 +97,4 @@ def parameter_shapes(c: int, h: int, gate: str, is_separate: bool = False) -> Sh
         "g_out": (c if gate == "output" else h, c),
         **dict.fromkeys(("p_b", "g_b") if is_separate else (), projection),
     }
-    return {
-        f"{layer}_{kind}": shape
-        for layer, weight in weights.items()
-        for kind, shape in (("weight", weight), ("bias", weight[:1]))
-    }
+    return with_biases(**weights)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cudakern.dispatch import checks, foreign
+from cudakern.ops.pairwise.precision import precision_for
 from cudakern.ops.trimul import checks as trimul_checks
 from cudakern.ops.trimul import masks
 from cudakern.ops.trimul.call import Call
@@ -77,11 +78,7 @@ def update(
     kinds = type(direction), type(eps), type(gate), type(residual), type(inplace)
     if kinds != (str, float, str, bool, bool):  # the op checks their values
         trimul_checks.options(direction, eps, gate, residual=residual, inplace=inplace)
-    if precision is not None:
-        precision = trimul_checks.precision_named(precision)
-        dtypes = (torch.float32, torch.float16) if precision == "bfloat16" else (torch.float32,)
-        precision = precision if getattr(x, "dtype", None) in dtypes else None
-    options = direction, float(eps), precision, gate, residual, inplace
+    options = direction, float(eps), precision_for("trimul", precision, x), gate, residual, inplace
     arguments = x, masks.reshaped_for(mask, x), *weights, *options
     result: Tensor
     if type(x) is not Tensor and checks.is_dtensor(x):

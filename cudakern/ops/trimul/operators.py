@@ -7,46 +7,32 @@ import torch
 from torch import Tensor
 
 from cudakern import compat
-from cudakern.compat import allows_tf32
-from cudakern.dispatch import autocast, checks, recompute
+from cudakern.dispatch import checks
 from cudakern.dispatch.autograd import WithAuxOutputs, is_needed, is_nested
 from cudakern.dispatch.launch import run_cached
 from cudakern.dispatch.layout import Result
-from cudakern.dispatch.operator import Gradients, Operator
+from cudakern.dispatch.operator import Gradients
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
 from cudakern.dispatch.replay import Recorder
-from cudakern.ops.gemm.linear import linear
-from cudakern.ops.gemm.matmul import matmul
+from cudakern.ops.pairwise.operator import Arithmetic, Pairwise
 from cudakern.ops.trimul import checks as trimul_checks
 from cudakern.ops.trimul import reference, stages
 from cudakern.ops.trimul.backward import Contraction, gradients, with_one_batch
-from cudakern.ops.trimul.call import NARROW, SCHEMA, TENSOR_COUNT, Call
-
-_NAMES = {dtype: name for name, dtype in NARROW.items()}
-_PRECISION = Call._fields.index("precision")
+from cudakern.ops.trimul.call import SCHEMA, TENSOR_COUNT, Call
 
 
-class _Trimul(Operator[Call, Any]):
+class _Trimul(Pairwise[Call]):
     name = "trimul"
     schema = f"({', '.join(SCHEMA)}) -> Tensor"
     Arguments = Call
     family = stages.FORWARD
-    tf32_flags = staticmethod(allows_tf32)
 
     def output(self, call: Call) -> Result:
         trimul_checks.arguments(call)
         return Result(tuple(call.x.shape), call.result_dtype)
 
-    def autocast(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        """No tensor is cast: the kernels read any float type, and round as they go."""
-        dtype = autocast.dtype_for(arguments[0])
-        if dtype is None or arguments[0].dtype == torch.float64:
-            return tuple(arguments)
-        precision = _NAMES.get(dtype, arguments[_PRECISION])
-        return (*arguments[:_PRECISION], precision, *arguments[_PRECISION + 1 :])
-
-    def reference(self, call: Call) -> Tensor:
-        return reference.trimul(call, torch.promote_types(call.x.dtype, torch.float32))
+    def formula(self, call: Call, arithmetic: Arithmetic) -> Tensor:
+        return reference.trimul(call, arithmetic)
 
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
         return Problem(views.tensors, (out,), views.native_options())
@@ -56,11 +42,8 @@ class _Trimul(Operator[Call, Any]):
     ) -> Gradients:
         call, planes = saved if isinstance(saved, WithAuxOutputs) else (saved, None)
         if is_nested():
-            return recompute.backward(_composed, grad, needed, call)
+            return super().backward(grad, needed, call)
         return gradients(call, grad, needed, Contraction(call), planes)
-
-    def jvp(self, tangents: PerArgument, call: Call) -> Tensor:
-        return recompute.jvp(_composed, tangents, call)
 
     def vmap(self, dims: PerArgument, call: Call) -> Any:
         batched = {
@@ -119,11 +102,6 @@ def should_save_planes(arguments: Sequence[Any]) -> bool:
     x = arguments[0]
     if not (isinstance(x, Tensor) and is_needed(*arguments[:TENSOR_COUNT])):
         return False
-    dtype = NARROW.get(UPDATE.autocast(arguments)[_PRECISION] or "", x.dtype)
+    dtype = UPDATE.named(UPDATE.autocast(arguments)).update_dtype
     is_unread = compat.in_torch_func() or compat.is_exporting()
     return dtype == torch.bfloat16 and not is_unread
-
-
-def _composed(call: Call) -> Tensor:
-    """The op from differentiable pieces, with the products on the matmul family's kernels."""
-    return reference.trimul(call, call.update_dtype, linear=linear, matmul=matmul)

@@ -10,7 +10,8 @@ from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import OPERATORS, Gradient
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
 from cudakern.ops.gemm import matmul
-from cudakern.ops.trimul.call import Call, uses_tf32
+from cudakern.ops.pairwise.precision import uses_tf32
+from cudakern.ops.trimul.call import Call
 
 
 def operand_dtype(call: Call) -> torch.dtype:

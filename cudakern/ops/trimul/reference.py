@@ -1,31 +1,20 @@
-"""TriMul's formula in PyTorch's ops."""
-
-from collections.abc import Callable
-from typing import Literal
+"""TriMul's formula."""
 
 import torch
 from torch import Tensor
 
-from cudakern.ops.gemm import reference as gemm_reference
+from cudakern.ops.pairwise.operator import Arithmetic
 from cudakern.ops.trimul.call import Call
 
 
-def trimul(
-    call: Call,
-    dtype: torch.dtype,
-    linear: Callable[..., Tensor] = torch.nn.functional.linear,
-    matmul: Callable[..., Tensor] = gemm_reference.matmul,
-) -> Tensor:
-    """The op's result, with operands of `dtype`. Norms are computed in fp32 or wider."""
-    x, mask, wide = call.x, call.mask, torch.promote_types(dtype, torch.float32)
+def trimul(call: Call, arithmetic: Arithmetic) -> Tensor:
+    x, mask, dtype = call.x, call.mask, arithmetic.dtype
 
-    def normalise(rows: Tensor, name: Literal["norm_in", "norm_out"]) -> Tensor:
-        affine = call.parameters(name, wide)
-        normal = torch.nn.functional.layer_norm(rows.to(wide), rows.shape[-1:], *affine, call.eps)
-        return normal.to(dtype)
+    def normalise(rows: Tensor, name: str) -> Tensor:
+        return arithmetic.normalise(rows, *call.parameters(name, arithmetic.wide), call.eps)
 
     def project(rows: Tensor, name: str) -> Tensor:
-        return linear(rows, *call.parameters(name, dtype))
+        return arithmetic.project(rows, *call.parameters(name, dtype))
 
     def gated(value: str, gate: str) -> Tensor:
         product = project(z, gate).sigmoid() * project(z, value)
@@ -38,7 +27,7 @@ def trimul(
         a, b = gated("p_in", "g_in"), gated("p_b", "g_b")
     a, b = a.movedim(-1, -3).contiguous(), b.movedim(-1, -3).contiguous()
     a, b = (a, b.mT) if call.direction == "outgoing" else (a.mT, b)
-    t = matmul(a, b, out_dtype=wide if dtype == torch.float16 else None)  # its sums outgrow fp16
+    t = arithmetic.multiply(a, b, is_wide=dtype == torch.float16)  # its sums outgrow fp16
     t = normalise(t.movedim(-3, -1), "norm_out")
     g = project(z, "g_out").sigmoid()
     y = g * project(t, "p_out") if call.gate == "output" else project(g * t, "p_out")

@@ -25,9 +25,10 @@ from cudakern.dispatch.launch import launch
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradient
 from cudakern.dispatch.problem import ALIGNMENT, PerArgument, Problem, View, Views
+from cudakern.ops.pairwise.checks import Shapes
 from cudakern.ops.trimul import checks as trimul_checks
 from cudakern.ops.trimul import stage_reference as reference
-from cudakern.ops.trimul.call import SCHEMA, TENSOR_COUNT, Call, Shapes, parameter_shapes
+from cudakern.ops.trimul.call import SCHEMA, TENSOR_COUNT, Call, parameter_shapes
 from cudakern.ops.trimul.product import operand_dtype
 from cudakern.selection.registry import Family, register_family
 

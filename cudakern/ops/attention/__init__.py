@@ -1,0 +1,1 @@
+"""Triangle attention: its core, the whole layer, and the bias that a pair tensor gives."""

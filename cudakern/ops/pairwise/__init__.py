@@ -1,0 +1,1 @@
+"""What the folding models' ops share: their precisions, their checks and their derivatives."""

@@ -1,0 +1,1 @@
+"""The transition of AlphaFold's blocks: a norm and a two-layer perceptron."""
