@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,8 @@ FLAGS = (
     "-Xfatbin=-compress-all",
     "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing,-Wall,-Wno-psabi",
 )
-# Their host code is part of every build, like the core's.
-SKELETONS = (CSRC / "sm80", CSRC / "sm90")
+# Their sources are part of every build, like the core's.
+SKELETONS = (CSRC / "pairwise", CSRC / "sm80", CSRC / "sm90")
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,10 @@ def kernel_units(request: Request) -> list[Unit]:
         and entry["architecture"] in flags
         and (entry["starter"] or not request.starter)
     ]
-    for op in (*request.ops, None):
-        folder = CSRC / (op or "core")
+    for folder in (*(CSRC / op for op in request.ops), CSRC / "core", *SKELETONS):
+        op = folder.name if folder.name in request.ops else None
         units += [Unit(source, flags["portable"], op) for source in sorted(folder.glob("*.cu"))]
         units += [Unit(source, FLAGS, op) for source in sorted(folder.glob("*.cpp"))]
-    units += [Unit(source, FLAGS) for each in SKELETONS for source in sorted(each.glob("*.cpp"))]
     return [*units, Unit(GENERATED / "registry.cpp", FLAGS)]
 
 
@@ -95,9 +94,10 @@ def file_digests(paths: Iterable[Path]) -> dict[str, str]:
     }
 
 
-def family_digest(units: Iterable[Unit], op: str) -> str:
+def family_digest(units: Collection[Unit], op: str) -> str:
     """Changes when this family's built code does, and not when another family's does."""
     inputs = {path for unit in units if unit.op == op for path in unit.inputs()}
-    sources = {path.with_suffix(".cpp") for path in inputs if path.parent in SKELETONS}
-    inputs |= {source for source in sources if source.is_file()}
+    stems = {path.with_suffix("") for path in inputs if path.parent in SKELETONS}
+    shared = [unit for unit in units if unit.source.with_suffix("") in stems]
+    inputs = inputs.union(*(unit.inputs() for unit in shared))
     return hashlib.sha256(json.dumps(file_digests(inputs)).encode()).hexdigest()[:16]

@@ -17,7 +17,7 @@ NEEDS = ("trimul_grad", "matmul", "activation_grad")
 
 MAX_HELD_C = 384  # more channels spill, even with 255 registers a thread
 
-# As in csrc/trimul/panel.hpp.
+# As in csrc/pairwise/panel.hpp.
 SLAB_BYTES = 8192
 CONSTANT_BYTES = 512
 ENTRY_BYTES = 8

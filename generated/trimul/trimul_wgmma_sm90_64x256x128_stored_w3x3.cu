@@ -1,5 +1,5 @@
 // Generated from templates/trimul/stages.cu.j2 by `python -m codegen`. Do not edit.
-#include "trimul/sm90.cuh"
+#include "pairwise/sm90.cuh"
 #include "trimul/stages.cuh"
 
 namespace cudakern::trimul {

@@ -3,29 +3,11 @@
 
 namespace cudakern::trimul {
 
-constexpr int kMaxBands = 1024;
-
-Bands stage_bands(const Update& u, const Device& device, const Arguments& given,
-                  const Delegate& delegate, int64_t channels) {
-  check_sizes(u);
-  ArgumentReader arguments(given);
-  int count = arguments.take("bands", 0, kMaxBands);
-  arguments.finish();
-  return {u, device, delegate, channels, count};
-}
-
 int64_t gate_channels(const Update& u, int64_t gates) {
   return working_dtype(u) == DType::bf16 ? 2 * gates : 0;
 }
 
-void apply(Bands& bands, const Gating& gating, const ChannelView& residual,
-           const ChannelView& out) {
-  int splits = bands.splits(gating.width);
-  bands.launch(gate_entry(bands.dtype()), splits * ceil_div(gating.width, kGroupChannels),
-               GateParams{{}, splits, gating, residual, out});
-}
-
-ProjectLayers::ProjectLayers(Bands& bands) {
+ProjectLayers::ProjectLayers(StageBands& bands) {
   const Update& u = bands.update();
   int h = u.h;
   stacked = bands.stack({u.a.value, u.b.value, u.a.gate, u.b.gate}, u.norm_in, h, u.c);
@@ -40,7 +22,7 @@ ProjectLayers::ProjectLayers(Bands& bands) {
   }
 }
 
-OutputLayers::OutputLayers(Bands& bands, int t_slot) {
+OutputLayers::OutputLayers(StageBands& bands, int t_slot) {
   const Update& u = bands.update();
   int width = u.gate_width();
   p_out = bands.stack({u.p_out}, u.norm_out, u.c, u.h);
@@ -60,21 +42,21 @@ Launches compose_stage(const Update& u, const Device& device, const Arguments& a
   bool is_project = u.scope == Scope::project;
   int64_t channels = is_project ? u.c + 4 * u.h : 2 * u.c + u.h + u.gate_width();
   channels += gate_channels(u, is_project ? 2 * u.h : u.gate_width());
-  Bands bands = stage_bands(u, device, arguments, delegate, channels);
+  StageBands bands(u, device, arguments, delegate, channels);
   if (is_project) {
     ProjectLayers layers(bands);
-    apply(bands, layers.gatings[0], {}, bands.planes(kStageOut));
-    apply(bands, layers.gatings[1], {}, bands.planes(kStagePlanes));
+    bands.apply(layers.gatings[0], {}, bands.planes(kStageOut));
+    bands.apply(layers.gatings[1], {}, bands.planes(kStagePlanes));
     return bands.finish();
   }
   OutputLayers layers(bands, kStagePlanes);
   Gating last = layers.gating;
   if (u.hidden_gate) {
-    apply(bands, last, {}, layers.spare);
+    bands.apply(last, {}, layers.spare);
     ChannelView output = bands.project(layers.spare, layers.p_out, bands.matrix(u.c));
     last = {int(u.c), output, layers.p_out.bias(0)};
   }
-  apply(bands, last, u.residual ? ChannelView{u.x} : ChannelView{}, {u.out});
+  bands.apply(last, u.residual ? ChannelView{u.x} : ChannelView{}, {u.out});
   return bands.finish();
 }
 

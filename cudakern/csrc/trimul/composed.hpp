@@ -5,19 +5,32 @@
 //   bands   the number of bands of pairs; 0 is the fewest that keep the workspace small
 #pragma once
 
-#include "trimul/bands.hpp"
+#include "pairwise/bands.hpp"
+#include "trimul/pipeline.hpp"
 
 namespace cudakern::trimul {
 
-/// Throws Refusal if the arguments or the sizes are out of range.
-Bands stage_bands(const Update& update, const Device& device, const Arguments& arguments,
-                  const Delegate& delegate, int64_t channels);
+class StageBands : public Bands {
+ public:
+  /// Throws Refusal if the arguments or the sizes are out of range.
+  StageBands(const Update& u, const Device& device, const Arguments& arguments,
+             const Delegate& delegate, int64_t channels)
+      : Bands(full_window(u), u, working_dtype(u), device, delegate, channels, std::max(u.c, u.h),
+              bands_asked(arguments)),
+        u_(u) {}
+
+  const Update& update() const { return u_; }
+
+  ChannelView planes(int slot) const {
+    return {full_window(u_).planes({slot}, dtype(), u_.h), ChannelView::Kind::planes};
+  }
+
+ private:
+  Update u_;
+};
 
 /// The channels of a band that the logits of `gates` gates need beyond their spare matrix.
 int64_t gate_channels(const Update& update, int64_t gates);
-
-/// out = residual + the gating
-void apply(Bands& bands, const Gating& gating, const ChannelView& residual, const ChannelView& out);
 
 /// The project stage's steps before its gating. `products` has the values of a and b, followed by
 /// space for the gradients of their gates.
@@ -27,7 +40,7 @@ struct ProjectLayers {
   ChannelView products;
   Gating gatings[2];
 
-  explicit ProjectLayers(Bands& bands);
+  explicit ProjectLayers(StageBands& bands);
 };
 
 /// The output stage's steps before its gating. With a hidden gate they do not include p_out.
@@ -37,7 +50,7 @@ struct OutputLayers {
   Gating gating;
   ChannelView spare;  // as wide as the gate, whose logits it may hold
 
-  OutputLayers(Bands& bands, int t_slot);
+  OutputLayers(StageBands& bands, int t_slot);
 };
 
 Launches compose_stage(const Update& update, const Device& device, const Arguments& arguments,

@@ -5,8 +5,9 @@
 // wide or fp32 inputs, and small calls.
 #pragma once
 
-#include "trimul/fragment_io.cuh"
-#include "trimul/resident.cuh"
+#include "pairwise/fragment_io.cuh"
+#include "pairwise/resident.cuh"
+#include "trimul/params.hpp"
 
 namespace cudakern::trimul {
 

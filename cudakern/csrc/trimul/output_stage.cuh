@@ -13,9 +13,9 @@
 #pragma once
 
 #include "core/overlap.cuh"
+#include "pairwise/held_rows.cuh"
+#include "pairwise/streamed_rows.cuh"
 #include "trimul/gates.cuh"
-#include "trimul/held_rows.cuh"
-#include "trimul/streamed_rows.cuh"
 
 namespace cudakern::trimul {
 
@@ -54,7 +54,7 @@ struct OutputStage {
 
     if (kWidth > 0) Gpu::load_all(gate_weights, shared.loaded);
     Gpu::load_all(weights, shared.loaded);
-    if (kBuffersT) Gpu::prepare_tiles(p);
+    if (kBuffersT) Gpu::prepare_tiles(p.t_map);
     stage.prefetch_x(scheduler.tile);
     wait_for_previous_kernel();
     admit_next_kernel();
@@ -147,7 +147,7 @@ struct OutputStage {
   CUTLASS_DEVICE void request_t(int tile) const {
     if (!scheduler.has(tile)) return;
     if constexpr (kBuffersT) {
-      Gpu::template request_tile<kHidden>(p, scheduler, tile, buffer(),
+      Gpu::template request_tile<kHidden>(p.t_map, p.t, scheduler, tile, buffer(),
                                           shared.full[scheduler.warpgroup]);
     } else if (!kIsStreamed && !(reads_x() && p.x.dtype == DType::f32)) {
       // L2 would not keep two tiles of fp32 for each warpgroup until they are read.

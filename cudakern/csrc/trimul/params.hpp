@@ -4,21 +4,11 @@
 
 #include <cuda.h>
 
+#include "pairwise/stage.hpp"
 #include "sm90/params.hpp"
-#include "trimul/panel.hpp"
 #include "trimul/peaks.hpp"
 
 namespace cudakern::trimul {
-
-/// Blocks divide a panel's steps into `parts`, and the blocks of each part divide the tiles.
-struct Partition {
-  Grid grid;
-  cutlass::FastDivmod parts;
-  int blocks_per_part;
-  /// 1, or `parts` if neighbouring parts alternate, tile by tile, in computing a step that lies
-  /// between their ranges. That keeps them at the same tile, so that all but one find x in L2.
-  int rotations;
-};
 
 /// Where a and b go: (term, item, channel, pair).
 struct PlaneParams {

@@ -1,8 +1,8 @@
 // Device code that records and reads the rows' peaks: see peaks.hpp.
 #pragma once
 
+#include "pairwise/scale.cuh"
 #include "trimul/peaks.hpp"
-#include "trimul/scale.cuh"
 
 namespace cudakern::trimul {
 

@@ -2,7 +2,6 @@
 #include "trimul/pipeline.hpp"
 
 #include <algorithm>
-#include <array>
 
 namespace cudakern::trimul {
 namespace {
@@ -13,7 +12,6 @@ constexpr int kBandStep = 128;                  // a GEMM's tile
 constexpr int64_t kMinLateGateBytes = 1 << 24;  // fewer are not worth a launch
 constexpr int64_t kMinOverlapBytes = 1 << 26;   // fewer are not worth three launches
 constexpr int kOverlapMargin = 15;  // with 1/15 extra planes, the contraction takes four launches
-constexpr int64_t kMaxCount = (int64_t{1} << 31) - (1 << 16);
 
 /// Rows that start on a cache line load fastest, but their padding costs time and memory.
 int64_t pitch_for(int64_t columns) {
@@ -84,29 +82,6 @@ int64_t overlap_lead(const Update& u, const Storage& storage, const Planes& full
   return u.items * u.h + ceil_div(u.items * u.h, kOverlapMargin);
 }
 
-Step repeated(const Update& u, std::vector<Step> steps) {
-  int64_t repeats = 1;
-  for (const Mode& mode : u.outer) repeats *= mode.extent;
-  return [=, outer = u.outer](const Call& call) {
-    for (int64_t repeat = 0; repeat < repeats; ++repeat) {
-      std::array<void*, kTensors> tensors;
-      std::copy_n(call.tensors, kTensors, tensors.begin());
-      auto move = [&](int slot, int64_t bytes) {
-        tensors[slot] = static_cast<char*>(tensors[slot]) + bytes;
-      };
-      int64_t rest = repeat;
-      for (const Mode& mode : outer) {
-        int64_t index = rest % mode.extent;
-        rest /= mode.extent;
-        move(kX, index * mode.x), move(kMask, index * mode.mask), move(kOut, index * mode.out);
-      }
-      for (const Step& step : steps) {
-        step({tensors.data(), call.workspace, call.stream, call.ordinal});
-      }
-    }
-  };
-}
-
 Launches one_stage(const Update& u, const Stages& made, WorkspaceLayout& workspace) {
   Window all = full_window(u);
   std::vector<Step> steps{made.prepare()};
@@ -124,40 +99,14 @@ Launches one_stage(const Update& u, const Stages& made, WorkspaceLayout& workspa
 
 }  // namespace
 
-Step in_order(std::vector<Step> steps) {
-  return [steps = std::move(steps)](const Call& call) {
-    for (const Step& step : steps) step(call);
-  };
-}
-
-Grid Window::grid() const {
-  return {int(rows), int(columns), int(tiles()), cutlass::FastDivmod(pitch),
-          cutlass::FastDivmod(plane() / kTilePairs)};
-}
-
-PairTensor Window::crop(PairTensor pairs) const {
-  pairs.offset += first_row * pairs.row + first_column * pairs.column;
-  return pairs;
-}
-
-PairTensor Window::planes(Address first, DType dtype, int channels) const {
-  int bytes = dtype_bytes(dtype);
-  int64_t channel = plane() * bytes;
-  return {{first, dtype, bytes}, channels * channel, pitch * bytes, bytes, channel, channels};
-}
-
 Window full_window(const Update& u) {
   if (u.scope == Scope::all) return band_window(u, 0, u.n);
   return {u.items, 0, 0, u.rows, u.n, round_up(u.n, kWarpPairs), kWarpPairs};
 }
 
 void check_sizes(const Update& u) {
-  if (u.n == 0 || u.rows == 0 || u.items == 0)
-    throw Refusal("needs every dimension to be at least 1");
-  Window all = full_window(u);
-  if (std::max(u.rows, u.n) > 1 << 16 || all.plane() > kMaxCount || all.tiles() > kMaxCount) {
-    throw Refusal("needs under 2^31 pairs an item, and under 2^37 in all");
-  }
+  if (std::max(u.rows, u.n) > 1 << 16) throw Refusal("needs under 2^31 pairs an item");
+  full_window(u).check();
 }
 
 std::vector<Arguments> Pipeline::candidates(const Problem& problem, const Device& device) const {
@@ -232,7 +181,8 @@ Composition Pipeline::compose(const Problem& problem, const Device& device, cons
     if (gates_come_late) steps.push_back(made->project(window, {}, {}, gates));
     steps.push_back(made->output(window, t, gates));
   }
-  return {{workspace.bytes(), repeated(u, std::move(steps))}, is_in_out ? banded_bytes : 0};
+  return {{workspace.bytes(), u.modes.repeated(in_order(std::move(steps)))},
+          is_in_out ? banded_bytes : 0};
 }
 
 }  // namespace cudakern::trimul

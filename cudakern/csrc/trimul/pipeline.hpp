@@ -31,20 +31,6 @@
 
 namespace cudakern::trimul {
 
-/// A rectangle of every item's pairs, and the planes that hold it.
-struct Window {
-  int64_t items, first_row, first_column, rows, columns;
-  int64_t pitch;
-  int64_t row_step = 1;  // the planes' rows are padded to a multiple of this
-
-  int64_t plane() const { return round_up(round_up(rows, row_step) * pitch, kTilePairs); }
-  int64_t tiles() const { return items * plane() / kTilePairs; }
-  Grid grid() const;
-  PairTensor crop(PairTensor pairs) const;
-  /// The window's planes at `first`, viewed as a pair tensor.
-  PairTensor planes(Address first, DType dtype, int channels) const;
-};
-
 Window full_window(const Update& update);
 
 /// Throws Refusal if the update's pairs would overflow the kernels' 32-bit indices.
@@ -77,10 +63,6 @@ struct Contraction {
   Window window;
   Address t;
 };
-
-using Step = std::function<void(const Call&)>;
-
-Step in_order(std::vector<Step> steps);
 
 /// A variant's launches for one update.
 class Stages {

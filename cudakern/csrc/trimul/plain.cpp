@@ -1,7 +1,7 @@
 // The cost estimate of trimul_plain, whose kernels are bound by their arithmetic.
 #include "trimul/plain.hpp"
 
-#include "trimul/cost.hpp"
+#include "pairwise/cost.hpp"
 
 namespace cudakern::trimul {
 

@@ -3,7 +3,7 @@
 // A block takes 16 pairs. It normalises them into shared memory, 128 channels at a time, and each
 // thread sums one output channel for all 16. All intermediates are fp32, or fp64 for an fp64 x.
 #include "core/driver.hpp"
-#include "trimul/access.cuh"
+#include "pairwise/access.cuh"
 #include "trimul/composed.hpp"
 #include "trimul/plain.hpp"
 

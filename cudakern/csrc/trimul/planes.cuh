@@ -5,8 +5,9 @@
 // election and the control flow that TMA would need.
 #pragma once
 
-#include "trimul/fragment_io.cuh"
-#include "trimul/resident.cuh"
+#include "pairwise/fragment_io.cuh"
+#include "pairwise/resident.cuh"
+#include "trimul/params.hpp"
 
 namespace cudakern::trimul {
 

@@ -9,11 +9,11 @@
 #pragma once
 
 #include "core/overlap.cuh"
+#include "pairwise/held_rows.cuh"
+#include "pairwise/streamed_rows.cuh"
 #include "trimul/gates.cuh"
-#include "trimul/held_rows.cuh"
 #include "trimul/peaks.cuh"
 #include "trimul/planes.cuh"
-#include "trimul/streamed_rows.cuh"
 
 namespace cudakern::trimul {
 

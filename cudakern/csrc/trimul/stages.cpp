@@ -2,8 +2,7 @@
 #include "trimul/stages.hpp"
 
 #include "core/tensor_map.hpp"
-#include "sm80/cost.hpp"
-#include "trimul/cost.hpp"
+#include "pairwise/cost.hpp"
 #include "trimul/params.hpp"
 #include "trimul/split.hpp"
 
@@ -15,24 +14,6 @@ using Shape = ResidentPipeline::Shape;
 constexpr double kUsableL2 = 0.65;  // the fraction that stays cached while other data streams
 /// For one term and for two. With a smaller peak, the rounding of fp16's subnormals would matter.
 constexpr float kMinPeaks[] = {0x1p-2f, 0x1p3f};
-
-/// The sizes that follow from a panel's K.
-struct Depth {
-  int positions, step_bytes, table_bytes;
-  int held_table_bytes;  // in shared memory
-
-  Depth() = default;
-
-  Depth(const Shape& shape, int64_t width, bool is_streamed, int table_parts)
-      : positions(round_up(width, kSlabChannels)),
-        step_bytes(positions / kSlabChannels * shape.terms * kSlabBytes),
-        table_bytes(positions * table_parts * kEntryBytes),
-        held_table_bytes(is_streamed ? 0 : table_bytes) {}
-
-  int steps_in(int panel_bytes) const {
-    return (panel_bytes - held_table_bytes) / (step_bytes + kConstantBytes);
-  }
-};
 
 /// A variant's panels for one update, and the parts that they must be divided into.
 struct Sizes {
@@ -60,13 +41,8 @@ struct Sizes {
 
  private:
   static void check(const Shape& shape, const Update& u) {
-    Precision own = shape.terms == 2             ? Precision::f32
-                    : shape.dtype == DType::bf16 ? Precision::bf16
-                                                 : Precision::f16;
-    if (u.precision != own) {
-      throw Refusal("computes to " + precision_name(own) + ", not " + precision_name(u.precision));
-    }
-    if (u.scope != Scope::all && own != Precision::bf16) {
+    shape.check(u.precision);
+    if (u.scope != Scope::all && shape.is_scaled()) {
       throw Refusal("does not run a stage alone, since it scales the planes");
     }
     if (u.c > shape.c || u.h > shape.h) {
@@ -74,19 +50,9 @@ struct Sizes {
                     std::to_string(shape.h));
     }
     if (u.out.dtype == DType::f64) throw Refusal("does not write float64");
-    for (const PairTensor& pairs : {u.x, u.mask, u.out}) {
-      if (std::max(pairs.row, pairs.column) >> 32) {
-        throw Refusal("needs rows and columns less than 4 GiB apart");
-      }
-    }
+    shape.check(u.mask, false);
+    for (const PairTensor& pairs : {u.x, u.out}) shape.check(pairs, !shape.streams_t);
     if (shape.streams_t) return;
-    for (const PairTensor& pairs : {u.x, u.out}) {
-      if (pairs.dtype != shape.dtype && pairs.dtype != DType::f32) {
-        throw Refusal("takes " + dtype_name(shape.dtype) + " or float32, not " +
-                      dtype_name(pairs.dtype));
-      }
-      if (!pairs.vectors) throw Refusal("needs contiguous channels, in aligned runs of 16 bytes");
-    }
     if (u.h % 2) throw Refusal("needs an even H");
     if (u.residual && u.x.dtype != u.out.dtype) throw Refusal("needs a residual of out's dtype");
   }
@@ -116,29 +82,16 @@ class ResidentStages : public Stages {
     project_parts_ = take_parts(arguments, "project_parts", s.min_project_parts, s.project_steps);
     output_parts_ = take_parts(arguments, "emit_parts", s.min_output_parts, s.max_output_parts);
     cached_ = arguments.take("cached", 0, shape.is_portable ? 0 : 2);
-    auto reserve = [&](int64_t bytes) { return Address::in_workspace(workspace.reserve(bytes)); };
-    auto panel = [&](int steps, const Depth& depth, std::vector<Layer> layers) {
-      return Panel{reserve(int64_t{steps} * depth.step_bytes),
-                   reserve(steps * kConstantBytes),
-                   reserve(depth.table_bytes),
-                   steps,
-                   depth.step_bytes,
-                   depth.held_table_bytes,
-                   std::any_of(layers.begin(), layers.end(), std::mem_fn(&Layer::is_biased))};
-    };
-    x_panel_ = panel(2 * s.operand_steps + s.gate_steps, s.x,
-                     {u_.a.value, u_.a.gate, u_.b.value, u_.b.gate, u_.g_out});
-    t_panel_ = panel(s.output_steps, s.t, {u_.p_out});
+    x_panel_ = s.x.reserve(workspace, 2 * s.operand_steps + s.gate_steps,
+                           {u_.a.value, u_.a.gate, u_.b.value, u_.b.gate, u_.g_out});
+    t_panel_ = s.t.reserve(workspace, s.output_steps, {u_.p_out});
     if (shape.is_scaled()) {
       int pitch = 2 * s.operand_steps * kStepChannels;
       int64_t table_bytes = u_.items * u_.n * pitch * sizeof(float);
-      Address table = reserve(peaks_bytes_ = table_bytes + 16);
+      auto table = Address::in_workspace(workspace.reserve(peaks_bytes_ = table_bytes + 16));
       peaks_ = {table, table.after(table_bytes), int(u_.n), pitch, kMinPeaks[shape.terms - 1]};
     }
-    // The streamed kernels have vectors only for their own 16-bit type.
-    for (PairTensor* pairs : {&u_.x, &u_.out}) {
-      pairs->vectors &= pairs->dtype == shape.dtype || pairs->dtype == DType::f32;
-    }
+    u_.x = shape.accessed(u_.x), u_.out = shape.accessed(u_.out);
   }
 
   Storage storage() const override {
@@ -156,7 +109,7 @@ class ResidentStages : public Stages {
                               shape_.is_scaled()};
     for (int i : {0, 1}) {
       const auto& [value, gate] = i == 0 ? full_operand(u_) : banded_operand(u_);
-      Panel panel = x_steps(i * steps, steps);
+      Panel panel = x_panel_.part(i * steps, steps);
       pack.packings[2 * i] = {value, Pack::kOfX, h, kNaturalRun, panel, 0, kStepChannels, i};
       pack.packings[2 * i + 1] = {gate,          Pack::kOfX,   h, kNaturalRun, panel,
                                   kStepChannels, kStepChannels};
@@ -184,18 +137,11 @@ class ResidentStages : public Stages {
     return in_order({unscale_rows(peaks_, window, u_.h, t, device_), last});
   }
 
-  /// In microseconds. Each stage is bound by its bytes through memory, by its bytes through L2, or
-  /// by its multiply-adds, all counted for one pair.
+  /// In microseconds.
   double estimate(bool reads_x_across_its_layout) const {
-    constexpr double kL2BytesPerSm = 4e10;
-    // A portable stage reads its weights again for each 16 pairs, which halves its throughput.
-    double flops = shape_.is_portable ? 1e6 * sm80::products_per_us(device_) : kWgmmaFlopsPerSm;
     auto stage = [&](double memory_bytes, double l2_bytes, double products) {
-      double on_chip = std::max(l2_bytes / kL2BytesPerSm, 2 * products / flops) / device_.sm_count;
-      // The smaller bound counts a little, which favours the variant with the least padding.
-      return std::max(memory_bytes / device_.bytes_per_second, on_chip) + 0.1 * on_chip;
+      return shape_.seconds(device_, memory_bytes, l2_bytes, products);
     };
-
     const Sizes& s = sizes_;
     Storage kept = storage();
     int64_t x_bytes = u_.c * u_.x.element_bytes, t_bytes = u_.h * dtype_bytes(kept.t);
@@ -227,12 +173,12 @@ class ResidentStages : public Stages {
     fixed.first_step = has_full ? 0 : has_banded ? each : 2 * each;
     int end = gates.slot != Address::kAbsent ? sizes_.project_steps : has_banded ? 2 * each : each;
     int steps = end - fixed.first_step;
-    fixed.panel = x_steps(fixed.first_step, steps);
+    fixed.panel = x_panel_.part(fixed.first_step, steps);
     fixed.gates = stored_gate(gates);
     // A launch of only some steps takes its share of the parts.
     int parts = std::max<int>(ceil_div(steps, sizes_.max_project_steps),
                               project_parts_ * steps / sizes_.project_steps);
-    fixed.partition = partition(window, parts);
+    fixed.partition = Partition::of(window, parts, device_);
     if (cached_ && parts == 1 && !shape_.streams_x) fixed.x.policy = sm90::kEvictFirst;
     if (max_steps_with_rotation(steps, parts) <= sizes_.max_project_steps)
       fixed.partition.rotations = parts;
@@ -255,13 +201,14 @@ class ResidentStages : public Stages {
     return [=, shape = shape_](const Call& call) {
       ProjectParams p = fixed;
       bind_all(call, p.x, p.mask, p.peaks, p.panel, p.planes.full, p.planes.banded, p.gates.stored);
-      launch(shape.project, p, call, !shape.is_portable);
+      // A portable stage reads its weights at once, so it must not overlap the pack.
+      shape.project.launch(p, call, !shape.is_portable);
     };
   }
 
   Step output_launch(const Window& window, Address t, Address gates) const {
     OutputParams fixed{};
-    fixed.partition = partition(window, output_parts_);
+    fixed.partition = Partition::of(window, output_parts_, device_);
     fixed.t = window.planes(t, storage().t, u_.h);
     fixed.t.run = t_run();
     fixed.x = window.crop(u_.x), fixed.out = window.crop(u_.out);
@@ -292,7 +239,7 @@ class ResidentStages : public Stages {
       OutputParams p = fixed;
       bind_all(call, p.t, p.x, p.residual, p.out, p.panel, p.gate_panel, p.gates.stored);
       if (has_map) p.t_map = map.encode(p.t.data);
-      launch(shape.output, p, call, !shape.is_portable && !is_alone);
+      shape.output.launch(p, call, !shape.is_portable && !is_alone);
     };
   }
 
@@ -306,30 +253,7 @@ class ResidentStages : public Stages {
     return {stored, sizes_.gate_steps, shape_.terms == 1 && !u_.is_tf32};
   }
 
-  Panel x_steps(int first, int count) const {
-    Panel some = x_panel_;
-    some.matrices = some.matrices.after(int64_t{first} * some.step_bytes);
-    some.constants = some.constants.after(first * kConstantBytes);
-    some.steps = count;
-    return some;
-  }
-
-  Panel gate_panel() const { return x_steps(2 * sizes_.operand_steps, sizes_.gate_steps); }
-
-  /// Every block gets a tile, so none exits before its weights have loaded.
-  Partition partition(const Window& window, int parts) const {
-    int blocks_per_part = std::clamp<int64_t>(device_.sm_count / parts, 1, window.tiles());
-    return {window.grid(), cutlass::FastDivmod(parts), blocks_per_part, 1};
-  }
-
-  /// A stage that reads its weights at once, as a portable one does, must not overlap the pack.
-  template <class Params>
-  static void launch(const ResidentPipeline::Stage& stage, const Params& params, const Call& call,
-                     bool overlaps) {
-    unsigned blocks = params.partition.blocks_per_part * params.partition.parts.divisor;
-    stage.entry->launch({blocks, unsigned(stage.warpgroups * kWarpgroupThreads), 1, overlaps},
-                        &params, call);
-  }
+  Panel gate_panel() const { return x_panel_.part(2 * sizes_.operand_steps, sizes_.gate_steps); }
 
   Shape shape_;
   Update u_;
@@ -346,14 +270,8 @@ class ResidentStages : public Stages {
 std::vector<Arguments> ResidentPipeline::own_candidates(const Update& update,
                                                         const Device& device) const {
   Sizes sizes(shape_, update);
-  // More parts are worth a try while the tiles leave warpgroups idle.
-  auto to_try = [&](const Stage& stage, int fewest, int most) {
-    std::vector<int> found{fewest};
-    int64_t tiles = full_window(update).tiles(), slots = device.sm_count * stage.warpgroups;
-    while (2 * found.back() <= most && tiles * found.back() < slots) {
-      found.push_back(2 * found.back());
-    }
-    return found;
+  auto to_try = [&](const StageKernel& stage, int fewest, int most) {
+    return stage.parts_to_try(full_window(update).tiles(), device, fewest, most);
   };
   // The size of a and b, over that of L2.
   double operands = 2.0 * full_window(update).tiles() * kTilePairs * update.h * shape_.terms *

@@ -9,29 +9,18 @@
 //                   read a and b as evict-first. The portable variants take only 0.
 #pragma once
 
-#include "core/driver.hpp"
+#include "pairwise/stage.hpp"
 #include "trimul/pipeline.hpp"
 
 namespace cudakern::trimul {
 
 class ResidentPipeline : public Pipeline {
  public:
-  struct Stage {
-    const Entry* entry;
-    int warpgroups;
-    int panel_bytes;
-  };
-
-  struct Shape {
-    bool is_portable;
-    DType dtype;
-    int terms;
+  struct Shape : OperandFormat {
     int c, h;  // the largest that it takes
     bool streams_x, streams_t, recomputes_gate;
-    Stage project, output;
+    StageKernel project, output;
     const Entry* split;  // the contraction, if there are two terms
-
-    bool is_scaled() const { return dtype == DType::f16; }
   };
 
   explicit ResidentPipeline(const Shape& shape) : shape_(shape) {}

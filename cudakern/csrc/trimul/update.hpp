@@ -2,10 +2,9 @@
 //
 // Its tensors are x, the mask, a weight and a bias for each of norm_in, p_in, g_in, norm_out,
 // p_out, g_out, p_b and g_b, and then out. Without p_b and g_b, p_in and g_in hold a's rows and
-// then b's. Its options are eps and these flags:
+// then b's. Its options are those of pairwise/reader.hpp, and these flags:
 //   incoming, hidden_gate, residual
-//   bf16, f16, tf32   the precision that is asked for; with none, that of x
-//   frugal            run with low memory, and let out be x itself
+//   frugal   run with low memory, and let out be x itself
 //
 // The option `stage` asks for the project stage (1) or the output stage (2) alone, on any rows of a
 // pair tensor: x is then [B, R, N, C]. In the place of out, the project stage has b and a, and the
@@ -13,9 +12,11 @@
 // multiples of 16. Tuning keys call the output stage "emit".
 #pragma once
 
-#include "trimul/tensors.hpp"
+#include "pairwise/reader.hpp"
 
 namespace cudakern::trimul {
+
+using namespace pairwise;
 
 constexpr int kX = 0, kMask = 1, kOut = 18, kTensors = 19;
 constexpr int kStagePlanes = 18, kStageOut = 19;
@@ -23,31 +24,18 @@ constexpr int kStagePlanes = 18, kStageOut = 19;
 /// The stages that a call runs.
 enum class Scope { all, project, output };
 
-/// The lowest precision that a GEMM's operands may have. fp16 has TF32's mantissa.
-enum class Precision { bf16, f16, f32, f64 };
-
-std::string precision_name(Precision precision);
-
-/// A batch mode, with the strides of x, the mask and out in bytes.
-struct Mode {
-  int64_t extent, x, mask, out;
-};
-
 /// The two projections of a gated branch, sigmoid(gate) * value. a and b are each a masked branch.
 struct Branch {
   Layer value, gate;
 };
 
-struct Update {
+struct Update : Numerics {
   Scope scope;
   int64_t items, rows, n, c, h;
   PairTensor x, mask, out;
-  std::vector<Mode> outer;  // batch modes that do not merge into `items`, looped over by the host
+  PairModes modes;
   Layer norm_in, norm_out, p_out, g_out;
   Branch a, b;
-  Precision precision;
-  bool is_tf32;  // the precision is f16, but only the products' operands may be rounded to it
-  double eps;
   bool incoming, hidden_gate, residual, low_memory;
   int64_t spare_bytes;  // of out, if it is dense and apart from x; else 0
 
@@ -71,6 +59,9 @@ PairTensor stage_pair_tensor(const Problem& problem, int slot);
 
 /// Throws std::invalid_argument unless `slot` has a stage's planes.
 void check_planes(const Problem& problem, const Update& update, int slot);
+
+/// The type of a composed stage's intermediates: fp32 stands in for fp16, whose range t outgrows.
+DType working_dtype(const Update& update);
 
 Traits traits(const Problem& problem);
 

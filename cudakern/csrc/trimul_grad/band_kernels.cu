@@ -1,6 +1,6 @@
-// The backward kernels that run between a band's GEMMs (trimul/bands.hpp): the gradients of the
+// The backward kernels that run between a band's GEMMs (pairwise/bands.hpp): the gradients of the
 // gating, of LayerNorm, and of the mask.
-#include "trimul/vector_io.cuh"
+#include "pairwise/vector_io.cuh"
 #include "trimul_grad/composed.hpp"
 
 namespace cudakern::trimul_grad {

@@ -1,8 +1,6 @@
 // Plans trimul_grad_composed, and the steps that the sliced variant shares with it.
 #include "trimul_grad/composed.hpp"
 
-#include "trimul/composed.hpp"
-
 namespace cudakern::trimul_grad {
 namespace {
 
@@ -11,7 +9,7 @@ int mask_groups(const Gradient& g) { return 2 * ceil_div(g.h, kGroupChannels); }
 /// Adds the steps of a stage's backward pass to the bands.
 class Backward {
  public:
-  Backward(const Gradient& gradient, Bands& bands) : g_(gradient), bands_(bands) {}
+  Backward(const Gradient& gradient, StageBands& bands) : g_(gradient), bands_(bands) {}
 
   Step project_stage() {
     ProjectLayers layers(bands_);
@@ -47,7 +45,7 @@ class Backward {
     PartialGrads p_out;
     if (g_.hidden_gate) {
       PartialSums biases = gate_backward({int(g_.c)}, dy, output, {}).biases;
-      if (g_.needs_param_grads) apply(bands_, gating, {}, hidden);
+      if (g_.needs_param_grads) bands_.apply(gating, {}, hidden);
       p_out = weight_grad(output, hidden, biases);
       bands_.project_back(output, layers.p_out, hidden);
       sums = gate_backward(gating, hidden, hidden, layers.spare);
@@ -92,7 +90,7 @@ class Backward {
   }
 
   const Gradient& g_;
-  Bands& bands_;
+  StageBands& bands_;
 };
 
 class Composed : public Composite {
@@ -110,7 +108,7 @@ class Composed : public Composite {
                       const Delegate& delegate) const override {
     Gradient g = analyse(problem);
     int64_t gates = gate_channels(g, g.scope == Scope::project ? 2 * g.h : g.gate_width());
-    Bands bands = stage_bands(g, device, arguments, delegate, band_channels(g) + gates);
+    StageBands bands(g, device, arguments, delegate, band_channels(g) + gates);
     Backward backward(g, bands);
     return {bands.finish(g.scope == Scope::project ? backward.project_stage()
                                                    : backward.output_stage())};
@@ -123,7 +121,7 @@ int64_t band_channels(const Gradient& g) {
   return 2 * g.c + (g.scope == Scope::project ? 4 * g.h : 2 * g.h + g.gate_width());
 }
 
-PartialGrads norm_backward(const Gradient& g, Bands& bands, const NormResult& normed,
+PartialGrads norm_backward(const Gradient& g, StageBands& bands, const NormResult& normed,
                            const ChannelView& upstream) {
   int width = normed.from.width, pitch = normed.rows.padded(), warp_sets = bands.warp_sets(width);
   Address sums =
@@ -139,18 +137,18 @@ PartialGrads norm_backward(const Gradient& g, Bands& bands, const NormResult& no
   return {{sums, warp_sets, 2 * pitch}, {}, pitch};
 }
 
-void g_out_backward(const Gradient& g, Bands& bands, const ChannelView& grad,
+void g_out_backward(const Gradient& g, StageBands& bands, const ChannelView& grad,
                     const StackedLayers& g_out, const ChannelView& scratch) {
   bands.project_back(grad, g_out, scratch);
-  apply(bands, {int(g.c), scratch}, {}, {g.out});
+  bands.apply({int(g.c), scratch}, {}, {g.out});
 }
 
-Address reserve_mask_terms(const Gradient& g, Bands& bands) {
+Address reserve_mask_terms(const Gradient& g, StageBands& bands) {
   if (g.mask_grad.slot == Address::kAbsent) return {};
   return bands.reserve_reals(mask_groups(g) * bands.band().pairs());
 }
 
-void add_up_mask_terms(const Gradient& g, Bands& bands, Address terms) {
+void add_up_mask_terms(const Gradient& g, StageBands& bands, Address terms) {
   if (terms.slot == Address::kAbsent) return;
   bands.launch(mask_grad_entry(bands.dtype()), bands.band().warp_tiles(),
                MaskGradParams{{}, terms, mask_groups(g), g.mask_grad});

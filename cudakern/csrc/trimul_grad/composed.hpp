@@ -2,6 +2,7 @@
 // any GPU, width, stride and type. trimul/composed.hpp describes its run-time argument.
 #pragma once
 
+#include "trimul/composed.hpp"
 #include "trimul_grad/sums.hpp"
 
 namespace cudakern::trimul_grad {
@@ -13,16 +14,16 @@ int64_t band_channels(const Gradient& g);
 
 /// The backward pass of the stage's own norm, from `upstream` to dt or dx. Returns the partial
 /// gradients of the norm's parameters.
-PartialGrads norm_backward(const Gradient& g, Bands& bands, const NormResult& normed,
+PartialGrads norm_backward(const Gradient& g, StageBands& bands, const NormResult& normed,
                            const ChannelView& upstream);
 
 /// The output stage's dz, from the gradient of its gate. `scratch` is a matrix as wide as x.
-void g_out_backward(const Gradient& g, Bands& bands, const ChannelView& grad,
+void g_out_backward(const Gradient& g, StageBands& bands, const ChannelView& grad,
                     const StackedLayers& g_out, const ChannelView& scratch);
 
 /// The terms of the mask's gradient, (branch, group, pair); absent if that is not wanted.
-Address reserve_mask_terms(const Gradient& g, Bands& bands);
-void add_up_mask_terms(const Gradient& g, Bands& bands, Address terms);
+Address reserve_mask_terms(const Gradient& g, StageBands& bands);
+void add_up_mask_terms(const Gradient& g, StageBands& bands, Address terms);
 
 struct GateGradParams {
   /// One split's sums over its pairs, each as wide as the padded gating.

@@ -2,7 +2,7 @@
 #include "trimul_grad/gradient.hpp"
 
 #include "core/requirement.hpp"
-#include "trimul/cost.hpp"
+#include "pairwise/cost.hpp"
 #include "trimul_grad/sums.hpp"
 
 namespace cudakern::trimul_grad {

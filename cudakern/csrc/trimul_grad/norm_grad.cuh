@@ -1,7 +1,7 @@
 // A warp's backward pass through a LayerNorm, with the gradients of the norm's gains and shifts.
 #pragma once
 
-#include "trimul/norm.cuh"
+#include "pairwise/norm.cuh"
 #include "trimul_grad/tiles.cuh"
 
 namespace cudakern::trimul_grad {

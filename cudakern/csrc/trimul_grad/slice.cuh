@@ -14,7 +14,7 @@
 //   dvalue = D m s      dgate = dvalue * value * (1 - s)      dm = the sum of D s value
 #pragma once
 
-#include "trimul/fragment_io.cuh"
+#include "pairwise/fragment_io.cuh"
 #include "trimul_grad/sliced.hpp"
 #include "trimul_grad/tiles.cuh"
 

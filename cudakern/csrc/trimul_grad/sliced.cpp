@@ -25,7 +25,7 @@ struct ProjectionInputs {
 };
 
 /// Adds the launch to every band. Returns its partial gradients, for each projection and branch.
-std::vector<PartialGrads> add_slice_launch(const Gradient& g, Bands& bands, const Entry& entry,
+std::vector<PartialGrads> add_slice_launch(const Gradient& g, StageBands& bands, const Entry& entry,
                                            int sm_count, const ProjectionInputs (&inputs)[2],
                                            Address mask_terms = {}) {
   bool is_output = g.scope == Scope::output;
@@ -90,7 +90,7 @@ std::vector<PartialGrads> add_slice_launch(const Gradient& g, Bands& bands, cons
   return partials;
 }
 
-Step project(const Gradient& g, Bands& bands, const Entry& entry, int sm_count) {
+Step project(const Gradient& g, StageBands& bands, const Entry& entry, int sm_count) {
   StackedLayers stacked =
       bands.stack({g.a.value, g.b.value, g.a.gate, g.b.gate}, g.norm_in, g.h, g.c);
   NormResult x = bands.normalise({g.x}, stacked);
@@ -107,7 +107,7 @@ Step project(const Gradient& g, Bands& bands, const Entry& entry, int sm_count) 
   return g.needs_param_grads ? finish_sums(g, norm, partials) : Step{};
 }
 
-Step output(const Gradient& g, Bands& bands, const Entry& entry, int sm_count) {
+Step output(const Gradient& g, StageBands& bands, const Entry& entry, int sm_count) {
   StackedLayers p_out = bands.stack({g.p_out}, g.norm_out, g.c, g.h);
   StackedLayers g_out = bands.stack({g.g_out}, g.norm_in, g.c, g.c);
   NormResult x = bands.normalise({g.x}, g_out), t = bands.normalise(bands.planes(kPlanes), p_out);
@@ -137,7 +137,7 @@ Composition Sliced::compose(const Problem& problem, const Device& device,
                             const Arguments& arguments, const Delegate& delegate) const {
   Gradient g = analyse(problem);
   check(g);
-  Bands bands = stage_bands(g, device, arguments, delegate, band_channels(g));
+  StageBands bands(g, device, arguments, delegate, band_channels(g));
   const Entry& output_entry = g.upstream.dtype == DType::f32 ? output_f32_ : output_;
   return {bands.finish(g.scope == Scope::project
                            ? project(g, bands, project_, device.sm_count)

@@ -3,7 +3,7 @@
 
 #include "core/aligned_vector.cuh"
 #include "core/overlap.cuh"
-#include "trimul/access.cuh"
+#include "pairwise/access.cuh"
 #include "trimul_grad/sums.hpp"
 
 namespace cudakern::trimul_grad {

@@ -1,8 +1,8 @@
 // Reduces the partial gradients of a stage's parameters, in a fixed order.
 #pragma once
 
-#include "trimul/bands.hpp"
-#include "trimul/panel.hpp"
+#include "pairwise/bands.hpp"
+#include "pairwise/panel.hpp"
 #include "trimul_grad/gradient.hpp"
 
 namespace cudakern::trimul_grad {

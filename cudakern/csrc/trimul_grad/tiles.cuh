@@ -5,7 +5,8 @@
 // backward GEMMs, and one copy of a gradient serves both the input's gradient and the weights'.
 #pragma once
 
-#include "trimul/sm90.cuh"
+#include "pairwise/sm90.cuh"
+#include "trimul/params.hpp"
 
 namespace cudakern::trimul_grad {
 

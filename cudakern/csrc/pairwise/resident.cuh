@@ -1,4 +1,4 @@
-// What the project and output stages share: a block keeps some steps of a panel resident in shared
+// What the tensor-core stages share: a block keeps some steps of a panel resident in shared
 // memory, and each of its warpgroups works through tiles of pairs independently.
 //
 // There is no producer warp and no pipeline. The warpgroups drift out of phase, so that one loads
@@ -9,10 +9,10 @@
 
 #include "core/shared_memory.cuh"
 #include "core/warpgroups.cuh"
-#include "trimul/fragment.cuh"
-#include "trimul/params.hpp"
+#include "pairwise/fragment.cuh"
+#include "pairwise/stage.hpp"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 /// Steps first .. first + count - 1 of a panel.
 struct StepRange {
@@ -149,4 +149,4 @@ CUTLASS_DEVICE void sync_and_prefetch_params(const Params& params) {
   __syncthreads_or(reinterpret_cast<const int*>(&params)[word]);
 }
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

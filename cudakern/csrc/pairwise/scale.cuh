@@ -10,9 +10,9 @@
 // A projection's results are scaled back at once, and the contraction's in the output stage.
 #pragma once
 
-#include "trimul/tensors.hpp"
+#include "pairwise/tensors.hpp"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 struct Scale {
   /// fp16's top exponent, 15, is kept free for values that round up.
@@ -34,4 +34,4 @@ struct Scale {
   }
 };
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

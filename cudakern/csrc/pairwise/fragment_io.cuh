@@ -6,9 +6,9 @@
 
 #include "core/prefetch.cuh"
 #include "cute/arch/copy_sm75.hpp"
-#include "trimul/fragment.cuh"
+#include "pairwise/fragment.cuh"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 using Group = cute::array<float, 8>;
 
@@ -282,4 +282,4 @@ CUTLASS_DEVICE void prefetch_pairs(const PairTensor& pairs, const Grid& grid,
   }
 }
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

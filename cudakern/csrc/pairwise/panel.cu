@@ -6,11 +6,11 @@
 #include "core/driver.hpp"
 #include "core/overlap.cuh"
 #include "core/pairs.cuh"
-#include "trimul/access.cuh"
-#include "trimul/panel.hpp"
-#include "trimul/scale.cuh"
+#include "pairwise/access.cuh"
+#include "pairwise/panel.hpp"
+#include "pairwise/scale.cuh"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 namespace {
 
 /// The scales take more registers than 32 warps would have.
@@ -149,7 +149,9 @@ __device__ void pack_norm(const NormPacking& norm) {
     float factor = std::is_same_v<Element, f16> ? Scale::of_channel(gain, shift).factor : 1;
     bool is_padding = channel >= norm.width;
     reinterpret_cast<float2*>(norm.table.data)[position] =
-        is_padding ? float2{} : float2{gain * factor, shift * factor};
+        is_padding         ? float2{}
+        : norm.only_scales ? float2{factor, 1}
+                           : float2{gain * factor, shift * factor};
     if (norm.has_unscales && is_padding) {
       *reinterpret_cast<float2*>(unscales_at(norm, position)) = {};
     }
@@ -194,4 +196,4 @@ void Pack::enqueue(const Call& call) const {
       .launch({unsigned(blocks), 32u * warps, 1, true}, &pack, call);
 }
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

@@ -7,10 +7,10 @@
 #include "core/aligned_vector.cuh"
 #include "core/overlap.cuh"
 #include "core/prefetch.cuh"
-#include "trimul/access.cuh"
-#include "trimul/bands.hpp"
+#include "pairwise/access.cuh"
+#include "pairwise/bands.hpp"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 template <class Body>
 __device__ __forceinline__ void for_each_in_thread_tile(Body body) {
@@ -273,7 +273,7 @@ class GatingWarp {
 #pragma unroll
     for (int i = 0; i < kThreadChannels; ++i) {
       auto of = [&, at = min(channel + i, g_.width - 1)](const Matrix& vector) {
-        return trimul::read<Real>(vector, at * vector.row);
+        return pairwise::read<Real>(vector, at * vector.row);
       };
       value_biases_[i] = of(g_.value_bias), gate_biases_[i] = of(g_.gate_bias);
     }
@@ -305,7 +305,7 @@ class GatingWarp {
   static __device__ int groups(const Gating& of) { return ceil_div(of.width, kGroupChannels); }
 
   static __device__ Real sigmoid(Real gate) {
-    if constexpr (std::is_same_v<Work, bf16>) return __fdividef(1, 1 + __expf(-gate));
+    if constexpr (sizeof(Work) == 2) return __fdividef(1, 1 + __expf(-gate));
     return 1 / (1 + exp(-gate));
   }
 
@@ -314,21 +314,26 @@ class GatingWarp {
   Real value_biases_[kThreadChannels], gate_biases_[kThreadChannels];
 };
 
-/// The entry of `kernel(Work{})` for a working type. Each caller's lambda has its own.
-template <class Kernel>
+/// The entry of `kernel(Work{})` for a working type. Each caller's lambda has its own. Only with
+/// kHasF16 may that type be fp16.
+template <bool kHasF16 = false, class Kernel>
 const Entry& entry_for(DType dtype, Kernel kernel) {
+  if constexpr (kHasF16) {
+    static const Entry entry(kernel(f16{}));
+    if (dtype == DType::f16) return entry;
+  }
   static const Entry entries[] = {Entry(kernel(bf16{})), Entry(kernel(f32{})),
                                   Entry(kernel(f64{}))};
   return entries[dtype == DType::bf16 ? 0 : dtype == DType::f32 ? 1 : 2];
 }
 
 /// The same for `kernel(Work{}, is_wide)`, which uses warp sets.
-template <class Kernel>
+template <bool kHasF16 = false, class Kernel>
 const Entry& entry_for(DType dtype, int width, Kernel kernel) {
   if (width > kNormBlockWarps * kGroupChannels) {
-    return entry_for(dtype, [=](auto work) { return kernel(work, std::true_type{}); });
+    return entry_for<kHasF16>(dtype, [=](auto work) { return kernel(work, std::true_type{}); });
   }
-  return entry_for(dtype, [=](auto work) { return kernel(work, std::false_type{}); });
+  return entry_for<kHasF16>(dtype, [=](auto work) { return kernel(work, std::false_type{}); });
 }
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

@@ -2,10 +2,10 @@
 // are kept, and they are read again for each step, so they may have any width.
 #pragma once
 
-#include "trimul/norm.cuh"
-#include "trimul/resident.cuh"
+#include "pairwise/norm.cuh"
+#include "pairwise/resident.cuh"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 /// `Before` may modify each slab as it is read, and `After` each slab of the norm's result.
 template <class Math, class Before = NoOp, class After = NoOp>
@@ -88,4 +88,4 @@ class StreamedRows {
   Normaliser normaliser_;
 };
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

@@ -1,11 +1,11 @@
-// The tensor descriptors that the trimul family's host code passes to its kernels.
+// The tensor descriptors that the host code passes to the kernels which work pair by pair.
 #pragma once
 
 #include "core/kernel.hpp"
 #include "cutlass/fast_math.h"
 #include "sm90/params.hpp"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 /// An address in one of a call's tensors or in its workspace, fixed when the call is planned.
 struct Address {
@@ -70,4 +70,4 @@ struct Grid {
   cutlass::FastDivmod pitch, item_tiles;
 };
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

@@ -1,10 +1,10 @@
 // A tile's pairs after their LayerNorm, kept in registers as the A operand of the projections.
 #pragma once
 
-#include "trimul/norm.cuh"
-#include "trimul/resident.cuh"
+#include "pairwise/norm.cuh"
+#include "pairwise/resident.cuh"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 /// Rows this wide leave few free registers while they are in fp32.
 constexpr bool is_wide(int width) { return width >= 256; }
@@ -73,4 +73,4 @@ class HeldRows {
   PerPair unscales_;
 };
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

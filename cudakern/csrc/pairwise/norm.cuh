@@ -1,10 +1,10 @@
 // LayerNorm on a tile's fragments, in fp32.
 #pragma once
 
-#include "trimul/fragment_io.cuh"
-#include "trimul/scale.cuh"
+#include "pairwise/fragment_io.cuh"
+#include "pairwise/scale.cuh"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 /// The affine map that gives a pair's channels zero mean and unit variance.
 struct Normaliser {
@@ -194,4 +194,4 @@ CUTLASS_DEVICE PerPair fit_to_fp16(Slabs<kCount>& slabs) {
   return {scales[0].inverse, scales[1].inverse};
 }
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

@@ -1,13 +1,13 @@
-// Device helpers that all of the family's kernels use: a pair's coordinates, loads of an element
+// Device code for any kernel on pair tensors: a pair's coordinates, loads of an element
 // whose type is known only at run time, and reductions within a warp.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "trimul/tensors.hpp"
+#include "pairwise/tensors.hpp"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 /// A load of one element that may still be in flight. It gives zero if the tensor is absent. Each
 /// element size has its own registers, since a load into a register that another load may fill
@@ -121,4 +121,4 @@ __device__ __forceinline__ Real sum_over_quads(Real (&values)[8]) {
   return reduce_over_quads(values, [](Real one, Real other) { return one + other; });
 }
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

@@ -1,8 +1,8 @@
 // The forward kernels that run between a band's GEMMs (bands.hpp): copying the weights, LayerNorm,
 // and gating.
-#include "trimul/vector_io.cuh"
+#include "pairwise/vector_io.cuh"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 namespace {
 
 constexpr int kThreads = 32 * kBandWarps;
@@ -96,17 +96,17 @@ __global__ void __launch_bounds__(kThreads, gating_blocks_per_sm(sizeof(Work)))
 }  // namespace
 
 const Entry& stack_entry(DType dtype) {
-  return entry_for(dtype, [](auto work) { return stack_kernel<decltype(work)>; });
+  return entry_for<true>(dtype, [](auto work) { return stack_kernel<decltype(work)>; });
 }
 
 const Entry& normalise_entry(DType dtype, int width) {
-  return entry_for(dtype, width, [](auto work, auto is_wide) {
+  return entry_for<true>(dtype, width, [](auto work, auto is_wide) {
     return normalise_kernel<decltype(work), decltype(is_wide)::value>;
   });
 }
 
 const Entry& gate_entry(DType dtype) {
-  return entry_for(dtype, [](auto work) { return gate_kernel<decltype(work)>; });
+  return entry_for<true>(dtype, [](auto work) { return gate_kernel<decltype(work)>; });
 }
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

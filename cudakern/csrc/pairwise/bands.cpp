@@ -1,9 +1,11 @@
 // Plans the steps of a stage that runs band by band: see bands.hpp.
-#include "trimul/bands.hpp"
+#include "pairwise/bands.hpp"
 
 #include <cmath>
 
-namespace cudakern::trimul {
+#include "matmul/forms.hpp"
+
+namespace cudakern::pairwise {
 namespace {
 
 constexpr double kMaxWorkspaceRatio = 2;   // all of a band's matrices, over one operand
@@ -13,14 +15,17 @@ int padded(int64_t width) { return round_up(width, kThreadChannels); }
 
 }  // namespace
 
-DType working_dtype(const Update& u) {
-  if (u.precision == Precision::bf16) return DType::bf16;
-  return u.precision == Precision::f64 ? DType::f64 : DType::f32;
+int bands_asked(const Arguments& given) {
+  constexpr int kMaxBands = 1024;
+  ArgumentReader arguments(given);
+  int count = arguments.take("bands", 0, kMaxBands);
+  arguments.finish();
+  return count;
 }
 
 ChannelView ChannelView::part(int index, int each) const {
   ChannelView found = *this;
-  found.offset += int64_t{index} * trimul::padded(each) * element_bytes;
+  found.offset += int64_t{index} * pairwise::padded(each) * element_bytes;
   found.width = each;
   return found;
 }
@@ -51,6 +56,11 @@ struct Bands::Operand {
   Operand(const StackedLayers& of)
       : Operand(of.weights, of.dtype, of.height(), padded(of.depth), padded(of.depth)) {}
 
+  Operand(const Matrix& of, std::vector<int64_t> shape, int alignment)
+      : first(of), tensor{of.dtype, shape, {of.row / of.element_bytes}, alignment, false} {
+    if (shape.size() == 2) tensor.strides.push_back(of.column / of.element_bytes);
+  }
+
   Operand transposed() const {
     Operand result = *this;
     std::swap(result.tensor.shape[0], result.tensor.shape[1]);
@@ -59,13 +69,13 @@ struct Bands::Operand {
   }
 };
 
-Bands::Bands(const Update& update, const Device& device, const Delegate& delegate, int64_t channels,
-             int count)
-    : u_(update), sm_count_(device.sm_count), delegate_(delegate), dtype_(working_dtype(update)) {
-  Grid grid = full_window(u_).grid();
+Bands::Bands(const Window& window, const Numerics& numerics, DType dtype, const Device& device,
+             const Delegate& delegate, int64_t channels, int64_t width, int count)
+    : numerics_(numerics), sm_count_(device.sm_count), delegate_(delegate), dtype_(dtype) {
+  window.check();
+  Grid grid = window.grid();
   double channel_bytes = double(grid.tiles) * kTilePairs * dtype_bytes(dtype_);
-  double max_bytes =
-      std::max(kMaxWorkspaceRatio * std::max(u_.c, u_.h) * channel_bytes, kMinBandBytes);
+  double max_bytes = std::max(kMaxWorkspaceRatio * width * channel_bytes, kMinBandBytes);
   int tiles = ceil_div(grid.tiles, count ? count : std::ceil(channels * channel_bytes / max_bytes));
   if (tiles >= 1 << 24) throw Refusal("needs under 2^30 pairs a band");
   band_ = {grid, tiles, 0};
@@ -81,10 +91,6 @@ ChannelView Bands::matrix(int width, DType dtype) {
   int64_t pitch = int64_t{padded(width)} * bytes;
   Address first = Address::in_workspace(workspace_.reserve(band_.pairs() * pitch));
   return {{{first, dtype, bytes}, 0, 0, pitch, bytes, width}, ChannelView::Kind::band};
-}
-
-ChannelView Bands::planes(int slot) const {
-  return {full_window(u_).planes({slot}, dtype_, u_.h), ChannelView::Kind::planes};
 }
 
 int Bands::splits(int width) const {
@@ -123,13 +129,61 @@ NormResult Bands::normalise(const ChannelView& from, const StackedLayers& layers
                     reserve_reals(NormResult::kTerms * band_.pairs())};
   launch(normalise_entry(dtype_, from.width),
          int64_t{band_.warp_tiles()} * warp_set_size(from.width),
-         NormaliseParams{{}, normed, u_.eps}, kNormBlockWarps);
+         NormaliseParams{{}, normed, numerics_.eps}, kNormBlockWarps);
   return normed;
+}
+
+ChannelView Bands::normalise(const PairTensor& from, const Layer& norm) {
+  return normalise({from}, stack({Layer{}}, norm, 1, from.width)).rows;
+}
+
+ChannelView Bands::activate(const ChannelView& rows, const std::vector<Linear>& layers,
+                            Activation::Kind activation) {
+  auto is_readable = [&](const Matrix& of) {
+    return of.slot == Address::kAbsent || of.dtype == dtype_ || of.dtype == real();
+  };
+  auto unpadded = [&](const ChannelView& of) {
+    return Operand(of, of.dtype, band_.pairs(), of.width, of.column / of.element_bytes);
+  };
+  // In the order of the forms "linear" and "gated_pair".
+  bool is_gated = layers.size() == 2;
+  std::vector<std::optional<Operand>> operands(is_gated ? 5 : 4);
+  operands[0] = unpadded(rows);
+  for (size_t i = 0; i < layers.size(); ++i) {
+    Linear layer = layers[i];
+    if (!is_readable(layer.weight) || !is_readable(layer.bias)) {
+      StackedLayers copy = stack({layer}, {}, layer.rows, layer.depth);
+      int bytes = dtype_bytes(dtype_);
+      layer.weight = {{copy.weights, dtype_, bytes}, padded(layer.depth) * bytes, bytes};
+      if (layer.is_biased()) layer.bias = copy.biases;
+      layer.weight_alignment = layer.bias_alignment = 16;
+    }
+    operands[1 + i] =
+        Operand(layer.weight, {layer.rows, layer.depth}, layer.weight_alignment).transposed();
+    if (layer.is_biased()) {
+      operands[1 + layers.size() + i] = Operand(layer.bias, {layer.rows}, layer.bias_alignment);
+    }
+  }
+  int rounded = 0;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (operands[i] && operands[i]->tensor.dtype != dtype_) rounded |= 1 << i;
+  }
+  ChannelView to = matrix(layers[0].rows);
+  operands.push_back(unpadded(to));
+  auto form = is_gated ? matmul::Form::gated_pair : matmul::Form::linear;
+  multiply(operands, 0, {{"form", int(form)}, {"activation", activation}, {"rounded", rounded}});
+  return to;
+}
+
+void Bands::apply(const Gating& gating, const ChannelView& residual, const ChannelView& out) {
+  int each = splits(gating.width);
+  launch(gate_entry(dtype_), each * ceil_div(gating.width, kGroupChannels),
+         GateParams{{}, each, gating, residual, out});
 }
 
 ChannelView Bands::project(const ChannelView& rows, const StackedLayers& layers,
                            const ChannelView& to) {
-  multiply({rows, band_}, Operand(layers).transposed(), {to, band_});
+  multiply({Operand(rows, band_), Operand(layers).transposed(), {}, Operand(to, band_)});
   return to;
 }
 
@@ -140,13 +194,14 @@ ChannelView Bands::project_gates(const ChannelView& rows, const StackedLayers& l
 
 void Bands::project_back(const ChannelView& grad, const StackedLayers& layers,
                          const ChannelView& to) {
-  multiply({grad, band_}, layers, {to, band_});
+  multiply({Operand(grad, band_), layers, {}, Operand(to, band_)});
 }
 
 PartialSums Bands::sum_products(const ChannelView& grad, const ChannelView& rows) {
   int64_t size = int64_t{grad.padded()} * rows.padded();
   Operand out(reserve_reals(count_ * size), real(), grad.padded(), rows.padded(), rows.padded());
-  multiply(Operand(grad, band_).transposed(), {rows, band_}, out, size * dtype_bytes(real()));
+  multiply({Operand(grad, band_).transposed(), Operand(rows, band_), {}, out},
+           size * dtype_bytes(real()));
   return {out.first, count_, size};
 }
 
@@ -156,16 +211,23 @@ void Bands::add(std::function<void(const Call&, const Band&)> step) {
   });
 }
 
-void Bands::multiply(const Operand& a, const Operand& b, const Operand& out, int64_t band_bytes) {
-  Problem problem{{a.tensor, b.tensor, std::nullopt, out.tensor},
-                  {{"tf32", u_.precision == Precision::f16}}};
+void Bands::multiply(std::vector<std::optional<Operand>> operands, int64_t band_bytes,
+                     std::map<std::string, double> options) {
+  options["tf32"] = dtype_ == DType::f32 && numerics_.precision == Precision::f16;
+  Problem problem{{}, options};
+  std::vector<Address> addresses;
+  for (const auto& each : operands) {
+    problem.tensors.push_back(each ? std::optional(each->tensor) : std::nullopt);
+    addresses.push_back(each ? each->first : Address{});
+  }
   problem.tensors.back()->written = true;
   Plan plan = delegate_("matmul", problem);
   scratch_bytes_ = std::max(scratch_bytes_, plan.workspace_bytes());
   steps_.push_back([=](const Call& call, int band, char* scratch) {
-    void* tensors[] = {a.first.at(call), b.first.at(call), nullptr,
-                       out.first.at(call) + band * band_bytes};
-    plan.enqueue({tensors, scratch, call.stream, call.ordinal});
+    std::vector<void*> tensors;
+    for (const Address& each : addresses) tensors.push_back(each.at(call));
+    tensors.back() = addresses.back().at(call) + band * band_bytes;
+    plan.enqueue({tensors.data(), scratch, call.stream, call.ordinal});
   });
 }
 
@@ -181,4 +243,4 @@ Launches Bands::finish(Step last) {
   return {workspace_.bytes(), enqueue};
 }
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

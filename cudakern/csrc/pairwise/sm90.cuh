@@ -1,5 +1,5 @@
 // The stages' copies and MMAs on Hopper: wgmma, stmatrix, and bulk copies that signal mbarriers.
-// trimul/sm80.cuh has the same members.
+// pairwise/sm80.cuh has the same members.
 #pragma once
 
 #include "core/overlap.cuh"
@@ -7,9 +7,9 @@
 #include "cute/arch/copy_sm90.hpp"
 #include "cute/arch/copy_sm90_tma.hpp"
 #include "cutlass/arch/barrier.h"
-#include "trimul/resident.cuh"
+#include "pairwise/resident.cuh"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 struct Sm90 {
   static constexpr bool kIsPortable = false;
@@ -18,7 +18,7 @@ struct Sm90 {
   static CUTLASS_DEVICE void initialise(Barrier& barrier, int arrivals) { barrier.init(arrivals); }
   static CUTLASS_DEVICE void fence_barrier_init() { cutlass::arch::fence_barrier_init(); }
 
-  /// Loads the project stage's weights, with a barrier for each step, so that the first tile can
+  /// Loads a first stage's weights, with a barrier for each step, so that the first tile can
   /// start as soon as the first step has arrived.
   ///
   /// The previous kernel lets this one launch only after its own wait, and writes neither these
@@ -34,7 +34,7 @@ struct Sm90 {
     for (int i = 0; i < weights.range.count; ++i) load(weights, i, 1, loaded[i]);
   }
 
-  /// Loads the output stage's weights, as one arrival. The previous kernel lets this one launch
+  /// Loads a last stage's weights, as one arrival. The previous kernel lets this one launch
   /// only after its own wait, so the weights are already packed.
   template <class Weights>
   static CUTLASS_DEVICE void load_all(const Weights& weights, Barrier& loaded) {
@@ -43,19 +43,19 @@ struct Sm90 {
 
   static CUTLASS_DEVICE void wait_for_weights(Barrier& loaded) { loaded.wait(0); }
 
-  static CUTLASS_DEVICE void prepare_tiles(const OutputParams& p) {
-    if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&p.t_map);
+  static CUTLASS_DEVICE void prepare_tiles(const CUtensorMap& map) {
+    if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&map);
   }
 
-  /// Starts loading a tile of t, with zeros for the channels from its width up to kChannels.
+  /// Starts loading a tile of planes, with zeros for the channels from their width up to kChannels.
   template <int kChannels>
-  static CUTLASS_DEVICE void request_tile(const OutputParams& p,
+  static CUTLASS_DEVICE void request_tile(const CUtensorMap& map, const PairTensor& planes,
                                           const WarpgroupScheduler& scheduler, int which,
                                           char* tile, Barrier& full) {
     if (!is_leader(scheduler)) return;
     PairCoord coord = scheduler.coord(which);
     full.arrive_and_expect_tx(kChannels * kTilePairs * 2);
-    cute::SM90_TMA_LOAD_4D::copy(&p.t_map, reinterpret_cast<uint64_t*>(&full), p.t.policy, tile,
+    cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), planes.policy, tile,
                                  coord.pair, 0, coord.item, 0);
   }
 
@@ -127,4 +127,4 @@ struct Sm90 {
   }
 };
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

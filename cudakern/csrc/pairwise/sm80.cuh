@@ -1,16 +1,16 @@
 // The stages' copies and MMAs, on the instructions that every GPU from sm_80 on has. See
-// trimul/sm90.cuh for what each member does.
+// pairwise/sm90.cuh for what each member does.
 //
 // A warp's part of a wgmma has mma.sync's layout, so each warp multiplies its own 16 pairs, and
 // reads the same panel by ldmatrix. All threads copy, and __syncthreads() replaces the mbarriers.
 #pragma once
 
 #include "core/overlap.cuh"
+#include "pairwise/resident.cuh"
 #include "sm80/copy.cuh"
 #include "sm80/tiling.cuh"
-#include "trimul/resident.cuh"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 struct Sm80 {
   static constexpr bool kIsPortable = true;
@@ -38,23 +38,23 @@ struct Sm80 {
   }
 
   static CUTLASS_DEVICE void wait_for_weights(Barrier&) {}
-  static CUTLASS_DEVICE void prepare_tiles(const OutputParams&) {}
+  static CUTLASS_DEVICE void prepare_tiles(const CUtensorMap&) {}
 
   template <int kChannels>
-  static CUTLASS_DEVICE void request_tile(const OutputParams& p,
+  static CUTLASS_DEVICE void request_tile(const CUtensorMap&, const PairTensor& planes,
                                           const WarpgroupScheduler& scheduler, int which,
                                           char* tile, Barrier&) {
     constexpr int kLineBytes = kTilePairs * 2, kVectors = kLineBytes / kBytes;
     constexpr int kLines = kWarpgroupThreads / kVectors;
     PairCoord coord = scheduler.coord(which);
     int vector = thread_index() % kVectors, line = thread_index() / kVectors % kLines;
-    const char* from = p.t.data + coord.item * p.t.item + line * p.t.channel +
-                       (coord.pair & -kTilePairs) * p.t.column + vector * kBytes;
+    const char* from = planes.data + coord.item * planes.item + line * planes.channel +
+                       (coord.pair & -kTilePairs) * planes.column + vector * kBytes;
     uint32_t to =
         cute::cast_smem_ptr_to_uint(tile) + line * kLineBytes + (vector ^ line % 8) * kBytes;
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kChannels; i += kLines, from += kLines * p.t.channel) {
-      sm80::copy_async(to + i * kLineBytes, {from, line + i < p.t.width ? kBytes : 0});
+    for (int i = 0; i < kChannels; i += kLines, from += kLines * planes.channel) {
+      sm80::copy_async(to + i * kLineBytes, {from, line + i < planes.width ? kBytes : 0});
     }
   }
 
@@ -112,4 +112,4 @@ struct Sm80 {
   }
 };
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

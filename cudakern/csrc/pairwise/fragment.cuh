@@ -10,10 +10,10 @@
 #include "core/pairs.cuh"
 #include "cute/tensor.hpp"
 #include "cutlass/numeric_conversion.h"
-#include "trimul/access.cuh"
-#include "trimul/panel.hpp"
+#include "pairwise/access.cuh"
+#include "pairwise/panel.hpp"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 constexpr int kVec2s = 16;
 
@@ -117,4 +117,4 @@ CUTLASS_DEVICE int transposing_offset() {
   return (lane / 16 * 8 + lane % 8) * 128 + ((2 * warp + lane / 8 % 2) ^ lane % 8) * 16;
 }
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

@@ -1,4 +1,4 @@
-// Plans a stage as GEMMs of the matmul family, with this family's norm and gating kernels between
+// Plans a stage as GEMMs of the matmul family, with norm and gating kernels between
 // them.
 //
 // The intermediates are matrices in the workspace, with a row for each pair. To bound their size,
@@ -6,10 +6,12 @@
 // with zeros, so all bands share their plans.
 #pragma once
 
+#include "core/activation.hpp"
 #include "core/driver.hpp"
-#include "trimul/pipeline.hpp"
+#include "core/plan.hpp"
+#include "pairwise/reader.hpp"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 /// A thread takes this many channels, and a band's rows are padded by zeros to a multiple of it.
 constexpr int kThreadChannels = 8;
@@ -90,17 +92,26 @@ struct StackedLayers {
   StackedLayers part(int first, int count) const;
 };
 
-/// The type of a stage's intermediates: bf16, fp64, or fp32 for both fp16's and fp32's precision.
-DType working_dtype(const Update& update);
+/// mask * sigmoid(gate + gate_bias) * (value + value_bias). Any may be absent.
+struct Gating {
+  int width;
+  ChannelView value;
+  Matrix value_bias;
+  ChannelView gate;
+  Matrix gate_bias;
+  PairTensor mask;
+
+  void bind(const Call& call) { bind_all(call, value, value_bias, gate, gate_bias, mask); }
+};
 
 class Bands {
  public:
-  /// `channels` is the total width of a band's matrices. If `count` is 0, the number of bands is
-  /// chosen from that.
-  Bands(const Update& update, const Device& device, const Delegate& delegate, int64_t channels,
-        int count);
+  /// The intermediates are of `dtype`. `channels` is the total width of a band's matrices. If
+  /// `count` is 0, the number of bands is chosen from that, and from the `width` of the call's own
+  /// tensors.
+  Bands(const Window& window, const Numerics& numerics, DType dtype, const Device& device,
+        const Delegate& delegate, int64_t channels, int64_t width, int count);
 
-  const Update& update() const { return u_; }
   const Band& band() const { return band_; }
   int count() const { return count_; }
   DType dtype() const { return dtype_; }
@@ -110,7 +121,6 @@ class Bands {
 
   Address reserve_reals(int64_t count);
   ChannelView matrix(int width) { return matrix(width, dtype_); }
-  ChannelView planes(int slot) const;
 
   /// How many warps divide a band's pairs in a gating kernel, for each group of `width` channels.
   int splits(int width) const;
@@ -125,12 +135,19 @@ class Bands {
 
   /// Applies the norm that comes before `layers`.
   NormResult normalise(const ChannelView& from, const StackedLayers& layers);
+  ChannelView normalise(const PairTensor& from, const Layer& norm);
   /// to = rows * weights', without the bias. Gives `to`.
   ChannelView project(const ChannelView& rows, const StackedLayers& layers, const ChannelView& to);
   /// The same without rounding, since the gradient must use exactly the gates that the fused
   /// forward pass computed. The result goes into `spare` if that has the accumulator type.
   ChannelView project_gates(const ChannelView& rows, const StackedLayers& layers,
                             const ChannelView& spare);
+  /// activation(first), or activation(first) * second for two layers, with their biases. It reads
+  /// the weights in place if the matmul family takes their types.
+  ChannelView activate(const ChannelView& rows, const std::vector<Linear>& layers,
+                       Activation::Kind activation = Activation::none);
+  /// out = residual + the gating
+  void apply(const Gating& gating, const ChannelView& residual, const ChannelView& out);
   /// to = grad * weights
   void project_back(const ChannelView& grad, const StackedLayers& layers, const ChannelView& to);
   /// grad' * rows, with one part for each band.
@@ -157,9 +174,11 @@ class Bands {
   struct Operand;
 
   ChannelView matrix(int width, DType dtype);
-  void multiply(const Operand& a, const Operand& b, const Operand& out, int64_t band_bytes = 0);
+  /// The operands and options are the matmul family's. The output moves by `band_bytes` a band.
+  void multiply(std::vector<std::optional<Operand>> operands, int64_t band_bytes = 0,
+                std::map<std::string, double> options = {});
 
-  Update u_;
+  Numerics numerics_;
   int sm_count_;
   const Delegate& delegate_;
   DType dtype_;
@@ -170,6 +189,9 @@ class Bands {
   std::vector<Step> stacks_;
   std::vector<std::function<void(const Call&, int band, char* scratch)>> steps_;
 };
+
+/// The run-time argument "bands", which is a composed variant's only one.
+int bands_asked(const Arguments& arguments);
 
 struct StackParams {
   static constexpr int kMaxLayers = 4;
@@ -186,18 +208,6 @@ struct NormaliseParams {
   void bind(const Call& call) { normed.bind(call); }
 };
 
-/// mask * sigmoid(gate + gate_bias) * (value + value_bias). Any may be absent.
-struct Gating {
-  int width;
-  ChannelView value;
-  Matrix value_bias;
-  ChannelView gate;
-  Matrix gate_bias;
-  PairTensor mask;
-
-  void bind(const Call& call) { bind_all(call, value, value_bias, gate, gate_bias, mask); }
-};
-
 struct GateParams {
   Band band;
   int splits;
@@ -212,4 +222,4 @@ const Entry& stack_entry(DType dtype);
 const Entry& normalise_entry(DType dtype, int width);
 const Entry& gate_entry(DType dtype);
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise

@@ -15,9 +15,9 @@
 // fp16 has TF32's mantissa, and scale.cuh says how powers of two give it TF32's range.
 #pragma once
 
-#include "trimul/tensors.hpp"
+#include "pairwise/tensors.hpp"
 
-namespace cudakern::trimul {
+namespace cudakern::pairwise {
 
 constexpr int kStepColumns = 64;
 constexpr int kStepChannels = 32;  // of a or b; a step has their values' columns, then their gates'
@@ -52,6 +52,14 @@ struct Panel {
   bool is_biased;
 
   void bind(const Call& call) { bind_all(call, matrices, constants, table); }
+
+  Panel part(int first, int count) const {
+    Panel some = *this;
+    some.matrices = matrices.after(int64_t{first} * step_bytes);
+    some.constants = constants.after(first * kConstantBytes);
+    some.steps = count;
+    return some;
+  }
 };
 
 /// How one norm is packed into a table.
@@ -61,6 +69,8 @@ struct NormPacking {
   int positions;  // the width, padded as the panel's K is
   Address table;
   bool has_unscales = false;
+  /// There is no norm, and the gains only scale the channels. The table then has (scale, 1).
+  bool only_scales = false;
 };
 
 /// How one projection is packed into a panel.
@@ -88,4 +98,4 @@ struct Pack {
   void enqueue(const Call& call) const;
 };
 
-}  // namespace cudakern::trimul
+}  // namespace cudakern::pairwise
