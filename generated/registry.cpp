@@ -7,6 +7,29 @@ namespace cudakern::activation_grad {
 [[gnu::weak]] const Kernel& activation_grad_pointwise_kernel();
 }  // namespace cudakern::activation_grad
 
+namespace cudakern::attention {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& attention_plain_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_192x64x32_r2_s3_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_128x64x32_r4_s3_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_64x64x32_r6_s3_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_64x64x16_r6_s5_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_128x64x64_r2_s3_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_192x64x32_r2_s3_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_128x64x32_r4_s3_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_64x64x32_r6_s3_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_64x64x16_r6_s5_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_128x64x64_r2_s3_kernel();
+[[gnu::weak]] const Kernel& attention_mma_sm80_bf16_128x32x32_r2_s2_kernel();
+[[gnu::weak]] const Kernel& attention_mma_sm80_bf16_64x32x64_r2_s2_kernel();
+[[gnu::weak]] const Kernel& attention_mma_sm80_f16_128x32x32_r2_s2_kernel();
+[[gnu::weak]] const Kernel& attention_mma_sm80_f16_64x32x64_r2_s2_kernel();
+[[gnu::weak]] const Kernel& attention_mma_sm80_tf32_128x32x32_r2_s2_kernel();
+[[gnu::weak]] const Kernel& attention_mma_sm80_tf32_64x32x64_r2_s2_kernel();
+[[gnu::weak]] const Kernel& attention_mma_sm80_tf32x3_64x32x32_r2_s2_kernel();
+[[gnu::weak]] const Kernel& attention_mma_sm80_tf32x3_64x32x64_r2_s2_kernel();
+}  // namespace cudakern::attention
+
 namespace cudakern::batch_norm {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& batch_norm_sweep_kernel();
@@ -258,10 +281,49 @@ namespace cudakern::pointwise {
 [[gnu::weak]] const Kernel& pointwise_compiled_kernel();
 }  // namespace cudakern::pointwise
 
+namespace cudakern::projection {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& projection_composed_kernel();
+[[gnu::weak]] const Kernel& projection_wgmma_sm90_bf16_64x64_w4_kernel();
+[[gnu::weak]] const Kernel& projection_wgmma_sm90_bf16_64x128_w4_kernel();
+[[gnu::weak]] const Kernel& projection_wgmma_sm90_bf16_64x256_w2_kernel();
+[[gnu::weak]] const Kernel& projection_mma_sm80_bf16_64x128_w3_kernel();
+[[gnu::weak]] const Kernel& projection_mma_sm80_bf16_64x256_w2_kernel();
+[[gnu::weak]] const Kernel& projection_wgmma_sm90_f16_64x64_w4_kernel();
+[[gnu::weak]] const Kernel& projection_wgmma_sm90_f16_64x128_w4_kernel();
+[[gnu::weak]] const Kernel& projection_wgmma_sm90_f16_64x256_w2_kernel();
+[[gnu::weak]] const Kernel& projection_mma_sm80_f16_64x128_w3_kernel();
+[[gnu::weak]] const Kernel& projection_mma_sm80_f16_64x256_w2_kernel();
+[[gnu::weak]] const Kernel& projection_wgmma_sm90_f16x2_64x256_w4_kernel();
+[[gnu::weak]] const Kernel& projection_mma_sm80_f16x2_64x256_w2_kernel();
+}  // namespace cudakern::projection
+
 namespace cudakern::quantize {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& quantize_held_kernel();
 }  // namespace cudakern::quantize
+
+namespace cudakern::self_attention {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& self_attention_composed_kernel();
+}  // namespace cudakern::self_attention
+
+namespace cudakern::transition {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& transition_composed_kernel();
+[[gnu::weak]] const Kernel& transition_wgmma_sm90_bf16_64x64_w4_s12_kernel();
+[[gnu::weak]] const Kernel& transition_wgmma_sm90_bf16_64x128_w3_s12_kernel();
+[[gnu::weak]] const Kernel& transition_wgmma_sm90_bf16_64x256_w2_s6_kernel();
+[[gnu::weak]] const Kernel& transition_mma_sm80_bf16_64x64_w3_s8_kernel();
+[[gnu::weak]] const Kernel& transition_mma_sm80_bf16_64x128_w2_s4_kernel();
+[[gnu::weak]] const Kernel& transition_mma_sm80_bf16_64x256_w2_s2_kernel();
+[[gnu::weak]] const Kernel& transition_wgmma_sm90_f16_64x64_w4_s12_kernel();
+[[gnu::weak]] const Kernel& transition_wgmma_sm90_f16_64x128_w3_s12_kernel();
+[[gnu::weak]] const Kernel& transition_wgmma_sm90_f16_64x256_w2_s6_kernel();
+[[gnu::weak]] const Kernel& transition_mma_sm80_f16_64x64_w3_s8_kernel();
+[[gnu::weak]] const Kernel& transition_mma_sm80_f16_64x128_w2_s4_kernel();
+[[gnu::weak]] const Kernel& transition_mma_sm80_f16_64x256_w2_s2_kernel();
+}  // namespace cudakern::transition
 
 namespace cudakern::trimul {
 [[gnu::weak]] Traits traits(const Problem&);
@@ -308,12 +370,16 @@ namespace cudakern::trimul_grad {
 const std::vector<cudakern::Family>& cudakern::families() {
   static const std::vector<Family> table = {
       {"activation_grad", activation_grad::traits},
+      {"attention", attention::traits},
       {"batch_norm", batch_norm::traits},
       {"conv", conv::traits},
       {"matmul", matmul::traits},
       {"max_pool", max_pool::traits},
       {"pointwise", pointwise::traits},
+      {"projection", projection::traits},
       {"quantize", quantize::traits},
+      {"self_attention", self_attention::traits},
+      {"transition", transition::traits},
       {"trimul", trimul::traits},
       {"trimul_grad", trimul_grad::traits},
   };
@@ -325,6 +391,44 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
   static const std::vector<Variant> table = {
       {"activation_grad_pointwise", "activation_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "pointwise", 1, 0, activation_grad::activation_grad_pointwise_kernel},
+      {"attention_plain", "attention", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {128}, "plain", 1, 0, attention::attention_plain_kernel},
+      {"attention_wgmma_sm90_bf16_192x64x32_r2_s3", "attention", "sm90", {"bfloat16", "float32"},
+       {192, 64, 32}, "persistent", 3, 198656, attention::attention_wgmma_sm90_bf16_192x64x32_r2_s3_kernel},
+      {"attention_wgmma_sm90_bf16_128x64x32_r4_s3", "attention", "sm90", {"bfloat16", "float32"},
+       {128, 64, 32}, "persistent", 3, 199680, attention::attention_wgmma_sm90_bf16_128x64x32_r4_s3_kernel},
+      {"attention_wgmma_sm90_bf16_64x64x32_r6_s3", "attention", "sm90", {"bfloat16", "float32"},
+       {64, 64, 32}, "persistent", 3, 200704, attention::attention_wgmma_sm90_bf16_64x64x32_r6_s3_kernel},
+      {"attention_wgmma_sm90_bf16_64x64x16_r6_s5", "attention", "sm90", {"bfloat16", "float32"},
+       {64, 64, 16}, "persistent", 5, 209920, attention::attention_wgmma_sm90_bf16_64x64x16_r6_s5_kernel},
+      {"attention_wgmma_sm90_bf16_128x64x64_r2_s3", "attention", "sm90", {"bfloat16", "float32"},
+       {128, 64, 64}, "persistent", 3, 199680, attention::attention_wgmma_sm90_bf16_128x64x64_r2_s3_kernel},
+      {"attention_wgmma_sm90_f16_192x64x32_r2_s3", "attention", "sm90", {"float16", "float32"},
+       {192, 64, 32}, "persistent", 3, 198656, attention::attention_wgmma_sm90_f16_192x64x32_r2_s3_kernel},
+      {"attention_wgmma_sm90_f16_128x64x32_r4_s3", "attention", "sm90", {"float16", "float32"},
+       {128, 64, 32}, "persistent", 3, 199680, attention::attention_wgmma_sm90_f16_128x64x32_r4_s3_kernel},
+      {"attention_wgmma_sm90_f16_64x64x32_r6_s3", "attention", "sm90", {"float16", "float32"},
+       {64, 64, 32}, "persistent", 3, 200704, attention::attention_wgmma_sm90_f16_64x64x32_r6_s3_kernel},
+      {"attention_wgmma_sm90_f16_64x64x16_r6_s5", "attention", "sm90", {"float16", "float32"},
+       {64, 64, 16}, "persistent", 5, 209920, attention::attention_wgmma_sm90_f16_64x64x16_r6_s5_kernel},
+      {"attention_wgmma_sm90_f16_128x64x64_r2_s3", "attention", "sm90", {"float16", "float32"},
+       {128, 64, 64}, "persistent", 3, 199680, attention::attention_wgmma_sm90_f16_128x64x64_r2_s3_kernel},
+      {"attention_mma_sm80_bf16_128x32x32_r2_s2", "attention", "portable", {"bfloat16", "float32"},
+       {128, 32, 32}, "multistage", 2, 53504, attention::attention_mma_sm80_bf16_128x32x32_r2_s2_kernel},
+      {"attention_mma_sm80_bf16_64x32x64_r2_s2", "attention", "portable", {"bfloat16", "float32"},
+       {64, 32, 64}, "multistage", 2, 53504, attention::attention_mma_sm80_bf16_64x32x64_r2_s2_kernel},
+      {"attention_mma_sm80_f16_128x32x32_r2_s2", "attention", "portable", {"float16", "float32"},
+       {128, 32, 32}, "multistage", 2, 53504, attention::attention_mma_sm80_f16_128x32x32_r2_s2_kernel},
+      {"attention_mma_sm80_f16_64x32x64_r2_s2", "attention", "portable", {"float16", "float32"},
+       {64, 32, 64}, "multistage", 2, 53504, attention::attention_mma_sm80_f16_64x32x64_r2_s2_kernel},
+      {"attention_mma_sm80_tf32_128x32x32_r2_s2", "attention", "portable", {"float32"},
+       {128, 32, 32}, "multistage", 2, 69888, attention::attention_mma_sm80_tf32_128x32x32_r2_s2_kernel},
+      {"attention_mma_sm80_tf32_64x32x64_r2_s2", "attention", "portable", {"float32"},
+       {64, 32, 64}, "multistage", 2, 86272, attention::attention_mma_sm80_tf32_64x32x64_r2_s2_kernel},
+      {"attention_mma_sm80_tf32x3_64x32x32_r2_s2", "attention", "portable", {"float32"},
+       {64, 32, 32}, "multistage", 2, 53504, attention::attention_mma_sm80_tf32x3_64x32x32_r2_s2_kernel},
+      {"attention_mma_sm80_tf32x3_64x32x64_r2_s2", "attention", "portable", {"float32"},
+       {64, 32, 64}, "multistage", 2, 86272, attention::attention_mma_sm80_tf32x3_64x32x64_r2_s2_kernel},
       {"batch_norm_sweep", "batch_norm", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "sweep", 1, 0, batch_norm::batch_norm_sweep_kernel},
       {"batch_norm_cluster_sm90", "batch_norm", "sm90", {"bfloat16", "float16", "float32", "float64"},
@@ -787,8 +891,62 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {256}, "map", 1, 0, pointwise::pointwise_map_boolean_kernel},
       {"pointwise_compiled", "pointwise", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "compiled", 1, 0, pointwise::pointwise_compiled_kernel},
+      {"projection_composed", "projection", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {128}, "composed", 1, 0, projection::projection_composed_kernel},
+      {"projection_wgmma_sm90_bf16_64x64_w4", "projection", "sm90", {"bfloat16", "float32"},
+       {64, 64}, "resident", 1, 62464, projection::projection_wgmma_sm90_bf16_64x64_w4_kernel},
+      {"projection_wgmma_sm90_bf16_64x128_w4", "projection", "sm90", {"bfloat16", "float32"},
+       {64, 128}, "resident", 1, 221184, projection::projection_wgmma_sm90_bf16_64x128_w4_kernel},
+      {"projection_wgmma_sm90_bf16_64x256_w2", "projection", "sm90", {"bfloat16", "float32"},
+       {64, 256}, "resident", 1, 232448, projection::projection_wgmma_sm90_bf16_64x256_w2_kernel},
+      {"projection_mma_sm80_bf16_64x128_w3", "projection", "portable", {"bfloat16", "float32"},
+       {64, 128}, "resident", 1, 101376, projection::projection_mma_sm80_bf16_64x128_w3_kernel},
+      {"projection_mma_sm80_bf16_64x256_w2", "projection", "portable", {"bfloat16", "float32"},
+       {64, 256}, "resident", 1, 101376, projection::projection_mma_sm80_bf16_64x256_w2_kernel},
+      {"projection_wgmma_sm90_f16_64x64_w4", "projection", "sm90", {"float16", "float32"},
+       {64, 64}, "resident", 1, 62464, projection::projection_wgmma_sm90_f16_64x64_w4_kernel},
+      {"projection_wgmma_sm90_f16_64x128_w4", "projection", "sm90", {"float16", "float32"},
+       {64, 128}, "resident", 1, 221184, projection::projection_wgmma_sm90_f16_64x128_w4_kernel},
+      {"projection_wgmma_sm90_f16_64x256_w2", "projection", "sm90", {"float16", "float32"},
+       {64, 256}, "resident", 1, 232448, projection::projection_wgmma_sm90_f16_64x256_w2_kernel},
+      {"projection_mma_sm80_f16_64x128_w3", "projection", "portable", {"float16", "float32"},
+       {64, 128}, "resident", 1, 101376, projection::projection_mma_sm80_f16_64x128_w3_kernel},
+      {"projection_mma_sm80_f16_64x256_w2", "projection", "portable", {"float16", "float32"},
+       {64, 256}, "resident", 1, 101376, projection::projection_mma_sm80_f16_64x256_w2_kernel},
+      {"projection_wgmma_sm90_f16x2_64x256_w4", "projection", "sm90", {"float32"},
+       {64, 256}, "resident", 1, 232448, projection::projection_wgmma_sm90_f16x2_64x256_w4_kernel},
+      {"projection_mma_sm80_f16x2_64x256_w2", "projection", "portable", {"float32"},
+       {64, 256}, "resident", 1, 101376, projection::projection_mma_sm80_f16x2_64x256_w2_kernel},
       {"quantize_held", "quantize", "portable", {"bfloat16", "float16", "float32"},
        {256}, "held", 1, 0, quantize::quantize_held_kernel},
+      {"self_attention_composed", "self_attention", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {128}, "composed", 1, 0, self_attention::self_attention_composed_kernel},
+      {"transition_composed", "transition", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {128}, "composed", 1, 0, transition::transition_composed_kernel},
+      {"transition_wgmma_sm90_bf16_64x64_w4_s12", "transition", "sm90", {"bfloat16", "float32"},
+       {64, 64}, "fused", 12, 105472, transition::transition_wgmma_sm90_bf16_64x64_w4_s12_kernel},
+      {"transition_wgmma_sm90_bf16_64x128_w3_s12", "transition", "sm90", {"bfloat16", "float32"},
+       {64, 128}, "fused", 12, 204800, transition::transition_wgmma_sm90_bf16_64x128_w3_s12_kernel},
+      {"transition_wgmma_sm90_bf16_64x256_w2_s6", "transition", "sm90", {"bfloat16", "float32"},
+       {64, 256}, "fused", 6, 202752, transition::transition_wgmma_sm90_bf16_64x256_w2_s6_kernel},
+      {"transition_mma_sm80_bf16_64x64_w3_s8", "transition", "portable", {"bfloat16", "float32"},
+       {64, 64}, "fused", 8, 70656, transition::transition_mma_sm80_bf16_64x64_w3_s8_kernel},
+      {"transition_mma_sm80_bf16_64x128_w2_s4", "transition", "portable", {"bfloat16", "float32"},
+       {64, 128}, "fused", 4, 69632, transition::transition_mma_sm80_bf16_64x128_w2_s4_kernel},
+      {"transition_mma_sm80_bf16_64x256_w2_s2", "transition", "portable", {"bfloat16", "float32"},
+       {64, 256}, "fused", 2, 69632, transition::transition_mma_sm80_bf16_64x256_w2_s2_kernel},
+      {"transition_wgmma_sm90_f16_64x64_w4_s12", "transition", "sm90", {"float16", "float32"},
+       {64, 64}, "fused", 12, 111616, transition::transition_wgmma_sm90_f16_64x64_w4_s12_kernel},
+      {"transition_wgmma_sm90_f16_64x128_w3_s12", "transition", "sm90", {"float16", "float32"},
+       {64, 128}, "fused", 12, 210944, transition::transition_wgmma_sm90_f16_64x128_w3_s12_kernel},
+      {"transition_wgmma_sm90_f16_64x256_w2_s6", "transition", "sm90", {"float16", "float32"},
+       {64, 256}, "fused", 6, 205824, transition::transition_wgmma_sm90_f16_64x256_w2_s6_kernel},
+      {"transition_mma_sm80_f16_64x64_w3_s8", "transition", "portable", {"float16", "float32"},
+       {64, 64}, "fused", 8, 74752, transition::transition_mma_sm80_f16_64x64_w3_s8_kernel},
+      {"transition_mma_sm80_f16_64x128_w2_s4", "transition", "portable", {"float16", "float32"},
+       {64, 128}, "fused", 4, 71680, transition::transition_mma_sm80_f16_64x128_w2_s4_kernel},
+      {"transition_mma_sm80_f16_64x256_w2_s2", "transition", "portable", {"float16", "float32"},
+       {64, 256}, "fused", 2, 70656, transition::transition_mma_sm80_f16_64x256_w2_s2_kernel},
       {"trimul_plain", "trimul", "portable", {"bfloat16", "float16", "float32", "float64"},
        {16, 128, 128}, "plain", 1, 16640, trimul::trimul_plain_kernel},
       {"trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4", "trimul", "sm90", {"bfloat16", "float32"},

@@ -2,31 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
-from codegen.variant import SHARED_BYTES_LIMIT, Variant
+from codegen.families import pairwise
+from codegen.families.pairwise import BARRIER_BYTES, ENTRY_BYTES, aligned, register_limit
+from codegen.variant import Variant
 
-# For each arithmetic: its operands' type, their terms, and the types of x that may ask for it.
-ARITHMETICS = {
-    "bf16": ("bf16", 1, ("bf16", "f32")),
-    "f16": ("f16", 1, ("f16", "f32")),
-    "f16x2": ("f16", 2, ("f32",)),
-}
 SCHEDULES = ("fused", "stored", "streamed")
-NEEDS = ("trimul_grad", "matmul", "activation_grad")
+NEEDS = ("trimul_grad", *pairwise.PRODUCTS)
 
 MAX_HELD_C = 384  # more channels spill, even with 255 registers a thread
-
-# As in csrc/pairwise/panel.hpp.
-SLAB_BYTES = 8192
-CONSTANT_BYTES = 512
-ENTRY_BYTES = 8
-BUFFER_BYTES = 4096
-BARRIER_BYTES = 8
+BUFFER_BYTES = 4096  # as in csrc/trimul/planes.cuh
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wgmma(Variant):
+class Wgmma(pairwise.Stages):
     """The project and output stages on Hopper. The tile is (pairs, the largest C, the largest H).
 
     "fused" and "stored" hold a tile's rows in registers. With "fused" the output stage recomputes
@@ -35,36 +24,11 @@ class Wgmma(Variant):
     """
 
     op = "trimul"
-    architecture = "sm90"
     template = "stages.cu.j2"
-    kernel: ClassVar[str] = "wgmma"
-    gpu: ClassVar[str] = "sm90"
-    """The header with its instructions."""
     needs = NEEDS
 
-    arithmetic: str
     warpgroups: tuple[int, int]
     """In a block of the project stage, and of the output stage."""
-
-    @property
-    def name(self) -> str:
-        return f"trimul_{self.kernel}_{self.gpu}_{self.arithmetic}_{self._shape}"
-
-    @property
-    def file_stem(self) -> str:
-        return f"trimul_{self.kernel}_{self.gpu}_{self._shape}" if self.terms == 1 else self.name
-
-    @property
-    def dtypes(self) -> tuple[str, ...]:
-        return ARITHMETICS[self.arithmetic][2] if self.arithmetic in ARITHMETICS else ()
-
-    @property
-    def element(self) -> str:
-        return ARITHMETICS[self.arithmetic][0]
-
-    @property
-    def terms(self) -> int:
-        return ARITHMETICS[self.arithmetic][1]
 
     @property
     def held_c(self) -> int:
@@ -77,22 +41,21 @@ class Wgmma(Variant):
         """Enough for all of the stage's weights, or else all the free shared memory."""
         _, c, h = self.tile
         steps = h // 16 + (0 if self.schedule == "fused" else max(c, h) // 64)
-        wanted = steps * self._step_bytes(c) + self.held_c * ENTRY_BYTES
-        return self._fit(wanted, self._project_other_bytes)
+        wanted = steps * self.step_bytes(c) + self.held_c * ENTRY_BYTES
+        return self.fit(wanted, self._project_other_bytes)
 
     @property
     def output_panel_bytes(self) -> int:
-        return self._fit(self._output_weight_bytes, self._output_other_bytes)
+        return self.fit(self._output_weight_bytes, self._output_other_bytes)
 
     @property
     def shared_bytes(self) -> int:
         project = self.project_panel_bytes + self._project_other_bytes
         output = self.output_panel_bytes + self._output_other_bytes
-        return -(-max(project, output) // 1024) * 1024
+        return aligned(max(project, output))
 
     def faults(self) -> Iterator[str]:
-        if self.arithmetic not in ARITHMETICS:
-            yield f"the arithmetic must be one of {', '.join(ARITHMETICS)}"
+        yield from super().faults()
         if self.schedule not in SCHEDULES:
             yield f"the schedule must be one of {', '.join(SCHEDULES)}"
         if len(self.tile) != 3 or self.tile[0] != 64 or self.tile[1] % 64 or self.tile[2] % 64:
@@ -102,8 +65,8 @@ class Wgmma(Variant):
         _, c, h = self.tile
         is_fused = self.schedule == "fused"
         least = (
-            self._step_bytes(c) + self.held_c * ENTRY_BYTES,
-            self._step_bytes(h) + self._t_table_bytes,
+            self.step_bytes(c) + self.held_c * ENTRY_BYTES,
+            self.step_bytes(h) + self._t_table_bytes,
         )
         if self.project_panel_bytes < least[0] or self.output_panel_bytes < least[1]:
             yield "shared memory has no room for one step of the weights"
@@ -118,22 +81,19 @@ class Wgmma(Variant):
         # The rows are in fp32 while they are normalised. A fused output stage holds x and t.
         held = (self.held_c // 2 + 32, (h + c * is_fused) // 2 + 32)
         for needed, warpgroups in zip(held, self.warpgroups, strict=True):
-            if needed >= (limit := min(512 // warpgroups // 8 * 8, 255)):
+            if needed >= (limit := register_limit(warpgroups)):
                 yield f"rows and accumulators need {needed} registers a thread, of {limit}"
 
     @property
-    def _shape(self) -> str:
+    def shape(self) -> str:
         warpgroups = "x".join(map(str, self.warpgroups))
-        return f"{'x'.join(map(str, self.tile))}_{self.schedule}_w{warpgroups}"
-
-    def _step_bytes(self, width: int) -> int:
-        return width // 64 * self.terms * SLAB_BYTES + CONSTANT_BYTES
+        return f"{super().shape}_{self.schedule}_w{warpgroups}"
 
     @property
     def _output_weight_bytes(self) -> int:
         _, c, h = self.tile
-        gate = self._gate_steps * self._step_bytes(c) + c * ENTRY_BYTES if self._gate_steps else 0
-        return c // 64 * self._step_bytes(h) + self._t_table_bytes + gate
+        gate = self._gate_steps * self.step_bytes(c) + c * ENTRY_BYTES if self._gate_steps else 0
+        return c // 64 * self.step_bytes(h) + self._t_table_bytes + gate
 
     @property
     def _gate_steps(self) -> int:
@@ -155,17 +115,8 @@ class Wgmma(Variant):
         tile = pairs * h * 2 if self.element == "bf16" and self.schedule != "streamed" else 0
         return self.warpgroups[1] * (tile + BARRIER_BYTES) + BARRIER_BYTES
 
-    def _fit(self, wanted: int, taken: int) -> int:
-        return min(wanted, (SHARED_BYTES_LIMIT[self.architecture] - taken) // 256 * 256)
 
-
-class Mma(Wgmma):
-    """The same stages on cp.async and mma.sync."""
-
-    architecture = "portable"
-    kernel = "mma"
-    gpu = "sm80"
-
+class Mma(pairwise.Portable, Wgmma):
     def faults(self) -> Iterator[str]:
         if self.arithmetic == "f16x2":
             yield "the contraction of two terms needs Hopper"

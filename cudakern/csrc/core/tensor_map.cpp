@@ -2,6 +2,7 @@
 #include "core/tensor_map.hpp"
 
 #include "core/driver.hpp"
+#include "core/five_mode_map.hpp"
 
 namespace cudakern {
 namespace {
@@ -35,19 +36,28 @@ void check_encoding(CUresult status, const std::string& function) {
   throw CudaError(function + " failed with driver error " + std::to_string(status));
 }
 
+CUtensorMap encode_tiled(const Description& tensor, int rank, const cuuint32_t* box,
+                         const void* address) {
+  static const auto encode = CUDAKERN_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
+  cuuint32_t steps[5] = {1, 1, 1, 1, 1};
+  CUtensorMap map;
+  check_encoding(
+      encode(&map, tensor.type, rank, const_cast<void*>(address), tensor.dims, tensor.stride_bytes,
+             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, tensor.swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "cuTensorMapEncodeTiled");
+  return map;
+}
+
 }  // namespace
 
 CUtensorMap TensorMapShape::encode(const void* address) const {
-  static const auto encode_tiled = CUDAKERN_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
-  Description tensor(*this, 4, box[0]);
-  cuuint32_t box_dims[4] = {cuuint32_t(box[0]), cuuint32_t(box[1]), 1, 1}, steps[4] = {1, 1, 1, 1};
-  CUtensorMap map;
-  check_encoding(encode_tiled(&map, tensor.type, 4, const_cast<void*>(address), tensor.dims,
-                              tensor.stride_bytes, box_dims, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                              tensor.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-                 "cuTensorMapEncodeTiled");
-  return map;
+  cuuint32_t box_dims[4] = {cuuint32_t(box[0]), cuuint32_t(box[1]), 1, 1};
+  return encode_tiled(Description(*this, 4, box[0]), 4, box_dims, address);
+}
+
+CUtensorMap FiveModeShape::encode(const void* address) const {
+  return encode_tiled(Description(*this, 5, box[0]), 5, box.data(), address);
 }
 
 CUtensorMap Im2colShape::encode(const void* address) const {

@@ -13,6 +13,25 @@ constexpr double kMinBandBytes = 1 << 26;  // smaller bands would be bound by th
 
 int padded(int64_t width) { return round_up(width, kThreadChannels); }
 
+Operand matrix_at(Address at, DType dtype, int64_t rows, int64_t columns, int64_t pitch) {
+  return {at, {dtype, {rows, columns}, {pitch, 1}, 16, false}};
+}
+
+Operand operand(const ChannelView& of, const Band& band, bool is_padded = true) {
+  return matrix_at(of, of.dtype, band.pairs(), is_padded ? of.padded() : of.width,
+                   of.column / of.element_bytes);
+}
+
+Operand operand(const StackedLayers& of) {
+  return matrix_at(of.weights, of.dtype, of.height(), padded(of.depth), padded(of.depth));
+}
+
+Operand operand(const Matrix& of, const std::vector<int64_t>& shape, int alignment) {
+  std::vector<int64_t> strides{of.row / of.element_bytes, of.column / of.element_bytes};
+  strides.resize(shape.size());
+  return {of, {of.dtype, shape, strides, alignment, false}};
+}
+
 }  // namespace
 
 int bands_asked(const Arguments& given) {
@@ -42,32 +61,6 @@ StackedLayers StackedLayers::part(int first, int count) const {
   found.biases = bias(first), found.layers = count;
   return found;
 }
-
-struct Bands::Operand {
-  Address first;
-  Tensor tensor;
-
-  Operand(Address at, DType dtype, int64_t rows, int64_t columns, int64_t pitch)
-      : first(at), tensor{dtype, {rows, columns}, {pitch, 1}, 16, false} {}
-
-  Operand(const ChannelView& of, const Band& band)
-      : Operand(of, of.dtype, band.pairs(), of.padded(), of.column / of.element_bytes) {}
-
-  Operand(const StackedLayers& of)
-      : Operand(of.weights, of.dtype, of.height(), padded(of.depth), padded(of.depth)) {}
-
-  Operand(const Matrix& of, std::vector<int64_t> shape, int alignment)
-      : first(of), tensor{of.dtype, shape, {of.row / of.element_bytes}, alignment, false} {
-    if (shape.size() == 2) tensor.strides.push_back(of.column / of.element_bytes);
-  }
-
-  Operand transposed() const {
-    Operand result = *this;
-    std::swap(result.tensor.shape[0], result.tensor.shape[1]);
-    std::swap(result.tensor.strides[0], result.tensor.strides[1]);
-    return result;
-  }
-};
 
 Bands::Bands(const Window& window, const Numerics& numerics, DType dtype, const Device& device,
              const Delegate& delegate, int64_t channels, int64_t width, int count)
@@ -142,13 +135,10 @@ ChannelView Bands::activate(const ChannelView& rows, const std::vector<Linear>& 
   auto is_readable = [&](const Matrix& of) {
     return of.slot == Address::kAbsent || of.dtype == dtype_ || of.dtype == real();
   };
-  auto unpadded = [&](const ChannelView& of) {
-    return Operand(of, of.dtype, band_.pairs(), of.width, of.column / of.element_bytes);
-  };
   // In the order of the forms "linear" and "gated_pair".
   bool is_gated = layers.size() == 2;
-  std::vector<std::optional<Operand>> operands(is_gated ? 5 : 4);
-  operands[0] = unpadded(rows);
+  Operands operands(is_gated ? 5 : 4);
+  operands[0] = operand(rows, band_, false);
   for (size_t i = 0; i < layers.size(); ++i) {
     Linear layer = layers[i];
     if (!is_readable(layer.weight) || !is_readable(layer.bias)) {
@@ -159,9 +149,9 @@ ChannelView Bands::activate(const ChannelView& rows, const std::vector<Linear>& 
       layer.weight_alignment = layer.bias_alignment = 16;
     }
     operands[1 + i] =
-        Operand(layer.weight, {layer.rows, layer.depth}, layer.weight_alignment).transposed();
+        operand(layer.weight, {layer.rows, layer.depth}, layer.weight_alignment).transposed();
     if (layer.is_biased()) {
-      operands[1 + layers.size() + i] = Operand(layer.bias, {layer.rows}, layer.bias_alignment);
+      operands[1 + layers.size() + i] = operand(layer.bias, {layer.rows}, layer.bias_alignment);
     }
   }
   int rounded = 0;
@@ -169,7 +159,7 @@ ChannelView Bands::activate(const ChannelView& rows, const std::vector<Linear>& 
     if (operands[i] && operands[i]->tensor.dtype != dtype_) rounded |= 1 << i;
   }
   ChannelView to = matrix(layers[0].rows);
-  operands.push_back(unpadded(to));
+  operands.push_back(operand(to, band_, false));
   auto form = is_gated ? matmul::Form::gated_pair : matmul::Form::linear;
   multiply(operands, 0, {{"form", int(form)}, {"activation", activation}, {"rounded", rounded}});
   return to;
@@ -183,7 +173,7 @@ void Bands::apply(const Gating& gating, const ChannelView& residual, const Chann
 
 ChannelView Bands::project(const ChannelView& rows, const StackedLayers& layers,
                            const ChannelView& to) {
-  multiply({Operand(rows, band_), Operand(layers).transposed(), {}, Operand(to, band_)});
+  multiply({operand(rows, band_), operand(layers).transposed(), {}, operand(to, band_)});
   return to;
 }
 
@@ -194,13 +184,14 @@ ChannelView Bands::project_gates(const ChannelView& rows, const StackedLayers& l
 
 void Bands::project_back(const ChannelView& grad, const StackedLayers& layers,
                          const ChannelView& to) {
-  multiply({Operand(grad, band_), layers, {}, Operand(to, band_)});
+  multiply({operand(grad, band_), operand(layers), {}, operand(to, band_)});
 }
 
 PartialSums Bands::sum_products(const ChannelView& grad, const ChannelView& rows) {
   int64_t size = int64_t{grad.padded()} * rows.padded();
-  Operand out(reserve_reals(count_ * size), real(), grad.padded(), rows.padded(), rows.padded());
-  multiply({Operand(grad, band_).transposed(), Operand(rows, band_), {}, out},
+  auto out =
+      matrix_at(reserve_reals(count_ * size), real(), grad.padded(), rows.padded(), rows.padded());
+  multiply({operand(grad, band_).transposed(), operand(rows, band_), {}, out},
            size * dtype_bytes(real()));
   return {out.first, count_, size};
 }
@@ -211,23 +202,13 @@ void Bands::add(std::function<void(const Call&, const Band&)> step) {
   });
 }
 
-void Bands::multiply(std::vector<std::optional<Operand>> operands, int64_t band_bytes,
-                     std::map<std::string, double> options) {
+void Bands::multiply(Operands operands, int64_t band_bytes, Options options) {
   options["tf32"] = dtype_ == DType::f32 && numerics_.precision == Precision::f16;
-  Problem problem{{}, options};
-  std::vector<Address> addresses;
-  for (const auto& each : operands) {
-    problem.tensors.push_back(each ? std::optional(each->tensor) : std::nullopt);
-    addresses.push_back(each ? each->first : Address{});
-  }
-  problem.tensors.back()->written = true;
-  Plan plan = delegate_("matmul", problem);
-  scratch_bytes_ = std::max(scratch_bytes_, plan.workspace_bytes());
+  operands.back() = operands.back()->written();
+  Part product(delegate_, "matmul", operands, options);
+  scratch_bytes_ = std::max(scratch_bytes_, product.workspace_bytes());
   steps_.push_back([=](const Call& call, int band, char* scratch) {
-    std::vector<void*> tensors;
-    for (const Address& each : addresses) tensors.push_back(each.at(call));
-    tensors.back() = addresses.back().at(call) + band * band_bytes;
-    plan.enqueue({tensors.data(), scratch, call.stream, call.ordinal});
+    product.enqueue(call, scratch, band * band_bytes);
   });
 }
 

@@ -8,8 +8,7 @@
 
 #include "core/activation.hpp"
 #include "core/driver.hpp"
-#include "core/plan.hpp"
-#include "pairwise/reader.hpp"
+#include "pairwise/part.hpp"
 
 namespace cudakern::pairwise {
 
@@ -120,6 +119,7 @@ class Bands {
   WorkspaceLayout& workspace() { return workspace_; }
 
   Address reserve_reals(int64_t count);
+  ChannelView matrix(int width, DType dtype);
   ChannelView matrix(int width) { return matrix(width, dtype_); }
 
   /// How many warps divide a band's pairs in a gating kernel, for each group of `width` channels.
@@ -171,12 +171,8 @@ class Bands {
   Launches finish(Step last = {});
 
  private:
-  struct Operand;
-
-  ChannelView matrix(int width, DType dtype);
   /// The operands and options are the matmul family's. The output moves by `band_bytes` a band.
-  void multiply(std::vector<std::optional<Operand>> operands, int64_t band_bytes = 0,
-                std::map<std::string, double> options = {});
+  void multiply(Operands operands, int64_t band_bytes = 0, Options options = {});
 
   Numerics numerics_;
   int sm_count_;

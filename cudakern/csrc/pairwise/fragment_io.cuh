@@ -259,6 +259,29 @@ CUTLASS_DEVICE void store_fragment(Access, const PairPointers& pointers, int ste
   }
 }
 
+/// The residual may be absent. Its run must be that of the output.
+template <class Element, bool kAny>
+CUTLASS_DEVICE void add_residual(const PairTensor& residual, const Grid& grid,
+                                 const PairCoord& coord, int step, Fragment& values) {
+  if (__builtin_expect(!residual.data, true)) return;
+  with_access<Element, kAny>(residual, [&](auto access) {
+    Fragment own = load_fragment(access, PairPointers(residual, grid, coord), step);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 2 * kVec2s; ++i) values[i] += own[i];
+  });
+}
+
+/// Stores a step, but for the pairs that are padding.
+template <class Element, bool kAny>
+CUTLASS_DEVICE void store_step(const PairTensor& out, const Grid& grid, const PairCoord& coord,
+                               int step, const Fragment& values) {
+  bool is_inside[] = {coord.is_inside(grid, pair_in_warp(0)),
+                      coord.is_inside(grid, pair_in_warp(1))};
+  PairPointers pointers(out, grid, coord);
+  with_access<Element, kAny>(
+      out, [&](auto access) { store_fragment(access, pointers, step, values, is_inside); });
+}
+
 /// Prefetches a tile of fp32 planes into L2. The whole warpgroup calls it.
 CUTLASS_DEVICE void prefetch_planes(const PairTensor& planes, const PairCoord& coord) {
   int thread = thread_index() % kWarpgroupThreads, pair = coord.pair & -kTilePairs;

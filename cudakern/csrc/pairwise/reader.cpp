@@ -202,6 +202,16 @@ Matrix Reader::matrix(int slot, const std::vector<int64_t>& shape) const {
   return found;
 }
 
+Traits pair_traits(const Problem& problem, const Numerics& numerics, const PairModes& modes,
+                   const PairTensor& x) {
+  return {{"dtype", dtype_name(x.dtype)},
+          {"precision", precision_name(numerics.precision)},
+          {"aligned", int64_t{x.vectors}},
+          {"frugal", int64_t{option(problem, "frugal") != 0}},
+          {"pairs", modes.item.extent * modes.row.extent * modes.column.extent},
+          {"c", x.width}};
+}
+
 int64_t dense_bytes(const Tensor& tensor) {
   return tensor.is_dense() && tensor.alignment >= 16 ? tensor.span_bytes() : 0;
 }

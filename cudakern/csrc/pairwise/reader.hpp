@@ -78,6 +78,10 @@ class Reader {
   Requirement require_;
 };
 
+/// The traits of a problem whose pairs are independent.
+Traits pair_traits(const Problem& problem, const Numerics& numerics, const PairModes& modes,
+                   const PairTensor& x);
+
 /// The bytes of a tensor that a plan may use as scratch: 0 unless it is dense and aligned.
 int64_t dense_bytes(const Tensor& tensor);
 

@@ -9,7 +9,7 @@
 
 #include "core/shared_memory.cuh"
 #include "core/warpgroups.cuh"
-#include "pairwise/fragment.cuh"
+#include "pairwise/fragment_io.cuh"
 #include "pairwise/stage.hpp"
 
 namespace cudakern::pairwise {
@@ -49,6 +49,11 @@ struct WarpgroupScheduler {
   CUTLASS_DEVICE bool has(int which) const { return which < partition.grid.tiles; }
   CUTLASS_DEVICE PairCoord coord(int which) const { return {partition.grid, which, warp}; }
 
+  /// Prefetches a tile into L2, if there is such a tile.
+  CUTLASS_DEVICE void prefetch(const PairTensor& pairs, int which) const {
+    if (has(which)) prefetch_pairs(pairs, partition.grid, coord(which));
+  }
+
   CUTLASS_DEVICE void sync() const { sync_warpgroups(warpgroup); }
 };
 
@@ -63,6 +68,16 @@ CUTLASS_DEVICE Fragment biases(const char* constants) {
     accumulator[i + 3] = four.w;
   }
   return accumulator;
+}
+
+/// In fp16, undoes the scales of the pairs and of a step's columns, and adds the biases.
+CUTLASS_DEVICE void unscale(const char* constants, Fragment& accumulator, PerPair unscales) {
+  auto* own = reinterpret_cast<const float4*>(constants) + quad_lane();
+  for_each_vec2(accumulator, [&](int vec2, float2 sum) {
+    float4 columns = own[vec2 / 2 * 4];
+    float pair = unscales[vec2 % 2];
+    return float2{sum.x * pair * columns.x + columns.z, sum.y * pair * columns.y + columns.w};
+  });
 }
 
 /// A range of a panel's steps in shared memory. Steps are counted from the first of the range.
@@ -97,7 +112,8 @@ class ResidentWeights {
     return count * (panel_.step_bytes + kConstantBytes) + (step == 0 ? panel_.table_bytes : 0);
   }
 
-  CUTLASS_DEVICE const char* table() const { return table_; }
+  CUTLASS_DEVICE char* table() const { return table_; }
+  CUTLASS_DEVICE char* constants(int step) const { return constants_ + step * kConstantBytes; }
 
   /// Where the rows are streamed, the table may be too large for shared memory.
   CUTLASS_DEVICE const char* table_in_memory() const {
@@ -113,7 +129,7 @@ class ResidentWeights {
   template <class Multiply>
   CUTLASS_DEVICE Fragment with_initial_accumulator(int step, Multiply multiply) const {
     if (Math::kIsScaled || !panel_.is_biased) return multiply(Fragment{});
-    return multiply(biases(constants_ + step * kConstantBytes));
+    return multiply(biases(constants(step)));
   }
 
   /// Issues the MMAs that add kCount slabs' products to `accumulator`. `operands(i)` gives product
@@ -125,15 +141,8 @@ class ResidentWeights {
 
   static CUTLASS_DEVICE void wait(Fragment& accumulator) { Gpu::wait(accumulator); }
 
-  /// In fp16, undoes the scales of the pairs and the columns, and adds the biases.
   CUTLASS_DEVICE void finish(int step, Fragment& accumulator, PerPair unscales = {1, 1}) const {
-    if constexpr (!Math::kIsScaled) return;
-    auto* own = reinterpret_cast<const float4*>(constants_ + step * kConstantBytes) + quad_lane();
-    for_each_vec2(accumulator, [&](int vec2, float2 sum) {
-      float4 columns = own[vec2 / 2 * 4];
-      float pair = unscales[vec2 % 2];
-      return float2{sum.x * pair * columns.x + columns.z, sum.y * pair * columns.y + columns.w};
-    });
+    if constexpr (Math::kIsScaled) unscale(constants(step), accumulator, unscales);
   }
 
  private:

@@ -18,6 +18,28 @@ struct Sm80 {
 
   static CUTLASS_DEVICE void initialise(Barrier&, int) {}
   static CUTLASS_DEVICE void fence_barrier_init() {}
+  static CUTLASS_DEVICE void expect(Barrier&, int) {}
+
+  static CUTLASS_DEVICE void copy(const char* from, char* to, int bytes, Barrier&) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = threadIdx.x * kBytes; i < bytes; i += blockDim.x * kBytes) {
+      sm80::copy_async(cute::cast_smem_ptr_to_uint(to + i), {from + i, kBytes});
+    }
+  }
+
+  static CUTLASS_DEVICE void commit_copies() { cute::cp_async_fence(); }
+
+  template <int kPending>
+  static CUTLASS_DEVICE void wait_for_copies() {
+    cute::cp_async_wait<kPending>();
+    sync_block();
+  }
+
+  template <int kWarps>
+  static CUTLASS_DEVICE bool release(uint32_t&) {
+    sync_block();
+    return true;
+  }
 
   template <class Weights>
   static CUTLASS_DEVICE void load_steps(const Weights& weights, Barrier* loaded,
@@ -26,15 +48,11 @@ struct Sm80 {
   }
 
   template <class Weights>
-  static CUTLASS_DEVICE void load_all(const Weights& weights, Barrier&) {
-    weights.for_each_copy(0, weights.range.count, [](const char* from, char* to, int bytes) {
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int i = threadIdx.x * kBytes; i < bytes; i += blockDim.x * kBytes) {
-        sm80::copy_async(cute::cast_smem_ptr_to_uint(to + i), {from + i, kBytes});
-      }
+  static CUTLASS_DEVICE void load_all(const Weights& weights, Barrier& loaded) {
+    weights.for_each_copy(0, weights.range.count, [&](const char* from, char* to, int bytes) {
+      copy(from, to, bytes, loaded);
     });
-    wait_for_copies();
-    __syncthreads();
+    commit_copies(), wait_for_copies<0>();
   }
 
   static CUTLASS_DEVICE void wait_for_weights(Barrier&) {}
@@ -59,7 +77,7 @@ struct Sm80 {
   }
 
   static CUTLASS_DEVICE void wait_for_tile(const WarpgroupScheduler& scheduler, Barrier&, int) {
-    wait_for_copies();
+    commit_copies(), cute::cp_async_wait<0>();
     scheduler.sync();
   }
 
@@ -86,6 +104,7 @@ struct Sm80 {
   }
 
   static CUTLASS_DEVICE void wait(Fragment&) {}
+  static CUTLASS_DEVICE void pin(Fragment&) {}
 
   /// After movmatrix, a quad has one channel, and each of its lanes two pairs.
   static CUTLASS_DEVICE int storing_offset() {
@@ -106,10 +125,8 @@ struct Sm80 {
  private:
   static constexpr int kBytes = sm80::kVectorBytes;
 
-  static CUTLASS_DEVICE void wait_for_copies() {
-    cute::cp_async_fence();
-    cute::cp_async_wait<0>();
-  }
+  /// Unlike with __syncthreads(), the warps may come from different places in the code.
+  static CUTLASS_DEVICE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 };
 
 }  // namespace cudakern::pairwise

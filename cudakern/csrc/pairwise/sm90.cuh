@@ -18,6 +18,35 @@ struct Sm90 {
   static CUTLASS_DEVICE void initialise(Barrier& barrier, int arrivals) { barrier.init(arrivals); }
   static CUTLASS_DEVICE void fence_barrier_init() { cutlass::arch::fence_barrier_init(); }
 
+  // One thread says how many bytes a barrier waits for, and starts their copies. On sm_80 the whole
+  // block copies, and waits for all but the last kPending groups that it has committed.
+  static CUTLASS_DEVICE void expect(Barrier& barrier, int bytes) {
+    barrier.arrive_and_expect_tx(bytes);
+  }
+
+  static CUTLASS_DEVICE void copy(const char* from, char* to, int bytes, Barrier& barrier) {
+    cute::SM90_BULK_COPY_G2S::copy(from, reinterpret_cast<uint64_t*>(&barrier), to, bytes);
+  }
+
+  static CUTLASS_DEVICE void commit_copies() {}
+
+  template <int kPending>
+  static CUTLASS_DEVICE void wait_for_copies() {}
+
+  /// Each of kWarps warps calls this when it has finished with a buffer. It is true for whoever may
+  /// then refill the buffer: here, one thread of the last warp.
+  template <int kWarps>
+  static CUTLASS_DEVICE bool release(uint32_t& count) {
+    __syncwarp();
+    if (!cute::elect_one_sync()) return false;
+    uint32_t earlier;
+    asm volatile("atom.shared.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "r"(cute::cast_smem_ptr_to_uint(&count)), "n"(kWarps - 1)
+                 : "memory");
+    return earlier == kWarps - 1;
+  }
+
   /// Loads a first stage's weights, with a barrier for each step, so that the first tile can
   /// start as soon as the first step has arrived.
   ///
@@ -99,6 +128,11 @@ struct Sm90 {
 
   static CUTLASS_DEVICE void wait(Fragment& accumulator) {
     cute::warpgroup_wait<0>();
+    pin(accumulator);
+  }
+
+  /// Keeps the compiler from moving the accumulator's uses across this point.
+  static CUTLASS_DEVICE void pin(Fragment& accumulator) {
     CUTLASS_PRAGMA_UNROLL
     for (float& sum : accumulator) cute::warpgroup_fence_operand(sum);
   }
@@ -120,10 +154,9 @@ struct Sm90 {
 
   template <class Weights>
   static CUTLASS_DEVICE void load(const Weights& weights, int step, int count, Barrier& loaded) {
-    loaded.arrive_and_expect_tx(weights.bytes(step, count));
-    weights.for_each_copy(step, count, [&](const char* from, char* to, int bytes) {
-      cute::SM90_BULK_COPY_G2S::copy(from, reinterpret_cast<uint64_t*>(&loaded), to, bytes);
-    });
+    expect(loaded, weights.bytes(step, count));
+    weights.for_each_copy(
+        step, count, [&](const char* from, char* to, int bytes) { copy(from, to, bytes, loaded); });
   }
 };
 

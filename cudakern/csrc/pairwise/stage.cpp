@@ -11,6 +11,12 @@ Partition Partition::of(const Window& window, int parts, const Device& device) {
   return {window.grid(), cutlass::FastDivmod(parts), blocks_per_part, 1};
 }
 
+int take_parts(ArgumentReader& arguments, const std::string& name, int fewest, int most) {
+  int parts = arguments.take(name, 0, most);
+  if (parts && parts < fewest) throw Refusal("needs " + name + " from " + std::to_string(fewest));
+  return std::max(parts, fewest);
+}
+
 void OperandFormat::check(Precision precision) const {
   Precision own = terms == 2 ? Precision::f32 : is_scaled() ? Precision::f16 : Precision::bf16;
   if (precision != own) {

@@ -1,6 +1,7 @@
 // The host's view of a tensor-core stage: its arithmetic, its panels, and its share of the GPU.
 #pragma once
 
+#include "core/arguments.hpp"
 #include "core/driver.hpp"
 #include "pairwise/panel.hpp"
 #include "pairwise/reader.hpp"
@@ -19,6 +20,9 @@ struct Partition {
   /// Every block gets a tile, so none exits before its weights have loaded.
   static Partition of(const Window& window, int parts, const Device& device);
 };
+
+/// A run-time argument that gives a number of parts, where 0 is the `fewest`.
+int take_parts(ArgumentReader& arguments, const std::string& name, int fewest, int most);
 
 /// The operands of a variant's MMAs.
 struct OperandFormat {

@@ -140,8 +140,7 @@ struct OutputStage {
   CUTLASS_DEVICE bool reads_x() const { return kWidth > 0 || p.residual.data; }
 
   CUTLASS_DEVICE void prefetch_x(int tile) const {
-    if (reads_x() && scheduler.has(tile))
-      prefetch_pairs(p.x, p.partition.grid, scheduler.coord(tile));
+    if (reads_x()) scheduler.prefetch(p.x, tile);
   }
 
   CUTLASS_DEVICE void request_t(int tile) const {
@@ -208,13 +207,7 @@ struct OutputStage {
     for (int i = 0; i < steps; ++i) {
       int step = weights.range.first + i;
       Fragment values = values_of(i);
-      if (__builtin_expect(p.residual.data != nullptr, false)) {
-        with_access<Element, kIsStreamed>(p.residual, [&](auto access) {
-          Fragment residual = load_fragment(access, PairPointers(p.residual, grid, coord), step);
-          CUTLASS_PRAGMA_UNROLL
-          for (int j = 0; j < 2 * kVec2s; ++j) values[j] += residual[j];
-        });
-      }
+      add_residual<Element, kIsStreamed>(p.residual, grid, coord, step, values);
       PairPointers out =
           kIsStreamed ? PairPointers(p.out, grid, coord) : held;  // streaming has no registers left
       with_access<Element, kIsStreamed>(

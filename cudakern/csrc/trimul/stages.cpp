@@ -58,12 +58,6 @@ struct Sizes {
   }
 };
 
-int take_parts(ArgumentReader& arguments, const std::string& name, int fewest, int most) {
-  int parts = arguments.take(name, 0, most);
-  if (parts && parts < fewest) throw Refusal("needs " + name + " from " + std::to_string(fewest));
-  return std::max(parts, fewest);
-}
-
 /// The most steps that a block must hold if the parts rotate: see WarpgroupScheduler::range().
 int max_steps_with_rotation(int steps, int parts) {
   int64_t most = 0;

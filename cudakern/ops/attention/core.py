@@ -10,11 +10,10 @@ from torch import Tensor
 from cudakern.dispatch import checks, foreign
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradients
-from cudakern.dispatch.problem import PerArgument, Problem, View, Views, float32_weights
+from cudakern.dispatch.problem import PerArgument, Problem, View, Views
 from cudakern.ops.pairwise import checks as pair_checks
-from cudakern.ops.pairwise.operator import Arithmetic, Pairwise
+from cudakern.ops.pairwise.operator import Arithmetic, Pairwise, tuned_family
 from cudakern.ops.pairwise.precision import NARROW, update_dtype, uses_tf32
-from cudakern.selection.registry import Family, register_family
 
 _NAME = "triangle_attention"
 _MASKED_LOGIT = -1e9
@@ -79,7 +78,7 @@ class _Attention(Pairwise[Call]):
         "float? scale, str? precision) -> Tensor"
     )
     Arguments = Call
-    family = register_family(Family("attention", (_NAME,), ("batch", "rows", "queries", "keys")))
+    family = tuned_family("attention", _NAME, "batch", "rows", "queries", "keys")
 
     def output(self, args: Call) -> Result:
         pair_checks.precision(_NAME, args.precision)
@@ -93,11 +92,7 @@ class _Attention(Pairwise[Call]):
         """As in csrc/attention/attention.hpp."""
         shapes = _shapes(out.shape, views.k.shape[-2])
         inputs = [each and each.expanded(shapes[name]) for name, each in _tensors(views)]
-        options = {
-            "scale": views.factor,
-            "tf32": uses_tf32(views.precision, out.dtype),
-            "rounded": float32_weights(*inputs[:3], out),
-        }
+        options = {"scale": views.factor, "tf32": uses_tf32(views.precision, out.dtype)}
         return Problem(inputs, (out,), options)
 
     def formula(self, args: Call, arithmetic: Arithmetic) -> Tensor:

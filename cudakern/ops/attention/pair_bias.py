@@ -8,9 +8,8 @@ from cudakern.dispatch import foreign
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
 from cudakern.ops.pairwise import checks as pair_checks
-from cudakern.ops.pairwise.operator import Arithmetic, Pairwise
+from cudakern.ops.pairwise.operator import Arithmetic, Pairwise, tuned_family
 from cudakern.ops.pairwise.precision import native_options, precision_for, update_dtype
-from cudakern.selection.registry import Family, register_family
 
 _NAME = "pair_bias"
 
@@ -55,7 +54,7 @@ class _PairBias(Pairwise[Call]):
         "float eps, str? precision) -> Tensor"
     )
     Arguments = Call
-    family = register_family(Family("projection", (_NAME,), ("pairs",)))
+    family = tuned_family("projection", _NAME, "pairs")
 
     def output(self, args: Call) -> Result:
         pair_checks.options(_NAME, args.eps)

@@ -16,6 +16,12 @@ from cudakern.ops.gemm import reference as gemm_reference
 from cudakern.ops.gemm.linear import linear
 from cudakern.ops.gemm.matmul import matmul
 from cudakern.ops.pairwise.precision import NAMES, update_dtype
+from cudakern.selection.registry import Family, register_family
+
+
+def tuned_family(op: str, function: str, *sizes: str) -> Family:
+    """Autotuning allocates a second output, so it leaves out the low-memory calls."""
+    return register_family(Family(op, (function,), sizes, lambda traits: not traits["frugal"]))
 
 
 class Arithmetic(NamedTuple):

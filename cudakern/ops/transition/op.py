@@ -9,9 +9,8 @@ from cudakern.dispatch.layout import Result
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
 from cudakern.ops.activation import ACTIVATIONS
 from cudakern.ops.pairwise import checks as pair_checks
-from cudakern.ops.pairwise.operator import Arithmetic, Pairwise
+from cudakern.ops.pairwise.operator import Arithmetic, Pairwise, tuned_family
 from cudakern.ops.pairwise.precision import native_options, precision_for, result_dtype
-from cudakern.selection.registry import Family, register_family
 
 _NAME = "transition"
 ACTIVATION_NAMES = tuple(name for name in ACTIVATIONS if name)
@@ -85,8 +84,7 @@ class _Transition(Pairwise[Call]):
         "str activation, float eps, str? precision, bool residual, bool frugal) -> Tensor"
     )
     Arguments = Call
-    # Autotuning allocates a second output, which a low-memory call must not do.
-    family = register_family(Family(_NAME, (_NAME,), ("pairs",), lambda each: not each["frugal"]))
+    family = tuned_family(_NAME, _NAME, "pairs")
     absent_tensors = 1  # the values that take the place of up(z) in triangle attention
 
     def output(self, args: Call) -> Result:

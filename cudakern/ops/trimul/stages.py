@@ -26,6 +26,7 @@ from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradient
 from cudakern.dispatch.problem import ALIGNMENT, PerArgument, Problem, View, Views
 from cudakern.ops.pairwise.checks import Shapes
+from cudakern.ops.pairwise.operator import tuned_family
 from cudakern.ops.trimul import checks as trimul_checks
 from cudakern.ops.trimul import stage_reference as reference
 from cudakern.ops.trimul.call import SCHEMA, TENSOR_COUNT, Call, parameter_shapes
@@ -33,8 +34,7 @@ from cudakern.ops.trimul.product import operand_dtype
 from cudakern.selection.registry import Family, register_family
 
 _SIZES = ("batch", "rows", "n")
-# Autotuning allocates a second output, which a low-memory call must not do.
-FORWARD = register_family(Family("trimul", ("trimul",), _SIZES, lambda each: not each["frugal"]))
+FORWARD = tuned_family("trimul", "trimul", *_SIZES)
 BACKWARD = register_family(Family("trimul_grad", (), _SIZES))
 
 # The parameters in the order of each stage's sums, where a's rows come before b's.

@@ -1,0 +1,51 @@
+"""The transition family's variants, and the rules that make one valid."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from codegen.families import pairwise
+from codegen.families.pairwise import BARRIER_BYTES, ENTRY_BYTES, aligned, register_limit
+
+COUNTER_BYTES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wgmma(pairwise.OneStage):
+    """Both layers in one kernel. `stages` pieces of the weights are in shared memory at a time."""
+
+    op = "transition"
+    template = "fused.cu.j2"
+
+    schedule: str = "fused"
+
+    @property
+    def shape(self) -> str:
+        return f"{super().shape}_s{self.stages}"
+
+    @property
+    def shared_bytes(self) -> int:
+        """As in csrc/transition/ring.cuh."""
+        c, scales = self.tile[1], 64 * ENTRY_BYTES * (self.element == "f16")
+        stage = self.step_bytes(c) + scales + BARRIER_BYTES + COUNTER_BYTES
+        return aligned(self.stages * stage + c * ENTRY_BYTES)
+
+    def faults(self) -> Iterator[str]:
+        yield from super().faults()
+        if self.terms > 1:
+            yield "two terms do not fit in the registers"
+        if self.stages < 2:
+            yield "the ring needs at least 2 stages"
+        needed, limit = 3 * self.tile[1] // 4 + 48, register_limit(self.warpgroups)
+        if needed >= limit:
+            yield f"rows and accumulators need {needed} registers a thread, of {limit}"
+
+
+class Mma(pairwise.Portable, Wgmma):
+    pass
+
+
+class Composed(pairwise.Composed):
+    op = "transition"
+
+
+KINDS = {"wgmma": Wgmma, "mma": Mma, "composed": Composed}

@@ -1,0 +1,158 @@
+// The kernels that pack the bias and the mask, and that copy an operand: see tiles.hpp.
+#include <cfloat>
+
+#include "attention/mask.cuh"
+#include "attention/tiles.hpp"
+#include "core/aligned_vector.cuh"
+#include "core/driver.hpp"
+#include "core/overlap.cuh"
+
+namespace cudakern::attention {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / 32;
+
+struct PackParams {
+  Attention attention;
+  Tiles tiles;
+  unsigned mask_blocks;
+};
+
+/// The block packs one tile, and each of its halves a step.
+template <class Element>
+__device__ void pack_bias(const Attention& a, const Tiles& tiles, int tile) {
+  int query_tile = tile % tiles.query_tiles, key_tile = tile / tiles.query_tiles % tiles.key_tiles;
+  int head = tile / tiles.query_tiles / tiles.key_tiles;
+  int step = threadIdx.x / kWarpgroupThreads, thread = threadIdx.x % kWarpgroupThreads;
+  int first_query = query_tile * kTileQueries + thread / 32 * 16 + thread % 32 / 4;
+  int first_key = key_tile * kTileKeys + step * kStepKeys + thread % 4 * 2;
+  float values[16];
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    int query = min(first_query + i / 2 % 2 * 8, a.queries - 1),
+        key = first_key + i / 4 * 8 + i % 2;
+    const char* at = a.bias.data + a.bias.offset(head / a.heads, 0, head % a.heads, query);
+    auto given = Real<Element>(
+        *reinterpret_cast<const Element*>(at + min(key, a.keys - 1) * a.bias.channel));
+    // The lowest float is a common mask, and must stay finite.
+    float scaled = given * kLog2E,
+          finite = isinf(scaled) && !isinf(given) ? copysignf(FLT_MAX, scaled) : scaled;
+    values[i] = key < a.keys ? finite : -INFINITY;
+  }
+  auto* to = reinterpret_cast<float4*>(tiles.bias_at(head, key_tile, query_tile));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    to[(4 * step + i) * kWarpgroupThreads + thread] = {values[4 * i], values[4 * i + 1],
+                                                       values[4 * i + 2], values[4 * i + 3]};
+  }
+}
+
+/// A warp packs one row, and a lane two neighbouring keys of each tile. Padding repeats the last
+/// row, and keeps the keys past the last one.
+__device__ void pack_mask(const Attention& a, const Tiles& tiles, int index) {
+  int batch = index / tiles.rows, row = index % tiles.rows, lane = threadIdx.x % 32;
+  if (batch >= a.batch) return;
+  RowMask mask(a, batch, min(row, a.rows - 1));
+  int last_kept = -1, first_masked = INT_MAX;
+#pragma unroll 4
+  for (int tile = 0; tile < tiles.key_tiles; ++tile) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      int key = tile * kTileKeys + 2 * lane + i, nearest = min(key, a.keys - 1);
+      bool keeps = mask.keeps(nearest);
+      keeps ? last_kept = nearest : first_masked = min(first_masked, nearest);
+      word |= keeps || key >= a.keys ? 0xffff << 16 * i : 0;
+    }
+    reinterpret_cast<uint32_t*>(tiles.mask_at(batch, tile, row))[lane % 4 * 8 + lane / 4] = word;
+  }
+  int steps = (__reduce_max_sync(~0u, last_kept) + kStepKeys) / kStepKeys;
+  bool has_holes = __reduce_min_sync(~0u, first_masked) / kStepKeys < steps;
+  if (lane == 0) *tiles.summary_at(batch, row) = {steps, has_holes};
+}
+
+__global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ PackParams p) {
+  wait_for_previous_kernel();
+  admit_next_kernel();
+  const Attention& a = p.attention;
+  if (blockIdx.x < p.mask_blocks)
+    return pack_mask(a, p.tiles, blockIdx.x * kWarps + threadIdx.x / 32);
+  int tile = blockIdx.x - p.mask_blocks;
+  if (a.bias.dtype == DType::f32) return pack_bias<f32>(a, p.tiles, tile);
+  if (a.bias.dtype == DType::f64) return pack_bias<f64>(a, p.tiles, tile);
+  a.bias.dtype == DType::f16 ? pack_bias<f16>(a, p.tiles, tile) : pack_bias<bf16>(a, p.tiles, tile);
+}
+
+struct CopyParams {
+  HeadTensor from, to;
+  int width;
+  cutlass::FastDivmod vectors, positions, heads, rows;
+  int64_t count;
+};
+
+/// A thread writes 16 bytes. Past the width they are zeros.
+template <class From, class To>
+__global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ CopyParams p) {
+  constexpr int kCount = 16 / sizeof(To), kRun = 16 / sizeof(From);
+  int64_t head_vectors = int64_t{p.vectors.divisor} * p.positions.divisor;
+  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < p.count;
+       i += gridDim.x * kThreads) {
+    int batch, row, head, position, vector;
+    p.vectors(position, vector, i % head_vectors), p.heads(row, head, i / head_vectors),
+        p.rows(batch, row, row);
+    const char* from =
+        p.from.data + p.from.offset(batch, row, head, position) + vector * kCount * p.from.channel;
+    int remaining = p.width - vector * kCount;
+    float values[kCount];
+    if (p.from.alignment >= 16 && p.from.channel == sizeof(From) && remaining >= kCount) {
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) {
+        values[j] = AlignedVector<From, kRun>::load(reinterpret_cast<const From*>(from) +
+                                                    j / kRun * kRun)[j % kRun];
+      }
+    } else {
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) {
+        values[j] =
+            j < remaining ? float(*reinterpret_cast<const From*>(from + j * p.from.channel)) : 0;
+      }
+    }
+    AlignedVector<To, kCount>::round(values).store(reinterpret_cast<To*>(p.to.data) + i * kCount);
+  }
+}
+
+template <class To>
+const Entry& copy_entry(DType from) {
+  static const Entry rounding(copy_kernel<f32, To>), keeping(copy_kernel<To, To>);
+  return from == DType::f32 ? rounding : keeping;
+}
+
+}  // namespace
+
+Step pack_tiles(const Attention& a, const Tiles& tiles) {
+  int64_t mask_blocks = a.is_masked() ? ceil_div(int64_t{a.batch} * tiles.rows, kWarps) : 0;
+  int64_t blocks = mask_blocks + int64_t{a.batch} * a.heads * tiles.key_tiles * tiles.query_tiles;
+  return [=](const Call& call) {
+    static const Entry entry(pack_kernel);
+    PackParams p{a, tiles, unsigned(mask_blocks)};
+    bind_all(call, p.attention, p.tiles);
+    entry.launch({unsigned(blocks), kThreads, 1, true}, &p, call);
+  };
+}
+
+Step copy_heads(const Attention& a, int positions, const HeadTensor& from, const HeadTensor& to) {
+  int vectors = to.position / 16;
+  CopyParams fixed{
+      from,      to,      a.width, vectors,
+      positions, a.heads, a.rows,  int64_t{a.batch} * a.rows * a.heads * positions * vectors};
+  const Entry& entry = to.dtype == DType::f32   ? copy_entry<f32>(from.dtype)
+                       : to.dtype == DType::f16 ? copy_entry<f16>(from.dtype)
+                                                : copy_entry<bf16>(from.dtype);
+  return [fixed, &entry](const Call& call) {
+    CopyParams p = fixed;
+    bind_all(call, p.from, p.to);
+    entry.launch({blocks_for(p.count, kThreads), kThreads}, &p, call);
+  };
+}
+
+}  // namespace cudakern::attention

@@ -1,0 +1,179 @@
+// Attention on Hopper, in 16 bits. At these widths the instructions around the exponentials bound
+// it, and not the tensor cores, so the main loop has as few as it can.
+//
+// The kernel is persistent. A producer warp streams each item through a ring of stages: first its
+// queries, and then a stage for each key tile. A consumer warpgroup takes one query tile of several
+// rows, which share the bias in its registers. See wgmma_rows.cuh for its main loop.
+//
+//   a stage:  | for each row: k | for each row: v | for each query tile: the bias |
+//
+// In bf16 the exponentials have the range of fp32, so a warpgroup first tries them with no shift at
+// all, and checks the sums afterwards. If they left the range in which that is exact, it notes the
+// item, and shifts by the running maximum from then on. The block ends by repeating the noted
+// items.
+#pragma once
+
+#include "attention/fused.cuh"
+#include "attention/wgmma_rows.cuh"
+#include "core/overlap.cuh"
+#include "cute/arch/copy_sm90_tma.hpp"
+#include "cutlass/arch/reg_reconfig.h"
+
+namespace cudakern::attention {
+
+template <class Element, int kWidth, int kWarpgroupRows, int kRowGroups, int kQueryTiles,
+          int kStages>
+class WgmmaBlock {
+  static constexpr int kRows = kWarpgroupRows * kRowGroups, kConsumers = kRowGroups * kQueryTiles;
+  using Ring = StageRing<kWidth, kRows, kQueryTiles, kStages>;
+  using Rows = WarpgroupRows<Element, Ring, kWarpgroupRows>;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  static_assert(kConsumers == 2 || kConsumers == 3, "the registers are divided for these");
+
+ public:
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+
+  struct SharedStorage : Ring::SharedStorage {
+    int failed_items[kConsumers];  // -1 for none
+  };
+
+  static FusedAttention::Shape shape(const Entry* entry) {
+    return {false, dtype_of<Element>(), 1, kWidth, kRows, kQueryTiles, kThreads, entry};
+  }
+
+  CUTLASS_DEVICE WgmmaBlock(const Params& p, SharedStorage& shared)
+      : p_(p), a_(p.attention), shared_(shared), ring_(shared) {}
+
+  CUTLASS_DEVICE void run() {
+    ring_.initialise(4 * kConsumers, round_pair<Element>(1, 1));
+    if (threadIdx.x < kConsumers) shared_.failed_items[threadIdx.x] = -1;
+    __syncthreads();
+    int warp = cutlass::canonical_warp_idx_sync();
+    if (warp >= 4 * kConsumers) {
+      cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+      if (warp == 4 * kConsumers) produce();
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+      consume(warp / 4);
+    }
+  }
+
+ private:
+  /// The block's items, and then those that failed. The consumers and the producer's warp each walk
+  /// it.
+  class Walk {
+   public:
+    int index = blockIdx.x;
+
+    CUTLASS_DEVICE bool is_repeat() const { return repeats_ > 0; }
+
+    CUTLASS_DEVICE bool advance(int items, const int (&failed)[kConsumers]) {
+      if (!is_repeat()) {
+        if ((index += gridDim.x) < items) return true;
+        constexpr int kWalkers = kConsumers * kWarpgroupThreads + 32;
+        asm volatile("bar.sync %0, %1;" ::"n"(1 + kConsumers), "n"(kWalkers) : "memory");
+        index = -1;
+      }
+      int next = INT_MAX;
+      CUTLASS_PRAGMA_UNROLL
+      for (int each : failed) next = each > index ? min(next, each) : next;
+      index = __shfl_sync(~0u, next, 0), ++repeats_;
+      return index < items;
+    }
+
+   private:
+    int repeats_ = 0;
+  };
+
+  CUTLASS_DEVICE void produce() {
+    bool is_leader = cute::elect_one_sync();
+    if (is_leader) {
+      for (const CUtensorMap* map : {&p_.q_map, &p_.k_map, &p_.v_map})
+        cute::prefetch_tma_descriptor(map);
+    }
+    wait_for_previous_kernel();
+    admit_next_kernel();
+    Walk walk;
+    do {
+      if (cute::elect_one_sync()) load(p_.order.item(walk.index, kRows, kQueryTiles));
+      __syncwarp();
+    } while (walk.advance(p_.order.items, shared_.failed_items));
+  }
+
+  CUTLASS_DEVICE void load(const Item& item) {
+    auto load_rows = [&](const CUtensorMap& map, int position, char* to, uint64_t* full) {
+      cute::SM90_TMA_LOAD_5D::copy(&map, full, sm90::kEvictNormal, to, 0, position, item.head,
+                                   item.row, item.batch);
+    };
+    bool is_masked = a_.is_masked();
+    ring_.fill(kQueryTiles * Ring::kRowsBytes + is_masked * kRows * sizeof(RowSummary),
+               [&](char* stage, char* mask, uint64_t* full) {
+                 CUTLASS_PRAGMA_UNROLL
+                 for (int i = 0; i < kQueryTiles; ++i) {
+                   load_rows(p_.q_map, (item.query_tile + i) * kTileQueries,
+                             stage + i * Ring::kRowsBytes, full);
+                 }
+                 if (!is_masked) return;
+                 cute::SM90_BULK_COPY_G2S::copy(p_.tiles.summary_at(item.batch, item.row), full,
+                                                mask, kRows * sizeof(RowSummary));
+               });
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int tile = 0; tile < p_.tiles.key_tiles; ++tile) {
+      ring_.fill(Ring::kStageBytes + is_masked * Ring::kMaskBytes,
+                 [&](char* stage, char* mask, uint64_t* full) {
+                   load_rows(p_.k_map, tile * kTileKeys, stage, full);
+                   cute::SM90_BULK_COPY_G2S::copy(
+                       p_.tiles.bias_at(item.batch * a_.heads + item.head, tile, item.query_tile),
+                       full, stage + Ring::kBias, kQueryTiles * kBiasTileBytes);
+                   load_rows(p_.v_map, tile * kTileKeys, stage + Ring::kValues, full);
+                   if (!is_masked) return;
+                   cute::SM90_BULK_COPY_G2S::copy(p_.tiles.mask_at(item.batch, tile, item.row),
+                                                  full, mask, Ring::kMaskBytes);
+                 });
+    }
+  }
+
+  CUTLASS_DEVICE void consume(int warpgroup) {
+    int row = warpgroup / kQueryTiles * kWarpgroupRows, tile = warpgroup % kQueryTiles;
+    int failed_item = -1;
+    Walk walk;
+    do {
+      Item item = p_.order.item(walk.index, kRows, kQueryTiles);
+      bool has_work = item.row + row < a_.rows &&
+                      (item.query_tile + tile) * kTileQueries < a_.queries &&
+                      (!walk.is_repeat() || walk.index == failed_item);
+      if (!has_work) {
+        ring_.skip(1 + p_.tiles.key_tiles);
+        continue;
+      }
+      Rows rows(p_, ring_, row, tile);
+      bool is_shifted = !Rows::kMayOmitShifts || failed_item >= 0 || rows.has_hidden_row();
+      rows.attend(is_shifted);
+      if (!is_shifted && any_in_warpgroup(warpgroup, !rows.is_in_range())) {
+        failed_item = shared_.failed_items[warpgroup] = walk.index;
+      } else {
+        item = p_.order.item(walk.index, kRows, kQueryTiles);
+        item.row += row, item.query_tile += tile;
+        rows.store(item);
+      }
+    } while (walk.advance(p_.order.items, shared_.failed_items));
+  }
+
+  static CUTLASS_DEVICE bool any_in_warpgroup(int warpgroup, bool own) {
+    int any;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.s32 p, %2, 0; bar.red.or.pred p, %1, 128, p; selp.s32 %0, 1, 0, "
+        "p; }"
+        : "=r"(any)
+        : "r"(1 + warpgroup), "r"(int{own}));
+    return any;
+  }
+
+  const Params& p_;
+  const Attention& a_;
+  SharedStorage& shared_;
+  Ring ring_;
+};
+
+}  // namespace cudakern::attention

@@ -1,0 +1,114 @@
+// The ring of stages in wgmma.cuh, and the descriptors by which wgmma reads them.
+#pragma once
+
+#include "attention/tiles.hpp"
+#include "cute/arch/cluster_sm90.hpp"
+#include "cute/tensor.hpp"
+#include "cutlass/arch/barrier.h"
+
+namespace cudakern::attention {
+
+template <int kWidth_, int kRows, int kQueryTiles, int kStages>
+class StageRing {
+ public:
+  static constexpr int kWidth = kWidth_;
+  /// A line is one query, key or value. TMA swizzles over its bytes.
+  static constexpr int kLineBytes = 2 * kWidth, kRowBytes = kTileKeys * kLineBytes;
+  static constexpr int kRowsBytes = kRows * kRowBytes, kMaskBytes = kRows * kMaskTileBytes;
+  static constexpr int kValues = kRowsBytes, kBias = 2 * kRowsBytes;  // offsets in a stage
+  static constexpr int kStageBytes = kBias + kQueryTiles * kBiasTileBytes;
+  static_assert(kQueryTiles * kRowsBytes <= kStageBytes, "an item's queries take one stage");
+  static_assert(kStages >= 3, "a consumer holds two stages while it passes from one to the next");
+
+  struct SharedStorage {
+    alignas(1024) char stages[kStages][kStageBytes];
+    uint32_t ones[16 * kLineBytes / sizeof(uint32_t)];
+    char masks[kStages][kMaskBytes];  // beside the queries, the rows' summaries
+    cutlass::arch::ClusterTransactionBarrier full[kStages];
+    cutlass::arch::ClusterBarrier empty[kStages];
+  };
+
+  CUTLASS_DEVICE explicit StageRing(SharedStorage& shared) : shared_(shared) {}
+
+  /// The whole block calls this, and then synchronises.
+  CUTLASS_DEVICE void initialise(int consumer_warps, uint32_t two_ones) {
+    if (threadIdx.x < kStages) {
+      shared_.full[threadIdx.x].init(1), shared_.empty[threadIdx.x].init(consumer_warps);
+      cutlass::arch::fence_barrier_init();
+    }
+    for (int i = threadIdx.x; i < sizeof(shared_.ones) / sizeof(uint32_t); i += blockDim.x) {
+      shared_.ones[i] = two_ones;
+    }
+    cutlass::arch::fence_view_async_shared();
+  }
+
+  /// For the producer. `copy(stage, mask, barrier)` starts copies of `bytes` in all.
+  template <class Copy>
+  CUTLASS_DEVICE void fill(int bytes, Copy copy) {
+    shared_.empty[stage_].wait(phase_ ^ 1);
+    shared_.full[stage_].arrive_and_expect_tx(bytes);
+    copy(shared_.stages[stage_], shared_.masks[stage_],
+         reinterpret_cast<uint64_t*>(&shared_.full[stage_]));
+    advance();
+  }
+
+  /// Waits for the next stage, and gives its index.
+  CUTLASS_DEVICE int acquire() {
+    int stage = stage_;
+    shared_.full[stage].wait(phase_);
+    advance();
+    return stage;
+  }
+
+  /// Each consumer warp calls this once its MMAs and its loads from the stage have finished.
+  CUTLASS_DEVICE void release(int stage) const {
+    if (cute::elect_one_sync()) shared_.empty[stage].arrive();
+  }
+
+  CUTLASS_DEVICE void skip(int stages) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (; stages > 0; --stages) {
+      int stage = acquire();
+      __syncwarp();  // every lane has seen this phase
+      release(stage);
+    }
+  }
+
+  CUTLASS_DEVICE uint32_t address(int stage) const {
+    return cute::cast_smem_ptr_to_uint(shared_.stages) + stage * kStageBytes;
+  }
+
+  CUTLASS_DEVICE const char* mask(int stage) const { return shared_.masks[stage]; }
+
+  /// For keys that start `offset` bytes after `first`.
+  static CUTLASS_DEVICE uint64_t keys_descriptor(uint32_t first, int offset) {
+    return descriptor(first / 16 + offset / 16);
+  }
+
+  /// The same for values. The columns past kWidth are the ones, so the product also gives the sum
+  /// of the weights. Their distance, in the upper half of the word, falls as the address rises.
+  CUTLASS_DEVICE uint64_t values_descriptor(uint32_t first, int offset) const {
+    constexpr uint32_t kBoth = 1u - (1u << 16);
+    uint32_t ones = cute::cast_smem_ptr_to_uint(shared_.ones) / 16 << 16;
+    return descriptor(ones + first / 16 * kBoth + offset / 16 * kBoth);
+  }
+
+ private:
+  static CUTLASS_DEVICE uint64_t descriptor(uint32_t low) {
+    using cute::SM90::GMMA::LayoutType;
+    constexpr auto kSwizzle = kLineBytes == 128  ? LayoutType::B128
+                              : kLineBytes == 64 ? LayoutType::B64
+                                                 : LayoutType::B32;
+    constexpr uint64_t kEightLines = 8 * kLineBytes / 16;
+    return uint64_t(kSwizzle) << 62 | kEightLines << 32 | low;
+  }
+
+  CUTLASS_DEVICE void advance() {
+    if (++stage_ == kStages) stage_ = 0, phase_ ^= 1;
+  }
+
+  SharedStorage& shared_;
+  int stage_ = 0, phase_ = 0;
+};
+
+}  // namespace cudakern::attention

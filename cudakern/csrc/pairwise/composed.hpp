@@ -1,0 +1,52 @@
+// The base of a family's catch-all, which runs band by band on the matmul family's GEMMs.
+//
+// Its run-time argument:
+//   bands   the number of bands of pairs; 0 is the fewest that keep the workspace small
+#pragma once
+
+#include "core/composite.hpp"
+#include "pairwise/bands.hpp"
+#include "pairwise/cost.hpp"
+
+namespace cudakern::pairwise {
+
+/// What the bands and the estimate need to know of a problem.
+struct BandedWork {
+  Numerics numerics;
+  PairModes modes;
+  int64_t width;     // of the call's own pair tensors
+  int64_t channels;  // of all of a band's matrices
+  int64_t products;  // for each pair
+};
+
+class Composed : public Composite {
+ public:
+  std::vector<Arguments> candidates(const Problem& problem, const Device&) const final {
+    work(problem).modes.window().check();
+    return {{{"bands", 0}}};
+  }
+
+  double estimate(const Problem& problem, const Device& device, const Arguments&) const final {
+    BandedWork w = work(problem);
+    int bytes = dtype_bytes(w.numerics.dtype());
+    double memory = 2.0 * bytes * (w.width + w.channels) / device.bytes_per_second;
+    double arithmetic = double(bytes) * w.products / kWgmmaFlopsPerSm / device.sm_count;
+    return 3 * kLaunchUs + 1e6 * w.modes.window().tiles() * kTilePairs * (memory + arithmetic);
+  }
+
+  Composition compose(const Problem& problem, const Device& device, const Arguments& arguments,
+                      const Delegate& delegate) const final {
+    BandedWork w = work(problem);
+    Bands bands(w.modes.window(), w.numerics, w.numerics.dtype(), device, delegate, w.channels,
+                w.width, bands_asked(arguments));
+    add_steps(problem, bands);
+    Launches launches = bands.finish();
+    return {{launches.workspace_bytes, w.modes.repeated(launches.enqueue)}};
+  }
+
+ private:
+  virtual BandedWork work(const Problem& problem) const = 0;
+  virtual void add_steps(const Problem& problem, Bands& bands) const = 0;
+};
+
+}  // namespace cudakern::pairwise

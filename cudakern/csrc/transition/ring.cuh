@@ -1,0 +1,123 @@
+// Streams the weights from L2 through a ring of stages in shared memory, a piece to a stage.
+//
+// All of a block's warpgroups take the same pieces in the same order, once for each tile. If one
+// tile's pieces all fit, they are loaded once and stay. There is no producer warp, since the widest
+// rows need every register. On Hopper, the last warp to release a stage refills it, so a warpgroup
+// may run ahead by as many stages as there are. Elsewhere the block moves in step.
+#pragma once
+
+#include "pairwise/resident.cuh"
+#include "transition/fused.hpp"
+
+namespace cudakern::transition {
+
+template <class Math, int kWidth, int kStages, int kWarps>
+class WeightRing {
+  using Gpu = typename Math::Gpu;
+  static constexpr int kSlabs = kWidth / kSlabChannels, kPieceBytes = kSlabs * kSlabBytes;
+  static constexpr int kScaleBytes = Math::kIsScaled ? kSlabChannels * kEntryBytes : 0;
+
+ public:
+  static constexpr int kPanelBytes =
+      kStages * (kPieceBytes + kConstantBytes + kScaleBytes) + kWidth * kEntryBytes;
+
+  struct SharedStorage {
+    alignas(1024) char panel[kPanelBytes];  // matrices, scales, constants, x's table
+    typename Gpu::Barrier full[kStages];
+    uint32_t releases[kStages];
+  };
+
+  /// A stage is a step of these.
+  const ResidentWeights<Math> weights;
+
+  /// The whole block calls this, once the weights are packed. It will take `tiles` tiles' pieces.
+  CUTLASS_DEVICE WeightRing(const Params& p, SharedStorage& shared, int tiles)
+      : weights(stages_of(p, shared)),
+        p_(p),
+        shared_(shared),
+        is_resident_(p.tile_pieces.divisor <= kStages),
+        total_(p.tile_pieces.divisor * (is_resident_ ? 1 : tiles)) {
+    if (threadIdx.x < kStages) {
+      Gpu::initialise(shared.full[threadIdx.x], 1), Gpu::fence_barrier_init();
+      shared.releases[threadIdx.x] = 0;
+    }
+    auto* table = reinterpret_cast<float2*>(weights.table());
+    for (int i = threadIdx.x; i < kWidth; i += 32 * kWarps) {
+      table[i] = reinterpret_cast<const float2*>(p.first.table.data)[i];
+    }
+    __syncthreads();
+    if (Gpu::kIsPortable || threadIdx.x == 0) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int i = 0; i < kStages; ++i) load(i, i);
+    }
+    if (is_resident_) Gpu::template wait_for_copies<0>();
+  }
+
+  /// Waits for the next piece, and gives its stage.
+  CUTLASS_DEVICE int acquire() const {
+    if constexpr (Gpu::kIsPortable) {
+      if (!is_resident_) Gpu::template wait_for_copies<kStages - 1>();
+    } else {
+      shared_.full[stage_].wait(phase_);
+    }
+    return stage_;
+  }
+
+  /// The scales of the chunk to which the acquired piece belongs.
+  CUTLASS_DEVICE const char* scales() const { return scales_of(stage_); }
+
+  /// The warp's MMAs on the piece must have finished.
+  CUTLASS_DEVICE void release() {
+    if (is_resident_) {
+      stage_ = stage_ + 1 < total_ ? stage_ + 1 : 0;
+      return;
+    }
+    if (Gpu::template release<kWarps>(shared_.releases[stage_])) load(next_, stage_);
+    ++next_;
+    if (++stage_ == kStages) stage_ = 0, phase_ ^= 1;
+  }
+
+ private:
+  static CUTLASS_DEVICE ResidentWeights<Math> stages_of(const Params& p, SharedStorage& shared) {
+    char *low = shared.panel, *high = low + kPanelBytes;
+    return {p.first, {0, kStages}, low, high};
+  }
+
+  CUTLASS_DEVICE char* scales_of(int stage) const {
+    return shared_.panel + kStages * kPieceBytes + stage * kScaleBytes;
+  }
+
+  CUTLASS_DEVICE void load(int piece, int stage) const {
+    auto& full = shared_.full[stage];
+    if (piece < total_) {
+      int chunk, part;
+      p_.chunk_pieces(chunk, part, p_.tile_pieces.rem(piece));
+      char* matrices = shared_.panel + stage * kPieceBytes;
+      int steps = p_.chunk_pieces.divisor - 1, step = chunk * steps + part;
+      if (part < steps) {
+        Gpu::expect(full, kPieceBytes + kConstantBytes + kScaleBytes);
+        Gpu::copy(p_.first.matrices.data + step * kPieceBytes, matrices, kPieceBytes, full);
+        Gpu::copy(p_.first.constants.data + step * kConstantBytes, weights.constants(stage),
+                  kConstantBytes, full);
+        if (kScaleBytes) {
+          Gpu::copy(p_.down.table.data + chunk * kScaleBytes, scales_of(stage), kScaleBytes, full);
+        }
+      } else {
+        Gpu::expect(full, kPieceBytes);
+        CUTLASS_PRAGMA_NO_UNROLL
+        for (int i = 0; i < kSlabs; ++i) {
+          Gpu::copy(p_.down.matrices.data + i * p_.down.step_bytes + chunk * kSlabBytes,
+                    matrices + i * kSlabBytes, kSlabBytes, full);
+        }
+      }
+    }
+    Gpu::commit_copies();
+  }
+
+  const Params& p_;
+  SharedStorage& shared_;
+  bool is_resident_;
+  int total_, next_ = kStages, stage_ = 0, phase_ = 0;
+};
+
+}  // namespace cudakern::transition

@@ -1,0 +1,27 @@
+// Generated from templates/attention/wgmma.cu.j2 by `python -m codegen`. Do not edit.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include "attention/wgmma.cuh"
+
+namespace cudakern::attention {
+
+struct attention_wgmma_sm90_bf16_64x64x16_r6_s5 {
+  using Block = WgmmaBlock<bf16, /*D=*/16, /*rows of a warpgroup=*/2, /*row groups=*/3,
+                           /*query tiles=*/1, /*stages=*/5>;
+  static constexpr int kBlocksPerSm = 1;
+};
+
+const Kernel& attention_wgmma_sm90_bf16_64x64x16_r6_s5_kernel() {
+  return fused_kernel<attention_wgmma_sm90_bf16_64x64x16_r6_s5, /*shared bytes=*/209920>();
+}
+
+struct attention_wgmma_sm90_f16_64x64x16_r6_s5 {
+  using Block = WgmmaBlock<f16, /*D=*/16, /*rows of a warpgroup=*/2, /*row groups=*/3,
+                           /*query tiles=*/1, /*stages=*/5>;
+  static constexpr int kBlocksPerSm = 1;
+};
+
+const Kernel& attention_wgmma_sm90_f16_64x64x16_r6_s5_kernel() {
+  return fused_kernel<attention_wgmma_sm90_f16_64x64x16_r6_s5, /*shared bytes=*/209920>();
+}
+
+}  // namespace cudakern::attention

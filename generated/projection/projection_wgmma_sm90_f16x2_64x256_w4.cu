@@ -1,0 +1,16 @@
+// Generated from templates/projection/resident.cu.j2 by `python -m codegen`. Do not edit.
+#include "pairwise/sm90.cuh"
+#include "projection/resident.cuh"
+
+namespace cudakern::projection {
+
+struct projection_wgmma_sm90_f16x2_64x256_w4 {
+  using Math = Arithmetic<Sm90, f16, /*terms=*/2>;
+  using Stage = ProjectionStage<Math, /*C=*/256, /*warpgroups=*/4, /*panel bytes=*/232192>;
+};
+
+const Kernel& projection_wgmma_sm90_f16x2_64x256_w4_kernel() {
+  return projection_kernel<projection_wgmma_sm90_f16x2_64x256_w4, /*shared bytes=*/232448>();
+}
+
+}  // namespace cudakern::projection
