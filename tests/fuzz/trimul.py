@@ -2,13 +2,14 @@
 
 import torch
 
+from tests.fixtures import calls
 from tests.fuzz import random_rounding, values
 from tests.fuzz.draw import Trial
 from tests.trimul import oracle
 from tests.trimul import values as trained
 from tests.trimul.backward_oracle import NO_BIASES, float_mask, upstream_for
 
-_SETTINGS = [*oracle.SETTINGS, "bf16", "bf16", "bf16", "fp16", "tf32", "tf32"]
+_SETTINGS = [*calls.SETTINGS, "bf16", "bf16", "bf16", "fp16", "tf32", "tf32"]
 _WIDTHS = [
     (32, 32),
     (64, 64),
@@ -53,7 +54,7 @@ def trimul(draw):
     in_place = draw.chance(0.1)
     tensors = {
         name: draw.laid_out(each, expands=not changed and not (in_place and name == "x"))
-        for name, each in oracle.tensors_of(call).items()
+        for name, each in calls.tensors_of(call).items()
     }
     options = {name: each for name, each in call.items() if name not in tensors}
     options |= {"inplace": True} if in_place else {}
@@ -96,7 +97,7 @@ def _structured(draw, call):
             draw.notes.append("one massive channel")
             x[..., draw.randrange(x.shape[-1])] += 10 * ratio
         else:
-            call = trained.with_offset_channels(call, ratio)
+            call = calls.with_offset_channels(call, ratio)
         return trained.with_cancelling_bias(call, layer, ratio)
     if draw.kind == "shared mean":
         draw.notes.append(f"by {ratio}")
@@ -116,7 +117,7 @@ def _structured(draw, call):
     if draw.kind == "padding":
         residues = draw.randint(1, 1 + x.shape[-2] // 4)
         draw.notes.append(f"{residues} residues")
-        return trained.with_padding(call, residues)
+        return calls.with_padding(call, residues)
     if draw.kind == "tiny" and draw.chance(0.6):
         factor = draw.choice([1e-4, 1e-6, 1e-9, 1e-15] if x.dtype != torch.float16 else [1e-4])
         draw.notes.append(f"x times {factor:g}, with no biases")

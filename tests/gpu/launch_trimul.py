@@ -11,9 +11,10 @@ import sys
 import torch
 
 import cudakern as ck
+from tests.fixtures.calls import assert_accurate, tensors_of
 from tests.fixtures.variants import runs_here
 from tests.gpu.initcheck import plainly_stored_products
-from tests.trimul.oracle import assert_accurate, eager, exact, random_call, run, tensors_of
+from tests.trimul.oracle import eager, exact, random_call, run
 from tests.trimul.variants import VARIANTS, choice_of, settings_of, widths_of
 
 # N, the batch, which widths, the rest of the call, and the arguments of a tensor-core variant.

@@ -6,18 +6,9 @@ import statistics
 import torch
 
 from cudakern.ops.trimul.op import update
+from tests.fixtures.calls import FLOAT64_ERROR, assert_accurate, tensors_of
 from tests.fixtures.guards import guarded_copy
-from tests.trimul.oracle import (
-    FLOAT64_ERROR,
-    PARAMETERS,
-    assert_accurate,
-    describe,
-    eager,
-    exact,
-    random_call,
-    run,
-    tensors_of,
-)
+from tests.trimul.oracle import PARAMETERS, describe, eager, exact, random_call, run
 
 NO_BIASES = dict.fromkeys(name for name in PARAMETERS if "bias" in name)
 _FEWEST = 1024

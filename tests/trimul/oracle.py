@@ -1,18 +1,15 @@
 """TriMul by its formula in float64 and by eager PyTorch, and random calls to compare on.
 
-A call is a dict of `trimul`'s keywords. It may also hold "autocast", a dtype to run under.
 Nothing here shares code with the package's reference.
 """
-
-import math
 
 import torch
 import torch.nn.functional as F
 
 import cudakern as ck
-from cudakern.bench.accuracy import judge
+from tests.fixtures.calls import SETTINGS, assert_accurate, tensors_of
 from tests.fixtures.guards import guarded_copy
-from tests.fixtures.rounding import round_to_tf32
+from tests.fixtures.rounding import straight_through_tf32, with_gradient_in_tf32
 
 DIRECTIONS = ("outgoing", "incoming")
 GATES = ("output", "hidden")
@@ -22,21 +19,6 @@ PARAMETERS = [
     for layer in ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out")
     for kind in ("weight", "bias")
 ]
-
-# The dtypes of x and of the parameters, and the rest of the call.
-SETTINGS = {
-    "bf16": (torch.bfloat16, torch.bfloat16, {}),
-    "fp16": (torch.float16, torch.float16, {}),
-    "ieee": (torch.float32, torch.float32, {"precision": "ieee"}),
-    "tf32": (torch.float32, torch.float32, {"precision": "tf32"}),
-    "fp64": (torch.float64, torch.float64, {}),
-    "mixed": (torch.bfloat16, torch.float32, {}),
-    "bfloat16": (torch.float32, torch.float32, {"precision": "bfloat16"}),
-    "autocast-bf16": (torch.float32, torch.float32, {"autocast": torch.bfloat16}),
-    "autocast-fp16": (torch.float32, torch.float32, {"autocast": torch.float16}),
-}
-ARITHMETICS = ("bf16", "fp16", "tf32", "ieee")
-FLOAT64_ERROR = 2**-40  # it has no wider reference, so the accuracy rule cannot judge it
 
 
 def random_call(device, setting="bf16", n=21, c=64, h=None, batch=(2,), **keywords):
@@ -59,16 +41,6 @@ def random_call(device, setting="bf16", n=21, c=64, h=None, batch=(2,), **keywor
         call[f"{layer}_weight"] = normal(shape, mean, std)
         call[f"{layer}_bias"] = normal(shape[:1], 0, 0.5)
     return call | options | keywords
-
-
-def tensors_of(call):
-    return {name: each for name, each in call.items() if isinstance(each, torch.Tensor)}
-
-
-def scaled(call, **factors):
-    """The call with these layers' weights and biases multiplied."""
-    layers = {name: name.rpartition("_")[0] for name in tensors_of(call)}
-    return call | {n: call[n] * factors[layer] for n, layer in layers.items() if layer in factors}
 
 
 def run(call, function=ck.trimul):
@@ -119,8 +91,8 @@ def eager(call, wide_sums=False):
     p = {name: each.to(dtype) for name, each in tensors_of(call).items()}
     # Whether cuBLAS uses TF32 when allowed depends on the shape, so its rounding is done here.
     is_tf32 = precision == "tf32" and not autocast
-    operand = _straight_through_tf32 if is_tf32 else lambda each: each
-    product = _with_gradient_in_tf32 if is_tf32 else lambda each: each
+    operand = straight_through_tf32 if is_tf32 else lambda each: each
+    product = with_gradient_in_tf32 if is_tf32 else lambda each: each
 
     def norm(v, layer):
         # As on a GPU. On the CPU, PyTorch would add up a 16-bit norm's gradients in 16 bits.
@@ -149,18 +121,6 @@ def eager(call, wide_sums=False):
     return y.to(x.dtype) if call.get("inplace") else y
 
 
-def assert_accurate(ours, pytorchs, truth, note=""):
-    """The accuracy rule."""
-    assert (ours.shape, ours.dtype) == (pytorchs.shape, pytorchs.dtype), note
-    assert truth.numel() >= 1024, f"{note}: the rule is noise on {truth.numel()} outputs"
-    assert truth.any() and pytorchs.isfinite().all(), f"{note}: there is nothing to compare with"
-    if ours.dtype == torch.float64:
-        holds = (ours - truth).abs().max() <= FLOAT64_ERROR * truth.abs().max()
-    else:
-        holds = judge(ours, pytorchs, truth).accurate
-    assert holds, f"{note}\nours:  {_errors(ours, truth)}\neager: {_errors(pytorchs, truth)}"
-
-
 def assert_update(result, call, note=""):
     assert_accurate(result, eager(call), exact(call), f"{note} {describe(call)}")
 
@@ -184,26 +144,3 @@ def describe(call):
 def equation(call):
     is_incoming = call.get("direction") == "incoming"
     return "...kih,...kjh->...ijh" if is_incoming else "...ikh,...jkh->...ijh"
-
-
-def _straight_through_tf32(values):
-    """`round_to_tf32`, with a derivative of 1."""
-    return values + (round_to_tf32(values.detach()) - values.detach())
-
-
-def _with_gradient_in_tf32(product):
-    """A product's gradient is an operand of the two products in its backward pass."""
-    if product.requires_grad:
-        product.register_hook(_straight_through_tf32)
-    return product
-
-
-def _errors(result, truth):
-    difference = (result.double() - truth).detach()
-    worst = difference.abs().nan_to_num(math.inf).argmax()
-    where = [index.item() for index in torch.unravel_index(worst, truth.shape)]
-    return (
-        f"relative L2 {difference.norm() / truth.norm():.3e}, largest "
-        f"{difference.flatten()[worst].abs():.3e} at {where} (the peak is {truth.abs().max():.3e}),"
-        f" {(~result.isfinite()).sum()} not finite"
-    )

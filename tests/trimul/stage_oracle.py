@@ -8,9 +8,10 @@ import torch.nn.functional as F
 
 from cudakern.dispatch.operator import OPERATORS
 from cudakern.ops.trimul.call import PARAMETER_NAMES, Call
+from tests.fixtures.calls import tensors_of
 from tests.fixtures.guards import guarded_copy
 from tests.trimul.backward_oracle import assert_each_accurate, float_mask, upstream_for
-from tests.trimul.oracle import PARAMETERS, describe, random_call, tensors_of
+from tests.trimul.oracle import PARAMETERS, describe, random_call
 
 STAGES = ("project", "emit", "emit_grad", "project_grad")
 

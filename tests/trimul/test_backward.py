@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from cudakern.bench import cublas
+from tests.fixtures.calls import SETTINGS, scaled, tensors_of
 from tests.trimul.backward_oracle import (
     NO_BIASES,
     assert_each_accurate,
@@ -16,18 +17,7 @@ from tests.trimul.backward_oracle import (
     training_call,
     upstream_for,
 )
-from tests.trimul.oracle import (
-    DIRECTIONS,
-    GATES,
-    PARAMETERS,
-    PROJECTIONS,
-    SETTINGS,
-    eager,
-    exact,
-    run,
-    scaled,
-    tensors_of,
-)
+from tests.trimul.oracle import DIRECTIONS, GATES, PARAMETERS, PROJECTIONS, eager, exact, run
 
 pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 

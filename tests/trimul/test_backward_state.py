@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import cudakern as ck
 from cudakern.ops.trimul import backward
 from cudakern.selection import selector
+from tests.fixtures.calls import tensors_of
 from tests.fixtures.recorder import Recorder
 from tests.trimul.backward_oracle import (
     assert_same_bits,
@@ -20,13 +21,7 @@ from tests.trimul.backward_oracle import (
     training_call,
     upstream_for,
 )
-from tests.trimul.oracle import (
-    DIRECTIONS,
-    PARAMETERS,
-    assert_update,
-    run,
-    tensors_of,
-)
+from tests.trimul.oracle import DIRECTIONS, PARAMETERS, assert_update, run
 
 pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cudakern as ck
+from tests.fixtures.calls import tensors_of
 from tests.fixtures.processes import run_python
 from tests.trimul.backward_oracle import (
     assert_same_bits,
@@ -13,11 +14,7 @@ from tests.trimul.backward_oracle import (
     training_call,
     upstream_for,
 )
-from tests.trimul.oracle import (
-    PARAMETERS,
-    run,
-    tensors_of,
-)
+from tests.trimul.oracle import PARAMETERS, run
 
 pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 

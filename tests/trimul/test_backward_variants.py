@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cudakern as ck
+from tests.fixtures.calls import SETTINGS
 from tests.fixtures.guards import guarded
 from tests.trimul.backward_oracle import (
     NO_BIASES,
@@ -17,14 +18,7 @@ from tests.trimul.backward_oracle import (
     upstream_for,
 )
 from tests.trimul.backward_variants import SERVED, VARIANTS, every_variant, for_variants
-from tests.trimul.oracle import (
-    DIRECTIONS,
-    GATES,
-    PARAMETERS,
-    SETTINGS,
-    random_call,
-    run,
-)
+from tests.trimul.oracle import DIRECTIONS, GATES, PARAMETERS, random_call, run
 
 pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 

@@ -5,16 +5,9 @@ import torch
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
+from tests.fixtures.calls import tensors_of
 from tests.trimul.backward_oracle import check_gradients, gradients
-from tests.trimul.oracle import (
-    DIRECTIONS,
-    GATES,
-    PARAMETERS,
-    exact,
-    random_call,
-    run,
-    tensors_of,
-)
+from tests.trimul.oracle import DIRECTIONS, GATES, PARAMETERS, exact, random_call, run
 
 pytestmark = pytest.mark.usefixtures("untuned")
 

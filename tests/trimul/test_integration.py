@@ -4,15 +4,9 @@ import pytest
 import torch
 
 import cudakern as ck
+from tests.fixtures.calls import tensors_of
 from tests.fixtures.recorder import Recorder
-from tests.trimul.oracle import (
-    PARAMETERS,
-    assert_update,
-    check,
-    random_call,
-    run,
-    tensors_of,
-)
+from tests.trimul.oracle import PARAMETERS, assert_update, check, random_call, run
 
 pytestmark = pytest.mark.usefixtures("untuned")
 

@@ -8,6 +8,7 @@ import torch
 import cudakern as ck
 from cudakern.bench import memory
 from cudakern.bench.trimul import cases
+from tests.fixtures.calls import assert_accurate
 from tests.fixtures.variants import sm80
 from tests.trimul.backward_oracle import (
     assert_each_accurate,
@@ -15,13 +16,7 @@ from tests.trimul.backward_oracle import (
     gradients,
     upstream_for,
 )
-from tests.trimul.oracle import (
-    PARAMETERS,
-    assert_accurate,
-    check,
-    random_call,
-    run,
-)
+from tests.trimul.oracle import PARAMETERS, check, random_call, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("untuned")]
 

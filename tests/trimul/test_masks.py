@@ -7,8 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import cudakern as ck
+from tests.fixtures.calls import tensors_of
 from tests.trimul.backward_oracle import gradients
-from tests.trimul.oracle import assert_update, exact, random_call, run, tensors_of
+from tests.trimul.oracle import assert_update, exact, random_call, run
 
 pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 

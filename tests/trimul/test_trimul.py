@@ -7,13 +7,12 @@ import pytest
 import torch
 
 import cudakern as ck
+from tests.fixtures.calls import ARITHMETICS, SETTINGS
 from tests.trimul.oracle import (
-    ARITHMETICS,
     DIRECTIONS,
     GATES,
     PARAMETERS,
     PROJECTIONS,
-    SETTINGS,
     assert_update,
     check,
     exact,

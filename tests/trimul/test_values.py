@@ -4,28 +4,21 @@ import pytest
 import torch
 
 import cudakern as ck
-from tests.fixtures.guards import guarded_copy
-from tests.trimul.backward_oracle import NO_BIASES, check_gradients, upstream_for
-from tests.trimul.oracle import (
+from tests.fixtures.calls import (
     ARITHMETICS,
-    DIRECTIONS,
-    GATES,
     assert_accurate,
-    check,
-    describe,
-    eager,
-    exact,
-    random_call,
-    run,
     scaled,
     tensors_of,
+    with_offset_channels,
 )
+from tests.fixtures.guards import guarded_copy
+from tests.trimul.backward_oracle import NO_BIASES, check_gradients, upstream_for
+from tests.trimul.oracle import DIRECTIONS, GATES, check, describe, eager, exact, random_call, run
 from tests.trimul.values import (
     NO_LAST_BIASES,
     with_cancelling_bias,
     with_closed_gates,
     with_closed_pixels,
-    with_offset_channels,
     with_offset_contraction,
 )
 

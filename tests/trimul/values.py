@@ -2,43 +2,29 @@
 
 import torch
 
-from tests.trimul.oracle import exact_steps, scaled
+from tests.fixtures.calls import having, scaled, with_cancelled_offsets
+from tests.trimul.oracle import exact_steps
 
 NO_LAST_BIASES = dict.fromkeys(["norm_out_bias", "p_out_bias"])
 """Without them the result is in proportion to what the gates let through, however little."""
-
-
-def with_offset_channels(call, ratio):
-    """The channels of x have offsets of `ratio` times their spread among the pixels."""
-    x = call["x"]
-    return _having(call, x=torch.randn(x.shape[-1], device=x.device) + x.double() / ratio)
 
 
 def with_offset_contraction(call, ratio, is_shared=False):
     """So do those of a and b, and so of t. If they share one offset, it is t's mean."""
     offsets = torch.randn_like(call["p_in_bias"])
     call = scaled(call, p_in=1 / ratio, g_in=1 / ratio) | {"mask": None}
-    return _having(call, p_in_bias=call["p_in_bias"] + (1 if is_shared else offsets))
+    return having(call, p_in_bias=call["p_in_bias"] + (1 if is_shared else offsets))
 
 
 def with_cancelling_bias(call, layer, ratio):
-    """The norm's bias cancels each channel's offset, and its gain brings what is left near 1.
-
-    The gain makes no offset larger than about `ratio`.
-    """
-    rows = exact_steps(call)[layer].flatten(0, -2)
-    spread, mean = torch.std_mean(rows, 0, correction=0)
-    gain = call[f"{layer}_weight"] / spread.maximum(mean.abs().clamp_min(1) / ratio)
-    call = _having(call, **{f"{layer}_weight": gain})
-    bias = call[f"{layer}_bias"] - mean * call[f"{layer}_weight"]
-    return _having(call, **{f"{layer}_bias": bias})
+    return with_cancelled_offsets(call, layer, exact_steps(call)[layer], ratio)
 
 
 def with_closed_gates(call, layer, shifts, is_compensated=False):
     """`shifts` go into the bias of g_in or g_out. The values may grow by as much as they lose."""
     bias = call[f"{layer}_bias"]
     shifts = torch.as_tensor(shifts, dtype=torch.float64, device=bias.device).expand(bias.shape)
-    call = _having(call, **{f"{layer}_bias": bias + shifts})
+    call = having(call, **{f"{layer}_bias": bias + shifts})
     if not is_compensated:
         return call
     is_fp16 = torch.float16 in (bias.dtype, call.get("autocast"))
@@ -50,7 +36,7 @@ def with_closed_gates(call, layer, shifts, is_compensated=False):
     }
     if not is_hidden and call.get(f"{values}_bias") is not None:
         grown[f"{values}_bias"] = call[f"{values}_bias"] * gains
-    return _having(call, **grown)
+    return having(call, **grown)
 
 
 def with_closed_pixels(call, layer, shift, is_closed):
@@ -62,14 +48,3 @@ def with_closed_pixels(call, layer, shift, is_closed):
     gain = call.get("norm_in_weight")
     changed = {} if gain is None else {"norm_in_weight": torch.cat([gain[:1] * 0 + 1, gain[1:]])}
     return call | changed | {"x": x, f"{layer}_weight": weight}
-
-
-def with_padding(call, residues):
-    """Only the first residues are real. The rest are masked."""
-    x = call["x"]
-    is_real = torch.arange(x.shape[-2], device=x.device) < residues
-    return _having(call, mask=call["mask"] * (is_real[:, None] & is_real))
-
-
-def _having(call, **values):
-    return call | {name: each.to(call[name].dtype) for name, each in values.items()}

@@ -8,7 +8,8 @@ from cudakern.dispatch.explain import query_of_call
 from cudakern.selection.choice import Choice
 from cudakern.selection.selector import planned
 from cudakern.selection.settings import Settings
-from tests.trimul.oracle import SETTINGS, run
+from tests.fixtures.calls import SETTINGS
+from tests.trimul.oracle import run
 
 VARIANTS = ck.variants("trimul")
 STAGED = [variant for variant in VARIANTS if variant.schedule != "plain"]
