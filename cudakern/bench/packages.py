@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 CUEQUIVARIANCE = ("cuequivariance_torch", "cuequivariance_ops_torch")
 
-_DISTRIBUTIONS = dict.fromkeys(CUEQUIVARIANCE, "cuequivariance-torch cuequivariance-ops-torch-cu13")
+_DISTRIBUTIONS = {
+    **dict.fromkeys(CUEQUIVARIANCE, "cuequivariance-torch cuequivariance-ops-torch-cu13"),
+    **dict.fromkeys(("boltz", "protenix", "openfold3"), "--no-deps -r requirements/models.txt"),
+}
 
 
 def versions(modules: Iterable[str]) -> dict[str, str]:
@@ -13,7 +16,7 @@ def versions(modules: Iterable[str]) -> dict[str, str]:
     found = {}
     for name in modules:
         try:
-            found[name] = str(importlib.import_module(name).__version__)
+            found[name] = str(getattr(importlib.import_module(name), "__version__", "unknown"))
         except (ImportError, OSError) as error:
             raise RuntimeError(
                 f"this benchmark needs {name}, which cannot be imported ({error}). "

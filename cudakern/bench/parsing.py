@@ -8,6 +8,8 @@ from cudakern.bench.conv import batch_norm, max_pool
 from cudakern.bench.conv import cases as conv
 from cudakern.bench.conv import shape as conv_shape
 from cudakern.bench.gemm import dense, grouped, llama, quantize, scaled
+from cudakern.bench.pairwise import blocks
+from cudakern.bench.pairwise import cases as pairwise
 from cudakern.bench.pointwise import cases as pointwise
 from cudakern.bench.suite import texts
 from cudakern.bench.trimul import cases as trimul
@@ -21,6 +23,8 @@ PARSERS: dict[str, Callable[[str], Case | list[Case]]] = {
     quantize.LAYER_GRAMMAR: quantize.layer_case,
     llama.GRAMMAR: llama.case,
     trimul_shape.GRAMMAR: trimul.case,
+    **pairwise.PARSERS,
+    blocks.GRAMMAR: blocks.case,
     conv_shape.GRAMMAR: conv.case,
     batch_norm.GRAMMAR: batch_norm.case,
     max_pool.GRAMMAR: max_pool.case,

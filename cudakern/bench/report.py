@@ -30,6 +30,8 @@ _FORMATS = {
     "host_us": ".1f",
     "memory": ".2f",
     "peer_memory": ".2f",
+    "mib": ".0f",
+    "share_of_peer": ".3f",
     "share_of_whole": ".3f",
     "error": ".1e",
     "share_of_tolerance": ".2f",

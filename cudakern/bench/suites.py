@@ -9,6 +9,7 @@ from cudakern.bench.cnn import suites as cnn
 from cudakern.bench.conv import suites as conv
 from cudakern.bench.gemm import suites as gemm
 from cudakern.bench.jit import suites as runtime
+from cudakern.bench.pairwise import suites as pairwise
 from cudakern.bench.pointwise import suites as pointwise
 from cudakern.bench.suite import Suite
 from cudakern.bench.trimul import suites as trimul
@@ -16,6 +17,7 @@ from cudakern.bench.trimul import suites as trimul
 SUITES = {
     **gemm.SUITES,
     **trimul.SUITES,
+    **pairwise.SUITES,
     **conv.SUITES,
     **cnn.SUITES,
     **pointwise.SUITES,
@@ -24,8 +26,8 @@ SUITES = {
     **programs.SUITES,
     **survey.SUITES,
 }
-DEMO = {"matmul": gemm.DEMO, "trimul": trimul.DEMO, **conv.DEMO}
-DEMO_ON_CPU = [*gemm.DEMO_ON_CPU, *trimul.DEMO_ON_CPU, *conv.DEMO_ON_CPU]
+DEMO = {"matmul": gemm.DEMO, "trimul": trimul.DEMO, **pairwise.DEMO, **conv.DEMO}
+DEMO_ON_CPU = [*gemm.DEMO_ON_CPU, *trimul.DEMO_ON_CPU, *pairwise.DEMO_ON_CPU, *conv.DEMO_ON_CPU]
 
 
 def suite_for(words: Sequence[str]) -> Suite:

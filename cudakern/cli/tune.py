@@ -71,9 +71,7 @@ def _tune(case: Case, ships: bool) -> dict[Key, Choice]:
     inputs = case.make_inputs("cuda")
     with case.global_state("cuda"):
         call = case.ask(query_of_call, inputs)
-        if not call.family.is_tuned(call.traits):
-            return {}
-        if ships and call.family.op == "matmul":
+        if ships and call.family.op == "matmul" and call.family.is_tuned(call.traits):
             return {call.key: fastest(case)}
         case.ours(*inputs)
     winners = {}

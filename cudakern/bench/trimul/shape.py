@@ -2,27 +2,17 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cudakern.bench import cublas
+from cudakern.bench import precisions
 from cudakern.bench.case import Inputs, Stage
 
-# The dtypes of x and of the weights. "mixed" and "autocast" run under bf16 autocast, and "tf32"
-# with PyTorch's TF32 flag on. "gpumode" is that leaderboard's call, gate and weights.
-_SETTINGS = {
-    "bf16": (torch.bfloat16, torch.bfloat16),
-    "fp16": (torch.float16, torch.float16),
-    "fp32": (torch.float32, torch.float32),
-    "tf32": (torch.float32, torch.float32),
-    "mixed": (torch.bfloat16, torch.float32),
-    "autocast": (torch.float32, torch.float32),
-    "gpumode": (torch.float32, torch.float32),
-}
+# "gpumode" is that leaderboard's call, gate and weights, in TF32.
+_SETTINGS = precisions.SETTINGS | {"gpumode": precisions.SETTINGS["tf32"]}
 _FLAGS = (
     *("incoming", "hidden", "bias", "nomask", "residual", "inplace"),
     *("train", "frozen", "cauchy", "cueq"),
@@ -100,16 +90,10 @@ class Shape:
         emit_grad, project_grad = Stage(0, 2 * plane + 2 * x + y), Stage(0, 2 * plane + 3 * x)
         return *forward, project, contract, emit_grad, contract, contract, project_grad
 
-    @contextlib.contextmanager
-    def global_state(self, device: str) -> Iterator[None]:
-        is_cast = self.setting in ("mixed", "autocast")
+    def global_state(self, device: str) -> contextlib.AbstractContextManager[None]:
         keeps_casts = "train" not in self.flags  # in training, each step has new weights to cast
-        with (
-            cublas.tf32(self.setting in ("tf32", "gpumode")),
-            torch.no_grad(),
-            torch.autocast(device, torch.bfloat16, enabled=is_cast, cache_enabled=keeps_casts),
-        ):
-            yield
+        setting = "tf32" if self.setting == "gpumode" else self.setting
+        return precisions.global_state(setting, device, keeps_casts)
 
     def make_inputs(self, device: str) -> Inputs:
         """x, the mask and the twelve parameters, in the order that `trimul` takes them."""

@@ -1,0 +1,118 @@
+"""A folding model's block after `accelerate`, against the same model with cuEquivariance.
+
+ESMFold2 has no use for cuEquivariance, so its peer is `accelerate(only="trimul")`.
+"""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cudakern.acceleration.convert import accelerate
+from cudakern.bench import cublas, memory, packages, precisions, speed, timing
+from cudakern.bench.accuracy import check_case
+from cudakern.bench.case import Case, Inputs, Samples
+from cudakern.bench.pairwise.models import MODELS, randomised
+from cudakern.bench.words import Words
+from cudakern.selection.registry import variants
+from cudakern.selection.settings import force
+
+GRAMMAR = f"pairformer:{'|'.join(MODELS)},N[,portable]"
+
+_BLOCKS = 2
+"""The second gets the first's result, as in a whole stack. Times are for one."""
+_CHECKED_LENGTH = 200
+_FAMILIES = ("attention", "projection", "transition", "trimul", "matmul")
+
+
+def portable_variants() -> list[str]:
+    """The names of all that a block may run on a card other than Hopper."""
+    return [x.name for x in variants() if x.op in _FAMILIES and x.architecture == "portable"]
+
+
+def case(text: str) -> Case:
+    words = Words(text, GRAMMAR)
+    if (name := words.word()) not in MODELS:
+        raise words.error(f"{name!r} is no model")
+    model, (n,), is_portable = MODELS[name], words.sizes("length", {1}), words.flag("portable")
+    words.finish()
+    dtype, has_library = precisions.SETTINGS[model.setting][0], name != "esmfold2"
+
+    def ours(z: Tensor, *rest: Tensor) -> Any:
+        return model.call(_stacks(name, z.device.type)[0], z.is_cuda, z, *rest)
+
+    def peer(z: Tensor, *rest: Tensor) -> Any:
+        return model.call(_stacks(name, z.device.type)[1], z.is_cuda, z, *rest)
+
+    def sample(z: Tensor, *_: Tensor) -> Samples:
+        """At a small N, against the model in exact fp32, since its code cannot run in float64."""
+        device, own = z.device.type, _stacks(name, z.device.type)[2]
+        inputs = model.make_inputs(min(n, _CHECKED_LENGTH), dtype, device)
+
+        def result(function: Any, inputs: Inputs = inputs) -> Tensor:
+            return torch.cat([x.flatten() for x in function(*(each.clone() for each in inputs))])
+
+        with precisions.global_state("fp32", device):
+            wide = functools.partial(model.call, copy.deepcopy(own).float(), False)
+            exact = result(wide, [each.float() for each in inputs]).double()
+        pytorchs = result(functools.partial(model.call, own, False))
+        return Samples(result(ours), pytorchs, exact, result(peer))
+
+    @contextlib.contextmanager
+    def global_state(device: str) -> Iterator[None]:
+        with (
+            precisions.global_state(model.setting, device),
+            cublas.tf32(model.package in ("protenix", "openfold3")),
+            force(*portable_variants()) if is_portable else contextlib.nullcontext(),
+        ):
+            yield
+
+    return Case(
+        words.label,
+        ours,
+        peer,
+        functools.partial(model.make_inputs, n, dtype),
+        stages=(),
+        has_floor=False,
+        global_state=global_state,
+        packages=(model.package, *packages.CUEQUIVARIANCE * has_library),
+        sample=sample,
+        measure=_wall_row,
+        is_one_call=False,
+    )
+
+
+def memory_row(case: Case) -> speed.Row:
+    """The peaks are in sizes of z."""
+    inputs = case.make_inputs("cuda")
+    ours, peers = (memory.peak(_as_one_pass(each), inputs) for each in (case.ours, case.peer))
+    row = {"case": case.label, "memory": ours, "peer_memory": peers, "share_of_peer": ours / peers}
+    return row | {"mib": ours * inputs[0].nbytes / 2**20} | check_case(case, inputs)
+
+
+def _wall_row(case: Case) -> speed.Row:
+    inputs, contenders = case.make_inputs("cuda"), (case.ours, case.peer, case.peer)
+    times = timing.loop_times([*map(_as_one_pass, contenders)], inputs, min_calls=1)
+    return speed.timed_row(case, inputs, [each / _BLOCKS for each in times])
+
+
+def _as_one_pass(contender: timing.Contender) -> timing.Contender:
+    """Autocast must cast the weights each time, as it does for each block of a whole stack."""
+
+    def run(*inputs: Tensor) -> object:
+        torch.clear_autocast_cache()
+        return contender(*inputs)
+
+    return run
+
+
+@functools.cache
+def _stacks(name: str, device: str) -> tuple[nn.Module, nn.Module, nn.Module]:
+    """Ours, the peer, and the model as it comes."""
+    own = randomised(MODELS[name].build(_BLOCKS).to(device))
+    peer = accelerate(copy.deepcopy(own), only="trimul") if name == "esmfold2" else own
+    return accelerate(copy.deepcopy(own)), peer, own

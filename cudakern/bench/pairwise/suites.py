@@ -1,0 +1,92 @@
+"""The suites of triangle attention, the transition, `pair_bias` and whole blocks."""
+
+from functools import partial
+
+from cudakern.bench import bandwidth, parsing, speed, timing
+from cudakern.bench.figures import SPEED, largest, lowest, mean, summary
+from cudakern.bench.pairwise import blocks
+from cudakern.bench.suite import Suite
+
+_core, _layer, _transition, _pair_bias = (
+    partial(parsing.cases, prefix=f"{kind}:")
+    for kind in ("attention", "attention-layer", "transition", "pair-bias")
+)
+_blocks = partial(parsing.cases, prefix="pairformer:")
+_short_suite = partial(Suite, measure=partial(speed.device_row, rounds=timing.FEW_ROUNDS))
+
+_TRUNKS = "boltz protenix openfold3"
+_OF_TRUNKS = ":(boltz|protenix|openfold3),"
+
+SUITES = {
+    "attention": Suite(
+        "triangle attention's core against cuEquivariance, device time",
+        _core("384 701 768 1024 384,tf32 384,fp32", ",cueq"),
+        summarise=summary(
+            geometric_mean_bf16=mean(where=r":\d+,cueq"),
+            lowest_bf16=lowest(where=r":\d+,cueq"),
+            tf32=mean(where="tf32"),
+            fp32=mean(where="fp32"),
+            largest_noise=largest("noise"),
+        ),
+    ),
+    "attention-more": _short_suite(
+        "the core with other heads, strides, biases and masks against cuEquivariance, device time",
+        _core("384,d16 384,d24 384,d48 384,d64 384,h8 384,fp16 384,autocast 200 256 513", ",cueq")
+        + _core("384 701", ",strided,bias16,cueq ,bias16,cueq ,padded,cueq ,nomask,cueq"),
+    ),
+    "attention-layer": _short_suite(
+        "the whole layer against PyTorch around cuEquivariance's core, device time",
+        _layer("384 768", ",cueq ,ending,cueq")
+        + _layer("384,autocast,residual 384,tf32 384,fp32 701 768,residual,inplace", ",cueq")
+        + _layer("384,c64,d16 384,c64 384,c256,h8", ",cueq"),
+    ),
+    "transition": _short_suite(
+        "the transition against eager PyTorch, device time",
+        _transition("384 768 384,residual 384,autocast,residual 384,tf32 384,fp32 384,relu")
+        + _transition("384,c64 384,c64,e2 384,c256 384,c48 384,c100 384,c384 384,c384,fp32"),
+    ),
+    "pair-bias": bandwidth.suite(
+        "pair_bias against eager PyTorch and against a copy, device time",
+        _pair_bias("384 701 768 768,autocast 768,tf32 768,h4 768,c256"),
+        bandwidth.traffic_share_row,
+    ),
+    "pairformer": Suite(
+        "a block after accelerate against the same with cuEquivariance, and ESMFold2's against "
+        'accelerate(only="trimul"), wall time',
+        _blocks(_TRUNKS, ",200 ,400 ,800 ,1500")
+        + _blocks("protenix2", ",400 ,800")
+        + _blocks("esmfold2", ",200 ,400 ,800 ,1500"),
+        summarise=summary(
+            geometric_mean=mean(where=_OF_TRUNKS),
+            lowest_ratio=lowest(where=_OF_TRUNKS),
+            protenix2=mean(where="protenix2"),
+            esmfold2=mean(where="esmfold2"),
+            largest_noise=largest("noise"),
+        ),
+    ),
+    "pairformer-memory": Suite(
+        "blocks' peak memory after accelerate against that with cuEquivariance, in sizes of z",
+        _blocks(f"{_TRUNKS} protenix2", ",800"),
+        blocks.memory_row,
+        summary(largest_share_of_peer=largest("share_of_peer")),
+        plotted="share_of_peer",
+    ),
+    "pairformer-portable": Suite(
+        "a block on the portable variants against the same with cuEquivariance, wall time",
+        _blocks("boltz,400,portable"),
+        summarise=summary(**SPEED),
+    ),
+}
+
+DEMO = {
+    "attention": _core("256,strided"),
+    "self_attention": _layer("256,ending,autocast,residual"),
+    "transition": _transition("384"),
+    "projection": _pair_bias("384"),
+}
+DEMO_ON_CPU = [
+    *_core("24,d16"),
+    *_layer("17,c32,d8,ending"),
+    *_transition("17,c32"),
+    *_pair_bias("17,c32"),
+]
