@@ -1,0 +1,52 @@
+"""The calls that each variant of the four ops accepts."""
+
+import cudakern as ck
+from tests.fixtures.calls import SETTINGS
+from tests.pairwise.calls import random_call
+from tests.pairwise.oracle import CORE, LAYER, OPS, PAIR_BIAS, TRANSITION, run
+
+VARIANTS = [variant for op in OPS for variant in ck.variants(op)]
+_OPS = {
+    "attention": [CORE],
+    "self_attention": [LAYER],
+    "projection": [PAIR_BIAS, LAYER],
+    "transition": [TRANSITION, LAYER],
+}
+
+
+def is_tiled(variant):
+    return "_sm80_" in variant.name or "_sm90_" in variant.name
+
+
+def sizes_for(variant, op, is_ragged=False):
+    """Widths that fill its tile, or that leave it ragged. A catch-all takes any."""
+    width = variant.tile[-1] if is_tiled(variant) else 32 if op == CORE else 64
+    if op == CORE:
+        return {"width": width - 8 * is_ragged}
+    if op == LAYER:
+        heads = {"heads": 3, "head_width": 16} if is_ragged else {"heads": max(width // 32, 1)}
+        return heads | {"width": width - 24 * is_ragged}
+    own = {"hidden": 3 * width - 8} if op == TRANSITION else {"heads": 5}
+    return {"width": width - 24, **own} if is_ragged else {"width": width}
+
+
+def accepts(variant, call):
+    """Whether it runs this call, or a part of it, when it is forced."""
+    try:
+        with ck.force(variant.name):
+            found = run(call, ck.explain)
+    except ValueError as error:
+        if "accepts this" not in str(error):
+            raise
+        return False
+    return variant.name in [each.chosen for each in (found, *found.parts)]
+
+
+def modes_of(variant, device="cuda"):
+    """Each op and setting that it accepts at its full width."""
+    return [
+        (op, setting)
+        for op in _OPS[variant.op]
+        for setting in SETTINGS
+        if accepts(variant, random_call(op, device, setting, **sizes_for(variant, op)))
+    ]
