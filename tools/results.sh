@@ -1,17 +1,18 @@
 #!/bin/sh
 # Rewrites docs/results/CARD/ on this GPU:
 #
-#     tools/results.sh CARD [matmul] [trimul] [training] [conv] [cnn] [pointwise] [runtime]
-#         [survey] [checks] [portable] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
+#     tools/results.sh CARD [matmul] [trimul] [training] [pairformer] [conv] [cnn] [pointwise]
+#         [runtime] [survey] [checks] [portable] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
 #
 # Without a family it runs all but portable, which on Hopper needs a build for "8.6+PTX" alone.
-# trimul, training (its backward pass) and survey need cuEquivariance; the examples need
-# transformers; and cnn needs torchvision, timm and scikit-image. checks runs the fuzzer and the
-# sanitizers. RESNET18_WEIGHTS may name a file, for a host with no network.
+# trimul, training (its backward pass), pairformer and survey need cuEquivariance; pairformer also
+# needs `make .venv/models`; the examples need transformers; and cnn needs torchvision, timm and
+# scikit-image. checks runs the fuzzer and the sanitizers. RESNET18_WEIGHTS may name a file, for a
+# host with no network.
 set -eu
 folder=docs/results/${1:?"name the card's folder, as in: make results CARD=h200"}
 shift
-usual="matmul trimul training conv cnn pointwise runtime survey checks" families=
+usual="matmul trimul training pairformer conv cnn pointwise runtime survey checks" families=
 while :; do
     case ${1:--} in -*) break ;; esac
     case " $usual portable " in
@@ -47,6 +48,12 @@ training() {
     step "$python" examples/esmfold2_training.py --json "$folder/esmfold2-training.json"
 }
 
+pairformer() {
+    step "$python" -m cudakern bench 'attention*' transition pair-bias --each "$folder"
+    step env PYTHONPATH=".venv/models${PYTHONPATH:+:$PYTHONPATH}" \
+        "$python" -m cudakern bench 'pairformer*' --each "$folder"
+}
+
 conv() {
     step "$python" -m cudakern bench 'conv*' batch-norm max-pool --each "$folder"
 }
@@ -77,7 +84,8 @@ checks() {
 }
 
 portable() {
-    step "$python" -m cudakern bench gemm gemm-int8 conv conv-backward trimul-eager --each "$folder"
+    step "$python" -m cudakern bench gemm gemm-int8 conv conv-backward trimul-eager transition \
+        --each "$folder"
     step "$python" -m tests.gpu.sanitize --tools memcheck --json "$folder/sanitizers.json"
 }
 

@@ -60,6 +60,13 @@ CALLS = {
     "trimul:512,384/128": "trimul_mma_sm80_bf16",
     "trimul:2048,inplace": "trimul_mma_sm80_bf16",
     "trimul:256,fp32": "trimul_plain",
+    "attention:384": "attention_mma_sm80",
+    "attention:301,d24,strided,tf32": "attention_mma_sm80",
+    "attention:64,d96": "attention_plain",
+    "attention-layer:384,ending,autocast": "self_attention",
+    "transition:384": "transition_mma_sm80_bf16",
+    "transition:384,c64,tf32": "transition_mma_sm80_f16",
+    "pair-bias:384": "projection_mma_sm80_bf16",
 }
 
 
@@ -167,7 +174,10 @@ def test_a_product_that_fills_the_card_is_not_split(card):
 
 
 @needs_wgmma
-@pytest.mark.parametrize("name", [x for x in SUITES if x.startswith(("gemm", "conv", "trimul"))])
+@pytest.mark.parametrize(
+    "name",
+    [x for x in SUITES if x.startswith(("gemm", "conv", "trimul", "attention", "transition"))],
+)
 def test_on_hopper_no_sm80_variant_goes_before_one_of_its_own(name):
     passed_over = []
     for case in (each for each in SUITES[name].cases if each.is_one_call):

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import cudakern as ck
-from tests.dispatch.test_eager_route import trimul
+from tests.dispatch.test_eager_route import self_attention, transition, trimul
 
 
 def codes(x):
@@ -54,6 +54,10 @@ CALLS = {
     "polynomial_activation": (ck.polynomial_activation, (3, 4)),
     "mixup": (lambda x: ck.mixup(x, x.detach(), 0.3, torch.tensor([2, 0, 1])), (3, 4)),
     "trimul": (trimul, (1, 5, 5, 8), (16, 8), (16, 8), (8, 8), (8, 8)),
+    "triangle_attention": (ck.triangle_attention, *[(1, 3, 2, 5, 4)] * 3, (1, 1, 2, 5, 5)),
+    "triangle_self_attention": (self_attention, (1, 5, 5, 8), *[(8, 8)] * 4, (2, 8), (8, 8)),
+    "transition": (transition, (5, 8), (16, 8), (16, 8), (8, 16)),
+    "pair_bias": (ck.pair_bias, (5, 6, 8), (3, 8)),
 }
 
 

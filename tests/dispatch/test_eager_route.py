@@ -25,6 +25,15 @@ def trimul(x, *weights, **options):
     return ck.trimul(x, **dict(zip(names, weights, strict=True)), **options)
 
 
+def self_attention(x, *weights):
+    names = (f"{name}_weight" for name in ("q", "k", "v", "gate", "bias", "out"))
+    return ck.triangle_self_attention(x, **dict(zip(names, weights, strict=True)))
+
+
+def transition(x, up, gate, down):
+    return ck.transition(x, up_weight=up, gate_weight=gate, down_weight=down)
+
+
 def norm(x, weight, bias):
     return ck.batch_norm(x, None, None, weight, bias, True, activation="relu")
 
@@ -37,6 +46,10 @@ CALLS = {
     "max_pool2d": (lambda x: ck.max_pool2d(x, 2), (2, 16, 8, 8)),
     "add": (ck.add, (24, 64), (64,)),
     "trimul": (trimul, (1, 9, 9, 64), (128, 64), (128, 64), (64, 64), (64, 64)),
+    "triangle_attention": (ck.triangle_attention, *[(1, 3, 2, 9, 32)] * 3, (1, 1, 2, 9, 9)),
+    "triangle_self_attention": (self_attention, (1, 9, 9, 64), *[(64, 64)] * 4, (2, 64), (64, 64)),
+    "transition": (transition, (9, 9, 64), (128, 64), (128, 64), (64, 128)),
+    "pair_bias": (ck.pair_bias, (9, 9, 64), (4, 64)),
 }
 
 

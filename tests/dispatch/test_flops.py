@@ -10,9 +10,12 @@ from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 import cudakern as ck
 from cudakern.dispatch.operator import OPERATORS
+from tests.fixtures.calls import input_name
 from tests.fixtures.processes import run_python
 from tests.gemm.fused_functions import CALLS as FUSED
 from tests.gemm.fused_functions import grouped
+from tests.pairwise import oracle as pairwise
+from tests.pairwise.calls import every_op, random_call
 from tests.trimul import oracle as trimul_oracle
 
 pytestmark = pytest.mark.usefixtures("untuned")
@@ -67,6 +70,15 @@ def test_trimul(device, setting, gate, trains):
     for name, tensor in trimul_oracle.tensors_of(call).items():
         tensor.requires_grad_(name == "x" or (trains and name != "mask"))
     assert counts(trimul_oracle.run, call) == counts(trimul_oracle.eager, call)
+
+
+@every_op
+def test_the_other_folding_ops(device, op):
+    """Their backward passes compute the formula again, which counts too."""
+    call = random_call(op, device, n=5, width=16)
+    call[input_name(call)].requires_grad_()
+    ours, peers = counts(pairwise.run, call), counts(pairwise.eager, call)
+    assert ours[:2] == peers[:2] and ours[2] >= peers[2] > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])

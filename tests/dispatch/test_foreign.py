@@ -39,6 +39,21 @@ CALLS = {
         ck.trimul,
         {"x": normal(1, 63, 63, 64), "mask": normal(1, 63, 63) > -1, **trimul_weights()},
     ),
+    "triangle_attention": (
+        ck.triangle_attention,
+        dict.fromkeys("qkv", normal(1, 3, 2, 9, 16))
+        | {"bias": normal(1, 1, 2, 9, 9), "kv_lengths": np.array([5], np.int32)},
+    ),
+    "triangle_self_attention": (
+        ck.triangle_self_attention,
+        {"x": normal(9, 9, 64), "mask": normal(9, 9) > -1, "bias_weight": normal(4, 64) / 8}
+        | {f"{name}_weight": normal(64, 64) / 8 for name in ("q", "k", "v", "gate", "out")},
+    ),
+    "transition": (
+        ck.transition,
+        {"x": normal(9, 64), "up_weight": normal(96, 64) / 8, "down_weight": normal(64, 96) / 8},
+    ),
+    "pair_bias": (ck.pair_bias, {"z": normal(5, 9, 64), "weight": normal(4, 64)}),
     "conv1d": (ck.conv1d, {"x": normal(2, 8, 9), "weight": normal(4, 8, 3), "padding": "same"}),
     "conv3d": (ck.conv3d, {"x": normal(1, 2, 3, 4, 5), "weight": normal(4, 2, 1, 3, 3)}),
     "transposed": (ck.conv_transpose2d, {"x": normal(1, 8, 3, 4), "weight": normal(8, 4, 2, 2)}),
@@ -74,7 +89,7 @@ def test_an_op_gives_the_callers_kind_of_array(name, library):
     torch.testing.assert_close(to_torch(found), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["matmul", "conv2d", "trimul"])
+@pytest.mark.parametrize("name", ["matmul", "conv2d", "trimul", "triangle_self_attention"])
 def test_nothing_is_copied(name, library, monkeypatch):
     """The op reads the caller's memory, and the array that it gives is the memory that it wrote."""
     function, arguments = CALLS[name]

@@ -5,6 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import cudakern as ck
+from tests.dispatch.test_eager_route import self_attention, transition
 from tests.trimul import oracle as trimul_oracle
 
 pytestmark = pytest.mark.usefixtures("untuned")
@@ -15,6 +16,10 @@ CALLS = {
     "conv2d": (ck.conv2d, [(2, 8, 5, 5), (8, 8, 3, 3)]),
     "max_pool2d": (lambda x: ck.max_pool2d(x, 2), [(2, 8, 4, 4)]),
     "add": (ck.add, [(5,), (5,)]),
+    "triangle_attention": (ck.triangle_attention, [*[(1, 3, 2, 5, 8)] * 3, (1, 1, 2, 5, 5)]),
+    "triangle_self_attention": (lambda x: self_attention(x, *[x[0].detach()] * 6), [(8, 8, 8)]),
+    "transition": (lambda x: transition(x, *[x.detach()] * 3), [(8, 8)]),
+    "pair_bias": (lambda x: ck.pair_bias(x, x[0].detach()), [(5, 5, 8)]),
 }
 
 

@@ -11,6 +11,7 @@ from cudakern.dispatch.autograd import Application
 from cudakern.ops.gemm.gated_linear import gated_pair
 from cudakern.selection.plan_cache import PLANS
 from tests.dispatch.test_eager_route import CALLS, trimul
+from tests.pairwise.oracle import OPS as RECOMPUTED
 
 pytestmark = pytest.mark.usefixtures("untuned")
 
@@ -23,7 +24,7 @@ def grouped(a, b):
     return ck.grouped_mm(a, b.mT, torch.tensor([8, 24], dtype=torch.int32, device=a.device))
 
 
-RECORDED = {name: call for name, call in CALLS.items() if name != "add"} | {
+RECORDED = {name: call for name, call in CALLS.items() if name not in ("add", *RECOMPUTED)} | {
     "linear of a batch": (ck.linear, (3, 8, 64), (32, 64), (32,)),
     "fused linear": (fused, (3, 8, 64), (32, 64), (32,), (3, 8, 32)),
     "gated pair": (gated_pair, (3, 8, 64), (64, 64), (64, 64), (64,), (64,)),

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 import cudakern as ck
 from tests.fixtures.selections import reporting_launches
-from tests.fuzz import images, instrumentation, non_finite, products, small_ops, trimul
+from tests.fuzz import images, instrumentation, non_finite, pairwise, products, small_ops, trimul
 from tests.fuzz.draw import Draw
 
 _SHARES = {
@@ -26,6 +26,10 @@ _SHARES = {
     images.batch_norm: 6,
     images.max_pool2d: 3,
     trimul.trimul: 12,
+    pairwise.triangle_attention: 8,
+    pairwise.triangle_self_attention: 6,
+    pairwise.transition: 6,
+    pairwise.pair_bias: 3,
     small_ops.add: 3,
     small_ops.arange: 1,
     small_ops.polynomial_activation: 2,

@@ -1,4 +1,4 @@
-"""Estimates how far rounding may take `trimul` from its formula, by simulating it.
+"""Estimates how far rounding may take a folding model's op from its formula, by simulating it.
 
 A worst-case bound through two norms would allow nearly anything, and the accuracy rule is noise on
 few outputs. So the formula is run in float64 several times, rounded wherever PyTorch or a kernel
@@ -7,28 +7,30 @@ has other errors, yet equal values have equal ones, which do not average out.
 """
 
 import statistics
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from tests.trimul import oracle
+from tests.fixtures.activations import ACTIVATIONS
+from tests.fixtures.calls import arithmetic_of, input_name, tensors_of
 
 _RUNS = 48
 _ALLOWANCE = 3
 """Times the largest of the simulated errors."""
 
 
-def assert_near(found, call, upstream, draw):
-    """`found` has the result, and then gradients by name.
+def assert_near(found, call, upstream, draw, exact_formula, formula):
+    """`found` has the result, and then gradients by name. `formula` takes a call and `Steps`.
 
     Each error, as L2 norm and at its largest, is held to the largest among the runs. That only
     grows, so the runs can stop as soon as it is enough.
     """
     names = list(found)[1:]
-    exact = dict(zip(found, _evaluate(oracle.exact, call, names, upstream), strict=True))
+    exact = dict(zip(found, _evaluate(exact_formula, call, names, upstream), strict=True))
     for name, each in found.items():
         assert each.shape == exact[name].shape, f"{name} has shape {each.shape}"
-    if not call["x"].numel():
+    if not all(each.numel() for each in tensors_of(call).values()):
         assert not any(each.any() for each in found.values()), "a sum of nothing is not zero"
         return
 
@@ -44,9 +46,8 @@ def assert_near(found, call, upstream, draw):
     unexplained = {i: [] for i in range(len(labels))}
 
     for turn in range(_RUNS):
-        simulated = _evaluate(
-            _RoundedFormula(call, draw, underflows=turn % 2 == 1), call, names, upstream
-        )
+        steps = Steps(call, draw, underflows=turn % 2 == 1)
+        simulated = _evaluate(partial(formula, steps=steps), call, names, upstream)
         moved = _norms(a - b for a, b in zip(simulated, exact.values(), strict=True))
         # Parts of a tensor that comes near the end of its type's range may overflow.
         peaks = zip(found, sizes[1::2], moved[1::2], strict=True)
@@ -122,18 +123,18 @@ class _Norm(torch.autograd.Function):
         normal, gained = narrow(normal), narrow(grad * gain)
         level, tilt = (wide(each.mean(-1, keepdim=True)) for each in (gained, gained * normal))
         of_rows = (gained - level - normal * tilt) * inverse
-        return of_rows, (grad * normal).flatten(0, -2).sum(0), None, None, None
+        return of_rows, (grad * normal).sum_to_size(gain.shape), None, None, None
 
 
-class _RoundedFormula:
-    """The formula. It rounds to the operands' format by `narrow`, and to fp32's by `wide`.
+class Steps:
+    """Those of a formula. They round to the operands' format by `narrow`.
 
-    Sums and biases are `stored` as operands are, except that TF32's stay in fp32. Not every run
+    Sums and biases are `rounded` as operands are, except that TF32's stay in fp32. Not every run
     underflows, since that also removes errors which a wider range would keep.
     """
 
     def __init__(self, call, draw, underflows):
-        arithmetic = _arithmetic(call)
+        arithmetic = arithmetic_of(call)
         narrow = {torch.bfloat16: _BF16, torch.float16: _FP16, torch.float32: _FP32}
         narrow = _TF32 if call.get("precision") == "tf32" else narrow.get(arithmetic, _FP64)
         wide = _FP64 if arithmetic == torch.float64 else _FP32
@@ -143,63 +144,47 @@ class _RoundedFormula:
         def rounding(form, grad_form):
             return lambda values: _Rounding.apply(values, form, grad_form, draw)
 
-        self._narrow, self._wide = rounding(narrow, narrow), rounding(wide, wide)
-        self._stored, self._narrow_gradient = rounding(stored, narrow), rounding(None, narrow)
+        self.narrow, self._wide = rounding(narrow, narrow), rounding(wide, wide)
+        self.rounded, self._narrow_gradient = rounding(stored, narrow), rounding(None, narrow)
         # Outside autocast, PyTorch would first have to give every tensor one dtype.
-        tensors = {} if call.get("autocast") else oracle.tensors_of(call)
+        tensors = {} if call.get("autocast") else tensors_of(call)
         self._cast = [name for name, each in tensors.items() if each.dtype != arithmetic]
 
-    def __call__(self, call):
-        narrow, stored, p = self._narrow, self._stored, oracle.tensors_of(call)
-        p |= {name: narrow(p[name]) for name in self._cast}
+    def cast(self, call):
+        return call | {name: self.narrow(call[name]) for name in self._cast if name != "kv_lengths"}
 
-        def norm(rows, layer):
-            gain = p.get(f"{layer}_weight", rows.new_ones(rows.shape[-1]))
-            gained = _Norm.apply(rows, gain, call.get("eps", 1e-5), self._wide, narrow)
-            return narrow(gained + p.get(f"{layer}_bias", 0))
+    def norm(self, rows, gain, bias, eps):
+        gain = rows.new_ones(rows.shape[-1]) if gain is None else gain
+        gained = _Norm.apply(self._narrow_gradient(rows), gain, eps, self._wide, self.narrow)
+        return self.narrow(gained if bias is None else gained + bias)
 
-        def project(rows, layer):
-            sums, bias = rows @ narrow(p[f"{layer}_weight"]).T, p.get(f"{layer}_bias")
-            return stored(sums if bias is None else sums + stored(bias))
+    def multiply(self, a, b, bias=None):
+        """`a @ b.mT + bias`."""
+        sums = self.narrow(a) @ self.narrow(b).mT
+        return self.rounded(sums if bias is None else sums + self.rounded(bias))
 
-        def gate(layer):
-            """Its slope comes from its rounded value."""
-            argument = project(z, layer)
-            value = narrow(argument.detach().sigmoid())
-            return narrow(value + (argument - argument.detach()) * (value * (1 - value)))
+    def activate(self, name, values):
+        """A sigmoid's slope comes from its rounded value."""
+        if name != "sigmoid":
+            return self.narrow(ACTIVATIONS[name](values))
+        gate = self.narrow(values.detach().sigmoid())
+        return self.narrow(gate + (values - values.detach()) * (gate * (1 - gate)))
 
-        def normalised_x():
-            """Each stage has its own, and rounds its share of x's gradient."""
-            return norm(self._narrow_gradient(p["x"]), "norm_in")
-
-        z = normalised_x()
-        both = narrow(gate("g_in") * project(z, "p_in"))
-        if "mask" in p:
-            both = narrow(both * narrow(p["mask"].expand(both.shape[:-1]))[..., None])
-        t = torch.einsum(oracle.equation(call), *both.chunk(2, -1))
-        t = norm(stored(t), "norm_out")
-        z = normalised_x()
-        if call.get("gate") == "hidden":
-            y = project(narrow(gate("g_out") * t), "p_out")
-        else:
-            y = narrow(gate("g_out") * project(t, "p_out"))
-        return p["x"] + y if call.get("residual") else y
-
-
-def _arithmetic(call):
-    is_narrowed = call.get("precision") == "bfloat16"
-    return call.get("autocast") or (torch.bfloat16 if is_narrowed else call["x"].dtype)
+    def softmax(self, logits):
+        """So does this one's, in fp32."""
+        weights, change = self._wide(logits.detach().softmax(-1)), logits - logits.detach()
+        return weights + weights * (change - (weights * change).sum(-1, keepdim=True))
 
 
 def _largest(call, dtype):
-    return min(torch.finfo(each).max for each in (dtype, _arithmetic(call)))
+    return min(torch.finfo(each).max for each in (dtype, arithmetic_of(call)))
 
 
 def _last_rounding(call, name, dtype, exact):
     """A parameter's gradient is a sum over all pixels, whose roundings may all go one way."""
-    x, limits = call["x"], torch.finfo(dtype)
+    x, limits = call[input_name(call)], torch.finfo(dtype)
     sums = torch.finfo(torch.promote_types(x.dtype, torch.float32))
-    steps = limits.eps + (name in oracle.PARAMETERS) * sums.eps * x.shape[:-1].numel() / 4
+    steps = limits.eps + name.endswith(("weight", "bias")) * sums.eps * x.shape[:-1].numel() / 4
     return steps * (exact.abs() + limits.tiny) + sums.tiny
 
 
@@ -210,7 +195,7 @@ def _norms(tensors):
 
 @torch.enable_grad()
 def _evaluate(formula, call, names, upstream):
-    wide = {name: each.detach().double() for name, each in oracle.tensors_of(call).items()}
+    wide = {name: each.detach().double() for name, each in tensors_of(call).items()}
     leaves = [wide[name].requires_grad_() for name in names]
     result = formula(call | wide)
     gradients = torch.autograd.grad(result, leaves, upstream.double()) if names else ()

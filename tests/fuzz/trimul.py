@@ -70,7 +70,8 @@ def trimul(draw):
     def check(result, gradients):
         assert result.dtype == (before["x"] if in_place else upstream).dtype
         assert all(each.dtype == tensors[name].dtype for name, each in gradients.items())
-        random_rounding.assert_near({"the result": result} | gradients, before, upstream, draw)
+        found = {"the result": result} | gradients
+        random_rounding.assert_near(found, before, upstream, draw, oracle.exact, _formula)
 
     def run(**tensors):
         return oracle.run(options | tensors)
@@ -80,6 +81,31 @@ def trimul(draw):
 
     written = ["x"] * in_place
     return Trial(options, run, tensors, check, upstream, wanted, written, formula=formula)
+
+
+def _formula(call, steps):
+    """Each stage normalises x for itself, and rounds its share of x's gradient."""
+    p, narrow = steps.cast(call), steps.narrow
+
+    def norm(rows, layer):
+        return steps.norm(
+            rows, p.get(f"{layer}_weight"), p.get(f"{layer}_bias"), p.get("eps", 1e-5)
+        )
+
+    def project(rows, layer):
+        return steps.multiply(rows, p[f"{layer}_weight"], p.get(f"{layer}_bias"))
+
+    z = norm(p["x"], "norm_in")
+    both = narrow(steps.activate("sigmoid", project(z, "g_in")) * project(z, "p_in"))
+    if "mask" in p:
+        both = narrow(both * narrow(p["mask"].expand(both.shape[:-1]))[..., None])
+    t = norm(steps.rounded(torch.einsum(oracle.equation(call), *both.chunk(2, -1))), "norm_out")
+    gate = steps.activate("sigmoid", project(norm(p["x"], "norm_in"), "g_out"))
+    if call.get("gate") == "hidden":
+        y = project(narrow(gate * t), "p_out")
+    else:
+        y = narrow(gate * project(t, "p_out"))
+    return p["x"] + y if call.get("residual") else y
 
 
 def _structured(draw, call):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import cudakern as ck
 from cudakern.bench import cublas
 from tests.fixtures.activations import ACTIVATIONS
-from tests.fixtures.calls import assert_accurate, tensors_of
+from tests.fixtures.calls import arithmetic_of, assert_accurate, input_name, tensors_of
 from tests.fixtures.rounding import straight_through_tf32, with_gradient_in_tf32
 
 CORE, LAYER, TRANSITION, PAIR_BIAS = OPS = (
@@ -21,16 +21,6 @@ CORE, LAYER, TRANSITION, PAIR_BIAS = OPS = (
     "transition",
     "pair_bias",
 )
-
-
-def input_name(call):
-    return "q" if call["op"] == CORE else "x"
-
-
-def arithmetic_of(call):
-    """The dtype of the products' operands."""
-    is_narrowed = call.get("precision") == "bfloat16"
-    return call.get("autocast") or (torch.bfloat16 if is_narrowed else call[input_name(call)].dtype)
 
 
 def run(call, through=lambda function, *args, **keywords: function(*args, **keywords)):
@@ -64,6 +54,12 @@ class Exact:
     def rounded(self, values):
         """The result of an elementwise step."""
         return values
+
+    def activate(self, name, values):
+        return self.rounded(ACTIVATIONS[name](values))
+
+    def softmax(self, logits):
+        return logits.softmax(-1)
 
 
 class Eager(Exact):
@@ -101,12 +97,12 @@ def formula(call, steps):
     if call["op"] == PAIR_BIAS:
         return project(z, "").movedim(-1, -3)
     if call["op"] == LAYER:
-        gate = steps.rounded(project(z, "gate_").sigmoid())
+        gate = steps.activate("sigmoid", project(z, "gate_"))
         y = project(steps.rounded(gate * _attended(call, z, project, steps)), "out_")
     else:
         is_gated = call.get("gate_weight") is not None
-        activation = ACTIVATIONS[call.get("activation", "silu")]
-        hidden = steps.rounded(activation(project(z, "gate_" if is_gated else "up_")))
+        inner = project(z, "gate_" if is_gated else "up_")
+        hidden = steps.activate(call.get("activation", "silu"), inner)
         y = project(steps.rounded(hidden * project(z, "up_")) if is_gated else hidden, "down_")
     return x + y if call.get("residual") else y
 
@@ -152,7 +148,7 @@ def _core(call, steps):
     if call.get("kv_lengths") is not None:
         keys = torch.arange(k.shape[-2], device=k.device)
         logits = torch.where(keys < call["kv_lengths"], logits, -1e9)
-    result = steps.multiply(logits.softmax(-1), v.mT)
+    result = steps.multiply(steps.softmax(logits), v.mT)
     return result[(None,) * (5 - result.dim())]
 
 

@@ -5,9 +5,10 @@ import torch
 
 import cudakern as ck
 from cudakern.dispatch.explain import query_of_call
+from tests.fixtures.calls import input_name
 from tests.fixtures.variants import runs_here
 from tests.pairwise.calls import random_call, without_extras
-from tests.pairwise.oracle import CORE, LAYER, TRANSITION, check, input_name, run
+from tests.pairwise.oracle import CORE, LAYER, TRANSITION, check, run
 from tests.pairwise.values import LOGITS, MASKS
 from tests.pairwise.variants import VARIANTS, accepts, is_tiled, modes_of, sizes_for
 

@@ -3,13 +3,14 @@
 import torch
 
 from tests.fixtures.calls import (
+    arithmetic_of,
     having,
     scaled,
     with_cancelled_offsets,
     with_offset_channels,
     with_padding,
 )
-from tests.pairwise.oracle import CORE, LAYER, PAIR_BIAS, TRANSITION, Exact, arithmetic_of
+from tests.pairwise.oracle import CORE, LAYER, PAIR_BIAS, TRANSITION, Exact
 
 _SIDES = {LAYER: ("v", "out"), TRANSITION: ("up", "down")}
 """The projections into the hidden channels and out of them."""
@@ -135,6 +136,16 @@ def _with_hidden_magnitude(factor, for_fp16):
     return change
 
 
+HIDING = {
+    **{
+        f"a bias of {name} for {where} keys": _with_bias_of(value, where)
+        for name, value in {"-inf": -torch.inf, "-1e9": -1e9, "finfo.min": None}.items()
+        for where in ("some", "the leading")
+    },
+    "a bias of finfo.min for all keys of some queries": _with_bias_of(None, "queries"),
+    "masked logits above all others": _below_the_masked,
+}
+"""Biases that hide keys."""
 LOGITS = {
     "a late peak": lambda call: _with_logits(call, _late_peak(call)),
     "a late peak for one query": lambda call: _with_logits(call, _late_peak(call), queries=-1),
@@ -154,13 +165,7 @@ LOGITS = {
         _with_logits(call, 0, _late_peak(call)) | {"mask": _late_peak(call) == 0}
     ),
     "peaked": lambda call: having(call, q=call["q"] * 40),
-    **{
-        f"a bias of {name} for {where} keys": _with_bias_of(value, where)
-        for name, value in {"-inf": -torch.inf, "-1e9": -1e9, "finfo.min": None}.items()
-        for where in ("some", "the leading")
-    },
-    "a bias of finfo.min for all keys of some queries": _with_bias_of(None, "queries"),
-    "masked logits above all others": _below_the_masked,
+    **HIDING,
 }
 _OF_CORE = {
     "offsets in k": lambda call: having(call, k=call["k"] + 10 * torch.randn_like(call["k"][:1])),

@@ -1,0 +1,50 @@
+"""What the four ops choose on described GPUs."""
+
+from functools import partial
+
+import pytest
+
+import cudakern as ck
+from tests.fixtures.variants import needs_wgmma
+from tests.pairwise.calls import every_op, random_call
+from tests.pairwise.oracle import CORE, LAYER, run
+from tests.pairwise.variants import VARIANTS, modes_of
+
+pytestmark = needs_wgmma
+
+
+@pytest.fixture(autouse=True)
+def _built_for_all(built_as):
+    built_as(architectures=[(80, True), (90, False)])
+
+
+def kernels(op, gpu, setting="bf16", n=301, **keywords):
+    """The names of the variants that do the work."""
+    found = run(random_call(op, "meta", setting, n, **keywords), partial(ck.explain, gpu=gpu))
+    return [each.chosen for each in (found.parts if op == LAYER else [found])]
+
+
+@every_op
+@pytest.mark.parametrize(
+    ("gpu", "kind"), [("H100", "_sm90_"), ("A100", "_sm80_"), ("4090", "_sm80_")]
+)
+@pytest.mark.parametrize("setting", ["bf16", "fp16", "mixed"])
+def test_16_bits_run_on_the_cards_own_tensor_cores(op, gpu, kind, setting):
+    names = kernels(op, gpu, setting)
+    assert names and all(kind in name for name in names), names
+
+
+@pytest.mark.parametrize("width", [16, 24, 32, 48, 64])
+@pytest.mark.parametrize("setting", ["bf16", "tf32", "ieee"])
+def test_the_models_heads_are_not_left_to_the_catch_all(width, setting):
+    assert "mma_sm" in kernels(CORE, "H100", setting, width=width)[0]
+
+
+@every_op
+def test_float64_is_left_to_the_catch_alls(op):
+    assert all(name.endswith(("_plain", "_composed")) for name in kernels(op, "H100", "fp64"))
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.name)
+def test_each_variant_accepts_some_call(variant):
+    assert modes_of(variant, "cpu")
