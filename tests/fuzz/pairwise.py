@@ -20,7 +20,7 @@ _OPTIONAL = ("norm_weight", "norm_bias", "up_bias", "gate_bias", "down_bias", "o
 
 
 def triangle_attention(draw):
-    b, heads, width = draw.size(3), draw.size(8), _head_width(draw)
+    b, heads, width = draw.size(3), draw.size(8 if draw.device == "cuda" else 3), _head_width(draw)
     rows, n, keys = draw.sizes(70, 400, 700, work=(1 << 24) // max(b * heads, 1))
     keywords = {"width": width, "heads": heads, "rows": rows, "keys": keys}
     keywords |= {"scale": draw.choice([None, None, None, 0.0, -0.2, 1.0])}
