@@ -1,10 +1,12 @@
 """The benchmarks of triangle attention, the transition, `pair_bias` and whole blocks."""
 
+import importlib.util
+
 import pytest
 import torch
 
 import cudakern as ck
-from cudakern.bench import speed
+from cudakern.bench import packages, speed
 from cudakern.bench.accuracy import check_case, judge
 from cudakern.bench.pairwise import blocks, cases, eager
 from cudakern.bench.pairwise.models import MODELS
@@ -72,7 +74,9 @@ def test_a_wrong_text_is_answered_with_its_grammar(text):
 )
 def test_blocks_on_the_cpu(name):
     """The CPU has no TF32, so there OpenFold3's own result is the exact one."""
-    pytest.importorskip(MODELS[name].package)
+    if not importlib.util.find_spec(package := MODELS[name].package):
+        pytest.skip(f"needs {package}; run `make test-models`")
+    assert packages.versions([package])[package]
     case = blocks.case(f"pairformer:{name},9")
     with case.global_state("cpu"):
         verdict = judge(*(samples := case.samples(case.make_inputs("cpu")))[:3])

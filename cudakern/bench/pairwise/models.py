@@ -1,9 +1,6 @@
 """Stacks of the real folding models' blocks, and the ways in which their programs call them."""
 
-import importlib
-import importlib.util
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,9 +9,9 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from cudakern.bench.packages import imported
+
 _SINGLE_WIDTH = 384
-_CHEMISTRY = ("biotite", "biotite.structure", "gemmi", "optree", "rdkit", "rdkit.Chem")
-"""The packages import these on the way to their blocks, which use none of them."""
 
 
 class Model(NamedTuple):
@@ -45,18 +42,6 @@ def randomised(stack: nn.Module) -> nn.Module:
         spread = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.1
         parameter.normal_(float(is_scale), spread)
     return stack.eval()
-
-
-def imported(module: str) -> Any:
-    """A module of a model's package, which may be installed without its chemistry libraries."""
-    absent = [name for name in _CHEMISTRY if not importlib.util.find_spec(name.partition(".")[0])]
-    sys.modules.update({name: mock.MagicMock(__version__="0") for name in absent})
-    try:
-        with mock.patch.dict(os.environ, LAYERNORM_TYPE="torch"):  # or Protenix compiles a kernel
-            return importlib.import_module(module)
-    finally:
-        for name in absent:
-            del sys.modules[name]
 
 
 def _boltz(blocks: int) -> Any:
@@ -101,7 +86,7 @@ def _call_openfold3(stack: Any, kernels: bool, z: Tensor, s: Tensor, *masks: Ten
 
 def _esmfold2(blocks: int) -> Any:
     """With bf16 matrices and fp32 norms, as transformers loads it."""
-    module = importlib.import_module("transformers.models.esmfold2.modeling_esmfold2")
+    module = imported("transformers.models.esmfold2.modeling_esmfold2")
     stack = module.EsmFold2PairUpdateStack(module.EsmFold2Config(), blocks)
     for layer in stack.modules():
         if isinstance(layer, nn.Linear):
