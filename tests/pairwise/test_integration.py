@@ -1,10 +1,13 @@
 """The four ops under opcheck, compile, export, meta tensors, CUDA graphs and other streams."""
 
+import math
+
 import pytest
 import torch
 
 import cudakern as ck
 from cudakern.bench import cublas
+from cudakern.selection.budget import BUDGET
 from tests.fixtures.calls import assert_accurate, input_name, tensors_of
 from tests.fixtures.recorder import Recorder
 from tests.pairwise.calls import every_op, random_call
@@ -139,7 +142,8 @@ def test_a_first_call_is_captured_and_replays_with_new_data(op):
 @pytest.mark.gpu
 @every_op
 @pytest.mark.parametrize("setting", ["bf16", "tf32"])
-def test_tuning_leaves_the_inputs_and_later_calls_give_the_same_bits(op, setting):
+def test_tuning_leaves_the_inputs_and_later_calls_give_the_same_bits(op, setting, monkeypatch):
+    monkeypatch.setattr(BUDGET, "allowance", math.inf)
     call = random_call(op, "cuda", setting, n=70)
     with ck.tuning("auto"):
         first = check(call)
