@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from cudakern.acceleration.convert import new_accelerated
-from cudakern.acceleration.folding.accelerated import new_trimul
-from cudakern.acceleration.folding.conventions import CONVENTIONS
+from cudakern.acceleration.folding import CONVENTIONS, TRIMULS
+from cudakern.acceleration.folding.accelerated import new_folding
 from cudakern.dispatch.explain import Explanation
 from cudakern.nn.conv import Conv2dSame
 from cudakern.nn.conversion import new_conv
@@ -28,7 +28,7 @@ class Dropped:
 
 
 _EXPORTED: tuple[Any, ...] = (*CONVENTIONS, Conv2dSame, Explanation, Variant)
-_EXPORTED += new_accelerated, new_conv, new_trimul
+_EXPORTED += new_accelerated, new_conv, new_folding
 __all__ = [each.__name__ for each in _EXPORTED]
 globals().update(zip(__all__, _EXPORTED, strict=True))
 
@@ -45,7 +45,7 @@ _BY_MODULE = {  # an old module: today's, and the names that went there
     "runtime.pointwise": ("jit.pointwise.", "PointwiseOp pointwise"),
     "runtime.program": ("jit.program.", "Program"),
     "runtime.signature": ("jit.signature.", "Parameter"),
-    "nn.folding.conventions": ("stored.", " ".join(each.__name__ for each in CONVENTIONS)),
+    "nn.folding.conventions": ("stored.", " ".join(each.__name__ for each in TRIMULS)),
 }
 _DROPPED = {
     "nn.fusion.plan": "Chain Guard Plan",
@@ -57,7 +57,7 @@ MOVED = {
     **{f"{old}.{x}": "stored.Dropped" for old, names in _DROPPED.items() for x in names.split()},
     **dict.fromkeys(("nn.fusion.owner.blank", "nn.mlp.fused.blank"), "stored.new_accelerated"),
     "nn.conv.blank": "stored.new_conv",
-    "nn.folding.accelerated.blank": "stored.new_trimul",
+    **dict.fromkeys(("nn.folding.accelerated.blank", "stored.new_trimul"), "stored.new_folding"),
     "ops.explain.Explanation": "stored.Explanation",
 }
 """Each old path and today's, both relative to `cudakern`. Pickles also hold these classes' fields

@@ -21,9 +21,8 @@ _log = logging.getLogger("cudakern")
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 _OPS: dict[str | None, tuple[str, ...]] = {
-    None: ("linear", "conv", "max_pool", "trimul"),
-    **{op: (op,) for op in ("linear", "conv", "max_pool", "trimul")},
-    "folding": ("trimul",),
+    None: ("linear", "conv", "max_pool", "folding"),
+    **{op: (op,) for op in ("linear", "conv", "max_pool", "trimul", "folding")},
 }
 
 
@@ -31,8 +30,9 @@ def accelerate(model: _Model, *, only: str | None = None) -> _Model:
     """Put the layers and the known blocks of `model` on our kernels, in place, and return it.
 
     Each call of a layer takes our op where that is faster, and otherwise the layer's own code.
-    `only` limits this to "linear", "conv", "max_pool", "trimul" or "folding" layers. Parameters,
-    `state_dict` keys, hooks and tied weights stay as they are. `report` tells what was done.
+    `only` limits this to "linear", "conv", "max_pool" or "trimul" layers, or to all the layers and
+    blocks of a "folding" model. Parameters, `state_dict` keys, hooks and tied weights stay as they
+    are. `report` tells what was done.
     """
     check_model("accelerate", model)
     if not (only is None or isinstance(only, str)) or only not in _OPS:
@@ -40,7 +40,7 @@ def accelerate(model: _Model, *, only: str | None = None) -> _Model:
         raise ValueError(f"accelerate: only is {only!r}; it must be {accepted} or None")
     for name, reason in convert(model, only).items():
         _log.info("accelerate left %s alone: %s", name or "the model", reason)
-    counts = Counter(isinstance(x, known.Block) for x in model.modules() if isinstance(x, Overlay))
+    counts = Counter(is_block(x) for x in model.modules() if isinstance(x, Overlay))
     _log.info("accelerate converted %d layers and %d blocks", counts[False], counts[True])
     return model
 
@@ -65,20 +65,28 @@ def convert(model: torch.nn.Module, only: str | None) -> dict[str, str]:
     learn_roles()
     with fsdp.unsharded_view(model):
         modules = [x for x in model.named_modules() if not isinstance(x[1], torch.jit.ScriptModule)]
-        for name, module in modules:
-            if "trimul" in ops and isinstance(outcome := folding.convert_trimul(module), str):
-                reasons[name] = outcome
-        in_trimul = {
-            x
-            for _, each in modules
-            if isinstance(each, folding.Accelerated)
-            for x in each.children()
-        }
+        conventions = (
+            folding.CONVENTIONS if "folding" in ops else folding.TRIMULS * ("trimul" in ops)
+        )
         for name, module in modules[::-1]:  # a block follows its layers
+            if isinstance(outcome := folding.convert_folding(module, conventions), str):
+                reasons[name] = outcome
+        in_folding = folding_sublayers(model)
+        for name, module in modules[::-1]:
             reason = None if isinstance(module, Overlay) else _convert(module, ops)
-            if reason and module not in in_trimul:
+            if reason and module not in in_folding:
                 reasons[name] = reason
     return {name: reasons[name] for name, _ in modules if name in reasons}
+
+
+def folding_sublayers(model: torch.nn.Module) -> set[torch.nn.Module]:
+    """The modules whose work an accelerated layer of a folding model does."""
+    found = [x for x in model.modules() if isinstance(x, folding.Accelerated) and not is_block(x)]
+    return {each for layer in found for each in layer.modules() if each is not layer}
+
+
+def is_block(module: torch.nn.Module) -> bool:
+    return isinstance(module, (known.Block, folding.PairTrack))
 
 
 def new_accelerated(original: type[torch.nn.Module]) -> Any:

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from cudakern import compat
 from cudakern.acceleration import folding, policy
 from cudakern.acceleration.blocks.known import Block
-from cudakern.acceleration.convert import check_model, convert, restore
+from cudakern.acceleration.convert import check_model, convert, folding_sublayers, is_block, restore
 from cudakern.acceleration.layers import Converted
 from cudakern.nn.overlay import Overlay
 
@@ -98,8 +98,8 @@ def _convertible(model: Module) -> set[object]:
     ours = [x for x in model.modules() if isinstance(x, (Converted, Block))]
     parameters = [each for module in ours for each in module.parameters(recurse=False)]
     usable = [x for x in parameters if policy.builds("matmul", x.get_device()) is not None]
-    trimuls = [x for x in model.modules() if isinstance(x, folding.Accelerated)]
-    return set(map(_memory, [*usable, *(x for each in trimuls for x in each.parameters())]))
+    always = [x for each in folding_sublayers(model) for x in each.parameters(recurse=False)]
+    return set(map(_memory, [*usable, *always]))
 
 
 def _used_by(forward: Callable[[], object]) -> set[object]:
@@ -133,8 +133,10 @@ def _share(model: Module, used: set[object], was_run: bool) -> tuple[str, str]:
 
 def _structure(model: Module, reasons: Mapping[str, str]) -> list[tuple[str, str]]:
     modules = dict(model.named_modules())
-    layers = [x for x in modules.values() if isinstance(x, (Converted, folding.Accelerated))]
-    blocks = [each for each in modules.values() if isinstance(each, Block)]
+    ours = [x for x in modules.values() if isinstance(x, (Converted, Block, folding.Accelerated))]
+    in_folding = folding_sublayers(model)
+    layers = [each for each in ours if not is_block(each) and each not in in_folding]
+    blocks = [each for each in ours if is_block(each) and each not in in_folding]
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, module in modules.items():
         reason = reasons.get(name)
@@ -154,6 +156,7 @@ def _structure(model: Module, reasons: Mapping[str, str]) -> list[tuple[str, str
         module
         for module in modules.values()
         if not isinstance(module, (Overlay, torch.nn.ModuleList, torch.nn.ModuleDict))
+        and module not in in_folding
         and any(isinstance(each, Converted) for each in module.children())
     ]
     lines = [("Converted", _counted(layers)), ("Fused", _counted(blocks))]

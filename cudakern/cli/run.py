@@ -1,4 +1,4 @@
-"""Run an unedited Python program with its TriMul layers on cudakern's kernels."""
+"""Run an unedited Python program with its folding layers on cudakern's kernels."""
 
 import argparse
 import builtins
@@ -104,7 +104,7 @@ class _Report:
                 f"left {count} x {name}: {reason}" if reason else f"swapped {count} x {name}"
             )
         if not self._counts:
-            _print_status("this process made no TriMul layer, so nothing was swapped")
+            _print_status("this process made no folding layer, so nothing was swapped")
 
 
 def _print_status(line: str) -> None:

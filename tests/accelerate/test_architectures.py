@@ -81,11 +81,11 @@ def test_training_fuses_each_norm_and_each_mlp(device):
     assert assert_same(before.train(), after.train(), x)[0] == in_each_layer("linear gelu")
 
 
-def test_esmfold2s_transition(device):
+def test_esmfold2s_mlp(device):
     module = pytest.importorskip("transformers.models.esmfold2.modeling_esmfold2")
-    before, after = before_and_after(module.EsmFold2Transition(WIDTH, 24, 3), device, torch.float32)
+    before, after = before_and_after(module.EsmFold2SwiGLU(WIDTH, 24), device, torch.float32)
     assert assert_same(before, after, torch.randn(1, 5, 5, WIDTH, device=device))[1] == {
-        "halves silu": 2
+        "halves silu": 1
     }
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from cudakern.cli import main
+from tests.accelerate.folding.blocks import BLOCKS
 from tests.fixtures.processes import ROOT
 
 MODEL = """
@@ -139,7 +140,7 @@ def test_an_exception_ends_it_as_it_would_end_python(python, run):
     program = "raise ValueError('no such protein')"
     expected, result = python(program, "bin/program.py"), run(program)
     assert result.returncode == expected.returncode == 1
-    nothing = "cudakern: this process made no TriMul layer, so nothing was swapped\n"
+    nothing = "cudakern: this process made no folding layer, so nothing was swapped\n"
     assert result.stderr == expected.stderr + nothing
 
 
@@ -154,7 +155,47 @@ def test_a_model_from_transformers(run, device):
         assert "aten::einsum" not in [event.name for event in profiler.events()]
     """)
     assert result.returncode == 0, result.stderr
-    assert "cudakern: swapped 4 x transformers.models.esmfold2" in result.stderr
+    for count, name in (
+        (4, "TriangleMultiplicativeUpdate"),
+        (2, "Transition"),
+        (2, "PairUpdateLayer"),
+    ):
+        assert (
+            f"{count} x transformers.models.esmfold2.modeling_esmfold2.EsmFold2{name}"
+            in result.stderr
+        )
+    assert "left" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "like-boltz",
+        *(pytest.param(x, marks=pytest.mark.models) for x in ("boltz2", "protenix", "openfold3")),
+    ],
+)
+def test_a_block_that_asks_for_cuequivariance_runs_without_it(run, name):
+    block = BLOCKS[name]
+    block.build()  # or skips
+    result = run(f"""
+        import copy, sys, torch, cudakern
+        sys.modules["cuequivariance_torch"] = None
+        from tests.accelerate.folding import blocks, models, stand_ins
+
+        class TriMulOutgoing(stand_ins.BoltzOutgoing): pass
+        class TriMulIncoming(stand_ins.BoltzIncoming): pass
+        stand_ins.BoltzOutgoing, stand_ins.BoltzIncoming = TriMulOutgoing, TriMulIncoming
+
+        block = blocks.BLOCKS[{name!r}]
+        model, inputs = models.randomised(block.build()), blocks.tensors(block, "cpu", 17)
+        own = cudakern.restore(copy.deepcopy(model))
+        with torch.no_grad():
+            blocks.assert_all_same(model(*inputs, **block.kernels[0]), own(*inputs))
+    """)
+    assert result.returncode == 0 and "left" not in result.stderr, result.stderr
+    counted = [line for line in result.stderr.splitlines() if "swapped" in line]
+    for kind in ("TriangleAttention", "Transition", "AttentionPairBias", ("Block", "Layer")):
+        assert any(line.endswith(kind) for line in counted), kind
 
 
 def test_a_lightning_checkpoint(run, tmp_path):

@@ -345,6 +345,7 @@ def test_a_public_name_pickles_by_a_public_path_and_can_still_be_inspected(modul
 @pytest.mark.parametrize("name", ck.nn.__all__)
 def test_a_layer_pickles_by_public_paths(name):
     counts = {"Linear": 2, "W8A8Linear": 2, "MaxPool2d": 1, "Mixup": 1, "TriangleMultiplication": 1}
+    counts |= {"Transition": 1, "PairformerBlock": 1}
     layer = getattr(ck.nn, name)(*[4] * counts.get(name, 3))
     assert repr(assert_public(layer)) == repr(layer)
 

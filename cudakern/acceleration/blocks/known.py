@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cudakern.acceleration import plans, policy
+from cudakern.acceleration.binding import bound, imitating
 from cudakern.acceleration.blocks import convolutional, experts, transformer, trial  # noqa: F401
 from cudakern.acceleration.blocks.run import run
 from cudakern.acceleration.blocks.steps import LIBRARIES, ROLES
@@ -108,16 +108,6 @@ def _is_slight(block: Block, x: Tensor, least: float | None) -> bool:
     return policy.is_idle(x)
 
 
-def _bound(
-    names: tuple[str, ...], takes_more: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, Any] | None:
-    """The arguments by name, or None unless each of `names` is given once."""
-    given = {each: args[index] for index, each in enumerate(names[: len(args)])}
-    given.update(kwargs)
-    is_usual = len(given) == len(args) + len(kwargs) and (takes_more or len(given) == len(names))
-    return given if is_usual and all(map(given.__contains__, names)) else None
-
-
 def _members(kind: type[torch.nn.Module], entry: Entry, methods: list[str]) -> dict[str, Any]:
     name, original = entry.method, getattr(kind, entry.method)
     code = inspect.unwrap(original).__code__
@@ -145,16 +135,12 @@ def _members(kind: type[torch.nn.Module], entry: Entry, methods: list[str]) -> d
             pass
         elif len(args) == 1 and not (kwargs or others):
             found = by_steps(self, args[0], {})
-        elif given := _bound((first, *others), takes_more, args, kwargs):
+        elif given := bound((first, *others), takes_more, args, kwargs):
             found = by_steps(self, given.pop(first), given)
         return getattr(kind, name)(self, *args, **kwargs) if found is NotImplemented else found
 
-    # torch.compile limits its recompilations for each code object.
-    replacement.__code__ = replacement.__code__.replace()
-    # The signature stays, since trainers choose a batch's columns by it.
-    method: Callable[..., Any] = functools.update_wrapper(replacement, original)
     return {
-        name: method,
+        name: imitating(replacement, original),
         "_entry": entry,
         "_takes_one": not others,
         "_pins": tuple((kind, each, getattr(kind, each)) for each in methods),

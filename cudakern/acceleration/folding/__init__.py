@@ -1,6 +1,8 @@
-"""Runs the TriMul layers of folding models on `cudakern.trimul`, without importing the models."""
+"""Runs the layers and blocks of folding models on our ops, without importing the models."""
 
 from cudakern.acceleration.folding.accelerated import Accelerated
-from cudakern.acceleration.folding.recognise import convert_trimul
+from cudakern.acceleration.folding.pair_track import PairTrack
+from cudakern.acceleration.folding.recognise import CONVENTIONS, convert_folding
+from cudakern.acceleration.folding.trimul import TRIMULS
 
-__all__ = ["Accelerated", "convert_trimul"]
+__all__ = ["CONVENTIONS", "TRIMULS", "Accelerated", "PairTrack", "convert_folding"]

@@ -1,12 +1,15 @@
-"""The class of an accelerated TriMul layer: a subclass of the model's, with our `forward`."""
+"""The class of an accelerated layer or block: a subclass of the model's, with our `forward`."""
 
+import inspect
 import logging
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from cudakern.acceleration.folding import layouts
+from cudakern.acceleration.folding.layouts import Layout, Parts
 from cudakern.nn.overlay import Overlay, overlay_class
 
 _log = logging.getLogger("cudakern")
@@ -14,20 +17,57 @@ _log = logging.getLogger("cudakern")
 observers: list[Callable[[torch.nn.Module, str], None]] = []
 """Called with the layer and the reason when an accelerated layer falls back to its own forward."""
 
+RESIDUES = 5
+"""In a trial's inputs."""
+
 
 class Accelerated(Overlay):
-    """A subclass is a convention: a `forward` with the signature and meaning of one model's."""
+    """A subclass is a convention: the sublayers, the arguments and the meaning of some models'."""
 
-    LAYOUTS: ClassVar[tuple[layouts.Layout, ...]]
+    NAMED: ClassVar[str]
+    """A pattern for the name of the model's class, or of one of its bases."""
+    LAYOUTS: ClassVar[tuple[Layout, ...]]
+    LAYERS: ClassVar[tuple[str, ...]] = ()
+    """A block's accelerated children, which it reads and does not call. The transition is last."""
+    CALLED: ClassVar[tuple[str, ...]] = ()
+    """The other children that it may have, and then calls."""
 
     # Set by `accelerated_class`.
-    _layout: ClassVar[layouts.Layout]
-    _named_direction: ClassVar[str]
-    _calls_std: ClassVar[bool]
+    _layout: ClassVar[Layout]
+    _steps: ClassVar[layouts.Steps]
+    _replaced: ClassVar[Any]
+    """The original class's `forward`. A program may patch that later."""
 
-    def _parts(self) -> layouts.Parts | None:
+    @classmethod
+    def _layout_of(cls, module: torch.nn.Module) -> Layout | None:
+        """None if the module is not of this kind."""
+        fits = (x for x in cls.LAYOUTS if all(layouts.has_path(module, path) for path in x))
+        return next(fits, None)
+
+    @classmethod
+    def _takes(cls, forward: Callable[..., Any]) -> bool:
+        """Whether the model's `forward` has this convention's signature."""
+        raise NotImplementedError
+
+    @classmethod
+    def _members(cls, original: type[torch.nn.Module]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _trials(self, parts: Parts) -> list[dict[str, Any]]:
+        """Small calls, by their arguments' names, on which both forms must agree."""
+        raise NotImplementedError
+
+    def _try(self, parts: Parts, given: dict[str, Any]) -> Any:
+        """Our result for one of those."""
+        return self.forward(**given)
+
+    def _read(self) -> Parts | str:
+        return layouts.read(self, type(self)._steps)  # Dynamo 2.7 reads a tuple only from the class
+
+    def _parts(self) -> Parts | None:
         """None if the layer has since been changed, so that only the model's forward is right."""
-        parts = layouts.read(self, self._layout)
+        is_patched = self._original.forward is not self._replaced
+        parts = "the forward of its class was replaced" if is_patched else self._read()
         if not isinstance(parts, str):
             return parts
         if not torch.compiler.is_compiling() and vars(self).get("_reported") != parts:
@@ -41,24 +81,34 @@ class Accelerated(Overlay):
         return ", ".join(filter(None, (super().extra_repr(), "accelerated by cudakern")))
 
 
+def parameters_taken(forward: Callable[..., Any]) -> list[inspect.Parameter]:
+    return [*inspect.signature(forward).parameters.values()][1:]
+
+
+def trial_pairs(width: int) -> tuple[Tensor, Tensor]:
+    """A pair tensor, and a mask that is not symmetric and hides no whole row or column."""
+    z = torch.randn(1, RESIDUES, RESIDUES, width, dtype=torch.float32)
+    return z, (torch.rand(z.shape[:-1]) + torch.eye(RESIDUES) > 0.3).float()
+
+
 def accelerated_class(
-    original: type[torch.nn.Module], convention: type[Accelerated], layout: layouts.Layout
+    original: type[torch.nn.Module], convention: type[Accelerated], layout: Layout
 ) -> type[Accelerated]:
-    is_incoming = any("Incoming" in base.__name__ for base in original.__mro__)
     made: type[Accelerated] = overlay_class(
         original,
         (convention,),
-        (new_trimul, (original, convention, layout)),
+        (new_folding, (original, convention, layout)),
         __module__=__name__,
         _layout=layout,
-        _named_direction="incoming" if is_incoming else "outgoing",
-        _calls_std="std" in original.forward.__code__.co_names,
+        _steps=layouts.steps_for(layout),
+        _replaced=staticmethod(original.forward),
+        **convention._members(original),
     )
     return made
 
 
-def new_trimul(
-    original: type[torch.nn.Module], convention: type[Accelerated], layout: layouts.Layout
+def new_folding(
+    original: type[torch.nn.Module], convention: type[Accelerated], layout: Layout
 ) -> Accelerated:
-    """An uninitialised instance of an accelerated layer, whose state pickle then sets."""
+    """An uninitialised instance of an accelerated layer or block, whose state pickle then sets."""
     return object.__new__(accelerated_class(original, convention, layout))

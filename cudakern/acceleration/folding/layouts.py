@@ -1,81 +1,111 @@
-"""Where each model keeps the op's weights, and how a call reads them."""
+"""Where a model's layer keeps its weights, and how a call reads them."""
 
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from cudakern.compat import ORDINARY_TYPES, children_of, parameters_of
 from cudakern.dispatch.checks import FLOATS, is_dtensor
 from cudakern.nn.bypass import may_bypass
-from cudakern.ops.trimul.call import PARAMETER_NAMES
 
 Layout = tuple[str, ...]
-"""The names of a layer's sublayers, in the order of the op's parameters."""
+"""The paths of the sublayers that our ops stand for, in the order of the ops' parameters.
 
-_SHARED = ("layer_norm_out", "linear_z", "linear_g")
-SEPARATE = ("layer_norm_in", "linear_a_p", "linear_a_g", *_SHARED, "linear_b_p", "linear_b_g")
-FUSED = ("layer_norm_in", "linear_ab_p", "linear_ab_g", *_SHARED)
-BOLTZ = ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out")
-BUNDLED = ("norm_start", "proj_bundle", "norm_mix", "proj_emit", "proj_gate")
-"""`proj_bundle` holds p_in over g_in."""
+A container comes before its members, and the first with weights is a norm.
+"""
 
 # The models' own classes, which differ from PyTorch's in their initialisers and casts alone.
-_KNOWN_CLASSES = frozenset(
-    {
-        *("Linear", "EsmFoldLinear", "OpenfoldLinear"),
-        *("LayerNorm", "EsmFold2LayerNorm", "OpenFoldLayerNorm", "FusedLayerNorm"),
-    }
+_WITH_WEIGHTS = (
+    *("Linear", "EsmFoldLinear", "OpenfoldLinear"),
+    *("LayerNorm", "EsmFoldLayerNorm", "EsmFold2LayerNorm", "OpenFoldLayerNorm", "FusedLayerNorm"),
 )
+_PATHS_BY_CLASSES = {
+    "Attention EsmFoldAttention": "mha attention",
+    "EsmFoldSelfAttention": "seq_attention",
+    "EsmFoldPairToSequence": "pair_to_sequence",
+    "Sequential EsmFold2SwiGLU": "mlp",
+    "Sequential": "proj_z transition_mlp.layers.0",
+    "ModuleList": "transition_mlp.layers",
+    "ReLUTransitionLayer": "transition_mlp",
+    "SwiGLU": "swiglu",
+    "Rearrange": "proj_z.2",
+    "Sigmoid": "mha.sigmoid attention.sigmoid",
+    "SiLU SiLUActivation": "silu swiglu.swish mlp.activation_fn",
+    "ReLU": "relu mlp.2 transition_mlp.layers.0.1",
+    "DropoutRowwise": "dropout_row ps_dropout_row_layer",
+    "DropoutColumnwise": "dropout_col",
+    "EsmFoldDropout": "row_drop col_drop",
+    "Dropout": "drop mlp.4 row_drop.dropout col_drop.dropout dropout_row.dropout "
+    "dropout_col.dropout ps_dropout_row_layer.dropout",
+}
+_WITHOUT_WEIGHTS = {
+    path: tuple(classes.split())
+    for classes, paths in _PATHS_BY_CLASSES.items()
+    for path in paths.split()
+}
+
+Steps = tuple[tuple[str, str, str, tuple[str, ...], bool], ...]
+"""For each path: itself, its parent, its last name, its classes, and whether it has weights."""
 
 
 class Parts(NamedTuple):
-    weights: list[Tensor | None]
+    weights: list[Any]
+    """A weight and a bias for each norm and projection."""
+    sublayers: dict[str, Any]
+    """By path. The layer itself is at the empty one."""
     eps: float
-
-    @property
-    def p_out_weight(self) -> Any:
-        return self.weights[PARAMETER_NAMES.index("p_out_weight")]
+    """That of the first norm."""
 
 
-def read(layer: torch.nn.Module, layout: Layout) -> Parts | str:
-    """The layer's current weights, or the reason why the op would differ from its forward.
+def steps_for(layout: Layout) -> Steps:
+    steps = []
+    for path in layout:
+        parent, _, name = path.rpartition(".")
+        classes = _WITHOUT_WEIGHTS.get(path)
+        steps.append((path, parent, name, classes or _WITH_WEIGHTS, classes is None))
+    return tuple(steps)
+
+
+def has_path(module: torch.nn.Module, path: str) -> bool:
+    name, _, rest = path.partition(".")
+    child = children_of(module).get(name)
+    return child is not None and (not rest or has_path(child, rest))
+
+
+def read(layer: torch.nn.Module, steps: Steps) -> Parts | str:
+    """The layer's current weights, or the reason why our ops would differ from its forward.
 
     Adapters and hooks may be added at any time, so each call checks again. It reads each module's
     tables, as `Module.__getattr__` would take longer than the kernels on a short protein.
     """
-    sublayers = children_of(layer)
+    sublayers: dict[str, Any] = {"": layer}
     weights: list[Any] = []
-    for name in layout:
-        sublayer = sublayers.get(name)
-        if sublayer is None or type(sublayer).__name__ not in _KNOWN_CLASSES:
-            return f"its {name} is a {type(sublayer).__name__}"
+    eps = 0.0
+    for path, parent, name, classes, has_weights in steps:
+        sublayer = sublayers[path] = children_of(sublayers[parent]).get(name)
+        if sublayer is None or type(sublayer).__name__ not in classes:
+            return f"its {path} is a {type(sublayer).__name__}"
         if not may_bypass(sublayer):
-            return (
-                f"its {name} has {'a replaced forward' if 'forward' in vars(sublayer) else 'hooks'}"
-            )
+            return customised(path, sublayer)
+        if not has_weights:
+            continue
         parameters = parameters_of(sublayer)
         if len(parameters) != 2 or "weight" not in parameters or children_of(sublayer):
-            return f"its {name} is not just a weight and a bias"
+            return f"its {path} is not just a weight and a bias"
         weight = parameters["weight"]
         if weight is not None:
             if type(weight) not in ORDINARY_TYPES and not _is_unsharded(weight):
-                return f"the weight of its {name} is a {type(weight).__name__}"
+                return f"the weight of its {path} is a {type(weight).__name__}"
             if weight.dtype not in FLOATS:
-                return f"the weight of its {name} is {weight.dtype}"
+                return f"the weight of its {path} is {weight.dtype}"
+        if not weights:
+            eps = float(sublayer.eps)
         weights += weight, parameters.get("bias")
+    return Parts(weights, sublayers, eps)
 
-    is_bundled = len(layout) == len(BUNDLED)
-    eps, eps_out = sublayers[layout[0]].eps, sublayers[layout[2 if is_bundled else 3]].eps
-    if eps != eps_out:
-        return "its two norms differ in eps"
-    if is_bundled:
-        p_in, g_in = weights[2].chunk(2)
-        p_bias, g_bias = (None, None) if weights[3] is None else weights[3].chunk(2)
-        weights[2:4] = p_in, p_bias, g_in, g_bias
-    if len(layout) != len(SEPARATE):
-        weights += None, None, None, None
-    return Parts(weights, eps)
+
+def customised(path: str, sublayer: torch.nn.Module) -> str:
+    return f"its {path} has {'a replaced forward' if 'forward' in vars(sublayer) else 'hooks'}"
 
 
 def _is_unsharded(weight: Any) -> bool:

@@ -4,9 +4,8 @@ The op's in-place mode reads one operand again for each band, which on all but l
 more than a copy. So while memory lasts, the ordinary mode runs and its result is copied.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from cudakern.acceleration.folding.layouts import Parts
 from cudakern.compat import can_bypass_dispatcher
 from cudakern.dispatch.autograd import is_needed
 from cudakern.ops.trimul.op import update
+from cudakern.ops.trimul.operators import UPDATE
 
 RETRY_INTERVAL = 500
 """Calls between attempts at an allocation that failed, which costs a flush of PyTorch's cache."""
@@ -40,12 +40,32 @@ def update_in_place(
         result = update(z.clone() if must_write else z, *arguments)  # backward reads the old z
     elif not can_bypass_dispatcher((z,)):
         result = update(z, *arguments)
-    elif (result := _try_out_of_place(z, arguments)) is None:
+    elif (result := _try_out_of_place(z, lambda: update(z, *arguments))) is None:
         return update(z, *arguments, inplace=True)
     return z.copy_(result) if must_write else result
 
 
-def _try_out_of_place(z: Tensor, arguments: Sequence[Any]) -> Tensor | None:
+def add_update(
+    z: Tensor, mask: Tensor | None, parts: Parts, direction: str, keeps_z: bool, out: Tensor | None
+) -> Tensor:
+    """`z` plus the update, in an eager call that needs no gradient.
+
+    It is written to `out` if that is given. If memory is short it is written over `z`, or with
+    `keeps_z` over a copy.
+    """
+    options = direction, parts.eps, None, "output", True
+
+    def ordinary() -> Tensor:
+        if out is None:
+            return update(z, mask, parts.weights, *options)
+        return UPDATE.call_into(out, *UPDATE.autocast((z, mask, *parts.weights, *options, False)))
+
+    if (result := _try_out_of_place(z, ordinary)) is not None:
+        return result
+    return update(z.clone() if keeps_z else z, mask, parts.weights, *options, inplace=True)
+
+
+def _try_out_of_place(z: Tensor, ordinary: Callable[[], Tensor]) -> Tensor | None:
     """The ordinary mode's result; None if memory runs out, or lately did for a `z` no larger."""
     failed = failed_allocations.get(z.device) if failed_allocations else None
     if failed and z.nbytes >= failed.nbytes:
@@ -54,7 +74,7 @@ def _try_out_of_place(z: Tensor, arguments: Sequence[Any]) -> Tensor | None:
             failed_allocations.pop(z.device, None)
         return None
     try:
-        return update(z, *arguments)
+        return ordinary()
     except torch.OutOfMemoryError:
         failed_allocations[z.device] = _FailedAllocation(z.nbytes, RETRY_INTERVAL)
         return None  # the traceback holds the failed call's memory until the handler is left

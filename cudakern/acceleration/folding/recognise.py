@@ -1,62 +1,81 @@
-"""Recognises a folding model's TriMul layer by its sublayers, its signature and its results."""
+"""Recognises a folding model's layer or block by its sublayers, its signature and its results."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from cudakern import compat
 from cudakern.acceleration.folding import layouts, probe
-from cudakern.acceleration.folding.accelerated import Accelerated, accelerated_class
-from cudakern.acceleration.folding.conventions import CONVENTIONS
-from cudakern.nn.overlay import refusal
+from cudakern.acceleration.folding.accelerated import (
+    Accelerated,
+    accelerated_class,
+    parameters_taken,
+)
+from cudakern.acceleration.folding.attention import ATTENTIONS
+from cudakern.acceleration.folding.blocks import BLOCKS
+from cudakern.acceleration.folding.flagged import is_named
+from cudakern.acceleration.folding.pair_track import PairTrack
+from cudakern.acceleration.folding.transitions import TRANSITIONS
+from cudakern.acceleration.folding.trimul import TRIMULS
+from cudakern.nn.conversion import home_of
+from cudakern.nn.overlay import Overlay, refusal
 
-_LAYOUTS = (layouts.SEPARATE, layouts.FUSED, layouts.BOLTZ, layouts.BUNDLED)
+CONVENTIONS: tuple[type[Accelerated], ...] = (*TRIMULS, *ATTENTIONS, *TRANSITIONS, *BLOCKS)
+
+_MAY_DIFFER = {"__init__", "__setstate__", "reset_parameters", "extra_repr"}
 
 
-def convert_trimul(module: torch.nn.Module) -> bool | str:
-    """Put a TriMul layer on our kernels in place. Returns True, a reason not to, or False."""
-    layout = next(
-        (each for each in _LAYOUTS if compat.children_of(module).keys() >= set(each)), None
-    )
-    if layout is None or isinstance(module, Accelerated):
+def convert_folding(
+    module: torch.nn.Module, conventions: Sequence[type[Accelerated]] = CONVENTIONS
+) -> bool | str:
+    """Put it on our kernels in place. Returns True, a reason not to, or False for any other kind.
+
+    A block's layers must be converted first.
+    """
+    if isinstance(module, Overlay) or not compat.children_of(module):
         return False
-    if reason := _customisation(module) or _extra_member(module, layout) or refusal(type(module)):
+    kind = type(module)
+    alike = [(each, x) for each in conventions if (x := each._layout_of(module)) is not None]
+    if not alike:
+        return False
+    fits = [pair for pair in alike if pair[0]._takes(kind.forward)]
+    convention, layout = (fits or alike)[0]
+    if reason := _customisation(module, convention) or refusal(kind):
         return reason
-    signature = _signature(type(module).forward)
-    fits = [c for c in CONVENTIONS if layout in c.LAYOUTS and _signature(c.forward) == signature]
     if not fits:
-        names = ", ".join(name for name, _ in signature)
+        names = ", ".join(each.name for each in parameters_taken(kind.forward))
         return f"forward({names}) is not the signature of a known model"
-    if isinstance(parts := layouts.read(module, layout), str):
-        return parts
-    accelerated = accelerated_class(type(module), fits[0], layout)
-    if reason := probe.disagreement(module, accelerated):
+    accelerated = accelerated_class(kind, convention, layout)
+    if reason := _obstacle(module, accelerated) or probe.disagreement(module, accelerated):
         return reason
     # The object stays the same, and so do its parameters, hooks, and every reference to it.
     module.__class__ = accelerated
     return True
 
 
-def _signature(forward: Callable[..., object]) -> list[tuple[str, object]]:
-    _, *parameters = inspect.signature(forward).parameters.values()
-    return [(each.name, each.default) for each in parameters]
-
-
-def _customisation(module: torch.nn.Module) -> str | None:
+def _customisation(module: torch.nn.Module, convention: type[Accelerated]) -> str | None:
     """Describes an overridden or patched method, which may do more than the probe can detect."""
     kind = type(module)
     owners = [base for base in kind.__mro__ if _defines(base, "forward")]
     if not owners:
         return "it has no forward"
+    if issubclass(convention, PairTrack):  # some models derive one kind of block from another
+        owners = [x for x in owners if is_named(x, convention.NAMED)] or owners
     owner = owners[-1]
-    methods = {name for base in owner.__mro__ for name in vars(base) if _defines(base, name)}
-    for name in sorted(methods - {"__init__", "__setstate__", "reset_parameters", "extra_repr"}):
+    bases = [base for base in owner.__mro__ if base is not torch.nn.Module]
+    methods = {name for base in bases for name, x in vars(base).items() if inspect.isfunction(x)}
+    for name in sorted(methods - _MAY_DIFFER):
         if name in vars(module):
             return f"its {name} was replaced"
-        if inspect.getattr_static(kind, name) is not inspect.getattr_static(owner, name):
+        # An abstract method has one implementation, and any other has none beside its own.
+        overrides = [x for x in kind.__mro__ if _defines(x, name) and x not in bases]
+        if len(overrides) > (not any(_defines(base, name) for base in bases)):
             return f"{kind.__name__} has its own {name}"
     forward = vars(owner)["forward"]
+    if home_of(forward).startswith("transformers.modeling_layers."):  # which only checkpoints it
+        forward = forward.__wrapped__
     if hasattr(forward, "__wrapped__") or forward.__qualname__ != f"{owner.__qualname__}.forward":
         return f"the forward of {owner.__name__} was replaced"
     return None
@@ -68,15 +87,31 @@ def _defines(base: type, name: str) -> bool:
     return is_concrete and base is not torch.nn.Module
 
 
-def _extra_member(module: torch.nn.Module, layout: layouts.Layout) -> str | None:
-    """Describes a parameter, sublayer, hook or setting that the op would ignore."""
-    for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-        return f"it also has {name}"
-    for name, child in module.named_children():
-        if name not in layout and type(child) is not torch.nn.Sigmoid:
-            return f"it also has {name}"
-        if name not in layout and compat.has_forward_hooks(child):
-            return f"its {name} has hooks"
-        if (precision := getattr(child, "precision", None)) is not None:
-            return f"its {name} is pinned to {precision}"
+def _obstacle(module: torch.nn.Module, accelerated: Any) -> str | None:
+    """Describes a parameter, sublayer, hook or setting that our code would ignore."""
+    stand_in = object.__new__(accelerated)
+    vars(stand_in).update(vars(module))
+    if isinstance(parts := stand_in._read(), str):
+        return parts
+    packages = {_package_of(accelerated._replaced), "torch", "einops", "cudakern"}
+    for path, each in module.named_modules(remove_duplicate=False):
+        child = path.partition(".")[0]
+        # The trial would call these two, and they are not the model's code.
+        if path and compat.is_customised(each):
+            return layouts.customised(path, each)
+        if child in accelerated.CALLED and _package_of(type(each).forward) not in packages:
+            return f"its {path} is a {type(each).__name__}"
+        if child in (*accelerated.LAYERS, *accelerated.CALLED):
+            continue
+        if path and path not in accelerated._layout and type(each) is not torch.nn.Sigmoid:
+            return f"it also has {path}"
+        if path and (precision := getattr(each, "precision", None)) is not None:
+            return f"its {path} is pinned to {precision}"
+        if not path or compat.children_of(each):
+            for name, _ in (*each.named_parameters(path, False), *each.named_buffers(path, False)):
+                return f"it also has {name}"
     return None
+
+
+def _package_of(function: Any) -> str:
+    return home_of(function).partition(".")[0]

@@ -145,9 +145,9 @@ def randomised(module):
     return module.eval()
 
 
-def before_and_after(module, device="cpu"):
+def before_and_after(module, device="cpu", only="trimul"):
     before = randomised(module).to(device)
-    after = ck.accelerate(copy.deepcopy(before), only="trimul")
+    after = ck.accelerate(copy.deepcopy(before), only=only)
     assert any(isinstance(each, Accelerated) for each in after.modules())
     return before, after
 
