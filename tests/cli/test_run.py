@@ -50,7 +50,8 @@ def python(tmp_path):
     folder = tmp_path / "bin"
     folder.mkdir()
     (folder / "model.py").write_text(textwrap.dedent(MODEL))
-    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    paths = [str(ROOT), *map(os.path.abspath, inherited)]
     environment = {"PYTHONPATH": os.pathsep.join(paths), "PATH": f"{folder}:{os.environ['PATH']}"}
 
     def run(program, *arguments):

@@ -184,7 +184,7 @@ BLOCKS = {
     ),
     "protenix-256": Block(
         lambda: protenix(n_heads=2, c_z=256, c_s=SINGLE, hidden_scale_up=True),
-        *("s z pair_mask", _PROTENIX["calls"], _PROTENIX["kernels"][:1], 256),
+        *("s z None", _PROTENIX["calls"], _PROTENIX["kernels"][:1], 256),
     ),
     "protenix-template": Block(
         lambda: protenix(c_z=PAIR, c_s=0, num_intermediate_factor=2),

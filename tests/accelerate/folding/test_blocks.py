@@ -54,7 +54,7 @@ def test_every_combination_of_flags(block, device):
 @each_block()
 @torch.inference_mode()
 def test_only_inputs_that_the_model_writes_are_written(block, device):
-    """The own code of the block runs around accelerated TriMul layers, which take any flag."""
+    """The block's own code runs around accelerated layers, which take any flag."""
     (before, after), inputs = both_forms(block, device), tensors(block, device)
     ck.accelerate(before, only="folding")
     for each in before.modules():
@@ -234,17 +234,15 @@ def test_a_mask_that_widens_or_broadcasts_z(device):
     assert found.dtype == expected.dtype and (found - expected).norm() < 0.03 * expected.norm()
 
 
-def _in_float64(model):
-    """Boltz's code narrows to fp32 by `float()`."""
-    exact = copy.deepcopy(model).double()
+class InFloat64(torch.overrides.TorchFunctionMode):
+    """The models' casts to fp32 give float64 within it."""
 
-    def call(*inputs):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch.Tensor, "float", torch.Tensor.double)
-            wide = [x.double() if x is not None and x.is_floating_point() else x for x in inputs]
-            return _through(exact, wide)
-
-    return call
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        is_cast = function is torch.Tensor.to and kwargs.get("dtype") is torch.float32
+        if is_cast or function is torch.Tensor.float:
+            return args[0].double()
+        return function(*args, **kwargs)
 
 
 def _through(blocks, inputs, **flags):
@@ -278,7 +276,10 @@ def test_the_error_after_48_blocks(name, device="cuda"):
     inputs = tensors(block, device, 24, dtype)
     if "mask" in block.inputs.split():  # a wholly masked row is a mean only where fp32 rounds
         inputs[2:] = [torch.ones_like(each) for each in inputs[2:]]
-    truths = _in_float64(before)(*inputs)
+    wide = [x.double() if x is not None and x.is_floating_point() else x for x in inputs]
+    exact = copy.deepcopy(before).double()
+    with InFloat64():
+        truths = _through(exact, wide)
     torch.set_float32_matmul_precision(precision)
     try:
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
