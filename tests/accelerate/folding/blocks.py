@@ -24,6 +24,7 @@ class Block(NamedTuple):
     kernels: tuple[dict, ...] = ()
     """Flags that choose a kernel. The first needs cuEquivariance."""
     width: int = PAIR
+    single_width: int = SINGLE
 
 
 def tensors(block, device, n=13, dtype=torch.float32):
@@ -31,7 +32,12 @@ def tensors(block, device, n=13, dtype=torch.float32):
     mask = (torch.arange(n) < torch.tensor([[n], [n - 4]])).float()
     pair_mask = mask[:, :, None] * mask[:, None] * (torch.rand(2, n, n) < 0.9)
     z, m = torch.randn(2, n, n, block.width), torch.randn(2, 3, n, MSA)
-    found = {"s": torch.randn(2, n, SINGLE), "z": z, "m": m, "m_by_residue": m.transpose(1, 2)}
+    found = {
+        "s": torch.randn(2, n, block.single_width),
+        "z": z,
+        "m": m,
+        "m_by_residue": m.transpose(1, 2),
+    }
     found |= {"templates": torch.randn(2, 3, n, n, block.width), "s0": found["s"][0], "z0": z[0]}
     found = {name: each.to(device, dtype) for name, each in found.items()}
     masks = {"mask": mask, "pair_mask": pair_mask, "visible": pair_mask.bool()}
@@ -65,17 +71,19 @@ def _product(**choices):
     return tuple(dict(zip(choices, x, strict=True)) for x in itertools.product(*choices.values()))
 
 
-def esmfold():
+def esmfold(single=SINGLE, pair=PAIR):
     config = real("transformers.models.esm.configuration_esm").TrunkConfig(
-        sequence_state_dim=SINGLE, sequence_head_width=24, pairwise_state_dim=PAIR, dropout=0.1
+        sequence_state_dim=single, sequence_head_width=24, pairwise_state_dim=pair, dropout=0.1
     )
     module = real("transformers.models.esm.modeling_esmfold")
     return module.EsmFoldTriangularSelfAttentionBlock(config)
 
 
-def esmfold2(name, *arguments):
+def esmfold2(name, *arguments, width=PAIR):
     module = real("transformers.models.esmfold2.modeling_esmfold2")
-    config = module.EsmFold2Config(pairwise_hidden_size=PAIR, pair_transition_intermediate_size=128)
+    config = module.EsmFold2Config(
+        pairwise_hidden_size=width, pair_transition_intermediate_size=4 * width
+    )
     config.msa_encoder.hidden_size, config.chunk_size = MSA, 8
     return getattr(module, name)(config, *arguments)
 
@@ -213,6 +221,28 @@ BLOCKS = {
         for first in (True, False)
     },
 }
+
+_FULL = {"width": 128, "single_width": 384}
+TRUNKS = {
+    "boltz2": Block(
+        lambda: boltz("layers.pairformer", "PairformerLayer", 384, 128, v2=True), _TRACKS, **_FULL
+    ),
+    "boltz1": Block(lambda: boltz("modules.trunk", "PairformerLayer", 384, 128), _TRACKS, **_FULL),
+    "protenix": Block(protenix, "s0 z0 None", **_FULL),
+    "openfold3": Block(
+        lambda: openfold3(
+            *("pairformer", "PairFormerBlock", 384, 128, 24, 16, 128, 32, 4),
+            *("swiglu", 4, 0.25, False, 1e9),
+        ),
+        _TRACKS,
+        **_FULL,
+    ),
+    "esmfold": Block(lambda: esmfold(384, 128), "s z mask", **_FULL),
+    "esmfold2": Block(
+        lambda: esmfold2("EsmFold2PairUpdateLayer", width=256), "z visible", width=256
+    ),
+}
+"""With the models' own widths, but for ESMFold's single track."""
 
 
 def each_block(*names):

@@ -16,6 +16,7 @@ from cudakern.bench.accuracy import judge
 from cudakern.dispatch.operator import Operator
 from tests.accelerate.folding.blocks import (
     BLOCKS,
+    TRUNKS,
     as_tuple,
     assert_all_same,
     both_forms,
@@ -269,7 +270,7 @@ _OWN_SETTINGS = {  # the inputs' dtype, autocast, the precision of fp32 products
 )
 @torch.no_grad()
 def test_the_error_after_48_blocks(name, device="cuda"):
-    block, (dtype, autocast, precision, flags) = BLOCKS[name], _OWN_SETTINGS[name]
+    block, (dtype, autocast, precision, flags) = TRUNKS[name], _OWN_SETTINGS[name]
     first = block.build().to(device)
     before = randomised(torch.nn.ModuleList(copy.deepcopy(first) for _ in range(48)))
     after = ck.accelerate(copy.deepcopy(before), only="folding")
