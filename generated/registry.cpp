@@ -10,15 +10,13 @@ namespace cudakern::activation_grad {
 namespace cudakern::attention {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& attention_plain_kernel();
-[[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_192x64x32_r2_s3_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_128x64x16_r4_s4_kernel();
 [[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_128x64x32_r4_s3_kernel();
-[[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_64x64x32_r6_s3_kernel();
-[[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_64x64x16_r6_s5_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_64x64x32_r8_s2_kernel();
 [[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_128x64x64_r2_s3_kernel();
-[[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_192x64x32_r2_s3_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_128x64x16_r4_s4_kernel();
 [[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_128x64x32_r4_s3_kernel();
-[[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_64x64x32_r6_s3_kernel();
-[[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_64x64x16_r6_s5_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_64x64x32_r8_s2_kernel();
 [[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_128x64x64_r2_s3_kernel();
 [[gnu::weak]] const Kernel& attention_mma_sm80_bf16_128x32x32_r2_s2_kernel();
 [[gnu::weak]] const Kernel& attention_mma_sm80_bf16_64x32x64_r2_s2_kernel();
@@ -393,24 +391,20 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {256}, "pointwise", 1, 0, activation_grad::activation_grad_pointwise_kernel},
       {"attention_plain", "attention", "portable", {"bfloat16", "float16", "float32", "float64"},
        {128}, "plain", 1, 0, attention::attention_plain_kernel},
-      {"attention_wgmma_sm90_bf16_192x64x32_r2_s3", "attention", "sm90", {"bfloat16", "float32"},
-       {192, 64, 32}, "persistent", 3, 198656, attention::attention_wgmma_sm90_bf16_192x64x32_r2_s3_kernel},
+      {"attention_wgmma_sm90_bf16_128x64x16_r4_s4", "attention", "sm90", {"bfloat16", "float32"},
+       {128, 64, 16}, "persistent", 4, 199680, attention::attention_wgmma_sm90_bf16_128x64x16_r4_s4_kernel},
       {"attention_wgmma_sm90_bf16_128x64x32_r4_s3", "attention", "sm90", {"bfloat16", "float32"},
        {128, 64, 32}, "persistent", 3, 199680, attention::attention_wgmma_sm90_bf16_128x64x32_r4_s3_kernel},
-      {"attention_wgmma_sm90_bf16_64x64x32_r6_s3", "attention", "sm90", {"bfloat16", "float32"},
-       {64, 64, 32}, "persistent", 3, 200704, attention::attention_wgmma_sm90_bf16_64x64x32_r6_s3_kernel},
-      {"attention_wgmma_sm90_bf16_64x64x16_r6_s5", "attention", "sm90", {"bfloat16", "float32"},
-       {64, 64, 16}, "persistent", 5, 209920, attention::attention_wgmma_sm90_bf16_64x64x16_r6_s5_kernel},
+      {"attention_wgmma_sm90_bf16_64x64x32_r8_s2", "attention", "sm90", {"bfloat16", "float32"},
+       {64, 64, 32}, "persistent", 2, 167936, attention::attention_wgmma_sm90_bf16_64x64x32_r8_s2_kernel},
       {"attention_wgmma_sm90_bf16_128x64x64_r2_s3", "attention", "sm90", {"bfloat16", "float32"},
        {128, 64, 64}, "persistent", 3, 199680, attention::attention_wgmma_sm90_bf16_128x64x64_r2_s3_kernel},
-      {"attention_wgmma_sm90_f16_192x64x32_r2_s3", "attention", "sm90", {"float16", "float32"},
-       {192, 64, 32}, "persistent", 3, 198656, attention::attention_wgmma_sm90_f16_192x64x32_r2_s3_kernel},
+      {"attention_wgmma_sm90_f16_128x64x16_r4_s4", "attention", "sm90", {"float16", "float32"},
+       {128, 64, 16}, "persistent", 4, 199680, attention::attention_wgmma_sm90_f16_128x64x16_r4_s4_kernel},
       {"attention_wgmma_sm90_f16_128x64x32_r4_s3", "attention", "sm90", {"float16", "float32"},
        {128, 64, 32}, "persistent", 3, 199680, attention::attention_wgmma_sm90_f16_128x64x32_r4_s3_kernel},
-      {"attention_wgmma_sm90_f16_64x64x32_r6_s3", "attention", "sm90", {"float16", "float32"},
-       {64, 64, 32}, "persistent", 3, 200704, attention::attention_wgmma_sm90_f16_64x64x32_r6_s3_kernel},
-      {"attention_wgmma_sm90_f16_64x64x16_r6_s5", "attention", "sm90", {"float16", "float32"},
-       {64, 64, 16}, "persistent", 5, 209920, attention::attention_wgmma_sm90_f16_64x64x16_r6_s5_kernel},
+      {"attention_wgmma_sm90_f16_64x64x32_r8_s2", "attention", "sm90", {"float16", "float32"},
+       {64, 64, 32}, "persistent", 2, 167936, attention::attention_wgmma_sm90_f16_64x64x32_r8_s2_kernel},
       {"attention_wgmma_sm90_f16_128x64x64_r2_s3", "attention", "sm90", {"float16", "float32"},
        {128, 64, 64}, "persistent", 3, 199680, attention::attention_wgmma_sm90_f16_128x64x64_r2_s3_kernel},
       {"attention_mma_sm80_bf16_128x32x32_r2_s2", "attention", "portable", {"bfloat16", "float32"},
@@ -928,25 +922,25 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
       {"transition_wgmma_sm90_bf16_64x128_w3_s12", "transition", "sm90", {"bfloat16", "float32"},
        {64, 128}, "fused", 12, 204800, transition::transition_wgmma_sm90_bf16_64x128_w3_s12_kernel},
       {"transition_wgmma_sm90_bf16_64x256_w2_s6", "transition", "sm90", {"bfloat16", "float32"},
-       {64, 256}, "fused", 6, 202752, transition::transition_wgmma_sm90_bf16_64x256_w2_s6_kernel},
+       {64, 256}, "fused", 6, 219136, transition::transition_wgmma_sm90_bf16_64x256_w2_s6_kernel},
       {"transition_mma_sm80_bf16_64x64_w3_s8", "transition", "portable", {"bfloat16", "float32"},
        {64, 64}, "fused", 8, 70656, transition::transition_mma_sm80_bf16_64x64_w3_s8_kernel},
       {"transition_mma_sm80_bf16_64x128_w2_s4", "transition", "portable", {"bfloat16", "float32"},
        {64, 128}, "fused", 4, 69632, transition::transition_mma_sm80_bf16_64x128_w2_s4_kernel},
       {"transition_mma_sm80_bf16_64x256_w2_s2", "transition", "portable", {"bfloat16", "float32"},
-       {64, 256}, "fused", 2, 69632, transition::transition_mma_sm80_bf16_64x256_w2_s2_kernel},
+       {64, 256}, "fused", 2, 86016, transition::transition_mma_sm80_bf16_64x256_w2_s2_kernel},
       {"transition_wgmma_sm90_f16_64x64_w4_s12", "transition", "sm90", {"float16", "float32"},
        {64, 64}, "fused", 12, 111616, transition::transition_wgmma_sm90_f16_64x64_w4_s12_kernel},
       {"transition_wgmma_sm90_f16_64x128_w3_s12", "transition", "sm90", {"float16", "float32"},
        {64, 128}, "fused", 12, 210944, transition::transition_wgmma_sm90_f16_64x128_w3_s12_kernel},
       {"transition_wgmma_sm90_f16_64x256_w2_s6", "transition", "sm90", {"float16", "float32"},
-       {64, 256}, "fused", 6, 205824, transition::transition_wgmma_sm90_f16_64x256_w2_s6_kernel},
+       {64, 256}, "fused", 6, 222208, transition::transition_wgmma_sm90_f16_64x256_w2_s6_kernel},
       {"transition_mma_sm80_f16_64x64_w3_s8", "transition", "portable", {"float16", "float32"},
        {64, 64}, "fused", 8, 74752, transition::transition_mma_sm80_f16_64x64_w3_s8_kernel},
       {"transition_mma_sm80_f16_64x128_w2_s4", "transition", "portable", {"float16", "float32"},
        {64, 128}, "fused", 4, 71680, transition::transition_mma_sm80_f16_64x128_w2_s4_kernel},
       {"transition_mma_sm80_f16_64x256_w2_s2", "transition", "portable", {"float16", "float32"},
-       {64, 256}, "fused", 2, 70656, transition::transition_mma_sm80_f16_64x256_w2_s2_kernel},
+       {64, 256}, "fused", 2, 87040, transition::transition_mma_sm80_f16_64x256_w2_s2_kernel},
       {"trimul_plain", "trimul", "portable", {"bfloat16", "float16", "float32", "float64"},
        {16, 128, 128}, "plain", 1, 16640, trimul::trimul_plain_kernel},
       {"trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4", "trimul", "sm90", {"bfloat16", "float32"},

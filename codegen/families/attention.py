@@ -15,6 +15,7 @@ ARITHMETICS = {
     "tf32": ("f32", 4, 1),
     "tf32x3": ("f32", 4, 2),
 }
+REGISTERS = {2: 240, 3: 160, 4: 112}  # of a consumer's thread, by the number of consumers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,20 +90,20 @@ class Wgmma(Fused):
         """As in csrc/attention/wgmma_ring.cuh."""
         queries, keys, _ = self.tile
         stage = keys * (self.rows * (2 * self._line_bytes + 2) + 4 * queries) + 2 * BARRIER_BYTES
-        return aligned(self.stages * stage + 16 * self._line_bytes + 12)
+        return aligned(self.stages * stage + 16 * self._line_bytes + 16)
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
         consumers = self.row_groups * self.query_tiles
         if self.element == "f32":
             yield "wgmma transposes v only in 16 bits"
-        if consumers not in (2, 3) or self.rows % (2 * self.row_groups):
-            yield "a block has 2 or 3 consumer warpgroups, each with an even number of rows"
-        if self.stages < 3:
-            yield "the ring needs at least 3 stages"
-        needed = self.rows // self.row_groups * (3 * self.tile[2] // 4 + 6) + 84
-        if needed > (limit := 232 if consumers == 2 else 160):
-            yield f"needs about {needed} registers a thread, of {limit}"
+        if consumers not in REGISTERS or self.rows % self.row_groups:
+            yield "a block has 2 to 4 consumer warpgroups, each with the same number of rows"
+        if self.stages < 2:
+            yield "the ring needs at least 2 stages"
+        needed = self.rows // self.row_groups * (3 * self.tile[2] // 4 + 4) + 52
+        if needed > REGISTERS[consumers]:
+            yield f"needs about {needed} registers a thread, of {REGISTERS[consumers]}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@
 namespace cudakern::attention {
 
 struct attention_wgmma_sm90_bf16_128x64x64_r2_s3 {
-  using Block = WgmmaBlock<bf16, /*D=*/64, /*rows of a warpgroup=*/2, /*row groups=*/1,
+  using Block = WgmmaBlock<bf16, /*D=*/64, /*rows of a warpgroup=*/1, /*row groups=*/2,
                            /*query tiles=*/2, /*stages=*/3>;
   static constexpr int kBlocksPerSm = 1;
 };
@@ -15,7 +15,7 @@ const Kernel& attention_wgmma_sm90_bf16_128x64x64_r2_s3_kernel() {
 }
 
 struct attention_wgmma_sm90_f16_128x64x64_r2_s3 {
-  using Block = WgmmaBlock<f16, /*D=*/64, /*rows of a warpgroup=*/2, /*row groups=*/1,
+  using Block = WgmmaBlock<f16, /*D=*/64, /*rows of a warpgroup=*/1, /*row groups=*/2,
                            /*query tiles=*/2, /*stages=*/3>;
   static constexpr int kBlocksPerSm = 1;
 };

@@ -10,7 +10,7 @@ struct transition_wgmma_sm90_bf16_64x256_w2_s6 {
 };
 
 const Kernel& transition_wgmma_sm90_bf16_64x256_w2_s6_kernel() {
-  return fused_kernel<transition_wgmma_sm90_bf16_64x256_w2_s6, /*shared bytes=*/202752>();
+  return fused_kernel<transition_wgmma_sm90_bf16_64x256_w2_s6, /*shared bytes=*/219136>();
 }
 
 struct transition_wgmma_sm90_f16_64x256_w2_s6 {
@@ -19,7 +19,7 @@ struct transition_wgmma_sm90_f16_64x256_w2_s6 {
 };
 
 const Kernel& transition_wgmma_sm90_f16_64x256_w2_s6_kernel() {
-  return fused_kernel<transition_wgmma_sm90_f16_64x256_w2_s6, /*shared bytes=*/205824>();
+  return fused_kernel<transition_wgmma_sm90_f16_64x256_w2_s6, /*shared bytes=*/222208>();
 }
 
 }  // namespace cudakern::transition

@@ -149,6 +149,8 @@ def _core(call, steps):
         keys = torch.arange(k.shape[-2], device=k.device)
         logits = torch.where(keys < call["kv_lengths"], logits, -1e9)
     result = steps.multiply(steps.softmax(logits), v.mT)
+    if call.get("kv_lengths") is not None:
+        result = torch.where(call["kv_lengths"] > 0, result, 0)
     return result[(None,) * (5 - result.dim())]
 
 

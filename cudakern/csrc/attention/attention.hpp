@@ -5,7 +5,7 @@
 //   k, v          [B, R, heads, K, D]    likewise
 //   bias          [B, 1, heads, Q, K]
 //   mask?         [B, R, 1, 1, K]        where it is zero, the logit is kMaskedLogit
-//   lengths?      [B, R, 1, 1, 1]        masks the keys from this one on
+//   lengths?      [B, R, 1, 1, 1]        masks the keys from this one on; 0 gives zeros
 //   out           [B, R, heads, Q, D]
 // Its options are "scale"; "tf32", which lets fp32 be rounded; and "frugal", which says that memory
 // is short.

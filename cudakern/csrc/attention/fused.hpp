@@ -26,7 +26,8 @@ struct ItemOrder {
     Item found;
     int band, stripe;
     band_items(band, index, index);
-    (band == last_band ? last_band_stripes : band_stripes)(found.row, stripe, index);
+    band == last_band ? last_band_stripes(found.row, stripe, index)
+                      : band_stripes(found.row, stripe, index);
     head_stripes(stripe, found.query_tile, band * band_stripes.divisor + stripe);
     heads(found.batch, found.head, stripe);
     found.row *= rows, found.query_tile *= query_tiles;

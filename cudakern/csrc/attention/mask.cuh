@@ -13,6 +13,8 @@ class RowMask {
         offset_(a.mask.offset(batch, row, 0, 0)),
         length_(read<double>(a.lengths, a.lengths.offset(batch, row, 0, 0), INFINITY)) {}
 
+  __device__ bool has_no_length() const { return length_ <= 0; }
+
   __device__ bool keeps(int key) const {
     return key < length_ && read<double>(mask_, offset_ + key * mask_.channel, 1) != 0;
   }

@@ -286,10 +286,12 @@ class MmaBlock {
   }
 
   CUTLASS_DEVICE void store() const {
+    bool is_zeroed =
+        a_.lengths.data && !p_.tiles.summary_at(item_.batch, item_.row + own_row())->steps;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * kQueryTiles; ++i) {
       int tile = i / 2, second = i % 2;
-      float factor = 1 / sum_over_lanes<4>(totals_[tile][second]);
+      float factor = !is_zeroed / sum_over_lanes<4>(totals_[tile][second]);
       if (query(tile, second) >= a_.queries) continue;
       auto* out = reinterpret_cast<Element*>(at(a_.out, query(tile, second)));
       CUTLASS_PRAGMA_UNROLL

@@ -56,7 +56,7 @@ __device__ void attend(const Attention& a, int batch, int row, int head, int que
   for (int j = 0; j < kLaneChannels; ++j) {
     if (int channel = first + 32 * j + lane; channel < a.width) {
       *reinterpret_cast<Element*>(out + channel * a.out.channel) =
-          Element(a.keys ? sums[j] / total : 0);
+          Element(a.keys == 0 || mask.has_no_length() ? 0 : sums[j] / total);
     }
   }
 }

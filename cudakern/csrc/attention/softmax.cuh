@@ -79,7 +79,7 @@ class Shifts {
 
 CUTLASS_DEVICE void exponentiate(Logits& logits) {
   CUTLASS_PRAGMA_UNROLL
-  for (float& each : logits) each = fast_exp2(each);
+  for (int i = 0; i < 16; ++i) logits[i] = fast_exp2(logits[i]);
 }
 
 template <size_t kCount>

@@ -27,9 +27,11 @@ class WgmmaBlock {
   static constexpr int kRows = kWarpgroupRows * kRowGroups, kConsumers = kRowGroups * kQueryTiles;
   using Ring = StageRing<kWidth, kRows, kQueryTiles, kStages>;
   using Rows = WarpgroupRows<Element, Ring, kWarpgroupRows>;
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
-  static_assert(kConsumers == 2 || kConsumers == 3, "the registers are divided for these");
+  static constexpr int kLaunchRegisters = 512 / (kConsumers + 1) / 8 * 8;
+  static constexpr int kConsumerRegisters =
+      (kLaunchRegisters * (kConsumers + 1) - 24) / kConsumers / 8 * 8;
+  static constexpr int kProducerRegisters =
+      kLaunchRegisters * (kConsumers + 1) - kConsumers * kConsumerRegisters;
 
  public:
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
@@ -78,7 +80,7 @@ class WgmmaBlock {
       int next = INT_MAX;
       CUTLASS_PRAGMA_UNROLL
       for (int each : failed) next = each > index ? min(next, each) : next;
-      index = __shfl_sync(~0u, next, 0), ++repeats_;
+      index = __reduce_min_sync(~0u, next), ++repeats_;
       return index < items;
     }
 
@@ -148,16 +150,26 @@ class WgmmaBlock {
         continue;
       }
       Rows rows(p_, ring_, row, tile);
-      bool is_shifted = !Rows::kMayOmitShifts || failed_item >= 0 || rows.has_hidden_row();
-      rows.attend(is_shifted);
-      if (!is_shifted && any_in_warpgroup(warpgroup, !rows.is_in_range())) {
-        failed_item = shared_.failed_items[warpgroup] = walk.index;
+      bool is_done;
+      if (!std::is_same_v<Element, bf16> || failed_item >= 0 || rows.mode() == Mode::shifted) {
+        is_done = attend<Mode::shifted>(rows, warpgroup, walk.index);
+      } else if (rows.mode() == Mode::holes) {
+        is_done = attend<Mode::holes>(rows, warpgroup, walk.index);
       } else {
-        item = p_.order.item(walk.index, kRows, kQueryTiles);
-        item.row += row, item.query_tile += tile;
-        rows.store(item);
+        is_done = attend<Mode::plain>(rows, warpgroup, walk.index);
       }
+      if (!is_done) failed_item = shared_.failed_items[warpgroup] = walk.index;
     } while (walk.advance(p_.order.items, shared_.failed_items));
+  }
+
+  /// Gives false, and writes nothing, if the sums left their range.
+  template <Mode kMode>
+  CUTLASS_DEVICE bool attend(Rows& rows, int warpgroup, int index) {
+    rows.template attend<kMode>();
+    if (kMode != Mode::shifted && any_in_warpgroup(warpgroup, !rows.is_in_range())) return false;
+    rows.store(p_.order.item(index, kRows, kQueryTiles));
+    __syncwarp();  // or ptxas takes the whole loop for divergent
+    return true;
   }
 
   static CUTLASS_DEVICE bool any_in_warpgroup(int warpgroup, bool own) {
@@ -167,7 +179,7 @@ class WgmmaBlock {
         "p; }"
         : "=r"(any)
         : "r"(1 + warpgroup), "r"(int{own}));
-    return any;
+    return __any_sync(~0u, any);  // which tells ptxas that the warp agrees
   }
 
   const Params& p_;

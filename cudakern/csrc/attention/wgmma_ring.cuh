@@ -18,11 +18,11 @@ class StageRing {
   static constexpr int kValues = kRowsBytes, kBias = 2 * kRowsBytes;  // offsets in a stage
   static constexpr int kStageBytes = kBias + kQueryTiles * kBiasTileBytes;
   static_assert(kQueryTiles * kRowsBytes <= kStageBytes, "an item's queries take one stage");
-  static_assert(kStages >= 3, "a consumer holds two stages while it passes from one to the next");
+  static_assert(kStages >= 2, "a consumer holds two stages while it passes from one to the next");
 
   struct SharedStorage {
     alignas(1024) char stages[kStages][kStageBytes];
-    uint32_t ones[16 * kLineBytes / sizeof(uint32_t)];
+    uint4 ones[kLineBytes];           // 16 lines
     char masks[kStages][kMaskBytes];  // beside the queries, the rows' summaries
     cutlass::arch::ClusterTransactionBarrier full[kStages];
     cutlass::arch::ClusterBarrier empty[kStages];
@@ -32,13 +32,13 @@ class StageRing {
 
   /// The whole block calls this, and then synchronises.
   CUTLASS_DEVICE void initialise(int consumer_warps, uint32_t two_ones) {
-    if (threadIdx.x < kStages) {
-      shared_.full[threadIdx.x].init(1), shared_.empty[threadIdx.x].init(consumer_warps);
+    if (threadIdx.x == 0) {
+      for (auto& each : shared_.full) each.init(1);
+      for (auto& each : shared_.empty) each.init(consumer_warps);
       cutlass::arch::fence_barrier_init();
     }
-    for (int i = threadIdx.x; i < sizeof(shared_.ones) / sizeof(uint32_t); i += blockDim.x) {
-      shared_.ones[i] = two_ones;
-    }
+    if (threadIdx.x < kLineBytes)
+      shared_.ones[threadIdx.x] = {two_ones, two_ones, two_ones, two_ones};
     cutlass::arch::fence_view_async_shared();
   }
 
@@ -62,15 +62,17 @@ class StageRing {
 
   /// Each consumer warp calls this once its MMAs and its loads from the stage have finished.
   CUTLASS_DEVICE void release(int stage) const {
-    if (cute::elect_one_sync()) shared_.empty[stage].arrive();
+    // With a branch here, ptxas would take the loops for divergent, and use no uniform registers.
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, ~0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            cute::cast_smem_ptr_to_uint(&shared_.empty[stage]))
+        : "memory");
   }
 
   CUTLASS_DEVICE void skip(int stages) {
     CUTLASS_PRAGMA_NO_UNROLL
     for (; stages > 0; --stages) {
-      int stage = acquire();
-      __syncwarp();  // every lane has seen this phase
-      release(stage);
+      release(acquire());
     }
   }
 

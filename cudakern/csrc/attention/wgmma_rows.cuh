@@ -1,8 +1,8 @@
 // One consumer warpgroup's pass over the keys, for one query tile of several rows.
 //
-// It goes through the steps, and within a step through its rows. While it exponentiates one row's
-// logits, the tensor cores compute the next row's, and multiply the previous row's weights by v.
-// ptxas serialises the wgmmas if one is in flight across a branch, so each turn ends by waiting.
+// It goes through the steps, and within a step through its rows. A turn issues this row's product
+// with k and the previous row's with v, waits for both, and exponentiates. The other warpgroups
+// fill the wait. Overlapping the two within a warpgroup takes more registers, and was no faster.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -12,19 +12,22 @@
 
 namespace cudakern::attention {
 
+enum class Mode {
+  plain,    // no shift, and no masked key before the last kept one
+  holes,    // no shift. The masked keys' weights are cleared once they are rounded
+  shifted,  // exact for any logits
+};
+
 template <class Element, class Ring, int kRows>
 class WarpgroupRows {
   static constexpr int kWidth = Ring::kWidth, kDepthSteps = kWidth / 16;
   static constexpr int kStepBytes = Ring::kRowBytes / 2;
-  static_assert(kRows % 2 == 0, "the rows alternate between two sets of registers");
 
   /// The weighted sums of a thread's channels, and then each query's total weight, twice.
   using Sums = cute::array<float, kWidth / 2 + 4>;
   using Weights = cute::array<uint32_t, 8>;
 
  public:
-  static constexpr bool kMayOmitShifts = std::is_same_v<Element, bf16>;
-
   /// Takes the stage with the queries. `row` and `tile` count within the item.
   CUTLASS_DEVICE WarpgroupRows(const Params& p, Ring& ring, int row, int tile)
       : p_(p), ring_(ring), row_(row), tile_(tile), held_(ring.acquire()), steps_(p.steps) {
@@ -40,27 +43,25 @@ class WarpgroupRows {
       uint32_t* to = &q_[i / kDepthSteps][i % kDepthSteps * 4];
       cute::SM75_U32x4_LDSM_N::copy(*from, to[0], to[1], to[2], to[3]);
     }
+    cutlass::arch::fence_view_async_shared();  // TMA will overwrite what ldmatrix read
     if (!p.attention.is_masked()) return;
     auto* summaries = reinterpret_cast<const RowSummary*>(ring.mask(held_)) + row;
     RowSummary own = summaries[threadIdx.x % kRows];
     steps_ = __reduce_max_sync(~0u, own.steps);
     has_holes_ = __any_sync(~0u, own.has_holes || own.steps < steps_);
-    has_hidden_row_ = __any_sync(~0u, own.steps == 0);
+    hidden_rows_ = __ballot_sync(~0u, own.steps == 0);
   }
 
-  /// Whether a row keeps no key. Its logits are all alike and very low, so they need a shift.
-  CUTLASS_DEVICE bool has_hidden_row() const { return has_hidden_row_; }
+  /// The fastest mode that suits the mask. If a row keeps no key, its logits are all very low.
+  CUTLASS_DEVICE Mode mode() const {
+    return hidden_rows_ ? Mode::shifted : has_holes_ ? Mode::holes : Mode::plain;
+  }
 
   /// Takes and releases the item's other stages.
-  CUTLASS_DEVICE void attend(bool is_shifted) {
-    if (!kMayOmitShifts || is_shifted) {
-      steps_ = p_.steps;  // a masked key counts if the other logits are as low
-      pass<true, false>();
-    } else if (has_holes_) {
-      pass<false, true>();
-    } else {
-      pass<false, false>();
-    }
+  template <Mode kMode>
+  CUTLASS_DEVICE void attend() {
+    if (kMode == Mode::shifted) steps_ = p_.steps;  // a masked key counts if the others are as low
+    run<kMode>();
     ring_.skip(p_.tiles.key_tiles - (steps_ + 1) / 2);
   }
 
@@ -74,24 +75,25 @@ class WarpgroupRows {
       float total = own[kWidth / 2], size = 0;
       CUTLASS_PRAGMA_UNROLL
       for (int j = 0; j < kWidth / 2; j += 4) size += fabsf(own[j]) + fabsf(own[j + 1]);
-      holds &= total >= 0x1p-80f && total <= 0x1p120f && size < INFINITY &&
-               (total >= 1 || size >= 0x1p-110f);
+      holds &= (total >= 0x1p-80f) & (total <= 0x1p120f) & (size < INFINITY) &
+               ((total >= 1) | (size >= 0x1p-110f));
     }
     return holds;
   }
 
-  /// `first` has this warpgroup's first row and its tile.
-  CUTLASS_DEVICE void store(const Item& first) const {
+  CUTLASS_DEVICE void store(Item first) const {
+    first.row += row_, first.query_tile += tile_;
     const Attention& a = p_.attention;
     int query = first.query_tile * kTileQueries + threadIdx.x % kWarpgroupThreads / 32 * 16 +
                 threadIdx.x % 32 / 4;
     int channel = threadIdx.x % 4 * 2;
+    unsigned zeroed = a.lengths.data ? hidden_rows_ : 0;
     char* out = a.out.data + a.out.offset(first.batch, first.row, first.head, query) +
                 channel * sizeof(Element);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * kRows; ++i) {
       const float* own = &sums_[i / 2][i % 2 * 2];
-      float factor = __fdividef(1, own[kWidth / 2]);
+      float factor = __fdividef(~zeroed >> i / 2 & 1, own[kWidth / 2]);
       auto* to = reinterpret_cast<uint32_t*>(out + i / 2 * a.out.row + i % 2 * 8 * a.out.position);
       int width = first.row + i / 2 < a.rows && query + i % 2 * 8 < a.queries ? a.width : 0;
       CUTLASS_PRAGMA_UNROLL
@@ -115,13 +117,11 @@ class WarpgroupRows {
   }
 
   /// Keeps the compiler from moving the registers' uses across this point.
-  template <class... Arrays>
-  static CUTLASS_DEVICE void pin(Arrays&... arrays) {
-    auto one = [](auto& array) {
-      CUTLASS_PRAGMA_UNROLL
-      for (auto& each : array) cute::warpgroup_fence_operand(each);
-    };
-    (one(arrays), ...);
+  template <class Value, size_t kCount, class... Others>
+  static CUTLASS_DEVICE void pin(cute::array<Value, kCount>& values, Others&... others) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(values[i]);
+    if constexpr (sizeof...(others) > 0) pin(others...);
   }
 
   /// The address of this warpgroup's first row of keys.
@@ -149,82 +149,81 @@ class WarpgroupRows {
     }
   }
 
-  /// With kClearsHoles, the masked keys' weights are cleared once they are rounded.
-  template <bool kIsShifted, bool kClearsHoles>
-  CUTLASS_DEVICE void pass() {
-    Logits logits[2];
-    Weights weights[2] = {};
+  /// What a pass keeps from one turn to the next.
+  struct Pass {
+    uint32_t own_bias, own_mask;  // this thread's addresses in the first stage
+    int stage, remaining;
+    uint32_t waiting;  // the keys of the last row's weights
+    Weights weights{};
+    Logits bias;
     Shifts shifts[kRows];
+  };
+
+  template <Mode kMode>
+  CUTLASS_DEVICE void run() {
     CUTLASS_PRAGMA_UNROLL
-    for (Sums& each : sums_) each = {};
-    uint32_t own_bias = ring_.address(0) + Ring::kBias + tile_ * kBiasTileBytes +
-                        threadIdx.x % kWarpgroupThreads * 16;
-    uint32_t own_mask =
+    for (int row = 0; row < kRows; ++row) sums_[row] = {};
+    Pass pass;
+    pass.own_bias = ring_.address(0) + Ring::kBias + tile_ * kBiasTileBytes +
+                    threadIdx.x % kWarpgroupThreads * 16;
+    pass.own_mask =
         cute::cast_smem_ptr_to_uint(ring_.mask(0)) + row_ * kMaskTileBytes + threadIdx.x % 4 * 32;
-    asm volatile("" : "+r"(own_bias), "+r"(own_mask));  // otherwise each step would compute them
+    asm volatile("" : "+r"(pass.own_bias), "+r"(pass.own_mask));  // or each step would compute them
+    pass.stage = ring_.acquire(), pass.remaining = steps_;
+    pass.waiting = keys_in(pass.stage);  // the first weights are zeros
+    while (step<kMode, 0>(pass) && step<kMode, 1>(pass)) pass.stage = ring_.acquire();
 
-    int stage = ring_.acquire(), next = stage;
+    pin(sums_[kRows - 1], pass.weights);
     cute::warpgroup_arrive();
-    multiply_keys(0, keys_in(stage), 0, logits[0]);
-    cute::warpgroup_commit_batch(), cute::warpgroup_wait<0>();
-    pin(logits[0]);
-    // The keys of the weights that wait in weights[1]. At first those are zeros.
-    uint32_t waiting = keys_in(stage);
-
-    // Takes one half of the stage. Gives whether any keys remain.
-    int remaining = steps_;
-    auto step = [&](int half) {
-      Logits bias = load_bias(own_bias + stage * Ring::kStageBytes + half * (kBiasTileBytes / 2));
-      --remaining;
-      CUTLASS_PRAGMA_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        Logits &own = logits[row % 2], &coming = logits[(row + 1) % 2];
-        Sums& previous = sums_[(row + kRows - 1) % kRows];
-        MaskWords mask;
-        auto load_mask = [&] {
-          load_vector(mask, 0,
-                      own_mask + stage * Ring::kMaskBytes + row * kMaskTileBytes + 16 * half);
-        };
-        if constexpr (kIsShifted) {
-          add_bias(own, p_.factor, bias);
-          if (p_.attention.is_masked()) load_mask(), apply_mask(own, mask);
-          shifts[row].cover(own, [&](PerQuery factors) { scale_by_query(sums_[row], factors); });
-        }
-        bool is_last_row = row == kRows - 1;
-        if (is_last_row && half == 1 && remaining > 0) next = ring_.acquire();
-
-        pin(previous, weights[(row + 1) % 2]);
-        cute::warpgroup_arrive();
-        multiply_keys((row + 1) % kRows, keys_in(is_last_row ? next : stage),
-                      is_last_row ? 1 - half : half, coming);
-        row > 0 ? multiply_values(row - 1, keys_in(stage), half, weights[(row + 1) % 2])
-                : multiply_values(kRows - 1, waiting, 0, weights[1]);
-        cute::warpgroup_commit_batch();
-
-        if constexpr (kClearsHoles) load_mask();
-        kIsShifted ? shifts[row].subtract_from(own) : add_bias(own, p_.factor, bias);
-        exponentiate(own);
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < 8; ++i) {
-          weights[row % 2][i] =
-              round_pair<Element>(own[2 * i], own[2 * i + 1]) & (kClearsHoles ? mask[i / 2] : ~0u);
-        }
-        pin(weights[row % 2]);
-        cute::warpgroup_wait<0>();
-        pin(coming, previous, weights[(row + 1) % 2]);
-        if (row == 0 && half == 0) ring_.release(held_), held_ = stage;
-      }
-      waiting = keys_in(stage) + half * kStepBytes;
-      return remaining > 0;
-    };
-    while (step(0) && step(1)) stage = next;
-
-    pin(sums_[kRows - 1], weights[1]);
-    cute::warpgroup_arrive();
-    multiply_values(kRows - 1, waiting, 0, weights[1]);
+    multiply_values(kRows - 1, pass.waiting, 0, pass.weights);
     cute::warpgroup_commit_batch(), cute::warpgroup_wait<0>();
     pin(sums_[kRows - 1]);
     ring_.release(held_);
+  }
+
+  /// Takes one half of a stage, from row kRow on. Gives whether any keys remain.
+  template <Mode kMode, int kHalf, int kRow = 0>
+  CUTLASS_DEVICE bool step(Pass& pass) {
+    constexpr int kPrevious = (kRow + kRows - 1) % kRows;
+    uint32_t keys = keys_in(pass.stage);
+    Logits logits;
+    pin(sums_[kPrevious], pass.weights);
+    cute::warpgroup_arrive();
+    multiply_keys(kRow, keys, kHalf, logits);
+    multiply_values(kPrevious, kRow > 0 ? keys : pass.waiting, kRow > 0 ? kHalf : 0, pass.weights);
+    cute::warpgroup_commit_batch();
+
+    MaskWords mask;
+    uint32_t mask_at =
+        pass.own_mask + pass.stage * Ring::kMaskBytes + kRow * kMaskTileBytes + 16 * kHalf;
+    if (kRow == 0 || kMode == Mode::shifted) {  // the shifts leave no registers in which to keep it
+      pass.bias =
+          load_bias(pass.own_bias + pass.stage * Ring::kStageBytes + kHalf * kBiasTileBytes / 2);
+    }
+    if (kMode == Mode::holes) load_vector(mask, 0, mask_at);
+    cute::warpgroup_wait<0>();
+    pin(logits, sums_[kPrevious], pass.weights);
+    if (kRow == 0 && kHalf == 0) ring_.release(held_), held_ = pass.stage;
+
+    add_bias(logits, p_.factor, pass.bias);
+    if constexpr (kMode == Mode::shifted) {
+      if (p_.attention.is_masked()) load_vector(mask, 0, mask_at), apply_mask(logits, mask);
+      pass.shifts[kRow].cover(logits,
+                              [&](PerQuery factors) { scale_by_query(sums_[kRow], factors); });
+      pass.shifts[kRow].subtract_from(logits);
+    }
+    exponentiate(logits);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      pass.weights[i] = round_pair<Element>(logits[2 * i], logits[2 * i + 1]);
+      if (kMode == Mode::holes) pass.weights[i] &= mask[i / 2];
+    }
+    if constexpr (kRow + 1 < kRows) {
+      return step<kMode, kHalf, kRow + 1>(pass);
+    } else {
+      pass.waiting = keys + kHalf * kStepBytes;
+      return --pass.remaining > 0;
+    }
   }
 
   const Params& p_;
@@ -232,7 +231,8 @@ class WarpgroupRows {
   int row_, tile_;
   int held_;  // the oldest stage that is not yet released
   int steps_;
-  bool has_holes_ = false, has_hidden_row_ = false;
+  bool has_holes_ = false;
+  unsigned hidden_rows_ = 0;  // a bit for each
   cute::array<uint32_t, 4 * kDepthSteps> q_[kRows];
   Sums sums_[kRows];
 };

@@ -17,17 +17,18 @@ namespace cudakern::transition {
 using Hidden = cute::array<float, kVec2s>;
 
 CUTLASS_DEVICE void apply_activation(const Activation& activation, Hidden& values) {
-  if (activation.kind >= Activation::silu) {  // these have no cubic term
+  if (activation.kind == Activation::silu) {  // the usual one, in the fewest instructions
     CUTLASS_PRAGMA_UNROLL
-    for (float& x : values) {
-      float gate = fast_logistic(x * activation.exponent[0]);
-      x = activation.kind == Activation::sigmoid ? gate : gate * x;
-    }
+    for (int i = 0; i < kVec2s; ++i) values[i] *= fast_logistic(values[i] * activation.exponent[0]);
   } else if (activation.is_curved()) {
     apply_curved_fast<kVec2s>(activation, values.data());
   } else {
     CUTLASS_PRAGMA_UNROLL
-    for (float& x : values) x = clamp(activation, x);
+    for (int i = 0; i < kVec2s; ++i) {
+      asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;"
+          : "+&f"(values[i])
+          : "f"(activation.low), "f"(activation.high));
+    }
   }
 }
 
@@ -35,33 +36,37 @@ CUTLASS_DEVICE void apply_activation(const Activation& activation, Hidden& value
 ///
 /// In fp16, each hidden channel has a scale from down's weights. Each pair has one too, which falls
 /// whenever a value would not fit, and takes the sums so far with it.
-template <class Math, int kSteps>
+///
+/// The operand waits in the registers, or if `kThreads` is not 1 in shared memory.
+template <class Math, int kSteps, int kThreads>
 class DownProduct {
   using Element = typename Math::Element;
 
  public:
-  CUTLASS_DEVICE explicit DownProduct(const Panel& panel) : panel_(panel) {
-    if (Math::kIsScaled || !panel.is_biased) return;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kSteps; ++i) totals_[i] = biases(constants(i));
+  using Parked = uint4[4][kThreads];
+
+  CUTLASS_DEVICE DownProduct(const Panel& panel, Parked& parked) : panel_(panel), parked_(parked) {
+    if (!Math::kIsScaled && panel.is_biased) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kSteps; ++i) totals_[i] = biases(constants(i));
+    }
   }
 
   /// Takes the first or second half of a chunk.
   CUTLASS_DEVICE void set(int half, Hidden values, const char* scales) {
     if constexpr (Math::kIsScaled) fit(half, values, NormTable(scales).gains(half));
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kVec2s / 2; ++i) {
-      packed_[half * kVec2s / 2 + i] = round_pair<Element>(values[2 * i], values[2 * i + 1]);
-    }
+    for (int i : {0, 1}) vector(2 * half + i) = Vectors<Element>::narrow(&values[8 * i]);
   }
 
   CUTLASS_DEVICE void multiply(const ResidentWeights<Math>& weights, int stage) {
     CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 4; ++i) packed_[i] = vector(i);
+    CUTLASS_PRAGMA_UNROLL
     for (Fragment& total : totals_) Math::Gpu::pin(total);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kSteps; ++i) {
-      weights.template start<1>(totals_[i],
-                                [&](int) { return cute::make_tuple(packed_ + 0, stage * kSteps + i); });
+      weights.template start<1>(
+          totals_[i], [&](int) { return cute::make_tuple(&packed_[0].x, stage * kSteps + i); });
     }
     CUTLASS_PRAGMA_UNROLL
     for (Fragment& total : totals_) weights.wait(total);
@@ -82,6 +87,10 @@ class DownProduct {
   CUTLASS_DEVICE const char* constants(int step) const {
     __builtin_assume(__isGlobal(panel_.constants.data));
     return panel_.constants.data + step * kConstantBytes;
+  }
+
+  CUTLASS_DEVICE uint4& vector(int i) {
+    return kThreads > 1 ? parked_[i][thread_index()] : packed_[i];
   }
 
   CUTLASS_DEVICE void fit(int half, Hidden& values, const Group& channel_scales) {
@@ -111,14 +120,16 @@ class DownProduct {
     }
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < half * kVec2s / 2; ++i) {
-      float2 vec2 = widen_pair<Element>(packed_[i]);
-      packed_[i] = round_pair<Element>(vec2.x * ratios[i % 2], vec2.y * ratios[i % 2]);
+      uint32_t& packed = (&vector(i / 4).x)[i % 4];
+      float2 vec2 = widen_pair<Element>(packed);
+      packed = round_pair<Element>(vec2.x * ratios[i % 2], vec2.y * ratios[i % 2]);
     }
   }
 
   const Panel& panel_;
   Slabs<kSteps> totals_{};
-  uint32_t packed_[kVec2s];
+  Parked& parked_;
+  uint4 packed_[4];
   PerPair scales_{0x1p126f, 0x1p126f};
 };
 
@@ -130,8 +141,16 @@ struct TransitionStage {
   using Params = transition::Params;
   static constexpr int kWidth = kWidth_, kWarpgroups = kWarpgroups_, kStages = kStages_;
   using Ring = WeightRing<Math, kWidth, kStages, 4 * kWarpgroups>;
-  using SharedStorage = typename Ring::SharedStorage;
   static constexpr int kPanelBytes = Ring::kPanelBytes;
+
+  static constexpr int kSteps = kWidth / kStepColumns;
+  /// Beside the widest rows, the first layer's accumulator takes the last registers.
+  using Down = DownProduct<Math, kSteps, is_wide(kWidth) ? kWarpgroups * kWarpgroupThreads : 1>;
+
+  struct SharedStorage {
+    alignas(1024) typename Ring::SharedStorage ring;
+    typename Down::Parked parked;
+  };
 
   static CUTLASS_DEVICE void run(const Params& p, SharedStorage& shared) {
     WarpgroupScheduler scheduler(p.partition, kWarpgroups);
@@ -141,10 +160,10 @@ struct TransitionStage {
     prefetch(p, scheduler, scheduler.tile);
     // The block's first warpgroup has the most tiles.
     int rounds = (p.partition.grid.tiles - 1 - blockIdx.x) / scheduler.stride + 1;
-    Ring ring(p, shared, rounds);
+    Ring ring(p, shared.ring, rounds);
 
     for (; rounds > 0 && scheduler.has(scheduler.tile); --rounds) {
-      transform(p, scheduler, ring);
+      transform(p, scheduler, ring, shared);
       scheduler.tile = scheduler.next();
     }
     CUTLASS_PRAGMA_NO_UNROLL
@@ -152,8 +171,6 @@ struct TransitionStage {
   }
 
  private:
-  static constexpr int kSteps = kWidth / kStepColumns;
-
   static CUTLASS_DEVICE void prefetch(const Params& p, const WarpgroupScheduler& scheduler,
                                       int tile) {
     scheduler.prefetch(p.x, tile);
@@ -161,11 +178,11 @@ struct TransitionStage {
   }
 
   static CUTLASS_DEVICE void transform(const Params& p, const WarpgroupScheduler& scheduler,
-                                       Ring& ring) {
+                                       Ring& ring, SharedStorage& shared) {
     PairPointers x(p.x, p.partition.grid, scheduler.coord(scheduler.tile));
     auto rows = HeldRows<Math, kWidth>::of(x, p.eps, ring.weights, NoOp{});
     prefetch(p, scheduler, scheduler.next());
-    DownProduct<Math, kSteps> down(p.down);
+    Down down(p.down, shared.parked);
 
     CUTLASS_PRAGMA_NO_UNROLL
     for (int chunk = 0; chunk < p.chunks; ++chunk) {
@@ -222,11 +239,11 @@ struct TransitionStage {
                                                 Hidden& hidden) {
     PairPointers pointers(p.values, p.partition.grid, recomputed_coord(scheduler));
     with_access<Element, false>(p.values, [&](auto access) {
-      decltype(access.fetch(pointers, 0, 0)) bits[] = {access.fetch(pointers, 0, group),
-                                                       access.fetch(pointers, 1, group)};
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kVec2s; ++i) {
-        hidden[fragment_index(i / 8, 0, i % 8)] *= access.widen(bits[i / 8])[i % 8];
+      for (int second = 0; second < 2; ++second) {
+        Group own = access.widen(access.fetch(pointers, second, group));
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < 8; ++i) hidden[fragment_index(second, 0, i)] *= own[i];
       }
     });
   }

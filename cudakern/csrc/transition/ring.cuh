@@ -22,7 +22,7 @@ class WeightRing {
       kStages * (kPieceBytes + kConstantBytes + kScaleBytes) + kWidth * kEntryBytes;
 
   struct SharedStorage {
-    alignas(1024) char panel[kPanelBytes];  // matrices, scales, constants, x's table
+    alignas(16) char panel[kPanelBytes];  // matrices, scales, constants, x's table
     typename Gpu::Barrier full[kStages];
     uint32_t releases[kStages];
   };
@@ -73,6 +73,7 @@ class WeightRing {
       return;
     }
     if (Gpu::template release<kWarps>(shared_.releases[stage_])) load(next_, stage_);
+    __syncwarp();
     ++next_;
     if (++stage_ == kStages) stage_ = 0, phase_ ^= 1;
   }

@@ -39,7 +39,7 @@ def triangle_attention(
         k, v        [B, R, heads, K, D]
         bias        [B, 1, heads, Q, K]     of any float dtype
         mask        [B, R, 1, 1, K]         zero where a key is masked
-        kv_lengths  [B, R, 1, 1, 1]         int32; masks the keys from this one on
+        kv_lengths  [B, R, 1, 1, 1]         masks the keys from this one on; 0 gives zeros
 
     Missing leading dimensions count as 1, and the last three tensors may broadcast. The result is
     [B, R, heads, Q, D], and contiguous. `scale` is 1 / sqrt(D) by default.
@@ -193,4 +193,5 @@ def _attend(args: Call, arithmetic: Arithmetic) -> Tensor:
         logits = logits.masked_fill(is_past, _MASKED_LOGIT)
     if args.mask is not None:
         logits = logits.masked_fill(args.mask == 0, _MASKED_LOGIT)
-    return arithmetic.multiply(logits.softmax(-1).to(arithmetic.dtype), v)
+    result = arithmetic.multiply(logits.softmax(-1).to(arithmetic.dtype), v)
+    return result if args.kv_lengths is None else result.masked_fill(args.kv_lengths <= 0, 0)
