@@ -99,8 +99,9 @@ double FusedAttention::estimate(const Problem& problem, const Device& device,
   double products = dtype_bytes(shape_.dtype) * shape_.width * (2 * shape_.terms - 1);
   double item_logits =
       double(shape_.rows) * shape_.query_tiles * kTileQueries * round_up(a.keys, kStepKeys);
-  double logit_us = 1 / kExponentialsPerUs + products / products_per_us;
-  return kLaunchUs + ceil_div(order_of(a, device).items, device.sm_count) * item_logits * logit_us;
+  double logit_us = (1 + shape_.is_portable) / kExponentialsPerUs + products / products_per_us;
+  return kLaunchUs * (1 + shape_.is_portable) +
+         ceil_div(order_of(a, device).items, device.sm_count) * item_logits * logit_us;
 }
 
 Launches FusedAttention::plan(const Problem& problem, const Device& device,

@@ -7,6 +7,7 @@
 #include "core/composite.hpp"
 #include "pairwise/bands.hpp"
 #include "pairwise/cost.hpp"
+#include "sm80/cost.hpp"
 
 namespace cudakern::pairwise {
 
@@ -30,8 +31,9 @@ class Composed : public Composite {
     BandedWork w = work(problem);
     int bytes = dtype_bytes(w.numerics.dtype());
     double memory = 2.0 * bytes * (w.width + w.channels) / device.bytes_per_second;
-    double arithmetic = double(bytes) * w.products / kWgmmaFlopsPerSm / device.sm_count;
-    return 3 * kLaunchUs + 1e6 * w.modes.window().tiles() * kTilePairs * (memory + arithmetic);
+    double flops = device.capability == 90 ? kWgmmaFlopsPerSm : 1e6 * sm80::products_per_us(device);
+    double arithmetic = double(bytes) * w.products / flops / device.sm_count;
+    return 4 * kLaunchUs + 1e6 * w.modes.window().tiles() * kTilePairs * (memory + arithmetic);
   }
 
   Composition compose(const Problem& problem, const Device& device, const Arguments& arguments,
