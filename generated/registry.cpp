@@ -311,13 +311,13 @@ namespace cudakern::transition {
 [[gnu::weak]] const Kernel& transition_composed_kernel();
 [[gnu::weak]] const Kernel& transition_wgmma_sm90_bf16_64x64_w4_s12_kernel();
 [[gnu::weak]] const Kernel& transition_wgmma_sm90_bf16_64x128_w3_s12_kernel();
-[[gnu::weak]] const Kernel& transition_wgmma_sm90_bf16_64x256_w2_s6_kernel();
+[[gnu::weak]] const Kernel& transition_wgmma_sm90_bf16_64x256_w2_s5_kernel();
 [[gnu::weak]] const Kernel& transition_mma_sm80_bf16_64x64_w3_s8_kernel();
 [[gnu::weak]] const Kernel& transition_mma_sm80_bf16_64x128_w2_s4_kernel();
 [[gnu::weak]] const Kernel& transition_mma_sm80_bf16_64x256_w2_s2_kernel();
 [[gnu::weak]] const Kernel& transition_wgmma_sm90_f16_64x64_w4_s12_kernel();
 [[gnu::weak]] const Kernel& transition_wgmma_sm90_f16_64x128_w3_s12_kernel();
-[[gnu::weak]] const Kernel& transition_wgmma_sm90_f16_64x256_w2_s6_kernel();
+[[gnu::weak]] const Kernel& transition_wgmma_sm90_f16_64x256_w2_s5_kernel();
 [[gnu::weak]] const Kernel& transition_mma_sm80_f16_64x64_w3_s8_kernel();
 [[gnu::weak]] const Kernel& transition_mma_sm80_f16_64x128_w2_s4_kernel();
 [[gnu::weak]] const Kernel& transition_mma_sm80_f16_64x256_w2_s2_kernel();
@@ -921,26 +921,26 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 64}, "fused", 12, 105472, transition::transition_wgmma_sm90_bf16_64x64_w4_s12_kernel},
       {"transition_wgmma_sm90_bf16_64x128_w3_s12", "transition", "sm90", {"bfloat16", "float32"},
        {64, 128}, "fused", 12, 204800, transition::transition_wgmma_sm90_bf16_64x128_w3_s12_kernel},
-      {"transition_wgmma_sm90_bf16_64x256_w2_s6", "transition", "sm90", {"bfloat16", "float32"},
-       {64, 256}, "fused", 6, 219136, transition::transition_wgmma_sm90_bf16_64x256_w2_s6_kernel},
+      {"transition_wgmma_sm90_bf16_64x256_w2_s5", "transition", "sm90", {"bfloat16", "float32"},
+       {64, 256}, "fused", 5, 201728, transition::transition_wgmma_sm90_bf16_64x256_w2_s5_kernel},
       {"transition_mma_sm80_bf16_64x64_w3_s8", "transition", "portable", {"bfloat16", "float32"},
        {64, 64}, "fused", 8, 70656, transition::transition_mma_sm80_bf16_64x64_w3_s8_kernel},
       {"transition_mma_sm80_bf16_64x128_w2_s4", "transition", "portable", {"bfloat16", "float32"},
        {64, 128}, "fused", 4, 69632, transition::transition_mma_sm80_bf16_64x128_w2_s4_kernel},
       {"transition_mma_sm80_bf16_64x256_w2_s2", "transition", "portable", {"bfloat16", "float32"},
-       {64, 256}, "fused", 2, 86016, transition::transition_mma_sm80_bf16_64x256_w2_s2_kernel},
+       {64, 256}, "fused", 2, 94208, transition::transition_mma_sm80_bf16_64x256_w2_s2_kernel},
       {"transition_wgmma_sm90_f16_64x64_w4_s12", "transition", "sm90", {"float16", "float32"},
        {64, 64}, "fused", 12, 111616, transition::transition_wgmma_sm90_f16_64x64_w4_s12_kernel},
       {"transition_wgmma_sm90_f16_64x128_w3_s12", "transition", "sm90", {"float16", "float32"},
        {64, 128}, "fused", 12, 210944, transition::transition_wgmma_sm90_f16_64x128_w3_s12_kernel},
-      {"transition_wgmma_sm90_f16_64x256_w2_s6", "transition", "sm90", {"float16", "float32"},
-       {64, 256}, "fused", 6, 222208, transition::transition_wgmma_sm90_f16_64x256_w2_s6_kernel},
+      {"transition_wgmma_sm90_f16_64x256_w2_s5", "transition", "sm90", {"float16", "float32"},
+       {64, 256}, "fused", 5, 204800, transition::transition_wgmma_sm90_f16_64x256_w2_s5_kernel},
       {"transition_mma_sm80_f16_64x64_w3_s8", "transition", "portable", {"float16", "float32"},
        {64, 64}, "fused", 8, 74752, transition::transition_mma_sm80_f16_64x64_w3_s8_kernel},
       {"transition_mma_sm80_f16_64x128_w2_s4", "transition", "portable", {"float16", "float32"},
        {64, 128}, "fused", 4, 71680, transition::transition_mma_sm80_f16_64x128_w2_s4_kernel},
       {"transition_mma_sm80_f16_64x256_w2_s2", "transition", "portable", {"float16", "float32"},
-       {64, 256}, "fused", 2, 87040, transition::transition_mma_sm80_f16_64x256_w2_s2_kernel},
+       {64, 256}, "fused", 2, 95232, transition::transition_mma_sm80_f16_64x256_w2_s2_kernel},
       {"trimul_plain", "trimul", "portable", {"bfloat16", "float16", "float32", "float64"},
        {16, 128, 128}, "plain", 1, 16640, trimul::trimul_plain_kernel},
       {"trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4", "trimul", "sm90", {"bfloat16", "float32"},

@@ -24,10 +24,11 @@ class Wgmma(pairwise.OneStage):
 
     @property
     def shared_bytes(self) -> int:
-        """As in csrc/transition/ring.cuh and fused.cuh."""
+        """As in csrc/transition/ring.cuh and down_product.cuh."""
         c, scales = self.tile[1], 64 * ENTRY_BYTES * (self.element == "f16")
         stage = self.step_bytes(c) + scales + BARRIER_BYTES + COUNTER_BYTES
-        parked = 64 * (128 * self.warpgroups if c >= 256 else 1)
+        vectors = 0 if c < 256 else 6 if self.architecture == "portable" else 8
+        parked = 16 * max(vectors * 128 * self.warpgroups, 1)
         return aligned(self.stages * stage + c * ENTRY_BYTES + parked)
 
     def faults(self) -> Iterator[str]:

@@ -52,4 +52,4 @@ class Transition(PairwiseLayer):
         """The update of `x` [..., width]. The options are those of the function."""
         checks.options(_OP, self.eps, residual=residual, inplace=inplace)
         options = self.activation, float(self.eps), precision_for(_OP, self.precision, x)
-        return TRANSITION.call_or_overwrite(x, *self._weights(), *options, residual, inplace)
+        return TRANSITION.call_or_overwrite(x, *self._weights(), None, *options, residual, inplace)

@@ -10,7 +10,7 @@ struct transition_mma_sm80_bf16_64x256_w2_s2 {
 };
 
 const Kernel& transition_mma_sm80_bf16_64x256_w2_s2_kernel() {
-  return fused_kernel<transition_mma_sm80_bf16_64x256_w2_s2, /*shared bytes=*/86016>();
+  return fused_kernel<transition_mma_sm80_bf16_64x256_w2_s2, /*shared bytes=*/94208>();
 }
 
 struct transition_mma_sm80_f16_64x256_w2_s2 {
@@ -19,7 +19,7 @@ struct transition_mma_sm80_f16_64x256_w2_s2 {
 };
 
 const Kernel& transition_mma_sm80_f16_64x256_w2_s2_kernel() {
-  return fused_kernel<transition_mma_sm80_f16_64x256_w2_s2, /*shared bytes=*/87040>();
+  return fused_kernel<transition_mma_sm80_f16_64x256_w2_s2, /*shared bytes=*/95232>();
 }
 
 }  // namespace cudakern::transition

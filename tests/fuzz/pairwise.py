@@ -50,6 +50,7 @@ def transition(draw):
     height = draw.size(300, 1) if not any(update.values()) and draw.chance(0.15) else None
     keywords = {"width": width, "hidden": hidden, "height": height, "gated": draw.chance(0.7)}
     keywords |= {"activation": draw.choice([*filter(None, ACTIVATIONS), *["silu", "relu"] * 4])}
+    keywords |= {"masked": draw.chance(0.3)}
     call = _call(draw, TRANSITION, _side(draw, batch, max(width, hidden)), batch, keywords | update)
     return _trial(draw, call)
 

@@ -53,10 +53,11 @@ def _layer(n, batch, /, width=128, heads=4, head_width=32, **rest):
     return shapes | _with_biases(norm_=(width,), gate_=(h, width), out_=(width, h)), rest
 
 
-def _transition(n, batch, /, width=128, hidden=None, height=None, gated=True, **rest):
+def _transition(n, batch, /, width=128, hidden=None, height=None, gated=True, masked=False, **rest):
     h = hidden or 4 * width
     shapes = _with_biases(norm_=(width,), up_=(h, width), down_=(height or width, h))
     shapes |= _with_biases(gate_=(h, width)) if gated else {}
+    shapes |= {"mask": (*batch, n, n)} if masked else {}
     return {"x": (*batch, n, n, width)} | shapes, rest
 
 

@@ -104,6 +104,8 @@ def formula(call, steps):
         inner = project(z, "gate_" if is_gated else "up_")
         hidden = steps.activate(call.get("activation", "silu"), inner)
         y = project(steps.rounded(hidden * project(z, "up_")) if is_gated else hidden, "down_")
+        if call.get("mask") is not None:
+            y = y * call["mask"][..., None].to(y.dtype)
     return x + y if call.get("residual") else y
 
 

@@ -36,6 +36,7 @@ SIZES = {
         *({"width": width} for width in (64, 128, 256, 48, 100, 384)),
         *({"hidden": hidden} for hidden in (1, 65, 256, 1000)),
         *({"height": height} for height in (3, 64, 200)),
+        *({"width": width, "masked": True, "residual": True} for width in (128, 100)),
         *({"n": 1, "batch": (rows,)} for rows in (11, 63, 64, 65)),
     ],
     PAIR_BIAS: [

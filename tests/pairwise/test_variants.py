@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned", "untuned")]
 
 _OPTIONS = {
     LAYER: {"node": "ending", "transpose_bias": True, "residual": True},
-    TRANSITION: {"gated": False, "activation": "relu", "residual": True},
+    TRANSITION: {"gated": False, "activation": "relu", "residual": True, "masked": True},
 }
 
 

@@ -102,11 +102,9 @@ class PairTrack(Flagged):
             x = _attend_twice(parts, x, mask, is_eager, True)
 
         transition = parts.sublayers[type(self).LAYERS[-1]]
-        if mask is None or not masks_transition:
-            x = transform(x, transition, True, is_eager)
-        else:  # the op takes no mask, so this add is a pass of its own
-            add = Tensor.addcmul_ if keeps_dtype or mask.dtype == x.dtype else Tensor.addcmul
-            x = add(x, transform(x, transition), mask.unsqueeze(-1))
+        if masks_transition and mask is not None and not keeps_dtype:
+            x = x.to(torch.promote_types(x.dtype, mask.dtype))
+        x = transform(x, transition, True, is_eager, mask if masks_transition else None)
         return z.copy_(x) if overwrites and x is not z else x
 
     def _pairs(self) -> tuple[Tensor, Tensor]:

@@ -26,10 +26,16 @@ class AnyTransition(Flagged):
         return trial_pairs(parts.weights[2].shape[1])
 
 
-def transform(x: Tensor, parts: Parts, residual: bool = False, inplace: bool = False) -> Tensor:
+def transform(
+    x: Tensor,
+    parts: Parts,
+    residual: bool = False,
+    inplace: bool = False,
+    mask: Tensor | None = None,
+) -> Tensor:
     activation = "relu" if parts.weights[4] is None else "silu"  # in each of the models
     options = activation, parts.eps, None, residual, inplace
-    return TRANSITION.call_or_overwrite(x, *parts.weights, *options)
+    return TRANSITION.call_or_overwrite(x, *parts.weights, mask, *options)
 
 
 class BoltzTransition(AnyTransition):

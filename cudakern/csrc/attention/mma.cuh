@@ -97,11 +97,10 @@ class MmaBlock {
       for (int tile = 0; tile < kQueryTiles; ++tile) softmax(stage, tile, logits[tile]);
       multiply_values(stage, logits);
     }
-    if (item_.row + own_row() < a_.rows) store();
+    if (item_.row + row_ < a_.rows) store();
   }
 
  private:
-  static CUTLASS_DEVICE int own_row() { return threadIdx.x / kRowThreads; }
   static CUTLASS_DEVICE int thread() { return threadIdx.x % kRowThreads; }
   static CUTLASS_DEVICE int lane() { return threadIdx.x % 32; }
   static CUTLASS_DEVICE uint32_t address(const void* at) { return cute::cast_smem_ptr_to_uint(at); }
@@ -118,17 +117,18 @@ class MmaBlock {
 
   CUTLASS_DEVICE char* at(const HeadTensor& of, int position) const {
     return of.data +
-           of.offset(item_.batch, min(item_.row + own_row(), a_.rows - 1), item_.head, position);
+           of.offset(item_.batch, min(item_.row + row_, a_.rows - 1), item_.head, position);
   }
 
   /// Calls `body(key, vector, is_v, shared)` for the vectors of k and v that this thread copies.
   template <class Body>
-  static CUTLASS_DEVICE void for_each_own_vector(Stage& stage, Body body) {
+  CUTLASS_DEVICE void for_each_own_vector(Stage& stage, Body body) const {
+    unsigned own = thread();
+    asm volatile("" : "+r"(own));  // otherwise its addresses would be kept, and spilled
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * kStepKeys * kVectors / kRowThreads; ++i) {
-      int key = thread() / kVectors + i / 2 * (kRowThreads / kVectors),
-          vector = thread() % kVectors;
-      body(key, vector, i % 2, stage.k_and_v[own_row()][i % 2] + key * kPitch + vector * kBytes);
+      int key = own / kVectors + i / 2 * (kRowThreads / kVectors), vector = own % kVectors;
+      body(key, vector, i % 2, stage.k_and_v[row_][i % 2] + key * kPitch + vector * kBytes);
     }
   }
 
@@ -150,15 +150,15 @@ class MmaBlock {
                        {bias + tile * kBiasTileBytes + step % 2 * kBiasBytes + byte, kBytes});
     }
     if (a_.is_masked() && thread() < 4) {
-      const char* mask = p_.tiles.mask_at(item_.batch, step / 2, item_.row + own_row());
-      sm80::copy_async(address(&stage.mask[own_row()][thread()]),
+      const char* mask = p_.tiles.mask_at(item_.batch, step / 2, item_.row + row_);
+      sm80::copy_async(address(&stage.mask[row_][thread()]),
                        {mask + (2 * thread() + step % 2) * kBytes, kBytes});
     }
     cute::cp_async_fence();
   }
 
   /// The tensor cores would truncate. Rounding here is done once for the four warps that read it.
-  static CUTLASS_DEVICE void round_own_copies(Stage& stage) {
+  CUTLASS_DEVICE void round_own_copies(Stage& stage) const {
     for_each_own_vector(stage, [](int, int, bool, char* vector) {
       uint4& bits = *reinterpret_cast<uint4*>(vector);
       bits = {rounded(bits.x), rounded(bits.y), rounded(bits.z), rounded(bits.w)};
@@ -184,8 +184,8 @@ class MmaBlock {
   }
 
   CUTLASS_DEVICE void multiply_keys(const Stage& stage, Logits (&logits)[kQueryTiles]) const {
-    uint32_t first = address(stage.k_and_v[own_row()][0]) +
-                     (lane() / 16 * 8 + lane() % 8) * kPitch + lane() / 8 % 2 * kBytes;
+    uint32_t first = address(stage.k_and_v[row_][0]) + (lane() / 16 * 8 + lane() % 8) * kPitch +
+                     lane() / 8 % 2 * kBytes;
     Logits small[kQueryTiles] = {};
     CUTLASS_PRAGMA_UNROLL
     for (Logits& each : logits) each = {};
@@ -206,7 +206,7 @@ class MmaBlock {
 
   CUTLASS_DEVICE void softmax(const Stage& stage, int tile, Logits& logits) {
     add_bias(logits, p_.factor, load_bias(address(stage.bias[tile]) + thread() * kBytes));
-    if (a_.is_masked()) apply_mask(logits, stage.mask[own_row()][lane() % 4]);
+    if (a_.is_masked()) apply_mask(logits, stage.mask[row_][lane() % 4]);
     shifts_[tile].cover(logits, [&](PerQuery factors) {
       CUTLASS_PRAGMA_UNROLL
       for (Logits& group : sums_[tile]) scale_by_query(group, factors);
@@ -258,7 +258,7 @@ class MmaBlock {
   CUTLASS_DEVICE void multiply_values(const Stage& stage, const Logits (&weights)[kQueryTiles]) {
     CUTLASS_PRAGMA_UNROLL
     for (int group = 0; group < kGroups; ++group) {
-      uint32_t first = address(stage.k_and_v[own_row()][1]) + group * 32 * sizeof(Element);
+      uint32_t first = address(stage.k_and_v[row_][1]) + group * 32 * sizeof(Element);
       Logits fresh[kQueryTiles] = {}, small[kQueryTiles] = {};
       CUTLASS_PRAGMA_UNROLL
       for (int step = 0; step < kStepKeys * sizeof(Element) / sm80::kStepBytes; ++step) {
@@ -286,8 +286,7 @@ class MmaBlock {
   }
 
   CUTLASS_DEVICE void store() const {
-    bool is_zeroed =
-        a_.lengths.data && !p_.tiles.summary_at(item_.batch, item_.row + own_row())->steps;
+    bool is_zeroed = a_.lengths.data && !p_.tiles.summary_at(item_.batch, item_.row + row_)->steps;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * kQueryTiles; ++i) {
       int tile = i / 2, second = i % 2;
@@ -311,6 +310,7 @@ class MmaBlock {
   const Attention& a_;
   SharedStorage& shared_;
   Item item_;
+  int row_ = __shfl_sync(~0u, threadIdx.x / kRowThreads, 0);  // so that it is a uniform register
   Operand q_[kQueryTiles][kDepthSteps];
   Logits sums_[kQueryTiles][kGroups] = {};
   PerQuery totals_[kQueryTiles] = {};

@@ -146,6 +146,7 @@ class Planner {
                                  whole(kGate + 1),
                                  whole(kOutput),
                                  whole(kOutput + 1),
+                                 {},
                                  band(o_, rows),
                                  pairs(kOut, first, rows)},
                         options);

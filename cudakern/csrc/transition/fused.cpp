@@ -47,6 +47,7 @@ Launches FusedTransition::plan(const Problem& problem, const Device& device,
   WorkspaceLayout workspace;
   Params fixed{Partition::of(t.modes.window(), 1, device),
                t.x,
+               t.mask,
                t.values,
                t.residual ? t.x : PairTensor{},
                t.out,
@@ -76,7 +77,7 @@ Launches FusedTransition::plan(const Problem& problem, const Device& device,
   steps.push_back([pack](const Call& call) { pack.enqueue(call); });
   steps.push_back(t.modes.repeated([fixed, stage = shape_.stage](const Call& call) {
     Params p = fixed;
-    bind_all(call, p.x, p.values, p.residual, p.out, p.first, p.down);
+    bind_all(call, p.x, p.mask, p.values, p.residual, p.out, p.first, p.down);
     stage.launch(p, call, true);
   }));
   return {workspace.bytes(), in_order(std::move(steps))};

@@ -7,14 +7,11 @@
 
 #include "core/activation.cuh"
 #include "core/overlap.cuh"
-#include "pairwise/held_rows.cuh"
 #include "pairwise/stage.cuh"
+#include "transition/down_product.cuh"
 #include "transition/ring.cuh"
 
 namespace cudakern::transition {
-
-/// A thread's share of 32 hidden channels: half of a fragment.
-using Hidden = cute::array<float, kVec2s>;
 
 CUTLASS_DEVICE void apply_activation(const Activation& activation, Hidden& values) {
   if (activation.kind == Activation::silu) {  // the usual one, in the fewest instructions
@@ -32,107 +29,6 @@ CUTLASS_DEVICE void apply_activation(const Activation& activation, Hidden& value
   }
 }
 
-/// The second layer: its A operand for one chunk, and its accumulators.
-///
-/// In fp16, each hidden channel has a scale from down's weights. Each pair has one too, which falls
-/// whenever a value would not fit, and takes the sums so far with it.
-///
-/// The operand waits in the registers, or if `kThreads` is not 1 in shared memory.
-template <class Math, int kSteps, int kThreads>
-class DownProduct {
-  using Element = typename Math::Element;
-
- public:
-  using Parked = uint4[4][kThreads];
-
-  CUTLASS_DEVICE DownProduct(const Panel& panel, Parked& parked) : panel_(panel), parked_(parked) {
-    if (!Math::kIsScaled && panel.is_biased) {
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kSteps; ++i) totals_[i] = biases(constants(i));
-    }
-  }
-
-  /// Takes the first or second half of a chunk.
-  CUTLASS_DEVICE void set(int half, Hidden values, const char* scales) {
-    if constexpr (Math::kIsScaled) fit(half, values, NormTable(scales).gains(half));
-    for (int i : {0, 1}) vector(2 * half + i) = Vectors<Element>::narrow(&values[8 * i]);
-  }
-
-  CUTLASS_DEVICE void multiply(const ResidentWeights<Math>& weights, int stage) {
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 4; ++i) packed_[i] = vector(i);
-    CUTLASS_PRAGMA_UNROLL
-    for (Fragment& total : totals_) Math::Gpu::pin(total);
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kSteps; ++i) {
-      weights.template start<1>(
-          totals_[i], [&](int) { return cute::make_tuple(&packed_[0].x, stage * kSteps + i); });
-    }
-    CUTLASS_PRAGMA_UNROLL
-    for (Fragment& total : totals_) weights.wait(total);
-  }
-
-  CUTLASS_DEVICE Fragment result(int step) const {
-    Fragment values = totals_[step];
-    if constexpr (Math::kIsScaled) {
-      unscale(constants(step), values, {reciprocal(scales_[0]), reciprocal(scales_[1])});
-    }
-    return values;
-  }
-
- private:
-  static constexpr float kLimit = 0x1p15f;
-  static constexpr int kExponentAfterFall = 10;  // later values may be 16 times as large
-
-  CUTLASS_DEVICE const char* constants(int step) const {
-    __builtin_assume(__isGlobal(panel_.constants.data));
-    return panel_.constants.data + step * kConstantBytes;
-  }
-
-  CUTLASS_DEVICE uint4& vector(int i) {
-    return kThreads > 1 ? parked_[i][thread_index()] : packed_[i];
-  }
-
-  CUTLASS_DEVICE void fit(int half, Hidden& values, const Group& channel_scales) {
-    PerPair peaks{};
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kVec2s; ++i) {
-      values[i] *= channel_scales[i / 4 * 2 + i % 2];
-      peaks[i / 2 % 2] = fmaxf(peaks[i / 2 % 2], fabsf(values[i]));
-    }
-    bool overflows = fmaxf(peaks[0] * scales_[0], peaks[1] * scales_[1]) >= kLimit;
-    if (__builtin_expect(__any_sync(~0u, overflows), false)) lower_scales(half, peaks);
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kVec2s; ++i) values[i] *= scales_[i / 2 % 2];
-  }
-
-  CUTLASS_DEVICE void lower_scales(int half, PerPair peaks) {
-    PerPair ratios;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      float peak = max_over_lanes<4>(peaks[i]), old = scales_[i];
-      if (peak * old >= kLimit) scales_[i] = Scale(peak, kExponentAfterFall).factor;
-      ratios[i] = scales_[i] * reciprocal(old);
-    }
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kSteps * 2 * kVec2s; ++i) {
-      totals_[i / (2 * kVec2s)][i % (2 * kVec2s)] *= ratios[i / 2 % 2];
-    }
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < half * kVec2s / 2; ++i) {
-      uint32_t& packed = (&vector(i / 4).x)[i % 4];
-      float2 vec2 = widen_pair<Element>(packed);
-      packed = round_pair<Element>(vec2.x * ratios[i % 2], vec2.y * ratios[i % 2]);
-    }
-  }
-
-  const Panel& panel_;
-  Slabs<kSteps> totals_{};
-  Parked& parked_;
-  uint4 packed_[4];
-  PerPair scales_{0x1p126f, 0x1p126f};
-};
-
 /// kWidth is the most channels of x and of out that it takes.
 template <class Math_, int kWidth_, int kWarpgroups_, int kStages_>
 struct TransitionStage {
@@ -143,9 +39,7 @@ struct TransitionStage {
   using Ring = WeightRing<Math, kWidth, kStages, 4 * kWarpgroups>;
   static constexpr int kPanelBytes = Ring::kPanelBytes;
 
-  static constexpr int kSteps = kWidth / kStepColumns;
-  /// Beside the widest rows, the first layer's accumulator takes the last registers.
-  using Down = DownProduct<Math, kSteps, is_wide(kWidth) ? kWarpgroups * kWarpgroupThreads : 1>;
+  using Down = DownProduct<Math, kWidth, kWarpgroups * kWarpgroupThreads>;
 
   struct SharedStorage {
     alignas(1024) typename Ring::SharedStorage ring;
@@ -211,9 +105,15 @@ struct TransitionStage {
     }
 
     PairCoord coord = recomputed_coord(scheduler);
+    PerPair mask;
+    for (int i : {0, 1}) {
+      mask[i] = read<float>(p.mask, coord.offset(p.partition.grid, p.mask, pair_in_warp(i)), 1);
+    }
     CUTLASS_PRAGMA_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < Down::kSteps; ++step) {
       Fragment values = down.result(step);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 2 * kVec2s; ++i) values[i] *= mask[i / 2 % 2];
       add_residual<Element, false>(p.residual, p.partition.grid, coord, step, values);
       store_step<Element, false>(p.out, p.partition.grid, coord, step, values);
     }

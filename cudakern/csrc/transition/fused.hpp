@@ -11,7 +11,7 @@ namespace cudakern::transition {
 /// the first layer, or two if that is gated, and then one slab of each of down's steps.
 struct Params {
   Partition partition;
-  PairTensor x, values, residual, out;
+  PairTensor x, mask, values, residual, out;
   float eps;
   Activation activation;
   Panel first;

@@ -6,7 +6,7 @@
 namespace cudakern::transition {
 namespace {
 
-constexpr int kNorm = 1, kUp = 3, kGate = 5, kDown = 7, kValues = 9, kOut = 10;
+constexpr int kNorm = 1, kUp = 3, kGate = 5, kDown = 7, kMask = 9, kValues = 10, kOut = 11;
 constexpr Requirement require{"transition"};
 
 class ComposedTransition : public Composed {
@@ -21,7 +21,7 @@ class ComposedTransition : public Composed {
     ChannelView hidden =
         t.has_values() ? gated_values(t, bands)
                        : bands.activate(bands.normalise(t.x, t.norm), t.first, t.activation.kind);
-    bands.apply({t.out.width, bands.activate(hidden, {t.down})},
+    bands.apply({t.out.width, bands.activate(hidden, {t.down}), {}, {}, {}, t.mask},
                 t.residual ? ChannelView{t.x} : ChannelView{}, {t.out});
   }
 
@@ -40,14 +40,15 @@ class ComposedTransition : public Composed {
 
 Transition analyse(const Problem& problem) {
   const auto& tensors = problem.tensors;
-  require(tensors.size() == kOut + 1, "takes x, four layers' weights and biases, values and out");
+  require(tensors.size() == kOut + 1,
+          "takes x, four layers' weights and biases, a mask, values and out");
   Reader reader(problem, require);
   bool has_values = tensors[kValues].has_value();
   std::vector<int> others = has_values ? std::vector{kValues, kOut} : std::vector{kOut};
 
-  Transition t{reader.numerics(), reader.modes(others, false)};
+  Transition t{reader.numerics(), reader.modes(others, false, kMask)};
   t.x = reader.pairs(t.modes, 0), t.out = reader.pairs(t.modes, kOut);
-  t.values = reader.pairs(t.modes, kValues);
+  t.mask = reader.mask(t.modes, kMask), t.values = reader.pairs(t.modes, kValues);
   t.norm = reader.norm(kNorm, t.x.width);
   t.activation = Activation::of(problem), t.residual = option(problem, "residual");
   if (tensors[kGate] || has_values) t.first.push_back(reader.linear(kGate, t.x.width));

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from cudakern.dispatch import foreign
+from cudakern.dispatch import checks, foreign
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
 from cudakern.ops.activation import ACTIVATIONS
@@ -27,6 +27,7 @@ def transition(
     gate_bias: Tensor | None = None,
     down_weight: Tensor,
     down_bias: Tensor | None = None,
+    mask: Tensor | None = None,
     activation: str = "silu",
     eps: float = 1e-5,
     precision: object = None,
@@ -38,8 +39,8 @@ def transition(
         y = down(activation(gate(z)) * up(z))       # up_weight, gate_weight: [H, C]
         y = down(activation(up(z)))                 # with no gate_weight
 
-    `down_weight` is [C, H], or of any height without `residual` and `inplace`. Those two and
-    `precision` are as in `trimul`, and `activation` as in `linear`.
+    `mask` [...] multiplies y. `down_weight` is [C, H], or of any height without `residual` and
+    `inplace`. Those two and `precision` are as in `trimul`, and `activation` as in `linear`.
     """
     if not isinstance(x, Tensor) and foreign.is_array(x):
         return foreign.call(transition, locals(), "x" if inplace else None)
@@ -48,7 +49,7 @@ def transition(
         pair_checks.options(_NAME, eps, residual=residual, inplace=inplace)
     return TRANSITION.call_or_overwrite(
         *(x, norm_weight, norm_bias, up_weight, up_bias, gate_weight, gate_bias),
-        *(down_weight, down_bias, activation, float(eps), precision_for(_NAME, precision, x)),
+        *(down_weight, down_bias, mask, activation, float(eps), precision_for(_NAME, precision, x)),
         *(residual, inplace),
     )
 
@@ -63,6 +64,7 @@ class Call(NamedTuple):
     gate_bias: Tensor | None
     down_weight: Tensor
     down_bias: Tensor | None
+    mask: Tensor | None
     activation: str
     eps: float
     precision: str | None
@@ -81,7 +83,8 @@ class _Transition(Pairwise[Call]):
     schema = (
         "(Tensor x, Tensor? norm_weight, Tensor? norm_bias, Tensor up_weight, Tensor? up_bias, "
         "Tensor? gate_weight, Tensor? gate_bias, Tensor down_weight, Tensor? down_bias, "
-        "str activation, float eps, str? precision, bool residual, bool frugal) -> Tensor"
+        "Tensor? mask, str activation, float eps, str? precision, bool residual, bool frugal) "
+        "-> Tensor"
     )
     Arguments = Call
     family = tuned_family(_NAME, _NAME, "pairs")
@@ -96,6 +99,8 @@ class _Transition(Pairwise[Call]):
         if args.gate_weight is None and args.gate_bias is not None:
             raise ValueError(f"{_NAME}: gate_weight is None; a gate_bias needs one")
         *rows, c = args.x.shape
+        if args.mask is not None:
+            checks.broadcasts(_NAME, "mask", args.mask, rows)
         h = pair_checks.rows_of(_NAME, args, "up_weight", "H", c)
         out = pair_checks.rows_of(_NAME, args, "down_weight", "C", h)
         shapes = parameter_shapes(c, h, c if args.residual or args.frugal else out)
@@ -120,6 +125,8 @@ class _Transition(Pairwise[Call]):
         else:
             hidden = activate(arithmetic.project(z, args.gate_weight, args.gate_bias)) * hidden
         y = arithmetic.project(hidden, args.down_weight, args.down_bias)
+        if args.mask is not None:
+            y = y * args.mask.unsqueeze(-1).to(y.dtype)
         return (args.x + y if args.residual else y).to(result_dtype(args))
 
 
