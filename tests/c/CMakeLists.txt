@@ -34,9 +34,9 @@ add_test(NAME symbols COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/symbols.sh
 
 if(TARGET CUDA::cudart_static)
   set(CMAKE_NO_SYSTEM_FROM_IMPORTED OFF)
-  add_library(arrays STATIC arrays.c)
+  add_library(arrays STATIC arrays.c layers.c)
   target_link_libraries(arrays PUBLIC expect CUDA::cudart_static)
-  foreach(name products images trimul pointwise running)
+  foreach(name products images trimul pairformer pointwise running)
     add_program(${name}.c arrays)
     set_tests_properties(${name} PROPERTIES LABELS gpu)
   endforeach()

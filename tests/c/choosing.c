@@ -126,6 +126,29 @@ static void test_a_part_can_be_named(void) {
   cudakern_destroy(plan);
 }
 
+static cudakern_plan* plan_self_attention(void) {
+  const DLTensor* tensors[CUDAKERN_SELF_ATTENTION_TENSORS];
+  cudakern_plan* plan;
+  describe_self_attention(tensors, BF16, 100, 128, 128, 4);
+  EXPECT_OK(cudakern_plan_triangle_self_attention(&plan, &H100, tensors, 1e-5, 0));
+  return plan;
+}
+
+static void test_a_part_has_parts_of_its_own(void) {
+  cudakern_plan *plan = plan_self_attention(), *other = plan_self_attention();
+  /* The projection hands over four products. */
+  const char* choice =
+      "self_attention_composed bands=0; projection_composed bands=0; matmul_naive; matmul_tile; "
+      "matmul_naive; matmul_tile; attention_plain; transition_composed bands=0; matmul_naive";
+  EXPECT_OK(cudakern_choose(plan, choice));
+  EXPECT(!strncmp(cudakern_choice(plan), choice, strlen(choice)));
+  EXPECT_OK(cudakern_choose(other, cudakern_choice(plan)));
+  EXPECT(!strcmp(cudakern_choice(other), cudakern_choice(plan)));
+  EXPECT_STATUS(cudakern_choose(plan, "self_attention_composed; attention_plain"),
+                CUDAKERN_UNSUPPORTED, "attention_plain is not among the projection variants");
+  test_candidates(plan, other, "self_attention");
+}
+
 int main(void) {
   unsigned major, minor, patch;
   EXPECT(sscanf(cudakern_version(), "%u.%u.%u", &major, &minor, &patch) == 3);
@@ -141,5 +164,6 @@ int main(void) {
   test_a_gpu_gets_only_what_it_runs();
   test_a_bad_choice_changes_nothing();
   test_a_part_can_be_named();
+  test_a_part_has_parts_of_its_own();
   return verdict();
 }

@@ -56,3 +56,24 @@ void describe_trimul(const DLTensor** tensors, DLDataType dtype, int64_t n, int6
   tensors[CUDAKERN_TRIMUL_G_OUT_WEIGHT] = TENSOR(dtype, c, c);
   tensors[CUDAKERN_TRIMUL_OUT] = TENSOR(dtype, n, n, c);
 }
+
+void describe_self_attention(const DLTensor** tensors, DLDataType dtype, int64_t n, int64_t c,
+                             int64_t h, int64_t heads) {
+  for (int i = 0; i < CUDAKERN_SELF_ATTENTION_TENSORS; ++i) tensors[i] = NULL;
+  tensors[CUDAKERN_SELF_ATTENTION_X] = TENSOR(dtype, n, n, c);
+  for (int i = 0; i < 3; ++i) tensors[CUDAKERN_SELF_ATTENTION_Q_WEIGHT + i] = TENSOR(dtype, h, c);
+  tensors[CUDAKERN_SELF_ATTENTION_BIAS_WEIGHT] = TENSOR(dtype, heads, c);
+  tensors[CUDAKERN_SELF_ATTENTION_GATE_WEIGHT] = TENSOR(dtype, h, c);
+  tensors[CUDAKERN_SELF_ATTENTION_OUT_WEIGHT] = TENSOR(dtype, c, h);
+  tensors[CUDAKERN_SELF_ATTENTION_OUT] = TENSOR(dtype, n, n, c);
+}
+
+void describe_transition(const DLTensor** tensors, DLDataType dtype, int64_t rows, int64_t c,
+                         int64_t h) {
+  for (int i = 0; i < CUDAKERN_TRANSITION_TENSORS; ++i) tensors[i] = NULL;
+  tensors[CUDAKERN_TRANSITION_X] = TENSOR(dtype, rows, c);
+  tensors[CUDAKERN_TRANSITION_UP_WEIGHT] = TENSOR(dtype, h, c);
+  tensors[CUDAKERN_TRANSITION_GATE_WEIGHT] = TENSOR(dtype, h, c);
+  tensors[CUDAKERN_TRANSITION_DOWN_WEIGHT] = TENSOR(dtype, c, h);
+  tensors[CUDAKERN_TRANSITION_OUT] = TENSOR(dtype, rows, c);
+}

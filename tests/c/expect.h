@@ -35,5 +35,11 @@ DLTensor* described(DLDataType dtype, int rank, const int64_t* shape);
 
 /* Fills in trimul's x, projections and out, for one item. */
 void describe_trimul(const DLTensor** tensors, DLDataType dtype, int64_t n, int64_t c);
+/* The same for triangle_self_attention. */
+void describe_self_attention(const DLTensor** tensors, DLDataType dtype, int64_t n, int64_t c,
+                             int64_t h, int64_t heads);
+/* The same for a gated transition of x [rows, c]. */
+void describe_transition(const DLTensor** tensors, DLDataType dtype, int64_t rows, int64_t c,
+                         int64_t h);
 
 #endif

@@ -45,7 +45,7 @@ static cudakern_status plan_image_op(cudakern_plan** plan, const cudakern_gpu* g
                             dilation, groups, 0, CUDAKERN_ALLOW_TF32 | op * CUDAKERN_TRANSPOSED);
 }
 
-enum { OPS = 13 };
+enum { OPS = 17 };
 
 static cudakern_status plan_op(cudakern_plan** plan, int op) {
   const cudakern_gpu* gpu = rand() % 3 ? &H100 : &A100;
@@ -72,6 +72,20 @@ static cudakern_status plan_op(cudakern_plan** plan, int op) {
     case 12:
       describe_trimul(tensors, type, n, k);
       return cudakern_plan_trimul(plan, gpu, tensors, 0, rand() % 2 * CUDAKERN_IN_PLACE);
+    case 13:
+      a = TENSOR(type, 1, g, 2, m, k), out = TENSOR(type, 1, g, 2, n, k);
+      return cudakern_plan_triangle_attention(plan, gpu, out, a, a, TENSOR(F32, 1), TENSOR(U8, m),
+                                              NULL, out, 1, 0);
+    case 14:
+      describe_self_attention(tensors, type, n, k, m % INT_MAX * g, g);
+      return cudakern_plan_triangle_self_attention(plan, gpu, tensors, 0,
+                                                   rand() % 2 * CUDAKERN_IN_PLACE);
+    case 15:
+      describe_transition(tensors, type, m, k, n);
+      return cudakern_plan_transition(plan, gpu, tensors, 0, CUDAKERN_SILU, 0);
+    case 16:
+      return cudakern_plan_pair_bias(plan, gpu, TENSOR(type, m, n, k), NULL, NULL,
+                                     TENSOR(type, g, k), NULL, TENSOR(type, g, m, n), 0, 0);
     default:
       return plan_image_op(plan, gpu, type, op);
   }

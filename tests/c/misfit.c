@@ -160,6 +160,100 @@ static void test_trimul(void) {
   DOES_NOTHING(cudakern_plan_trimul(FOR_H100, tensors, 0, 0));
 }
 
+static void test_attention(void) {
+  DLTensor *q = TENSOR(BF16, 2, 3, 4, 5, 8), *k = TENSOR(BF16, 2, 3, 4, 7, 8);
+  DLTensor *bias = TENSOR(F32, 2, 1, 4, 5, 7), *lengths = TENSOR(I32, 3, 1, 1, 1);
+#define ATTEND(...) cudakern_plan_triangle_attention(FOR_H100, __VA_ARGS__)
+  PLANS(ATTEND(q, k, k, bias, TENSOR(U8, 7), NULL, q, 0.5, CUDAKERN_ALLOW_TF32));
+  PLANS(ATTEND(TENSOR(F32, 2, 3, 4, 5, 8), k, k, TENSOR(F16, 5, 7), NULL, lengths, q, -1, 0));
+  DLTensor* none = TENSOR(BF16, 2, 3, 4, 0, 8);
+  PLANS(ATTEND(q, none, none, TENSOR(F32, 5, 0), NULL, NULL, q, 1, 0));
+  DOES_NOTHING(ATTEND(none, k, k, TENSOR(F32, 7), NULL, NULL, none, 1, 0));
+  EXPECT_INVALID(ATTEND(TENSOR(BF16, 5, 8), k, k, bias, NULL, NULL, q, 1, 0), "q and k must be");
+  EXPECT_INVALID(ATTEND(q, k, q, bias, NULL, NULL, q, 1, 0), "v bfloat16 [2, 3, 4, 5, 8]");
+  EXPECT_INVALID(ATTEND(q, k, k, bias, NULL, NULL, k, 1, 0), "shape is unfit");
+  EXPECT_INVALID(ATTEND(q, k, k, NULL, NULL, NULL, q, 1, 0), "bias is NULL");
+  EXPECT_INVALID(ATTEND(q, k, k, TENSOR(F32, 2, 3, 4, 5, 7), NULL, NULL, q, 1, 0),
+                 "bias must broadcast to [2, 1, 4, 5, 7]");
+  EXPECT_INVALID(ATTEND(q, k, k, bias, TENSOR(U8, 5, 7), NULL, q, 1, 0),
+                 "mask must broadcast to [2, 3, 1, 1, 7]");
+  EXPECT_INVALID(ATTEND(q, k, k, bias, TENSOR(U8, 7), lengths, q, 1, 0), "not both");
+  EXPECT_INVALID(ATTEND(q, k, k, bias, NULL, TENSOR(F32, 1), q, 1, 0), "int32 or int64");
+  EXPECT_INVALID(ATTEND(q, k, k, bias, NULL, NULL, TENSOR(F32, 2, 3, 4, 5, 8), 1, 0),
+                 "out's dtype");
+  EXPECT_INVALID(ATTEND(q, k, k, bias, NULL, NULL, q, INFINITY, 0), "scale is inf");
+  EXPECT_INVALID(ATTEND(q, k, k, bias, NULL, NULL, q, 1, CUDAKERN_IN_PLACE), "flags is 128");
+}
+
+static cudakern_status layer(int place, const DLTensor* tensor, unsigned flags) {
+  const DLTensor* tensors[CUDAKERN_SELF_ATTENTION_TENSORS];
+  describe_self_attention(tensors, BF16, 16, 8, 24, 3);
+  tensors[place] = tensor;
+  return cudakern_plan_triangle_self_attention(FOR_H100, tensors, 1e-5, flags);
+}
+
+static void test_self_attention(void) {
+  unsigned flags = CUDAKERN_ENDING_NODE | CUDAKERN_TRANSPOSE_BIAS | CUDAKERN_IN_PLACE;
+  PLANS(layer(CUDAKERN_SELF_ATTENTION_MASK, TENSOR(U8, 16), flags));
+  EXPECT_INVALID(layer(CUDAKERN_SELF_ATTENTION_MASK, NULL, CUDAKERN_INCOMING), "flags is 16");
+  EXPECT_INVALID(layer(CUDAKERN_SELF_ATTENTION_MASK, TENSOR(U8, 15), 0), "does not broadcast");
+  EXPECT_INVALID(layer(CUDAKERN_SELF_ATTENTION_Q_WEIGHT, TENSOR(BF16, 0, 8), flags), "H from 1");
+  EXPECT_INVALID(layer(CUDAKERN_SELF_ATTENTION_V_WEIGHT, NULL, 0), "v_weight is NULL");
+  EXPECT_INVALID(layer(CUDAKERN_SELF_ATTENTION_BIAS_WEIGHT, TENSOR(F32, 5, 8), 0), "[heads, C]");
+  EXPECT_INVALID(layer(CUDAKERN_SELF_ATTENTION_OUT, TENSOR(F32, 16, 16, 8), 0), "x's dtype");
+  EXPECT_INVALID(layer(CUDAKERN_SELF_ATTENTION_OUT, TENSOR(BF16, 16, 16, 9), 0), "[..., N, N, C]");
+  for (int i = CUDAKERN_SELF_ATTENTION_NORM_WEIGHT; i < CUDAKERN_SELF_ATTENTION_OUT; ++i) {
+    EXPECT_INVALID(layer(i, TENSOR(F32, 25), 0), "float32 [25]");
+    EXPECT_INVALID(layer(i, TENSOR(F32, 25, 8), 0), "float32 [25, 8]");
+  }
+  EXPECT_INVALID(cudakern_plan_triangle_self_attention(FOR_H100, NULL, 0, 0), "tensors is NULL");
+
+  const DLTensor* tensors[CUDAKERN_SELF_ATTENTION_TENSORS];
+  describe_self_attention(tensors, BF16, 0, 8, 24, 3);
+  DOES_NOTHING(cudakern_plan_triangle_self_attention(FOR_H100, tensors, 0, 0));
+}
+
+static void test_transition(void) {
+  const DLTensor* t[CUDAKERN_TRANSITION_TENSORS];
+#define TRANSITION(flags) cudakern_plan_transition(FOR_H100, t, 1e-5, CUDAKERN_SILU, flags)
+  describe_transition(t, F32, 0, 8, 32);
+  DOES_NOTHING(TRANSITION(0));
+  describe_transition(t, F32, 5, 8, 32);
+  PLANS(TRANSITION(CUDAKERN_ADD_RESIDUAL | CUDAKERN_IN_PLACE | CUDAKERN_ALLOW_BF16));
+  EXPECT_INVALID(TRANSITION(CUDAKERN_ENDING_NODE), "flags is 256");
+  EXPECT_INVALID(cudakern_plan_transition(FOR_H100, t, -1, CUDAKERN_SILU, 0), "eps is -1");
+  EXPECT_INVALID(cudakern_plan_transition(FOR_H100, t, 0, 9, 0), "activation is 9");
+  t[CUDAKERN_TRANSITION_DOWN_WEIGHT] = TENSOR(F32, 3, 32);
+  EXPECT_INVALID(TRANSITION(0), "out must have down's channels");
+  t[CUDAKERN_TRANSITION_OUT] = TENSOR(F32, 5, 3);
+  PLANS(TRANSITION(0));
+  EXPECT_INVALID(TRANSITION(CUDAKERN_ADD_RESIDUAL), "with a residual x's");
+  t[CUDAKERN_TRANSITION_UP_WEIGHT] = TENSOR(F32, 31, 8);
+  EXPECT_INVALID(TRANSITION(0), "hidden widths differ");
+
+  describe_transition(t, F32, 5, 8, 32);
+  t[CUDAKERN_TRANSITION_GATE_WEIGHT] = NULL;
+  PLANS(TRANSITION(0));
+  t[CUDAKERN_TRANSITION_GATE_BIAS] = TENSOR(F32, 32);
+  EXPECT_INVALID(TRANSITION(0), "a gate_bias needs one");
+}
+
+static cudakern_status pair_bias(const DLTensor* bias, const DLTensor* out, unsigned flags) {
+  return cudakern_plan_pair_bias(FOR_H100, TENSOR(F16, 2, 5, 7, 8), TENSOR(F32, 8), NULL,
+                                 TENSOR(F32, 3, 8), bias, out, 1e-5, flags);
+}
+
+static void test_pair_bias(void) {
+  DLTensor* out = TENSOR(F16, 2, 3, 5, 7);
+  PLANS(pair_bias(TENSOR(F16, 3), out, 0));
+  EXPECT_INVALID(pair_bias(TENSOR(F16, 8), out, 0), "bias float16 [8]");
+  EXPECT_INVALID(pair_bias(NULL, TENSOR(F16, 2, 5, 7, 3), 0), "out float16 [2, 5, 7, 3]");
+  EXPECT_INVALID(pair_bias(NULL, TENSOR(F16, 2, 4, 5, 7), 0), "its layer's channels");
+  EXPECT_INVALID(pair_bias(NULL, TENSOR(F16, 5, 7), 0), "[..., heads, I, J]");
+  EXPECT_INVALID(pair_bias(NULL, TENSOR(F32, 2, 3, 5, 7), 0), "z's dtype");
+  EXPECT_INVALID(pair_bias(NULL, out, CUDAKERN_ADD_RESIDUAL), "flags is 64");
+}
+
 static void test_pointwise(void) {
   DLTensor *x = TENSOR(F16, 4, 6), *order = TENSOR(I64, 4), *row = TENSOR(I32, 6);
   const double terms[63] = {1};
@@ -192,5 +286,9 @@ int main(void) {
   test_batch_norm();
   test_max_pool();
   test_trimul();
+  test_attention();
+  test_self_attention();
+  test_transition();
+  test_pair_bias();
   return verdict();
 }

@@ -1,29 +1,9 @@
 /* The triangle multiplicative update, on a GPU. */
-#include <math.h>
 #include <stdlib.h>
 
-#include "arrays.h"
+#include "layers.h"
 
 enum { C = 64, H = 64 };
-static const double EPS = 0.01;
-
-/* A layer is a weight, which its bias follows. */
-static double project(Array* const* layer, int row, const double* values) {
-  int64_t width = layer[0]->shape[1];
-  double sum = value_or(layer[1], row, 0);
-  for (int i = 0; i < width; ++i) sum += layer[0]->values[row * width + i] * values[i];
-  return sum;
-}
-
-static void normalise(Array* const* layer, int width, const double* from, double* to) {
-  double mean = 0, variance = 0;
-  for (int i = 0; i < width; ++i) mean += from[i] / width;
-  for (int i = 0; i < width; ++i) variance += pow(from[i] - mean, 2) / width;
-  for (int i = 0; i < width; ++i) {
-    to[i] = (from[i] - mean) / sqrt(variance + EPS) * value_or(layer[0], i, 1) +
-            value_or(layer[1], i, 0);
-  }
-}
 
 static void reference(Array* const* t, int n, unsigned flags) {
   const double* x = t[CUDAKERN_TRIMUL_X]->values;
@@ -64,16 +44,9 @@ static void test_trimul(DLDataType dtype, int n, Layout layout, int has_options,
   const int rows[] = {C, 2 * H, 2 * H, H, C, flags & CUDAKERN_HIDDEN_GATE ? H : C};
   const int columns[] = {0, C, C, 0, H, C};
   for (int i = 0; i < 6; ++i) {
-    Array** layer = t + CUDAKERN_TRIMUL_NORM_IN_WEIGHT + 2 * i;
-    for (int j = 0; has_options && j < 2; ++j)
-      layer[j] = input(F32, CONTIGUOUS, 0.5, SHAPE(rows[i]));
-    for (int j = 0; has_options && j < rows[i]; ++j) layer[0]->values[j] += 1;
-    if (columns[i]) layer[0] = input(dtype, CONTIGUOUS, 0.25, SHAPE(rows[i], columns[i]));
+    make_layer(t + CUDAKERN_TRIMUL_NORM_IN_WEIGHT + 2 * i, dtype, rows[i], columns[i], has_options);
   }
-  if (has_options) {
-    Array* mask = t[CUDAKERN_TRIMUL_MASK] = input(U8, CONTIGUOUS, 16, SHAPE(n, n));
-    for (int p = 0; p < n * n; ++p) mask->values[p] = mask->values[p] > 2;
-  }
+  if (has_options) t[CUDAKERN_TRIMUL_MASK] = random_mask(SHAPE(n, n));
   Array* out = flags & CUDAKERN_IN_PLACE ? updated(t[0]) : output(dtype, layout, 4, t[0]->shape);
   t[CUDAKERN_TRIMUL_OUT] = out;
   out->tolerance = dtype.code == kDLBfloat || flags & CUDAKERN_ALLOW_BF16 ? 0.04 : 0.01;

@@ -79,8 +79,11 @@ enum {
   CUDAKERN_TRANSPOSED = 1 << 3,
   CUDAKERN_INCOMING = 1 << 4,     /* trimul's direction; otherwise outgoing */
   CUDAKERN_HIDDEN_GATE = 1 << 5,  /* trimul's g_out is [H, C], and comes before p_out */
-  CUDAKERN_ADD_RESIDUAL = 1 << 6, /* trimul gives x plus the update */
-  CUDAKERN_IN_PLACE = 1 << 7      /* trimul works in the least memory, and out may be x itself */
+  CUDAKERN_ADD_RESIDUAL = 1 << 6, /* out is x plus the update */
+  CUDAKERN_IN_PLACE = 1 << 7,     /* the op works in the least memory, and out may be x itself */
+  CUDAKERN_ENDING_NODE = 1 << 8,  /* attention goes along x's columns; otherwise along its rows */
+  CUDAKERN_TRANSPOSE_BIAS = 1
+      << 9 /* the logit of query j and key k takes the bias of pair [k, j] */
 };
 
 /* out = a b, by numpy.matmul's rules for vectors, batches and broadcasting. int8 gives int32, and
@@ -181,6 +184,73 @@ enum {
 cudakern_status cudakern_plan_trimul(cudakern_plan** plan, const cudakern_gpu* described,
                                      const DLTensor* const tensors[CUDAKERN_TRIMUL_TENSORS],
                                      double eps, unsigned flags);
+
+/* out = softmax(scale q k^T + bias) v, for q and out [B, R, heads, Q, D], and k and v
+ * [B, R, heads, K, D]. q, k and v have out's dtype, or are float32 beside a 16-bit out. These
+ * broadcast, and at most one of the last two is given:
+ *   bias         [B, 1, heads, Q, K]  of any float type
+ *   mask?        [B, R, 1, 1, K]      where it is zero, the logit is -1e9
+ *   kv_lengths?  [B, R, 1, 1, 1]      int32 or int64: masks the keys from this one on; 0 gives
+ * zeros The usual scale is 1 / sqrt(D). Flags: ALLOW_TF32. */
+cudakern_status cudakern_plan_triangle_attention(cudakern_plan** plan,
+                                                 const cudakern_gpu* described, const DLTensor* q,
+                                                 const DLTensor* k, const DLTensor* v,
+                                                 const DLTensor* bias, const DLTensor* mask,
+                                                 const DLTensor* kv_lengths, const DLTensor* out,
+                                                 double scale, unsigned flags);
+
+/* Places in triangle_self_attention's array of tensors, where H = heads D. */
+enum {
+  CUDAKERN_SELF_ATTENTION_X,           /* [..., N, N, C] */
+  CUDAKERN_SELF_ATTENTION_MASK,        /* ? broadcasts to [..., N, N] */
+  CUDAKERN_SELF_ATTENTION_NORM_WEIGHT, /* ? [C] */
+  CUDAKERN_SELF_ATTENTION_NORM_BIAS,   /* ? [C] */
+  CUDAKERN_SELF_ATTENTION_Q_WEIGHT,    /* [H, C] */
+  CUDAKERN_SELF_ATTENTION_K_WEIGHT,    /* [H, C] */
+  CUDAKERN_SELF_ATTENTION_V_WEIGHT,    /* [H, C] */
+  CUDAKERN_SELF_ATTENTION_BIAS_WEIGHT, /* [heads, C] */
+  CUDAKERN_SELF_ATTENTION_GATE_WEIGHT, /* [H, C] */
+  CUDAKERN_SELF_ATTENTION_GATE_BIAS,   /* ? [H] */
+  CUDAKERN_SELF_ATTENTION_OUT_WEIGHT,  /* [C, H] */
+  CUDAKERN_SELF_ATTENTION_OUT_BIAS,    /* ? [C] */
+  CUDAKERN_SELF_ATTENTION_OUT,         /* x's shape and dtype */
+  CUDAKERN_SELF_ATTENTION_TENSORS
+};
+
+/* AlphaFold's triangle attention layer, from its norm to its output projection.
+ * Flags: ENDING_NODE, TRANSPOSE_BIAS, ADD_RESIDUAL, IN_PLACE, ALLOW_TF32, ALLOW_BF16. */
+cudakern_status cudakern_plan_triangle_self_attention(
+    cudakern_plan** plan, const cudakern_gpu* described,
+    const DLTensor* const tensors[CUDAKERN_SELF_ATTENTION_TENSORS], double eps, unsigned flags);
+
+/* Places in transition's array of tensors. */
+enum {
+  CUDAKERN_TRANSITION_X,           /* [..., C] */
+  CUDAKERN_TRANSITION_NORM_WEIGHT, /* ? [C] */
+  CUDAKERN_TRANSITION_NORM_BIAS,   /* ? [C] */
+  CUDAKERN_TRANSITION_UP_WEIGHT,   /* [H, C] */
+  CUDAKERN_TRANSITION_UP_BIAS,     /* ? [H] */
+  CUDAKERN_TRANSITION_GATE_WEIGHT, /* ? [H, C] */
+  CUDAKERN_TRANSITION_GATE_BIAS,   /* ? [H] */
+  CUDAKERN_TRANSITION_DOWN_WEIGHT, /* [M, H], where M is C with ADD_RESIDUAL */
+  CUDAKERN_TRANSITION_DOWN_BIAS,   /* ? [M] */
+  CUDAKERN_TRANSITION_OUT,         /* [..., M], of x's dtype */
+  CUDAKERN_TRANSITION_TENSORS
+};
+
+/* out = down(activation(gate(z)) up(z)), or with no gate down(activation(up(z))), for
+ * z = LayerNorm(x). Flags: ADD_RESIDUAL, IN_PLACE, ALLOW_TF32, ALLOW_BF16. */
+cudakern_status cudakern_plan_transition(cudakern_plan** plan, const cudakern_gpu* described,
+                                         const DLTensor* const tensors[CUDAKERN_TRANSITION_TENSORS],
+                                         double eps, int activation, unsigned flags);
+
+/* out [..., heads, I, J] = LayerNorm(z [..., I, J, C]) weight[heads, C]^T + bias? [heads], in z's
+ * dtype. norm_weight? and norm_bias? are [C]. Flags: ALLOW_TF32, ALLOW_BF16. */
+cudakern_status cudakern_plan_pair_bias(cudakern_plan** plan, const cudakern_gpu* described,
+                                        const DLTensor* z, const DLTensor* norm_weight,
+                                        const DLTensor* norm_bias, const DLTensor* weight,
+                                        const DLTensor* bias, const DLTensor* out, double eps,
+                                        unsigned flags);
 
 /* out[i] = start + i step, for out [N]. */
 cudakern_status cudakern_plan_arange(cudakern_plan** plan, const cudakern_gpu* described,

@@ -78,20 +78,26 @@ cudakern_status cudakern::c::make_plan(const char* function, cudakern_plan** pla
     *plan = nullptr;
     require_family(family);
     Request request{{std::vector<std::optional<Tensor>>(slots)}, {{}, slots}};
-    try {
+    auto citing_tensors = [&](auto step) {
+      try {
+        step();
+      } catch (const std::invalid_argument& error) {
+        std::string given = request.signature.text();
+        throw std::invalid_argument(error.what() + (given.empty() ? "" : " (given " + given + ")"));
+      }
+    };
+    citing_tensors([&] {
       describe(request);
       traits(family, request.problem);  // the core's checks
-    } catch (const std::invalid_argument& error) {
-      std::string given = request.signature.text();
-      throw std::invalid_argument(error.what() + (given.empty() ? "" : " (given " + given + ")"));
-    }
+    });
     auto made = std::make_unique<cudakern_plan>();
     made->signature = request.signature;
     made->query = {family, request.problem, target_device(described, request.signature.ordinal)};
     if (has_work(request.problem)) {
       std::vector<Candidate> ranked = ranking(made->query);
       for (const Candidate& each : ranked) made->candidates.push_back(Choice::of(each).text());
-      made->adopt(select_default(made->query, ranked));
+      // A composite variant's parts check the tensors that only they read.
+      citing_tensors([&] { made->adopt(select_default(made->query, ranked)); });
     }
     *plan = made.release();
   });
@@ -154,6 +160,6 @@ cudakern_status cudakern_tune(cudakern_plan* plan, const DLTensor* const* tensor
     CUDAKERN_REQUIRE(!is_capturing(stream), "stream is capturing a graph; tune before that");
     plan->signature.check_accessible(binding, {}, stream);
     if (!plan->signature.numbers.empty()) return;  // the stopwatch takes only the GPU's memory
-    plan->adopt(tune(plan->query, *plan->selection, binding.addresses, seconds, stream));
+    plan->adopt(tune(*plan->selection, binding.addresses, seconds, stream));
   });
 }

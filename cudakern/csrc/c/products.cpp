@@ -32,19 +32,6 @@ void take_rows(Request& request, int slot, const DLTensor* given) {
                    "out must have stride 1 in its last dimension");
 }
 
-/// Gives the tensor this shape, with stride 0 along each dimension that it is repeated in.
-void broadcast(const char* name, Tensor& tensor, const std::vector<int64_t>& shape) {
-  std::vector<int64_t> strides(shape.size());
-  int missing = int(shape.size()) - tensor.rank();
-  for (int dim = 0; dim < tensor.rank(); ++dim) {
-    CUDAKERN_REQUIRE(
-        missing >= 0 && (tensor.shape[dim] == 1 || tensor.shape[dim] == shape[missing + dim]),
-        name + (" must broadcast to " + to_text(shape)));
-    if (tensor.shape[dim] != 1) strides[missing + dim] = tensor.strides[dim];
-  }
-  tensor.shape = shape, tensor.strides = strides;
-}
-
 /// Makes a vector of a bias that is the same in each row of the product, and says whether it is.
 bool as_bias_vector(Tensor& bias, std::vector<int64_t> product) {
   if (product.size() < 2) product.insert(product.begin(), 1);

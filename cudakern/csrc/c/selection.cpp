@@ -26,34 +26,36 @@ const Variant& built_variant(const std::string& name, const std::string& family)
                 " variants of this build, which cudakern_variant_at() lists");
 }
 
+/// Plans given[next] and then its parts, and moves `next` past the choices that they take.
+Selection select_next(const Query& query, const std::vector<Choice>& given, size_t& next) {
+  Choice choice = given.at(next++);
+  const Variant& variant = built_variant(choice.variant, query.family);
+  std::vector<Selection> parts;
+  auto delegate = [&](const std::string& family, const Problem& problem) {
+    Query asked{family, problem, query.device};
+    parts.push_back(next < given.size() ? select_next(asked, given, next)
+                                        : select_default(asked, ranking(asked)));
+    return parts.back().plan;
+  };
+  try {
+    if (choice.arguments.empty()) {
+      choice.arguments = variant.kernel().candidates(query.problem, query.device).at(0);
+    }
+    Plan plan(choice.variant, query.problem, query.device, choice.arguments, delegate);
+    return {query, choice, std::move(parts), plan};
+  } catch (const Refusal& refusal) {
+    throw Refusal(choice.variant + ": " + refusal.what());
+  }
+}
+
 }  // namespace
 
 Selection select(const Query& query, const std::vector<Choice>& given) {
-  Choice whole = given.at(0);
-  const Variant& variant = built_variant(whole.variant, query.family);
-  std::vector<Choice> choices(1);
-  std::vector<Query> parts;
-  auto delegate = [&](const std::string& family, const Problem& problem) {
-    const Query& asked = parts.emplace_back(Query{family, problem, query.device});
-    Selection part = parts.size() < given.size() ? select(asked, {given[parts.size()]})
-                                                 : select_default(asked, ranking(asked));
-    choices.push_back(part.choices[0]);
-    return part.plan;
-  };
-  try {
-    if (whole.arguments.empty()) {
-      whole.arguments = variant.kernel().candidates(query.problem, query.device).at(0);
-    }
-    Plan plan(whole.variant, query.problem, query.device, whole.arguments, delegate);
-    if (given.size() > choices.size()) {
-      throw Refusal("hands over " + std::to_string(parts.size()) + " parts here, not " +
-                    std::to_string(given.size() - 1));
-    }
-    choices[0] = whole;
-    return {choices, parts, plan};
-  } catch (const Refusal& refusal) {
-    throw Refusal(whole.variant + ": " + refusal.what());
-  }
+  size_t taken = 0;
+  Selection selection = select_next(query, given, taken);
+  if (taken == given.size()) return selection;
+  throw Refusal(given[0].variant + ": hands over " + std::to_string(taken - 1) +
+                " parts here, not " + std::to_string(given.size() - 1));
 }
 
 std::vector<Candidate> ranking(const Query& query) {
@@ -63,9 +65,17 @@ std::vector<Candidate> ranking(const Query& query) {
                 summary(refusals(query.family, query.problem, query.device)));
 }
 
+std::vector<Choice> Selection::choices() const {
+  std::vector<Choice> all{choice};
+  for (const Selection& part : parts) {
+    for (const Choice& each : part.choices()) all.push_back(each);
+  }
+  return all;
+}
+
 std::string Selection::text() const {
   std::string text;
-  for (const Choice& choice : choices) text += (text.empty() ? "" : "; ") + choice.text();
+  for (const Choice& each : choices()) text += (text.empty() ? "" : "; ") + each.text();
   return text;
 }
 

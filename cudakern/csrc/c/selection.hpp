@@ -16,11 +16,13 @@ struct Query {
 std::vector<Candidate> ranking(const Query& query);
 
 struct Selection {
-  /// The plan's own choice, then those of its parts, in the order in which it delegates them.
-  std::vector<Choice> choices;
-  std::vector<Query> parts;
+  Query query;
+  Choice choice;
+  std::vector<Selection> parts;  // in the order in which the plan delegates them
   Plan plan;
 
+  /// Its own choice, and then the choices() of each part.
+  std::vector<Choice> choices() const;
   std::string text() const;
 };
 

@@ -105,6 +105,18 @@ bool may_overlap_itself(const Tensor& tensor) {
   return false;
 }
 
+void broadcast(const char* name, Tensor& tensor, const std::vector<int64_t>& shape) {
+  std::vector<int64_t> strides(shape.size());
+  int missing = int(shape.size()) - tensor.rank();
+  for (int dim = 0; dim < tensor.rank(); ++dim) {
+    CUDAKERN_REQUIRE(
+        missing >= 0 && (tensor.shape[dim] == 1 || tensor.shape[dim] == shape[missing + dim]),
+        name + (" must broadcast to " + to_text(shape)));
+    if (tensor.shape[dim] != 1) strides[missing + dim] = tensor.strides[dim];
+  }
+  tensor.shape = shape, tensor.strides = strides;
+}
+
 std::string to_text(const std::vector<int64_t>& values) {
   std::string text;
   for (int64_t value : values) text += (text.empty() ? "" : ", ") + std::to_string(value);

@@ -31,6 +31,9 @@ bool same_layout(const Tensor& a, const Tensor& b);
 /// False only if each dimension's stride exceeds the span of the dimensions with smaller strides.
 bool may_overlap_itself(const Tensor& tensor);
 
+/// Gives the tensor this shape, with stride 0 along each dimension that it is repeated in.
+void broadcast(const char* name, Tensor& tensor, const std::vector<int64_t>& shape);
+
 /// "[2, 3]"
 std::string to_text(const std::vector<int64_t>& values);
 /// "float16 [2, 3] with strides [3, 1]"

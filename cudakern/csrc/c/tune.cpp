@@ -26,8 +26,9 @@ Memory allocate(int64_t bytes) {
 }
 
 /// With no `addresses`, the inputs are random.
-Selection fastest(const Query& query, const Selection& incumbent,
-                  const std::vector<void*>& addresses, double seconds, cudaStream_t stream) {
+Selection fastest(const Selection& incumbent, const std::vector<void*>& addresses, double seconds,
+                  cudaStream_t stream) {
+  const Query& query = incumbent.query;
   double deadline = steady_seconds() + seconds;
   Effort effort = seconds < kFullEffort.seconds ? kAutoEffort : kFullEffort;
   effort.seconds = seconds;
@@ -38,7 +39,7 @@ Selection fastest(const Query& query, const Selection& incumbent,
   for (size_t index : shortlist(ranked, effort)) {
     if (deadline - steady_seconds() < 0.75 * seconds) break;  // planning must leave time to measure
     Choice choice = Choice::of(ranked[index]);
-    if (choice.text() == incumbent.choices[0].text()) continue;
+    if (choice.text() == incumbent.choice.text()) continue;
     try {
       candidates.push_back(select(query, {choice}));
     } catch (const Refusal&) {  // some limits show only in planning
@@ -60,24 +61,32 @@ Selection fastest(const Query& query, const Selection& incumbent,
   return candidates[successive_halving(plans.size(), effort, timer, steady_seconds, limit)];
 }
 
+/// The choices of the fastest candidate, and then those of each of its parts, tuned in the same
+/// way.
+std::vector<Choice> tuned_choices(const Selection& incumbent, const std::vector<void*>& addresses,
+                                  double seconds, cudaStream_t stream) {
+  if (seconds <= 0) return incumbent.choices();
+  double deadline = steady_seconds() + seconds;
+  Selection whole =
+      fastest(incumbent, addresses, incumbent.parts.empty() ? seconds : seconds / 2, stream);
+  std::vector<Choice> choices{whole.choice};
+  for (size_t i = 0; i < whole.parts.size(); ++i) {
+    double share = (deadline - steady_seconds()) / (whole.parts.size() - i);
+    for (const Choice& each : tuned_choices(whole.parts[i], {}, share, stream)) {
+      choices.push_back(each);
+    }
+  }
+  return choices;
+}
+
 }  // namespace
 
-Selection tune(const Query& query, const Selection& incumbent, const std::vector<void*>& addresses,
-               double seconds, cudaStream_t stream) {
+Selection tune(const Selection& incumbent, const std::vector<void*>& addresses, double seconds,
+               cudaStream_t stream) {
   static std::mutex mutex;  // two runs at once would disturb each other's timings
   std::lock_guard lock(mutex);
   check(cudaStreamSynchronize(stream), "earlier work on the stream");
-
-  double deadline = steady_seconds() + seconds;
-  Selection whole =
-      fastest(query, incumbent, addresses, incumbent.parts.empty() ? seconds : seconds / 2, stream);
-  std::vector<Choice> choices = whole.choices;
-  for (size_t i = 0; i < whole.parts.size() && steady_seconds() < deadline; ++i) {
-    const Query& part = whole.parts[i];
-    double share = (deadline - steady_seconds()) / (whole.parts.size() - i);
-    choices[1 + i] = fastest(part, select(part, {choices[1 + i]}), {}, share, stream).choices[0];
-  }
-  return select(query, choices);
+  return select(incumbent.query, tuned_choices(incumbent, addresses, seconds, stream));
 }
 
 }  // namespace cudakern::c
