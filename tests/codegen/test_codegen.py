@@ -6,28 +6,8 @@ import sys
 import pytest
 
 from codegen.__main__ import main
+from tests.codegen.tree import add_line, contents, snapshot
 from tests.fixtures.processes import ROOT
-
-
-@pytest.fixture
-def root(tmp_path):
-    for folder in ("templates", "generated"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    return tmp_path
-
-
-def snapshot(root):
-    files = sorted(path for path in (root / "generated").rglob("*") if path.is_file())
-    return {path.relative_to(root): (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
-
-
-def contents(root):
-    return {path: data for path, (data, _) in snapshot(root).items()}
-
-
-def add_line(root, line, family="matmul"):
-    with (root / f"templates/{family}/variants.j2").open("a") as listing:
-        listing.write(line + "\n")
 
 
 def test_writes_the_committed_files_from_nothing_without_torch(root):

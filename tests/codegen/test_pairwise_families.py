@@ -1,0 +1,74 @@
+"""The rules of the attention, projection and transition variants."""
+
+import pytest
+
+from codegen.__main__ import main
+from tests.codegen.tree import add_line, contents
+from tests.fixtures.processes import ROOT
+
+# Possible, and not listed.
+FIELDS = {
+    ("attention", "wgmma"): {"tile": (128, 64, 32), "rows": 2, "stages": 4},
+    ("attention", "mma"): {"tile": (192, 32, 32)},
+    ("projection", "wgmma"): {"tile": (64, 192), "warpgroups": 2},
+    ("projection", "mma"): {"tile": (64, 192), "warpgroups": 2},
+    ("transition", "wgmma"): {"tile": (64, 192), "warpgroups": 2, "stages": 3},
+    ("transition", "mma"): {"tile": (64, 192), "warpgroups": 2, "stages": 3},
+}
+
+
+def add_variant(root, family, kind, **changes):
+    fields = {"arithmetic": "bf16"} | FIELDS[family, kind] | changes
+    add_line(root, f"{{{{ {kind}(**{fields}) }}}}", family)
+
+
+@pytest.mark.parametrize(("family", "kind"), FIELDS)
+def test_a_new_tile_is_one_line_and_its_arithmetics_share_a_file(root, family, kind):
+    add_variant(root, family, kind)
+    add_variant(root, family, kind, arithmetic="f16")
+    assert main([], root) == 0
+    written = contents(root)
+    (new,) = written.keys() - contents(ROOT).keys()
+    assert new.parent.name == family and new.name.startswith(f"{family}_{kind}_sm")
+    assert b"_bf16_" in written[new] and b"_f16_" in written[new]
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "changes", "reason"),
+    [
+        ("attention", "wgmma", {"arithmetic": "f16x2"}, "one of bf16, f16, tf32, tf32x3"),
+        ("attention", "wgmma", {"arithmetic": "tf32"}, "only in 16 bits"),
+        ("attention", "wgmma", {"tile": (128, 64)}, "(queries, 64, D)"),
+        ("attention", "wgmma", {"tile": (96, 64, 32)}, "queries a multiple of 64"),
+        ("attention", "wgmma", {"tile": (128, 32, 32)}, "(queries, 64, D)"),
+        ("attention", "wgmma", {"tile": (128, 64, 48)}, "one of 16, 32, 64"),
+        ("attention", "wgmma", {"tile": (64, 64, 32)}, "2 to 4 consumer warpgroups"),
+        ("attention", "wgmma", {"row_groups": 0}, "2 to 4 consumer warpgroups"),
+        ("attention", "wgmma", {"rows": 3, "row_groups": 2}, "the same number of rows"),
+        ("attention", "wgmma", {"stages": 1}, "at least 2 stages"),
+        ("attention", "wgmma", {"rows": 6, "row_groups": 2}, "registers a thread, of 112"),
+        ("attention", "wgmma", {"stages": 5}, "sm90 allows 232448"),
+        ("attention", "mma", {"tile": (128, 64, 32)}, "(queries, 32, D)"),
+        ("attention", "mma", {"tile": (128, 32, 16)}, "one of 32, 64"),
+        ("attention", "mma", {"rows": 4}, "fixes its rows and its stages"),
+        ("attention", "mma", {"stages": 3}, "fixes its rows and its stages"),
+        ("attention", "mma", {"arithmetic": "tf32", "tile": (128, 32, 64)}, "portable allows"),
+        ("projection", "wgmma", {"arithmetic": "tf32"}, "one of bf16, f16, f16x2"),
+        ("projection", "wgmma", {"tile": (64,)}, "must be (64, C)"),
+        ("projection", "wgmma", {"tile": (128, 64)}, "must be (64, C)"),
+        ("projection", "wgmma", {"tile": (64, 96)}, "C a multiple of 64"),
+        ("projection", "wgmma", {"warpgroups": 9}, "1 to 8 warpgroups"),
+        ("projection", "wgmma", {"warpgroups": 4}, "128 registers a thread, of 128"),
+        ("projection", "mma", {"arithmetic": "f16x2", "tile": (64, 448)}, "no room for one step"),
+        ("transition", "wgmma", {"warpgroups": 0}, "1 to 8 warpgroups"),
+        ("transition", "wgmma", {"arithmetic": "f16x2"}, "two terms"),
+        ("transition", "wgmma", {"stages": 1}, "at least 2 stages"),
+        ("transition", "wgmma", {"warpgroups": 4}, "registers a thread, of 128"),
+        ("transition", "wgmma", {"stages": 10}, "sm90 allows 232448"),
+        ("transition", "mma", {"stages": 5}, "portable allows 101376"),
+    ],
+)
+def test_an_impossible_variant_is_refused(root, family, kind, changes, reason, capsys):
+    add_variant(root, family, kind, **changes)
+    assert main([], root) == 2
+    assert reason in capsys.readouterr().err
