@@ -25,7 +25,7 @@ test-c: .venv/ready
 
 # The real layers of Boltz, Protenix and OpenFold3.
 test-models: build .venv/models
-	PYTHONPATH=.venv/models $(BIN)/python -m pytest -m models tests/accelerate tests/cli/test_run.py $(PYTEST_FLAGS)
+	PYTHONPATH=.venv/models $(BIN)/python -m pytest -m models $(PYTEST_FLAGS)
 
 lint: .venv/ready
 	$(BIN)/python -m codegen --check

@@ -1,7 +1,5 @@
 """The benchmarks of triangle attention, the transition, `pair_bias` and whole blocks."""
 
-import importlib.util
-
 import pytest
 import torch
 
@@ -14,6 +12,7 @@ from cudakern.bench.pairwise.shape import Shape
 from cudakern.bench.parsing import parse
 from cudakern.cli import main
 from cudakern.selection import devices, selector
+from tests.accelerate.folding.models import real
 from tests.pairwise import oracle
 
 each_text = pytest.mark.parametrize(
@@ -74,8 +73,7 @@ def test_a_wrong_text_is_answered_with_its_grammar(text):
 )
 def test_blocks_on_the_cpu(name):
     """The CPU has no TF32, so there OpenFold3's own result is the exact one."""
-    if not importlib.util.find_spec(package := MODELS[name].package):
-        pytest.skip(f"needs {package}; run `make test-models`")
+    real(package := MODELS[name].package)
     assert packages.versions([package])[package]
     case = blocks.case(f"pairformer:{name},9")
     with case.global_state("cpu"):

@@ -181,14 +181,15 @@ def test_a_block_that_asks_for_cuequivariance_runs_without_it(run, name):
     result = run(f"""
         import copy, sys, torch, cudakern
         sys.modules["cuequivariance_torch"] = None
-        from tests.accelerate.folding import blocks, models, stand_ins
+        from cudakern.bench.pairwise.models import randomised
+        from tests.accelerate.folding import blocks, stand_ins
 
         class TriMulOutgoing(stand_ins.BoltzOutgoing): pass
         class TriMulIncoming(stand_ins.BoltzIncoming): pass
         stand_ins.BoltzOutgoing, stand_ins.BoltzIncoming = TriMulOutgoing, TriMulIncoming
 
         block = blocks.BLOCKS[{name!r}]
-        model, inputs = models.randomised(block.build()), blocks.tensors(block, "cpu", 17)
+        model, inputs = randomised(block.build()), blocks.tensors(block, "cpu", 17)
         own = cudakern.restore(copy.deepcopy(model))
         with torch.no_grad():
             blocks.assert_all_same(model(*inputs, **block.kernels[0]), own(*inputs))

@@ -22,8 +22,8 @@ from torch import nn
 
 import cudakern as ck
 from cudakern import stored
+from cudakern.bench.pairwise.models import randomised
 from tests.accelerate.folding import stand_ins
-from tests.accelerate.folding.models import randomised
 from tests.fixtures.processes import run_python
 from tests.jit.conftest import launchable, stand_in, stand_in_path  # noqa: F401
 from tests.jit.sources import TWICE, TWICES

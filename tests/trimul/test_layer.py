@@ -9,8 +9,9 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import cudakern as ck
+from cudakern.bench.pairwise.models import randomised
 from tests.accelerate.folding import stand_ins
-from tests.accelerate.folding.models import assert_same, inputs, randomised
+from tests.accelerate.folding.models import assert_same, inputs
 
 
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])

@@ -1,24 +1,20 @@
 """The layers under test, real and stand-in, and the ways in which their models call them."""
 
 import copy
-import importlib
 import importlib.util
-import os
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 import torch
 
 import cudakern as ck
 from cudakern.acceleration.folding import Accelerated
+from cudakern.bench.packages import imported
+from cudakern.bench.pairwise.models import randomised
 from tests.accelerate.folding import stand_ins
-
-# The packages import these on the way to their layers, which use none of them.
-_UNUSED = ("biotite", "biotite.structure", "gemmi", "optree", "rdkit", "rdkit.Chem")
 
 
 def real(module):
@@ -26,14 +22,7 @@ def real(module):
     package = module.partition(".")[0]
     if module not in sys.modules and not importlib.util.find_spec(package):
         pytest.skip(f"needs {package}; run `make test-models`")
-    absent = [name for name in _UNUSED if not importlib.util.find_spec(name.partition(".")[0])]
-    sys.modules.update({name: mock.MagicMock(__version__="0") for name in absent})
-    try:
-        with mock.patch.dict(os.environ, LAYERNORM_TYPE="torch"):  # or Protenix compiles a kernel
-            return importlib.import_module(module)
-    finally:
-        for name in absent:
-            del sys.modules[name]
+    return imported(module)
 
 
 def _named(module, outgoing, prefix="TriangleMultiplication"):
@@ -133,16 +122,6 @@ def each_model(*names):
         if not names or any(part in name for part in names)
     ]
     return pytest.mark.parametrize("model", cases)
-
-
-@torch.no_grad()
-def randomised(module):
-    """Fresh models hold zeros, behind which any mistake would hide."""
-    for name, parameter in module.named_parameters():
-        is_scale = parameter.dim() == 1 and name.endswith("weight")
-        spread = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.3
-        parameter.normal_(float(is_scale), spread)
-    return module.eval()
 
 
 def before_and_after(module, device="cpu", only="trimul"):

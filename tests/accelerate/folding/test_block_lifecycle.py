@@ -10,6 +10,7 @@ from torch import nn
 
 import cudakern as ck
 from cudakern.acceleration.folding import Accelerated, PairTrack
+from cudakern.bench.pairwise.models import randomised
 from tests.accelerate.folding import stand_in_blocks as like
 from tests.accelerate.folding.blocks import (
     BLOCKS,
@@ -19,7 +20,6 @@ from tests.accelerate.folding.blocks import (
     each_block,
     tensors,
 )
-from tests.accelerate.folding.models import randomised
 from tests.accelerate.folding.test_recognition import Linear as Adapter
 
 pytestmark = pytest.mark.usefixtures("untuned")

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import cudakern as ck
 from cudakern.acceleration.folding import Accelerated, PairTrack, overwrite
 from cudakern.bench.accuracy import judge
+from cudakern.bench.pairwise.models import randomised
 from cudakern.dispatch.operator import Operator
 from tests.accelerate.folding.blocks import (
     BLOCKS,
@@ -24,7 +25,7 @@ from tests.accelerate.folding.blocks import (
     each_block,
     tensors,
 )
-from tests.accelerate.folding.models import assert_same, randomised
+from tests.accelerate.folding.models import assert_same
 from tests.fixtures.recorder import Recorder
 
 pytestmark = [

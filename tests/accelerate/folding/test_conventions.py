@@ -10,6 +10,7 @@ import torch
 
 import cudakern as ck
 from cudakern.bench.accuracy import judge
+from cudakern.bench.pairwise.models import randomised
 from tests.accelerate.folding import stand_ins
 from tests.accelerate.folding.models import (
     IN_PLACE,
@@ -17,7 +18,6 @@ from tests.accelerate.folding.models import (
     before_and_after,
     each_model,
     inputs,
-    randomised,
 )
 from tests.fixtures.recorder import Recorder
 from tests.trimul import oracle

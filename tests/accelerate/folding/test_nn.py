@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import cudakern as ck
+from cudakern.bench.pairwise.models import randomised
 from tests.accelerate.folding import stand_in_blocks as like
 from tests.accelerate.folding.blocks import BLOCKS, PAIR, SINGLE, assert_all_same, tensors
-from tests.accelerate.folding.models import assert_same, inputs, randomised
+from tests.accelerate.folding.models import assert_same, inputs
 from tests.fixtures.recorder import Recorder
 
 pytestmark = pytest.mark.usefixtures("untuned")

@@ -12,15 +12,9 @@ from torch.nn.utils import parametrizations, prune
 
 import cudakern as ck
 from cudakern.acceleration.folding import Accelerated
+from cudakern.bench.pairwise.models import randomised
 from tests.accelerate.folding import stand_ins
-from tests.accelerate.folding.models import (
-    assert_same,
-    before_and_after,
-    each_model,
-    inputs,
-    randomised,
-    real,
-)
+from tests.accelerate.folding.models import assert_same, before_and_after, each_model, inputs, real
 from tests.fixtures.processes import run_python
 
 
