@@ -232,6 +232,9 @@ static void test_transition(void) {
   EXPECT_INVALID(TRANSITION(0), "hidden widths differ");
 
   describe_transition(t, F32, 5, 8, 32);
+  t[CUDAKERN_TRANSITION_MASK] = TENSOR(U8, 8);
+  EXPECT_INVALID(TRANSITION(0), "does not broadcast");
+  t[CUDAKERN_TRANSITION_MASK] = TENSOR(U8, 5);
   t[CUDAKERN_TRANSITION_GATE_WEIGHT] = NULL;
   PLANS(TRANSITION(0));
   t[CUDAKERN_TRANSITION_GATE_BIAS] = TENSOR(F32, 32);

@@ -138,6 +138,7 @@ static void test_transition(DLDataType dtype, Layout layout, int width, int has_
   make_layer(up, dtype, HIDDEN, C, has_options);
   if (activation == CUDAKERN_SILU) make_layer(gate, dtype, HIDDEN, C, has_options);
   make_layer(t + CUDAKERN_TRANSITION_DOWN_WEIGHT, dtype, width, HIDDEN, has_options);
+  if (has_options) t[CUDAKERN_TRANSITION_MASK] = random_mask(SHAPE(67));
   Array* out =
       flags & CUDAKERN_IN_PLACE ? updated(t[0]) : output(dtype, layout, SHAPE(3, 67, width));
   t[CUDAKERN_TRANSITION_OUT] = out;
@@ -151,7 +152,8 @@ static void test_transition(DLDataType dtype, Layout layout, int width, int has_
                         : activated(activation, project(up, h, z));
     }
     for (int c = 0; c < width; ++c) {
-      out->expected[p * width + c] = project(t + CUDAKERN_TRANSITION_DOWN_WEIGHT, c, hidden) +
+      out->expected[p * width + c] = value_or(t[CUDAKERN_TRANSITION_MASK], p % 67, 1) *
+                                         project(t + CUDAKERN_TRANSITION_DOWN_WEIGHT, c, hidden) +
                                      (flags & CUDAKERN_ADD_RESIDUAL ? x[c] : 0);
     }
   }

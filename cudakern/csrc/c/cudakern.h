@@ -234,11 +234,12 @@ enum {
   CUDAKERN_TRANSITION_GATE_BIAS,   /* ? [H] */
   CUDAKERN_TRANSITION_DOWN_WEIGHT, /* [M, H], where M is C with ADD_RESIDUAL */
   CUDAKERN_TRANSITION_DOWN_BIAS,   /* ? [M] */
+  CUDAKERN_TRANSITION_MASK,        /* ? broadcasts to [...] */
   CUDAKERN_TRANSITION_OUT,         /* [..., M], of x's dtype */
   CUDAKERN_TRANSITION_TENSORS
 };
 
-/* out = down(activation(gate(z)) up(z)), or with no gate down(activation(up(z))), for
+/* out = mask? down(activation(gate(z)) up(z)), or with no gate mask? down(activation(up(z))), for
  * z = LayerNorm(x). Flags: ADD_RESIDUAL, IN_PLACE, ALLOW_TF32, ALLOW_BF16. */
 cudakern_status cudakern_plan_transition(cudakern_plan** plan, const cudakern_gpu* described,
                                          const DLTensor* const tensors[CUDAKERN_TRANSITION_TENSORS],

@@ -140,7 +140,8 @@ cudakern_status cudakern_plan_transition(cudakern_plan** plan, const cudakern_gp
                    {"gate_weight", kOptional},
                    {"gate_bias", kOptional},
                    {"down_weight"},
-                   {"down_bias", kOptional}},
+                   {"down_bias", kOptional},
+                   {"mask", kOptional}},
                   tensors, eps, flags);
     CUDAKERN_REQUIRE(
         tensors[CUDAKERN_TRANSITION_GATE_WEIGHT] || !tensors[CUDAKERN_TRANSITION_GATE_BIAS],
