@@ -28,6 +28,7 @@ enum Slot {
 constexpr Requirement require{"self_attention"};
 constexpr double kMaxBandRatio = 0.25;     // a frugal band's q, k and v, over x
 constexpr double kMinBandBytes = 1 << 28;  // smaller bands would be bound by their launches
+constexpr double kMaxBands = 32;           // each has plans of its own
 constexpr int kBandStep = 4;               // rows that the attention's blocks take together
 
 struct Sizes : Numerics {
@@ -48,6 +49,11 @@ struct Sizes : Numerics {
         q.rank() == 2 && bias.rank() == 2 && bias.shape[0] > 0 && q.shape[0] % bias.shape[0] == 0,
         "the weights of q and the bias must be [heads * D, C] and [heads, C]");
     h = q.shape[0], heads = bias.shape[0];
+    reader.norm(kNorm, c), reader.layer(kGate, h, c), reader.layer(kOutput, c, h);
+    for (int slot : {kQ, kK, kV, kBias}) {
+      std::vector<int64_t> shape{slot == kBias ? heads : h, c};
+      require(reader.tensor(slot).shape == shape, "a parameter's shape or dtype is unfit");
+    }
   }
 
   /// Of q, k or v.
@@ -62,7 +68,7 @@ class Planner {
       double x_bytes =
           double(s_.items) * s_.n * s_.n * s_.c * dtype_bytes(problem.tensors[kX]->dtype);
       double most = std::max(kMaxBandRatio * x_bytes, kMinBandBytes);
-      bands = is_frugal_ ? std::ceil(3.0 * s_.n * s_.row_bytes() / most) : 1;
+      bands = is_frugal_ ? std::min(std::ceil(3.0 * s_.n * s_.row_bytes() / most), kMaxBands) : 1;
     }
     band_rows_ = std::min(round_up(ceil_div(s_.n, bands), kBandStep), s_.n);
 
