@@ -89,7 +89,9 @@ class Wgmma(Fused):
     def shared_bytes(self) -> int:
         """As in csrc/attention/wgmma_ring.cuh."""
         queries, keys, _ = self.tile
-        stage = keys * (self.rows * (2 * self._line_bytes + 2) + 4 * queries) + 2 * BARRIER_BYTES
+        stage = (
+            keys * (self.rows * (2 * self._line_bytes + 2) + 4 * queries) + 2 * BARRIER_BYTES + 16
+        )
         return aligned(self.stages * stage + 16 * self._line_bytes + 16)
 
     def faults(self) -> Iterator[str]:

@@ -71,7 +71,7 @@ def test_one_folder_includes_python_and_none_includes_torch():
 def test_the_skeletons_cost_models_are_in_any_build_and_in_their_users_digests(monkeypatch):
     settings = {"CUDAKERN_OPS": "matmul,max_pool", "CUDAKERN_ARCHS": "9.0"}
     request = read_request(units.known_ops(), settings)
-    models = {folder / "cost.cpp" for folder in units.SKELETONS}
+    models = {units.CSRC / each for each in ("sm80/cost.cpp", "sm90/cost.cpp")}
     alone = units.kernel_units(dataclasses.replace(request, ops=("max_pool",)))
     assert models < {unit.source for unit in alone}
 

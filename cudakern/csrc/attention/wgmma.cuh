@@ -37,6 +37,8 @@ class WgmmaBlock {
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
 
   struct SharedStorage : Ring::SharedStorage {
+    // By Walk::slot. The producer cannot be so many items ahead that it overwrites one in use.
+    Destination destinations[kStages];
     int failed_items[kConsumers];  // -1 for none
   };
 
@@ -66,11 +68,12 @@ class WgmmaBlock {
   /// it.
   class Walk {
    public:
-    int index = blockIdx.x;
+    int index = blockIdx.x, slot = 0;
 
     CUTLASS_DEVICE bool is_repeat() const { return repeats_ > 0; }
 
     CUTLASS_DEVICE bool advance(int items, const int (&failed)[kConsumers]) {
+      slot = slot + 1 < kStages ? slot + 1 : 0;
       if (!is_repeat()) {
         if ((index += gridDim.x) < items) return true;
         constexpr int kWalkers = kConsumers * kWarpgroupThreads + 32;
@@ -98,23 +101,28 @@ class WgmmaBlock {
     admit_next_kernel();
     Walk walk;
     do {
-      if (cute::elect_one_sync()) load(p_.order.item(walk.index, kRows, kQueryTiles));
+      if (cute::elect_one_sync()) load(p_.order.item(walk.index, kRows, kQueryTiles), walk.slot);
       __syncwarp();
     } while (walk.advance(p_.order.items, shared_.failed_items));
   }
 
-  CUTLASS_DEVICE void load(const Item& item) {
+  CUTLASS_DEVICE void load(const Item& item, int slot) {
     auto load_rows = [&](const CUtensorMap& map, int position, char* to, uint64_t* full) {
       cute::SM90_TMA_LOAD_5D::copy(&map, full, sm90::kEvictNormal, to, 0, position, item.head,
                                    item.row, item.batch);
     };
     bool is_masked = a_.is_masked();
+    int query = item.query_tile * kTileQueries;
+    ring_.wait_until_empty();
+    shared_.destinations[slot] = {
+        a_.out.data + a_.out.offset(item.batch, item.row, item.head, query), a_.rows - item.row,
+        a_.queries - query};
     ring_.fill(kQueryTiles * Ring::kRowsBytes + is_masked * kRows * sizeof(RowSummary),
                [&](char* stage, char* mask, uint64_t* full) {
                  CUTLASS_PRAGMA_UNROLL
                  for (int i = 0; i < kQueryTiles; ++i) {
-                   load_rows(p_.q_map, (item.query_tile + i) * kTileQueries,
-                             stage + i * Ring::kRowsBytes, full);
+                   load_rows(p_.q_map, query + i * kTileQueries, stage + i * Ring::kRowsBytes,
+                             full);
                  }
                  if (!is_masked) return;
                  cute::SM90_BULK_COPY_G2S::copy(p_.tiles.summary_at(item.batch, item.row), full,
@@ -122,6 +130,7 @@ class WgmmaBlock {
                });
     CUTLASS_PRAGMA_NO_UNROLL
     for (int tile = 0; tile < p_.tiles.key_tiles; ++tile) {
+      ring_.wait_until_empty();
       ring_.fill(Ring::kStageBytes + is_masked * Ring::kMaskBytes,
                  [&](char* stage, char* mask, uint64_t* full) {
                    load_rows(p_.k_map, tile * kTileKeys, stage, full);
@@ -141,22 +150,21 @@ class WgmmaBlock {
     int failed_item = -1;
     Walk walk;
     do {
-      Item item = p_.order.item(walk.index, kRows, kQueryTiles);
-      bool has_work = item.row + row < a_.rows &&
-                      (item.query_tile + tile) * kTileQueries < a_.queries &&
-                      (!walk.is_repeat() || walk.index == failed_item);
-      if (!has_work) {
-        ring_.skip(1 + p_.tiles.key_tiles);
+      int stage = ring_.acquire();
+      const Destination& item = shared_.destinations[walk.slot];
+      bool is_inside = __all_sync(~0u, (row < item.rows) & (tile * kTileQueries < item.queries));
+      if (!is_inside || (walk.is_repeat() && walk.index != failed_item)) {
+        ring_.release(stage), ring_.skip(p_.tiles.key_tiles);
         continue;
       }
-      Rows rows(p_, ring_, row, tile);
+      Rows rows(p_, ring_, stage, row, tile);
       bool is_done;
       if (!std::is_same_v<Element, bf16> || failed_item >= 0 || rows.mode() == Mode::shifted) {
-        is_done = attend<Mode::shifted>(rows, warpgroup, walk.index);
+        is_done = attend<Mode::shifted>(rows, warpgroup, walk.slot);
       } else if (rows.mode() == Mode::holes) {
-        is_done = attend<Mode::holes>(rows, warpgroup, walk.index);
+        is_done = attend<Mode::holes>(rows, warpgroup, walk.slot);
       } else {
-        is_done = attend<Mode::plain>(rows, warpgroup, walk.index);
+        is_done = attend<Mode::plain>(rows, warpgroup, walk.slot);
       }
       if (!is_done) failed_item = shared_.failed_items[warpgroup] = walk.index;
     } while (walk.advance(p_.order.items, shared_.failed_items));
@@ -164,10 +172,10 @@ class WgmmaBlock {
 
   /// Gives false, and writes nothing, if the sums left their range.
   template <Mode kMode>
-  CUTLASS_DEVICE bool attend(Rows& rows, int warpgroup, int index) {
+  CUTLASS_DEVICE bool attend(Rows& rows, int warpgroup, int slot) {
     rows.template attend<kMode>();
     if (kMode != Mode::shifted && any_in_warpgroup(warpgroup, !rows.is_in_range())) return false;
-    rows.store(p_.order.item(index, kRows, kQueryTiles));
+    rows.store(shared_.destinations[slot]);
     __syncwarp();  // or ptxas takes the whole loop for divergent
     return true;
   }

@@ -42,10 +42,12 @@ class StageRing {
     cutlass::arch::fence_view_async_shared();
   }
 
-  /// For the producer. `copy(stage, mask, barrier)` starts copies of `bytes` in all.
+  /// For the producer, before each fill().
+  CUTLASS_DEVICE void wait_until_empty() const { shared_.empty[stage_].wait(phase_ ^ 1); }
+
+  /// `copy(stage, mask, barrier)` starts copies of `bytes` in all.
   template <class Copy>
   CUTLASS_DEVICE void fill(int bytes, Copy copy) {
-    shared_.empty[stage_].wait(phase_ ^ 1);
     shared_.full[stage_].arrive_and_expect_tx(bytes);
     copy(shared_.stages[stage_], shared_.masks[stage_],
          reinterpret_cast<uint64_t*>(&shared_.full[stage_]));

@@ -8,9 +8,15 @@
 #include "attention/softmax.cuh"
 #include "attention/wgmma_ring.cuh"
 #include "cute/arch/copy_sm75.hpp"
-#include "cute/tensor.hpp"
+#include "pairwise/fragment.cuh"
 
 namespace cudakern::attention {
+
+/// Where an item's results go, and how many rows and queries there are from its first ones on.
+struct alignas(16) Destination {
+  char* out;
+  int rows, queries;
+};
 
 enum class Mode {
   plain,    // no shift, and no masked key before the last kept one
@@ -28,9 +34,9 @@ class WarpgroupRows {
   using Weights = cute::array<uint32_t, 8>;
 
  public:
-  /// Takes the stage with the queries. `row` and `tile` count within the item.
-  CUTLASS_DEVICE WarpgroupRows(const Params& p, Ring& ring, int row, int tile)
-      : p_(p), ring_(ring), row_(row), tile_(tile), held_(ring.acquire()), steps_(p.steps) {
+  /// `stage` has the queries. `row` and `tile` count within the item.
+  CUTLASS_DEVICE WarpgroupRows(const Params& p, Ring& ring, int stage, int row, int tile)
+      : p_(p), ring_(ring), row_(row), tile_(tile), held_(stage), steps_(p.steps) {
     int line = threadIdx.x % kWarpgroupThreads / 32 * 16 + threadIdx.x % 16;
     int swizzle = line * Ring::kLineBytes / 128 % (Ring::kLineBytes / 16);
     uint32_t first = ring.address(held_) + tile * Ring::kRowsBytes + row * Ring::kRowBytes +
@@ -81,21 +87,20 @@ class WarpgroupRows {
     return holds;
   }
 
-  CUTLASS_DEVICE void store(Item first) const {
-    first.row += row_, first.query_tile += tile_;
+  CUTLASS_DEVICE void store(const Destination& item) const {
     const Attention& a = p_.attention;
-    int query = first.query_tile * kTileQueries + threadIdx.x % kWarpgroupThreads / 32 * 16 +
-                threadIdx.x % 32 / 4;
+    unsigned query =
+        tile_ * kTileQueries + threadIdx.x % kWarpgroupThreads / 32 * 16 + threadIdx.x % 32 / 4;
     int channel = threadIdx.x % 4 * 2;
     unsigned zeroed = a.lengths.data ? hidden_rows_ : 0;
-    char* out = a.out.data + a.out.offset(first.batch, first.row, first.head, query) +
-                channel * sizeof(Element);
+    char* out = item.out + row_ * a.out.row + query * a.out.position + channel * sizeof(Element);
+    __builtin_assume(__isGlobal(out));
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * kRows; ++i) {
       const float* own = &sums_[i / 2][i % 2 * 2];
-      float factor = __fdividef(~zeroed >> i / 2 & 1, own[kWidth / 2]);
+      float factor = zeroed >> i / 2 & 1 ? 0 : reciprocal(own[kWidth / 2]);
       auto* to = reinterpret_cast<uint32_t*>(out + i / 2 * a.out.row + i % 2 * 8 * a.out.position);
-      int width = first.row + i / 2 < a.rows && query + i % 2 * 8 < a.queries ? a.width : 0;
+      int width = row_ + i / 2 < item.rows && query + i % 2 * 8 < item.queries ? a.width : 0;
       CUTLASS_PRAGMA_UNROLL
       for (int j = 0; j < kWidth / 2; j += 4) {
         if (2 * j + channel < width)
