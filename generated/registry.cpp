@@ -289,7 +289,7 @@ namespace cudakern::projection {
 [[gnu::weak]] const Kernel& projection_mma_sm80_bf16_64x256_w2_kernel();
 [[gnu::weak]] const Kernel& projection_wgmma_sm90_f16_64x64_w4_kernel();
 [[gnu::weak]] const Kernel& projection_wgmma_sm90_f16_64x128_w4_kernel();
-[[gnu::weak]] const Kernel& projection_wgmma_sm90_f16_64x256_w3_kernel();
+[[gnu::weak]] const Kernel& projection_wgmma_sm90_f16_64x256_w2_kernel();
 [[gnu::weak]] const Kernel& projection_mma_sm80_f16_64x128_w3_kernel();
 [[gnu::weak]] const Kernel& projection_mma_sm80_f16_64x256_w2_kernel();
 [[gnu::weak]] const Kernel& projection_wgmma_sm90_f16x2_64x256_w4_kernel();
@@ -901,8 +901,8 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 64}, "resident", 1, 62464, projection::projection_wgmma_sm90_f16_64x64_w4_kernel},
       {"projection_wgmma_sm90_f16_64x128_w4", "projection", "sm90", {"float16", "float32"},
        {64, 128}, "resident", 1, 221184, projection::projection_wgmma_sm90_f16_64x128_w4_kernel},
-      {"projection_wgmma_sm90_f16_64x256_w3", "projection", "sm90", {"float16", "float32"},
-       {64, 256}, "resident", 1, 232448, projection::projection_wgmma_sm90_f16_64x256_w3_kernel},
+      {"projection_wgmma_sm90_f16_64x256_w2", "projection", "sm90", {"float16", "float32"},
+       {64, 256}, "resident", 1, 232448, projection::projection_wgmma_sm90_f16_64x256_w2_kernel},
       {"projection_mma_sm80_f16_64x128_w3", "projection", "portable", {"float16", "float32"},
        {64, 128}, "resident", 1, 101376, projection::projection_mma_sm80_f16_64x128_w3_kernel},
       {"projection_mma_sm80_f16_64x256_w2", "projection", "portable", {"float16", "float32"},

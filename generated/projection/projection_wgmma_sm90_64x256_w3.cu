@@ -13,13 +13,4 @@ const Kernel& projection_wgmma_sm90_bf16_64x256_w3_kernel() {
   return projection_kernel<projection_wgmma_sm90_bf16_64x256_w3, /*shared bytes=*/232448>();
 }
 
-struct projection_wgmma_sm90_f16_64x256_w3 {
-  using Math = Arithmetic<Sm90, f16, /*terms=*/1>;
-  using Stage = ProjectionStage<Math, /*C=*/256, /*warpgroups=*/3, /*panel bytes=*/232192>;
-};
-
-const Kernel& projection_wgmma_sm90_f16_64x256_w3_kernel() {
-  return projection_kernel<projection_wgmma_sm90_f16_64x256_w3, /*shared bytes=*/232448>();
-}
-
 }  // namespace cudakern::projection

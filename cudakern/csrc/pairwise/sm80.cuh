@@ -29,16 +29,13 @@ struct Sm80 {
 
   static CUTLASS_DEVICE void commit_copies() { cute::cp_async_fence(); }
 
+  /// Unlike with __syncthreads(), the warps may come from different places in the code.
+  static CUTLASS_DEVICE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
   template <int kPending>
   static CUTLASS_DEVICE void wait_for_copies() {
     cute::cp_async_wait<kPending>();
     sync_block();
-  }
-
-  template <int kWarps>
-  static CUTLASS_DEVICE bool release(uint32_t&) {
-    sync_block();
-    return true;
   }
 
   template <class Weights>
@@ -124,9 +121,6 @@ struct Sm80 {
 
  private:
   static constexpr int kBytes = sm80::kVectorBytes;
-
-  /// Unlike with __syncthreads(), the warps may come from different places in the code.
-  static CUTLASS_DEVICE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 };
 
 }  // namespace cudakern::pairwise

@@ -33,20 +33,6 @@ struct Sm90 {
   template <int kPending>
   static CUTLASS_DEVICE void wait_for_copies() {}
 
-  /// Each of kWarps warps calls this when it has finished with a buffer. It is true for whoever may
-  /// then refill the buffer: here, one thread of the last warp.
-  template <int kWarps>
-  static CUTLASS_DEVICE bool release(uint32_t& count) {
-    __syncwarp();
-    if (!cute::elect_one_sync()) return false;
-    uint32_t earlier;
-    asm volatile("atom.shared.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier)
-                 : "r"(cute::cast_smem_ptr_to_uint(&count)), "n"(kWarps - 1)
-                 : "memory");
-    return earlier == kWarps - 1;
-  }
-
   /// Loads a first stage's weights, with a barrier for each step, so that the first tile can
   /// start as soon as the first step has arrived.
   ///

@@ -72,8 +72,18 @@ class WeightRing {
       stage_ = stage_ + 1 < total_ ? stage_ + 1 : 0;
       return;
     }
-    if (Gpu::template release<kWarps>(shared_.releases[stage_])) load(next_, stage_);
-    __syncwarp();
+    if constexpr (Gpu::kIsPortable) {
+      Gpu::sync_block();
+      load(next_, stage_);
+    } else {
+      // A warp learns only at its next release that it was the last, so it never waits for a count.
+      if (earlier_releases_ == kWarps - 1) load(next_ - 1, (stage_ ? stage_ : kStages) - 1);
+      __syncwarp();
+      asm volatile("{ .reg .pred p; elect.sync _|p, ~0; @p atom.shared.inc.u32 %0, [%1], %2; }"
+                   : "+r"(earlier_releases_ = 0)
+                   : "r"(cute::cast_smem_ptr_to_uint(&shared_.releases[stage_])), "n"(kWarps - 1)
+                   : "memory");
+    }
     ++next_;
     if (++stage_ == kStages) stage_ = 0, phase_ ^= 1;
   }
@@ -119,6 +129,7 @@ class WeightRing {
   SharedStorage& shared_;
   bool is_resident_;
   int total_, next_ = kStages, stage_ = 0, phase_ = 0;
+  int earlier_releases_ = 0;  // of the stage that it released last; in one lane
 };
 
 }  // namespace cudakern::transition
