@@ -62,3 +62,15 @@ def test_a_masked_logit_reads_neither_its_key_nor_its_bias(target, name, setting
     for value in (torch.nan, torch.inf):
         spoilt = call[name].masked_fill(is_masked[:, None] if name == "k" else is_masked, value)
         assert_accurate(run(call | {name: spoilt}), eager(call), exact(call), f"{value}")
+
+
+@pytest.mark.parametrize("setting", ARITHMETICS)
+def test_a_hidden_row_reads_no_q_and_one_of_no_length_no_v(target, setting):
+    masked = random_call(CORE, target, setting, keys=37)
+    masked["mask"][:, 1] = 0
+    lengths = torch.tensor([37, 0, 20], device=target).view(3, 1, 1, 1)
+    for call, names in ((masked, "qk"), (masked | {"mask": None, "kv_lengths": lengths}, "qkv")):
+        spoilt = {name: call[name].clone() for name in names}
+        for each in spoilt.values():
+            each[:, 1] = torch.nan
+        assert_accurate(run(call | spoilt), eager(call), exact(call), names)

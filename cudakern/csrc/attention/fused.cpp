@@ -123,7 +123,9 @@ Launches FusedAttention::plan(const Problem& problem, const Device& device,
     tiles.mask = reserve(int64_t{kMaskTileBytes} * tiles.key_tiles * tiles.rows);
     tiles.summaries = reserve(sizeof(RowSummary) * tiles.rows);
   }
-  steps.push_back(pack_tiles(a, tiles));
+  // The factor that turns e^x into 2^x would round the bias once more, which exact fp32 would show.
+  double unit = shape_.terms == 2 ? 1 : M_LOG2E;
+  steps.push_back(pack_tiles(a, tiles, unit));
 
   Params fixed{{},
                {},
@@ -132,7 +134,7 @@ Launches FusedAttention::plan(const Problem& problem, const Device& device,
                tiles,
                order_of(a, device),
                int(ceil_div(a.keys, kStepKeys)),
-               float(a.scale * M_LOG2E)};
+               float(a.scale * unit)};
   unsigned blocks =
       shape_.is_portable ? fixed.order.items : std::min(fixed.order.items, device.sm_count);
   steps.push_back([fixed, blocks, shape = shape_](const Call& call) {

@@ -41,7 +41,7 @@ struct Params {
   Tiles tiles;
   ItemOrder order;
   int steps;
-  float factor;  // the scale, times log2(e)
+  float factor;  // the scale, times the unit of the packed bias
 };
 
 class FusedAttention : public Kernel {

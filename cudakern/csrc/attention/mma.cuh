@@ -165,15 +165,20 @@ class MmaBlock {
     });
   }
 
+  CUTLASS_DEVICE bool is_hidden() const {
+    return a_.is_masked() && p_.tiles.summary_at(item_.batch, item_.row + row_)->steps == 0;
+  }
+
+  /// A hidden row must not depend on its q, which the keys past the last one would read.
   CUTLASS_DEVICE void load_queries() {
+    int bytes = is_hidden() ? 0 : a_.width * sizeof(Element);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kQueryTiles * kDepthSteps * 4; ++i) {
       int tile = i / 4 / kDepthSteps, step = i / 4 % kDepthSteps,
           word = 8 * step + i / 2 % 2 * 4 + lane() % 4;
       auto* words =
           reinterpret_cast<const uint32_t*>(at(a_.q, min(query(tile, i % 2), a_.queries - 1)));
-      q_[tile][step].terms[0][i % 4] =
-          4 * word < a_.width * sizeof(Element) ? rounded(words[word]) : 0;
+      q_[tile][step].terms[0][i % 4] = 4 * word < bytes ? rounded(words[word]) : 0;
       if (i % 4 == 3) q_[tile][step].split();
     }
   }
@@ -206,7 +211,7 @@ class MmaBlock {
 
   CUTLASS_DEVICE void softmax(const Stage& stage, int tile, Logits& logits) {
     add_bias(logits, p_.factor, load_bias(address(stage.bias[tile]) + thread() * kBytes));
-    if (a_.is_masked()) apply_mask(logits, stage.mask[row_][lane() % 4]);
+    if (a_.is_masked()) apply_mask<kTerms == 2>(logits, stage.mask[row_][lane() % 4]);
     shifts_[tile].cover(logits, [&](PerQuery factors) {
       CUTLASS_PRAGMA_UNROLL
       for (Logits& group : sums_[tile]) scale_by_query(group, factors);
@@ -286,11 +291,11 @@ class MmaBlock {
   }
 
   CUTLASS_DEVICE void store() const {
-    bool is_zeroed = a_.lengths.data && !p_.tiles.summary_at(item_.batch, item_.row + row_)->steps;
+    bool is_zeroed = a_.lengths.data && is_hidden();
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * kQueryTiles; ++i) {
       int tile = i / 2, second = i % 2;
-      float factor = !is_zeroed / sum_over_lanes<4>(totals_[tile][second]);
+      float factor = 1 / sum_over_lanes<4>(totals_[tile][second]);
       if (query(tile, second) >= a_.queries) continue;
       auto* out = reinterpret_cast<Element*>(at(a_.out, query(tile, second)));
       CUTLASS_PRAGMA_UNROLL
@@ -299,7 +304,8 @@ class MmaBlock {
         const float* own =
             &sums_[tile][j / 4][2 * second + (kIsWide ? pair % 2 * 8 + pair / 2 : 4 * pair)];
         if (channel < a_.width) {
-          AlignedVector<Element, 2>::round({own[0] * factor, own[kIsWide ? 4 : 1] * factor})
+          using Pair = AlignedVector<Element, 2>;
+          (is_zeroed ? Pair{} : Pair::round({own[0] * factor, own[kIsWide ? 4 : 1] * factor}))
               .store(out + channel);
         }
       }
@@ -314,7 +320,7 @@ class MmaBlock {
   Operand q_[kQueryTiles][kDepthSteps];
   Logits sums_[kQueryTiles][kGroups] = {};
   PerQuery totals_[kQueryTiles] = {};
-  Shifts shifts_[kQueryTiles];
+  Shifts<kTerms == 2> shifts_[kQueryTiles];
 };
 
 }  // namespace cudakern::attention

@@ -1,4 +1,4 @@
-// The softmax of one step, in registers. Logits are in units of log(2).
+// The softmax of one step, in registers. Logits are times log2(e), unless `kIsNatural`.
 #pragma once
 
 #include <cfloat>
@@ -38,15 +38,17 @@ CUTLASS_DEVICE void add_bias(Logits& products, float factor, const Logits& bias)
   for (int i = 0; i < 16; ++i) products[i] = products[i] * factor + bias[i];
 }
 
+template <bool kIsNatural = false>
 CUTLASS_DEVICE void apply_mask(Logits& logits, const MaskWords& mask) {
   CUTLASS_PRAGMA_UNROLL
   for (int i = 0; i < 16; ++i) {
-    if (!(mask[i / 4] >> i % 2 * 31 & 1)) logits[i] = kMaskedLogit * kLog2E;
+    if (!(mask[i / 4] >> i % 2 * 31 & 1)) logits[i] = kMaskedLogit * (kIsNatural ? 1 : kLog2E);
   }
 }
 
 /// What is subtracted from two queries' logits. It trails their running maximum by at most kSlack,
 /// so that the sums so far are seldom rescaled.
+template <bool kIsNatural = false>
 class Shifts {
  public:
   /// If a shift must rise, calls `rescale` with a factor for each query. A whole warp calls this.
@@ -61,18 +63,21 @@ class Shifts {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2; ++i) {
       float higher = fmaxf(shifts_[i], max_over_lanes<4>(peaks[i]));
-      factors[i] = fast_exp2(shifts_[i] - higher), shifts_[i] = higher;
+      factors[i] = fast_exp2(as_power(shifts_[i] - higher)), shifts_[i] = higher;
     }
     rescale(factors);
   }
 
+  /// Leaves powers of two.
   CUTLASS_DEVICE void subtract_from(Logits& logits) const {
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 16; ++i) logits[i] -= shifts_[i / 2 % 2];
+    for (int i = 0; i < 16; ++i) logits[i] = as_power(logits[i] - shifts_[i / 2 % 2]);
   }
 
  private:
   static constexpr float kSlack = 8;
+
+  static CUTLASS_DEVICE float as_power(float logit) { return kIsNatural ? logit * kLog2E : logit; }
 
   PerQuery shifts_{-FLT_MAX, -FLT_MAX};
 };

@@ -15,12 +15,13 @@ constexpr int kThreads = 256, kWarps = kThreads / 32;
 struct PackParams {
   Attention attention;
   Tiles tiles;
+  float unit;
   unsigned mask_blocks;
 };
 
 /// The block packs one tile, and each of its halves a step.
 template <class Element>
-__device__ void pack_bias(const Attention& a, const Tiles& tiles, int tile) {
+__device__ void pack_bias(const Attention& a, const Tiles& tiles, float unit, int tile) {
   int query_tile = tile % tiles.query_tiles, key_tile = tile / tiles.query_tiles % tiles.key_tiles;
   int head = tile / tiles.query_tiles / tiles.key_tiles;
   int step = threadIdx.x / kWarpgroupThreads, thread = threadIdx.x % kWarpgroupThreads;
@@ -35,7 +36,7 @@ __device__ void pack_bias(const Attention& a, const Tiles& tiles, int tile) {
     auto given = Real<Element>(
         *reinterpret_cast<const Element*>(at + min(key, a.keys - 1) * a.bias.channel));
     // The lowest float is a common mask, and must stay finite.
-    float scaled = given * kLog2E,
+    float scaled = given * unit,
           finite = isinf(scaled) && !isinf(given) ? copysignf(FLT_MAX, scaled) : scaled;
     values[i] = key < a.keys ? finite : -INFINITY;
   }
@@ -78,9 +79,10 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   if (blockIdx.x < p.mask_blocks)
     return pack_mask(a, p.tiles, blockIdx.x * kWarps + threadIdx.x / 32);
   int tile = blockIdx.x - p.mask_blocks;
-  if (a.bias.dtype == DType::f32) return pack_bias<f32>(a, p.tiles, tile);
-  if (a.bias.dtype == DType::f64) return pack_bias<f64>(a, p.tiles, tile);
-  a.bias.dtype == DType::f16 ? pack_bias<f16>(a, p.tiles, tile) : pack_bias<bf16>(a, p.tiles, tile);
+  if (a.bias.dtype == DType::f32) return pack_bias<f32>(a, p.tiles, p.unit, tile);
+  if (a.bias.dtype == DType::f64) return pack_bias<f64>(a, p.tiles, p.unit, tile);
+  a.bias.dtype == DType::f16 ? pack_bias<f16>(a, p.tiles, p.unit, tile)
+                             : pack_bias<bf16>(a, p.tiles, p.unit, tile);
 }
 
 struct CopyParams {
@@ -129,12 +131,12 @@ const Entry& copy_entry(DType from) {
 
 }  // namespace
 
-Step pack_tiles(const Attention& a, const Tiles& tiles) {
+Step pack_tiles(const Attention& a, const Tiles& tiles, float unit) {
   int64_t mask_blocks = a.is_masked() ? ceil_div(int64_t{a.batch} * tiles.rows, kWarps) : 0;
   int64_t blocks = mask_blocks + int64_t{a.batch} * a.heads * tiles.key_tiles * tiles.query_tiles;
   return [=](const Call& call) {
     static const Entry entry(pack_kernel);
-    PackParams p{a, tiles, unsigned(mask_blocks)};
+    PackParams p{a, tiles, unit, unsigned(mask_blocks)};
     bind_all(call, p.attention, p.tiles);
     entry.launch({unsigned(blocks), kThreads, 1, true}, &p, call);
   };

@@ -4,7 +4,7 @@
 // A tile is 64 queries by 64 keys, and a step is half of its keys. A thread's 16 logits in a step
 // are those of pairwise/fragment.cuh, with queries for pairs and keys for positions.
 //
-//   bias        (batch, head, key tile, query tile, step, vector, thread) of float4, times log2(e).
+//   bias        (batch, head, key tile, query tile, step, vector, thread) of float4, times a unit.
 //               Past the last key it is -infinity
 //   mask        (batch, key tile, row, quad lane, step, 8 keys): 0xffff to keep a key, or 0
 //   summaries   (batch, row)
@@ -47,7 +47,7 @@ struct Tiles {
 };
 
 /// Fills the tiles, and lets the next kernel launch early.
-Step pack_tiles(const Attention& attention, const Tiles& tiles);
+Step pack_tiles(const Attention& attention, const Tiles& tiles, float unit);
 
 /// Copies q, k or v to `to`, which is dense, has rows of whole vectors, and may have fewer bits.
 Step copy_heads(const Attention& attention, int positions, const HeadTensor& from,

@@ -66,8 +66,22 @@ class WarpgroupRows {
   /// Takes and releases the item's other stages.
   template <Mode kMode>
   CUTLASS_DEVICE void attend() {
-    if (kMode == Mode::shifted) steps_ = p_.steps;  // a masked key counts if the others are as low
+    if constexpr (kMode == Mode::shifted) {
+      steps_ = p_.steps;  // a masked key counts if the others are as low
+      // A hidden row must not depend on its q, which the keys past the last one would read.
+      CUTLASS_PRAGMA_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        if (hidden_rows_ >> row & 1) q_[row] = {};
+      }
+    }
     run<kMode>();
+    CUTLASS_PRAGMA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      if (kMode == Mode::shifted && p_.attention.lengths.data && hidden_rows_ >> row & 1) {
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kWidth / 2; ++i) sums_[row][i] = 0;
+      }
+    }
     ring_.skip(p_.tiles.key_tiles - (steps_ + 1) / 2);
   }
 
@@ -92,13 +106,12 @@ class WarpgroupRows {
     unsigned query =
         tile_ * kTileQueries + threadIdx.x % kWarpgroupThreads / 32 * 16 + threadIdx.x % 32 / 4;
     int channel = threadIdx.x % 4 * 2;
-    unsigned zeroed = a.lengths.data ? hidden_rows_ : 0;
     char* out = item.out + row_ * a.out.row + query * a.out.position + channel * sizeof(Element);
     __builtin_assume(__isGlobal(out));
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * kRows; ++i) {
       const float* own = &sums_[i / 2][i % 2 * 2];
-      float factor = zeroed >> i / 2 & 1 ? 0 : reciprocal(own[kWidth / 2]);
+      float factor = reciprocal(own[kWidth / 2]);
       auto* to = reinterpret_cast<uint32_t*>(out + i / 2 * a.out.row + i % 2 * 8 * a.out.position);
       int width = row_ + i / 2 < item.rows && query + i % 2 * 8 < item.queries ? a.width : 0;
       CUTLASS_PRAGMA_UNROLL
@@ -161,7 +174,7 @@ class WarpgroupRows {
     uint32_t waiting;  // the keys of the last row's weights
     Weights weights{};
     Logits bias;
-    Shifts shifts[kRows];
+    Shifts<> shifts[kRows];
   };
 
   template <Mode kMode>

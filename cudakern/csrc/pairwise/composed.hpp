@@ -39,8 +39,9 @@ class Composed : public Composite {
   Composition compose(const Problem& problem, const Device& device, const Arguments& arguments,
                       const Delegate& delegate) const final {
     BandedWork w = work(problem);
+    int64_t width = option(problem, "frugal") ? ceil_div(w.width, 8) : w.width;  // narrower bands
     Bands bands(w.modes.window(), w.numerics, w.numerics.dtype(), device, delegate, w.channels,
-                w.width, bands_asked(arguments));
+                width, bands_asked(arguments));
     add_steps(problem, bands);
     Launches launches = bands.finish();
     return {{launches.workspace_bytes, w.modes.repeated(launches.enqueue)}};

@@ -154,9 +154,16 @@ PairModes Reader::modes(const std::vector<int>& others, bool keeps_sides, int ma
   if (!keeps_sides) all = coalesce(all);
   PairModes found;
   found.column = take(keeps_sides ? 0 : kTilePairs);
-  found.row = take(keeps_sides ? 0 : INT64_MAX);
+  if (keeps_sides) found.row = take(0);
   all = coalesce(all);
   found.item = take(INT64_MAX);
+  if (!keeps_sides) {
+    // A tile may span rows but not items. Only an item's stride may pass 32 bits.
+    found.row = take(INT64_MAX);
+    const auto& strides = found.item.strides;
+    if (*std::max_element(strides.begin(), strides.end()) >> 32 == 0)
+      std::swap(found.row, found.item);
+  }
   found.outer = all;
   return found;
 }
