@@ -13,7 +13,7 @@ ARITHMETICS = {
     "f16": ("f16", 1, ("f16", "f32")),
     "f16x2": ("f16", 2, ("f32",)),
 }
-PRODUCTS = ("matmul", "activation_grad")
+PRODUCTS: tuple[str, ...] = ("matmul", "activation_grad")
 """The families on which a composed variant and the gradients run."""
 
 # As in csrc/pairwise/panel.hpp.

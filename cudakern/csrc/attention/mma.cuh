@@ -97,6 +97,10 @@ class MmaBlock {
       for (int tile = 0; tile < kQueryTiles; ++tile) softmax(stage, tile, logits[tile]);
       multiply_values(stage, logits);
     }
+    // What the store needs is computed again, or it would be spilled.
+    int index = blockIdx.x;
+    asm volatile("" : "+r"(index));
+    item_ = p_.order.item(index, kRows, kQueryTiles);
     if (item_.row + row_ < a_.rows) store();
   }
 
