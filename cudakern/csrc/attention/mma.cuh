@@ -38,6 +38,17 @@ struct Operand {
     }
   }
 
+  /// Two terms miss the last bit of some values. Adds the product with that bit to `small`.
+  CUTLASS_DEVICE void multiply_last_bits(const Operand& b, float* small) const {
+    sm80::Block last;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      last[i] = __float_as_uint(__uint_as_float(b.terms[1][i]) -
+                                __uint_as_float(b.terms[1][i] & kKeptBits));
+    }
+    sm80::multiply_add<Element>(terms[0], last, small);
+  }
+
   /// Adds to 8 of `sums`, and of the `small` ones.
   CUTLASS_DEVICE void multiply(const Operand& b, float* sums, float* small) const {
     sm80::multiply_add<Element>(terms[0], b.terms[0], sums);
@@ -276,8 +287,11 @@ class MmaBlock {
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < 2 * kQueryTiles; ++i) {
           Logits& sums = kTerms == 2 ? fresh[i / 2] : sums_[i / 2][group];
-          weights_of(weights[i / 2], step)
-              .multiply(values[i % 2], &sums[i % 2 * 8], &small[i / 2][i % 2 * 8]);
+          Operand own = weights_of(weights[i / 2], step);
+          own.multiply(values[i % 2], &sums[i % 2 * 8], &small[i / 2][i % 2 * 8]);
+          // So a query with one key gives its value exactly.
+          if constexpr (kTerms == 2)
+            own.multiply_last_bits(values[i % 2], &small[i / 2][i % 2 * 8]);
         }
       }
       CUTLASS_PRAGMA_UNROLL
