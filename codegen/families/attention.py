@@ -89,21 +89,24 @@ class Wgmma(Fused):
     def shared_bytes(self) -> int:
         """As in csrc/attention/wgmma_ring.cuh."""
         queries, keys, _ = self.tile
+        ones = 32 * (self.element == "f32")
         stage = (
-            keys * (self.rows * (2 * self._line_bytes + 2) + 4 * queries) + 2 * BARRIER_BYTES + 16
+            keys * (self.rows * (2 * self._line_bytes + 2 + ones) + 4 * queries)
+            + 2 * BARRIER_BYTES
+            + 16
         )
         return aligned(self.stages * stage + 16 * self._line_bytes + 16)
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
         consumers = self.row_groups * self.query_tiles
-        if self.element == "f32":
-            yield "wgmma transposes v only in 16 bits"
+        if self.element == "f32" and (self.terms, self.tile[2]) != (1, 32):
+            yield "wgmma transposes v only in 16 bits, and its pack only for TF32 at D = 32"
         if consumers not in REGISTERS or self.rows % self.row_groups:
             yield "a block has 2 to 4 consumer warpgroups, each with the same number of rows"
         if self.stages < 2:
             yield "the ring needs at least 2 stages"
-        needed = self.rows // self.row_groups * (3 * self.tile[2] // 4 + 4) + 52
+        needed = self.rows // self.row_groups * (self.tile[2] // 2 + self._line_bytes // 8 + 4) + 52
         if needed > REGISTERS[consumers]:
             yield f"needs about {needed} registers a thread, of {REGISTERS[consumers]}"
 

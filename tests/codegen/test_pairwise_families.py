@@ -37,7 +37,8 @@ def test_a_new_tile_is_one_line_and_its_arithmetics_share_a_file(root, family, k
     ("family", "kind", "changes", "reason"),
     [
         ("attention", "wgmma", {"arithmetic": "f16x2"}, "one of bf16, f16, tf32, tf32x3"),
-        ("attention", "wgmma", {"arithmetic": "tf32"}, "only in 16 bits"),
+        ("attention", "wgmma", {"arithmetic": "tf32x3"}, "only in 16 bits"),
+        ("attention", "wgmma", {"arithmetic": "tf32", "tile": (128, 64, 16)}, "TF32 at D = 32"),
         ("attention", "wgmma", {"tile": (128, 64)}, "(queries, 64, D)"),
         ("attention", "wgmma", {"tile": (96, 64, 32)}, "queries a multiple of 64"),
         ("attention", "wgmma", {"tile": (128, 32, 32)}, "(queries, 64, D)"),

@@ -9,7 +9,7 @@
 namespace cudakern::attention {
 namespace {
 
-constexpr double kMaxCount = 1 << 30;
+constexpr double kMaxCount = 1 << 29;
 constexpr double kBandShareOfL2 = 0.25;
 
 /// Whether TMA and cp.async can read it as it is.
@@ -54,10 +54,11 @@ Attention FusedAttention::accepted(const Problem& problem) const {
     throw Refusal("needs out's channels in aligned pairs");
   }
   Tiles tiles = tiles_of(a);
-  double query_tiles = double(a.batch) * a.heads * tiles.query_tiles;
-  if (query_tiles * std::max(tiles.rows, tiles.key_tiles) > kMaxCount ||
+  double heads = double(a.batch) * a.heads, most = std::max(tiles.query_tiles, tiles.key_tiles);
+  if (heads * most * std::max(tiles.rows, std::min(tiles.query_tiles, tiles.key_tiles)) >
+          kMaxCount ||
       std::max(a.queries, a.keys) > 1 << 24) {
-    throw Refusal("needs at most 2^30 tiles, and Q and K up to 2^24");
+    throw Refusal("needs at most 2^29 tiles, and Q and K up to 2^24");
   }
   // Beyond this, a product of finite logits and log2(e) could overflow.
   if (std::abs(a.scale) > 1e30) throw Refusal("takes a scale up to 1e30");
@@ -112,13 +113,17 @@ Launches FusedAttention::plan(const Problem& problem, const Device& device,
   std::vector<Step> steps;
   make_readable(a, a.q, a.queries, workspace, steps);
   make_readable(a, a.k, a.keys, workspace, steps);
-  make_readable(a, a.v, a.keys, workspace, steps);
+  bool transposes_v = !shape_.is_portable && a.allows_tf32;
+  if (!transposes_v) make_readable(a, a.v, a.keys, workspace, steps);
 
   Tiles tiles = tiles_of(a);
   auto reserve = [&](int64_t bytes) {
     return Address::in_workspace(workspace.reserve(bytes * a.batch));
   };
   tiles.bias = reserve(int64_t{kBiasTileBytes} * a.heads * tiles.key_tiles * tiles.query_tiles);
+  if (transposes_v) {
+    tiles.values = reserve(int64_t{kTransposedTileBytes} * a.heads * tiles.key_tiles * tiles.rows);
+  }
   if (a.is_masked()) {
     tiles.mask = reserve(int64_t{kMaskTileBytes} * tiles.key_tiles * tiles.rows);
     tiles.summaries = reserve(sizeof(RowSummary) * tiles.rows);
@@ -137,7 +142,7 @@ Launches FusedAttention::plan(const Problem& problem, const Device& device,
                float(a.scale * unit)};
   unsigned blocks =
       shape_.is_portable ? fixed.order.items : std::min(fixed.order.items, device.sm_count);
-  steps.push_back([fixed, blocks, shape = shape_](const Call& call) {
+  steps.push_back([=, shape = shape_](const Call& call) {
     Params p = fixed;
     bind_all(call, p.attention, p.tiles);
     const Attention& a = p.attention;
@@ -146,11 +151,13 @@ Launches FusedAttention::plan(const Problem& problem, const Device& device,
       return FiveModeShape{bytes,
                            {a.width, positions, a.heads, a.rows, a.batch},
                            {of.position / bytes, of.head / bytes, of.row / bytes, of.batch / bytes},
-                           {uint32_t(shape.width), kTileKeys, 1, uint32_t(shape.rows), 1}}
+                           {uint32_t(shape.width), kTileKeys, 1, uint32_t(shape.rows), 1},
+                           a.allows_tf32}
           .encode(of.data);
     };
     if (!shape.is_portable) {
-      p.q_map = map(a.q, a.queries), p.k_map = map(a.k, a.keys), p.v_map = map(a.v, a.keys);
+      p.q_map = map(a.q, a.queries), p.k_map = map(a.k, a.keys);
+      if (!transposes_v) p.v_map = map(a.v, a.keys);
     }
     shape.entry->launch({blocks, unsigned(shape.threads), 1, true}, &p, call);
   });

@@ -16,7 +16,7 @@ struct PackParams {
   Attention attention;
   Tiles tiles;
   float unit;
-  unsigned mask_blocks;
+  unsigned mask_blocks, bias_blocks;  // any later blocks take the values
 };
 
 /// The block packs one tile, and each of its halves a step.
@@ -72,6 +72,32 @@ __device__ void pack_mask(const Attention& a, const Tiles& tiles, int index) {
   if (lane == 0) *tiles.summary_at(batch, row) = {steps, has_holes};
 }
 
+/// The block transposes one tile of one row, and rounds it. A warp takes 8 keys, and a lane a
+/// channel.
+__device__ void pack_values(const Attention& a, const Tiles& tiles, int index) {
+  int head = index % a.heads, key_tile = index / a.heads % tiles.key_tiles;
+  index /= a.heads * tiles.key_tiles;
+  int row = index % tiles.rows, batch = index / tiles.rows, warp = threadIdx.x / 32,
+      channel = threadIdx.x % 32;
+  int first = key_tile * kTileKeys + 8 * warp;
+  const char* from = a.v.data + a.v.offset(batch, row, head, first) + channel * a.v.channel;
+  uint32_t bits[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    bool is_inside = row < a.rows && first + i < a.keys && channel < a.width;
+    float value = is_inside ? *reinterpret_cast<const float*>(from + i * a.v.position) : 0;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits[i]) : "f"(value));
+  }
+  auto* step = reinterpret_cast<uint4*>(tiles.values_at(batch * a.heads + head, key_tile, row) +
+                                        warp / 4 * (kTransposedTileBytes / 2));
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    step[8 * channel + ((warp % 4 * 2 + i) ^ channel % 8)] = {bits[i], bits[2 + i], bits[4 + i],
+                                                              bits[6 + i]};
+  }
+  reinterpret_cast<float2*>(step + 8 * kTransposedWidth)[threadIdx.x % kWarpgroupThreads] = {1, 1};
+}
+
 __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ PackParams p) {
   wait_for_previous_kernel();
   admit_next_kernel();
@@ -79,6 +105,7 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   if (blockIdx.x < p.mask_blocks)
     return pack_mask(a, p.tiles, blockIdx.x * kWarps + threadIdx.x / 32);
   int tile = blockIdx.x - p.mask_blocks;
+  if (tile >= p.bias_blocks) return pack_values(a, p.tiles, tile - p.bias_blocks);
   if (a.bias.dtype == DType::f32) return pack_bias<f32>(a, p.tiles, p.unit, tile);
   if (a.bias.dtype == DType::f64) return pack_bias<f64>(a, p.tiles, p.unit, tile);
   a.bias.dtype == DType::f16 ? pack_bias<f16>(a, p.tiles, p.unit, tile)
@@ -133,10 +160,13 @@ const Entry& copy_entry(DType from) {
 
 Step pack_tiles(const Attention& a, const Tiles& tiles, float unit) {
   int64_t mask_blocks = a.is_masked() ? ceil_div(int64_t{a.batch} * tiles.rows, kWarps) : 0;
-  int64_t blocks = mask_blocks + int64_t{a.batch} * a.heads * tiles.key_tiles * tiles.query_tiles;
+  int64_t head_tiles = int64_t{a.batch} * a.heads * tiles.key_tiles,
+          bias_blocks = head_tiles * tiles.query_tiles;
+  int64_t blocks = mask_blocks + bias_blocks +
+                   (tiles.values.slot == Address::kAbsent ? 0 : head_tiles * tiles.rows);
   return [=](const Call& call) {
     static const Entry entry(pack_kernel);
-    PackParams p{a, tiles, unit, unsigned(mask_blocks)};
+    PackParams p{a, tiles, unit, unsigned(mask_blocks), unsigned(bias_blocks)};
     bind_all(call, p.attention, p.tiles);
     entry.launch({unsigned(blocks), kThreads, 1, true}, &p, call);
   };

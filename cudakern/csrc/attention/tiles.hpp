@@ -8,6 +8,8 @@
 //               Past the last key it is -infinity
 //   mask        (batch, key tile, row, quad lane, step, 8 keys): 0xffff to keep a key, or 0
 //   summaries   (batch, row)
+//   values      (batch, head, key tile, row, step, channel, 32 keys), swizzled. Only for TF32 on
+//               wgmma. Eight channels of ones follow. Of every 8 keys, the even ones come first
 #pragma once
 
 #include "attention/attention.hpp"
@@ -17,6 +19,8 @@ namespace cudakern::attention {
 constexpr int kTileQueries = 64, kTileKeys = 64, kStepKeys = 32;
 constexpr int kBiasTileBytes = kTileQueries * kTileKeys * sizeof(float);
 constexpr int kMaskTileBytes = kTileKeys * sizeof(uint16_t);
+constexpr int kTransposedWidth = 32;
+constexpr int kTransposedTileBytes = (kTransposedWidth + 8) * kTileKeys * sizeof(float);
 constexpr float kLog2E = 1.4426950408889634f;
 
 /// What one row's mask amounts to.
@@ -28,7 +32,7 @@ struct alignas(16) RowSummary {
 struct Tiles {
   int key_tiles;
   int query_tiles, rows;  // padded to whole blocks
-  Address bias, mask, summaries;
+  Address bias, mask, summaries, values;
 
   CUTLASS_HOST_DEVICE char* bias_at(int64_t head_of_batch, int key_tile, int query_tile) const {
     return bias.data +
@@ -39,11 +43,16 @@ struct Tiles {
     return mask.data + ((batch * key_tiles + key_tile) * rows + row) * kMaskTileBytes;
   }
 
+  CUTLASS_HOST_DEVICE char* values_at(int64_t head_of_batch, int key_tile, int row) const {
+    return values.data +
+           ((head_of_batch * key_tiles + key_tile) * rows + row) * kTransposedTileBytes;
+  }
+
   CUTLASS_HOST_DEVICE RowSummary* summary_at(int64_t batch, int row) const {
     return reinterpret_cast<RowSummary*>(summaries.data) + batch * rows + row;
   }
 
-  void bind(const Call& call) { bind_all(call, bias, mask, summaries); }
+  void bind(const Call& call) { bind_all(call, bias, mask, summaries, values); }
 };
 
 /// Fills the tiles, and lets the next kernel launch early.

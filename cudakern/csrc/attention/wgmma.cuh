@@ -1,5 +1,5 @@
-// Attention on Hopper, in 16 bits. At these widths the instructions around the exponentials bound
-// it, and not the tensor cores, so the main loop has as few as it can.
+// Attention on Hopper, in 16 bits or TF32. At these widths the instructions around the exponentials
+// bound it, and not the tensor cores, so the main loop has as few as it can.
 //
 // The kernel is persistent. A producer warp streams each item through a ring of stages: first its
 // queries, and then a stage for each key tile. A consumer warpgroup takes one query tile of several
@@ -7,10 +7,10 @@
 //
 //   a stage:  | for each row: k | for each row: v | for each query tile: the bias |
 //
-// In bf16 the exponentials have the range of fp32, so a warpgroup first tries them with no shift at
-// all, and checks the sums afterwards. If they left the range in which that is exact, it notes the
-// item, and shifts by the running maximum from then on. The block ends by repeating the noted
-// items.
+// In bf16 and TF32 the exponentials have the range of fp32, so a warpgroup first tries them with no
+// shift at all, and checks the sums afterwards. If they left the range in which that is exact, it
+// notes the item, and shifts by the running maximum from then on. The block ends by repeating the
+// noted items.
 #pragma once
 
 #include "attention/fused.cuh"
@@ -25,7 +25,7 @@ template <class Element, int kWidth, int kWarpgroupRows, int kRowGroups, int kQu
           int kStages>
 class WgmmaBlock {
   static constexpr int kRows = kWarpgroupRows * kRowGroups, kConsumers = kRowGroups * kQueryTiles;
-  using Ring = StageRing<kWidth, kRows, kQueryTiles, kStages>;
+  using Ring = StageRing<Element, kWidth, kRows, kQueryTiles, kStages>;
   using Rows = WarpgroupRows<Element, Ring, kWarpgroupRows>;
   static constexpr int kLaunchRegisters = 512 / (kConsumers + 1) / 8 * 8;
   static constexpr int kConsumerRegisters =
@@ -50,7 +50,7 @@ class WgmmaBlock {
       : p_(p), a_(p.attention), shared_(shared), ring_(shared) {}
 
   CUTLASS_DEVICE void run() {
-    ring_.initialise(4 * kConsumers, round_pair<Element>(1, 1));
+    ring_.initialise(4 * kConsumers);
     if (threadIdx.x < kConsumers) shared_.failed_items[threadIdx.x] = -1;
     __syncthreads();
     int warp = cutlass::canonical_warp_idx_sync();
@@ -94,8 +94,8 @@ class WgmmaBlock {
   CUTLASS_DEVICE void produce() {
     bool is_leader = cute::elect_one_sync();
     if (is_leader) {
-      for (const CUtensorMap* map : {&p_.q_map, &p_.k_map, &p_.v_map})
-        cute::prefetch_tma_descriptor(map);
+      cute::prefetch_tma_descriptor(&p_.q_map), cute::prefetch_tma_descriptor(&p_.k_map);
+      if (!Ring::kIsTf32) cute::prefetch_tma_descriptor(&p_.v_map);
     }
     wait_for_previous_kernel();
     admit_next_kernel();
@@ -137,7 +137,13 @@ class WgmmaBlock {
                    cute::SM90_BULK_COPY_G2S::copy(
                        p_.tiles.bias_at(item.batch * a_.heads + item.head, tile, item.query_tile),
                        full, stage + Ring::kBias, kQueryTiles * kBiasTileBytes);
-                   load_rows(p_.v_map, tile * kTileKeys, stage + Ring::kValues, full);
+                   if constexpr (Ring::kIsTf32) {
+                     cute::SM90_BULK_COPY_G2S::copy(
+                         p_.tiles.values_at(item.batch * a_.heads + item.head, tile, item.row),
+                         full, stage + Ring::kValues, kRows * Ring::kValueRowBytes);
+                   } else {
+                     load_rows(p_.v_map, tile * kTileKeys, stage + Ring::kValues, full);
+                   }
                    if (!is_masked) return;
                    cute::SM90_BULK_COPY_G2S::copy(p_.tiles.mask_at(item.batch, tile, item.row),
                                                   full, mask, Ring::kMaskBytes);
@@ -159,7 +165,7 @@ class WgmmaBlock {
       }
       Rows rows(p_, ring_, stage, row, tile);
       bool is_done;
-      if (!std::is_same_v<Element, bf16> || failed_item >= 0 || rows.mode() == Mode::shifted) {
+      if (std::is_same_v<Element, f16> || failed_item >= 0 || rows.mode() == Mode::shifted) {
         is_done = attend<Mode::shifted>(rows, warpgroup, walk.slot);
       } else if (rows.mode() == Mode::holes) {
         is_done = attend<Mode::holes>(rows, warpgroup, walk.slot);

@@ -2,20 +2,26 @@
 #pragma once
 
 #include "attention/tiles.hpp"
+#include "core/pairs.cuh"
 #include "cute/arch/cluster_sm90.hpp"
 #include "cute/tensor.hpp"
 #include "cutlass/arch/barrier.h"
 
 namespace cudakern::attention {
 
-template <int kWidth_, int kRows, int kQueryTiles, int kStages>
+template <class Element, int kWidth_, int kRows, int kQueryTiles, int kStages>
 class StageRing {
  public:
   static constexpr int kWidth = kWidth_;
   /// A line is one query, key or value. TMA swizzles over its bytes.
-  static constexpr int kLineBytes = 2 * kWidth, kRowBytes = kTileKeys * kLineBytes;
+  static constexpr int kLineBytes = sizeof(Element) * kWidth, kRowBytes = kTileKeys * kLineBytes;
   static constexpr int kRowsBytes = kRows * kRowBytes, kMaskBytes = kRows * kMaskTileBytes;
-  static constexpr int kValues = kRowsBytes, kBias = 2 * kRowsBytes;  // offsets in a stage
+  /// wgmma cannot transpose 32 bits, so those values come transposed: see tiles.hpp.
+  static constexpr bool kIsTf32 = sizeof(Element) == 4;
+  static constexpr int kValueRowBytes = kIsTf32 ? kTransposedTileBytes : kRowBytes;
+  static constexpr int kValues = kRowsBytes, kBias = kValues + kRows * kValueRowBytes;  // offsets
+  static_assert(!kIsTf32 || (kWidth == kTransposedWidth && kLineBytes == 128),
+                "one swizzle serves k and v");
   static constexpr int kStageBytes = kBias + kQueryTiles * kBiasTileBytes;
   static_assert(kQueryTiles * kRowsBytes <= kStageBytes, "an item's queries take one stage");
   static_assert(kStages >= 2, "a consumer holds two stages while it passes from one to the next");
@@ -31,7 +37,8 @@ class StageRing {
   CUTLASS_DEVICE explicit StageRing(SharedStorage& shared) : shared_(shared) {}
 
   /// The whole block calls this, and then synchronises.
-  CUTLASS_DEVICE void initialise(int consumer_warps, uint32_t two_ones) {
+  CUTLASS_DEVICE void initialise(int consumer_warps) {
+    uint32_t two_ones = round_pair<Element>(1, 1);
     if (threadIdx.x == 0) {
       for (auto& each : shared_.full) each.init(1);
       for (auto& each : shared_.empty) each.init(consumer_warps);
@@ -92,6 +99,7 @@ class StageRing {
   /// The same for values. The columns past kWidth are the ones, so the product also gives the sum
   /// of the weights. Their distance, in the upper half of the word, falls as the address rises.
   CUTLASS_DEVICE uint64_t values_descriptor(uint32_t first, int offset) const {
+    if (kIsTf32) return keys_descriptor(first, offset);
     constexpr uint32_t kBoth = 1u - (1u << 16);
     uint32_t ones = cute::cast_smem_ptr_to_uint(shared_.ones) / 16 << 16;
     return descriptor(ones + first / 16 * kBoth + offset / 16 * kBoth);

@@ -26,12 +26,13 @@ enum class Mode {
 
 template <class Element, class Ring, int kRows>
 class WarpgroupRows {
-  static constexpr int kWidth = Ring::kWidth, kDepthSteps = kWidth / 16;
+  static constexpr int kWidth = Ring::kWidth, kDepthSteps = Ring::kLineBytes / 32;
+  static constexpr bool kIsTf32 = Ring::kIsTf32;
   static constexpr int kStepBytes = Ring::kRowBytes / 2;
 
   /// The weighted sums of a thread's channels, and then each query's total weight, twice.
   using Sums = cute::array<float, kWidth / 2 + 4>;
-  using Weights = cute::array<uint32_t, 8>;
+  using Weights = cute::array<uint32_t, 4 * sizeof(Element)>;
 
  public:
   /// `stage` has the queries. `row` and `tile` count within the item.
@@ -112,12 +113,12 @@ class WarpgroupRows {
     for (int i = 0; i < 2 * kRows; ++i) {
       const float* own = &sums_[i / 2][i % 2 * 2];
       float factor = reciprocal(own[kWidth / 2]);
-      auto* to = reinterpret_cast<uint32_t*>(out + i / 2 * a.out.row + i % 2 * 8 * a.out.position);
+      using Pair = AlignedVector<Element, 2>;
+      auto* to = reinterpret_cast<Pair*>(out + i / 2 * a.out.row + i % 2 * 8 * a.out.position);
       int width = row_ + i / 2 < item.rows && query + i % 2 * 8 < item.queries ? a.width : 0;
       CUTLASS_PRAGMA_UNROLL
       for (int j = 0; j < kWidth / 2; j += 4) {
-        if (2 * j + channel < width)
-          to[j] = round_pair<Element>(own[j] * factor, own[j + 1] * factor);
+        if (2 * j + channel < width) to[j] = Pair::round({own[j] * factor, own[j + 1] * factor});
       }
     }
   }
@@ -127,9 +128,10 @@ class WarpgroupRows {
   static CUTLASS_DEVICE void wgmma(const uint32_t* a, uint64_t b, float* sums, bool adds,
                                    std::index_sequence<kEach...>) {
     using namespace cute;
+    using Operand = std::conditional_t<kIsTf32, tfloat32_t, Element>;
+    using Tile = Shape<_64, Int<kColumns>, Int<32 / sizeof(Element)>>;
     using Op =
-        decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<kColumns>, _16>,
-                                      GMMA::Major::K, kMajor>());
+        decltype(GMMA::rs_op_selector<Operand, Operand, float, Tile, GMMA::Major::K, kMajor>());
     Op::fma(a[0], a[1], a[2], a[3], b, sums[kEach]...,
             adds ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero);
   }
@@ -156,14 +158,34 @@ class WarpgroupRows {
     }
   }
 
-  CUTLASS_DEVICE void multiply_values(int row, uint32_t keys, int half, const Weights& weights) {
+  /// The same for its values, in one half of the stage.
+  CUTLASS_DEVICE uint32_t values_in(int stage, int half) const {
+    return ring_.address(stage) + Ring::kValues + (2 * row_ + half) * (Ring::kValueRowBytes / 2);
+  }
+
+  CUTLASS_DEVICE void multiply_values(int row, uint32_t values, const Weights& weights) {
+    constexpr auto kMajor = kIsTf32 ? cute::GMMA::Major::K : cute::GMMA::Major::MN;
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      int offset =
-          Ring::kValues + row * Ring::kRowBytes + half * kStepBytes + i * 16 * Ring::kLineBytes;
-      wgmma<kWidth + 8, cute::GMMA::Major::MN>(
-          &weights[4 * i], ring_.values_descriptor(keys, offset), sums_[row].data(), true,
-          std::make_index_sequence<kWidth / 2 + 4>{});
+    for (int i = 0; i < sizeof(Element); ++i) {
+      int offset = row * Ring::kValueRowBytes + i * (kIsTf32 ? 32 : 16 * Ring::kLineBytes);
+      wgmma<kWidth + 8, kMajor>(&weights[4 * i], ring_.values_descriptor(values, offset),
+                                sums_[row].data(), true,
+                                std::make_index_sequence<kWidth / 2 + 4>{});
+    }
+  }
+
+  /// The tensor cores truncate to TF32, which the total weight shares, so it leaves no bias.
+  template <bool kClearsHoles>
+  static CUTLASS_DEVICE void round(const Logits& exact, const MaskWords& mask, Weights& weights) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 4 * sizeof(Element); ++i) {
+      if constexpr (kIsTf32) {
+        weights[i] = __float_as_uint(exact[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+        if (kClearsHoles) weights[i] &= __byte_perm(mask[i / 4], 0, i / 2 % 2 ? 0x3232 : 0x1010);
+      } else {
+        weights[i] = round_pair<Element>(exact[2 * i], exact[2 * i + 1]);
+        if (kClearsHoles) weights[i] &= mask[i / 2];
+      }
     }
   }
 
@@ -171,7 +193,7 @@ class WarpgroupRows {
   struct Pass {
     uint32_t own_bias, own_mask;  // this thread's addresses in the first stage
     int stage, remaining;
-    uint32_t waiting;  // the keys of the last row's weights
+    uint32_t waiting;  // the values for the last row's weights
     Weights weights{};
     Logits bias;
     Shifts<> shifts[kRows];
@@ -188,12 +210,12 @@ class WarpgroupRows {
         cute::cast_smem_ptr_to_uint(ring_.mask(0)) + row_ * kMaskTileBytes + threadIdx.x % 4 * 32;
     asm volatile("" : "+r"(pass.own_bias), "+r"(pass.own_mask));  // or each step would compute them
     pass.stage = ring_.acquire(), pass.remaining = steps_;
-    pass.waiting = keys_in(pass.stage);  // the first weights are zeros
+    pass.waiting = values_in(pass.stage, 0);  // the first weights are zeros
     while (step<kMode, 0>(pass) && step<kMode, 1>(pass)) pass.stage = ring_.acquire();
 
     pin(sums_[kRows - 1], pass.weights);
     cute::warpgroup_arrive();
-    multiply_values(kRows - 1, pass.waiting, 0, pass.weights);
+    multiply_values(kRows - 1, pass.waiting, pass.weights);
     cute::warpgroup_commit_batch(), cute::warpgroup_wait<0>();
     pin(sums_[kRows - 1]);
     ring_.release(held_);
@@ -203,12 +225,12 @@ class WarpgroupRows {
   template <Mode kMode, int kHalf, int kRow = 0>
   CUTLASS_DEVICE bool step(Pass& pass) {
     constexpr int kPrevious = (kRow + kRows - 1) % kRows;
-    uint32_t keys = keys_in(pass.stage);
+    uint32_t keys = keys_in(pass.stage), values = values_in(pass.stage, kHalf);
     Logits logits;
     pin(sums_[kPrevious], pass.weights);
     cute::warpgroup_arrive();
     multiply_keys(kRow, keys, kHalf, logits);
-    multiply_values(kPrevious, kRow > 0 ? keys : pass.waiting, kRow > 0 ? kHalf : 0, pass.weights);
+    multiply_values(kPrevious, kRow > 0 ? values : pass.waiting, pass.weights);
     cute::warpgroup_commit_batch();
 
     MaskWords mask;
@@ -231,15 +253,11 @@ class WarpgroupRows {
       pass.shifts[kRow].subtract_from(logits);
     }
     exponentiate(logits);
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      pass.weights[i] = round_pair<Element>(logits[2 * i], logits[2 * i + 1]);
-      if (kMode == Mode::holes) pass.weights[i] &= mask[i / 2];
-    }
+    round<kMode == Mode::holes>(logits, mask, pass.weights);
     if constexpr (kRow + 1 < kRows) {
       return step<kMode, kHalf, kRow + 1>(pass);
     } else {
-      pass.waiting = keys + kHalf * kStepBytes;
+      pass.waiting = values;
       return --pass.remaining > 0;
     }
   }
