@@ -22,6 +22,9 @@ struct Sizes {
     p.modes.window().check();
     shape.check(p.x, !shape.is_streamed);
     for (const PairTensor& output : p.outputs) shape.check(output, false);
+    for (const PairTensor& output : p.outputs) {
+      if (output.dtype == DType::f64) throw Refusal("does not write float64");
+    }
     for (const Linear& layer : p.layers) steps += steps_of(layer);
     if (steps > kMaxSteps) throw Refusal("takes up to 65,536 channels of output");
     depth = {shape, shape.is_streamed ? p.x.width : shape.c, shape.is_streamed};
@@ -78,9 +81,9 @@ Launches ResidentProjection::plan(const Problem& problem, const Device& device,
   for (int i = 0, first = 0; i < int(p.layers.size()); first += steps_of(p.layers[i++])) {
     const Linear& layer = p.layers[i];
     fixed.first_steps[i] = first, fixed.outputs[i] = shape_.accessed(p.outputs[i]);
+    int run = fixed.outputs[i].vectors ? p.outputs[i].run : kNaturalRun;
     pack.packings[i] = {
-        layer, 0,           layer.rows, p.outputs[i].run, fixed.panel.part(first, steps_of(layer)),
-        0,     kStepColumns};
+        layer, 0, layer.rows, run, fixed.panel.part(first, steps_of(layer)), 0, kStepColumns};
   }
 
   Step project = p.modes.repeated([fixed, stage = shape_.stage](const Call& call) {

@@ -60,8 +60,33 @@ struct ProjectionStage {
     int layer = 0;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 1; i < kMaxLayers; ++i) layer += step >= p.first_steps[i];
-    store_step<typename Math::Element, true>(p.outputs[layer], p.partition.grid, coord,
-                                             step - p.first_steps[layer], values);
+    const PairTensor& output = p.outputs[layer];
+    const Grid& grid = p.partition.grid;
+    step -= p.first_steps[layer];
+    if (output.vectors)
+      return store_step<typename Math::Element, false>(output, grid, coord, step, values);
+    if (output.dtype == DType::f32) return store_elements<f32>(output, grid, coord, step, values);
+    if (output.dtype == DType::f16) return store_elements<f16>(output, grid, coord, step, values);
+    store_elements<bf16>(output, grid, coord, step, values);
+  }
+
+  /// At any stride. The channels are in their own order, so a bias of few heads takes few stores.
+  template <class Stored>
+  static CUTLASS_DEVICE void store_elements(const PairTensor& output, const Grid& grid,
+                                            const PairCoord& coord, int step,
+                                            const Fragment& values) {
+    PairPointers pointers(output, grid, coord);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 2 * kVec2s; ++i) {
+      int first = step * kStepColumns + i / 4 * 8, second = i / 2 % 2,
+          channel = first + 2 * quad_lane() + i % 2;
+      if (i % 4 == 0 && first >= output.width) return;
+      char* at = pointers.starts[second] + channel * output.channel;
+      __builtin_assume(__isGlobal(at));
+      if (channel < output.width && coord.is_inside(grid, pair_in_warp(second))) {
+        *reinterpret_cast<Stored*>(at) = Stored(values[i]);
+      }
+    }
   }
 };
 
