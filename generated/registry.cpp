@@ -12,12 +12,11 @@ namespace cudakern::attention {
 [[gnu::weak]] const Kernel& attention_plain_kernel();
 [[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_128x64x16_r4_s4_kernel();
 [[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_128x64x32_r4_s3_kernel();
-[[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_64x64x32_r8_s2_kernel();
 [[gnu::weak]] const Kernel& attention_wgmma_sm90_bf16_128x64x64_r2_s3_kernel();
 [[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_128x64x16_r4_s4_kernel();
 [[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_128x64x32_r4_s3_kernel();
-[[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_64x64x32_r8_s2_kernel();
 [[gnu::weak]] const Kernel& attention_wgmma_sm90_f16_128x64x64_r2_s3_kernel();
+[[gnu::weak]] const Kernel& attention_wgmma_sm90_tf32_128x64x32_r2_s3_kernel();
 [[gnu::weak]] const Kernel& attention_mma_sm80_bf16_128x32x32_r2_s2_kernel();
 [[gnu::weak]] const Kernel& attention_mma_sm80_bf16_64x32x64_r2_s2_kernel();
 [[gnu::weak]] const Kernel& attention_mma_sm80_f16_128x32x32_r2_s2_kernel();
@@ -395,18 +394,16 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 64, 16}, "persistent", 4, 199680, attention::attention_wgmma_sm90_bf16_128x64x16_r4_s4_kernel},
       {"attention_wgmma_sm90_bf16_128x64x32_r4_s3", "attention", "sm90", {"bfloat16", "float32"},
        {128, 64, 32}, "persistent", 3, 199680, attention::attention_wgmma_sm90_bf16_128x64x32_r4_s3_kernel},
-      {"attention_wgmma_sm90_bf16_64x64x32_r8_s2", "attention", "sm90", {"bfloat16", "float32"},
-       {64, 64, 32}, "persistent", 2, 167936, attention::attention_wgmma_sm90_bf16_64x64x32_r8_s2_kernel},
       {"attention_wgmma_sm90_bf16_128x64x64_r2_s3", "attention", "sm90", {"bfloat16", "float32"},
        {128, 64, 64}, "persistent", 3, 199680, attention::attention_wgmma_sm90_bf16_128x64x64_r2_s3_kernel},
       {"attention_wgmma_sm90_f16_128x64x16_r4_s4", "attention", "sm90", {"float16", "float32"},
        {128, 64, 16}, "persistent", 4, 199680, attention::attention_wgmma_sm90_f16_128x64x16_r4_s4_kernel},
       {"attention_wgmma_sm90_f16_128x64x32_r4_s3", "attention", "sm90", {"float16", "float32"},
        {128, 64, 32}, "persistent", 3, 199680, attention::attention_wgmma_sm90_f16_128x64x32_r4_s3_kernel},
-      {"attention_wgmma_sm90_f16_64x64x32_r8_s2", "attention", "sm90", {"float16", "float32"},
-       {64, 64, 32}, "persistent", 2, 167936, attention::attention_wgmma_sm90_f16_64x64x32_r8_s2_kernel},
       {"attention_wgmma_sm90_f16_128x64x64_r2_s3", "attention", "sm90", {"float16", "float32"},
        {128, 64, 64}, "persistent", 3, 199680, attention::attention_wgmma_sm90_f16_128x64x64_r2_s3_kernel},
+      {"attention_wgmma_sm90_tf32_128x64x32_r2_s3", "attention", "sm90", {"float32"},
+       {128, 64, 32}, "persistent", 3, 211968, attention::attention_wgmma_sm90_tf32_128x64x32_r2_s3_kernel},
       {"attention_mma_sm80_bf16_128x32x32_r2_s2", "attention", "portable", {"bfloat16", "float32"},
        {128, 32, 32}, "multistage", 2, 53504, attention::attention_mma_sm80_bf16_128x32x32_r2_s2_kernel},
       {"attention_mma_sm80_bf16_64x32x64_r2_s2", "attention", "portable", {"bfloat16", "float32"},

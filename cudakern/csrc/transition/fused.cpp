@@ -15,6 +15,8 @@ Transition FusedTransition::accepted(const Problem& problem) const {
   t.modes.window().check();
   shape_.check(t.x, true), shape_.check(t.out, true);
   if (t.has_values()) shape_.check(t.values, true);
+  if (t.has_values() && t.values.dtype != t.dtype())
+    throw Refusal("needs values of the precision's dtype");
   if (t.residual && t.x.dtype != t.out.dtype) throw Refusal("needs a residual of out's dtype");
   if (t.modes.window().tiles() * t.down.depth >> 35)
     throw Refusal("needs under 2^41 hidden values");

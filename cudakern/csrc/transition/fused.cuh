@@ -17,6 +17,9 @@ CUTLASS_DEVICE void apply_activation(const Activation& activation, Hidden& value
   if (activation.kind == Activation::silu) {  // the usual one, in the fewest instructions
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kVec2s; ++i) values[i] *= fast_logistic(values[i] * activation.exponent[0]);
+  } else if (activation.kind == Activation::sigmoid) {  // an attention's gate
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kVec2s; ++i) values[i] = fast_logistic(values[i] * activation.exponent[0]);
   } else if (activation.is_curved()) {
     apply_curved_fast<kVec2s>(activation, values.data());
   } else {
@@ -91,11 +94,12 @@ struct TransitionStage {
           ring.release();
         }
       } else {
+        Values values(p, scheduler, chunk);
         Fragment first = rows.project(ring.weights, ring.acquire());
         CUTLASS_PRAGMA_UNROLL
         for (int half = 0; half < 2; ++half) {
           Hidden hidden = activated(p, first, half);
-          if (p.values.data) multiply_by_values(p, scheduler, 2 * chunk + half, hidden);
+          if (p.values.data) values.multiply(half, hidden);
           down.set(half, hidden, ring.scales());
         }
         ring.release();
@@ -104,18 +108,39 @@ struct TransitionStage {
       ring.release();
     }
 
-    PairCoord coord = recomputed_coord(scheduler);
-    PerPair mask;
-    for (int i : {0, 1}) {
-      mask[i] = read<float>(p.mask, coord.offset(p.partition.grid, p.mask, pair_in_warp(i)), 1);
+    store(p, recomputed_coord(scheduler), down);
+  }
+
+  /// Two steps at a time, so that the residual's loads are in flight together.
+  static CUTLASS_DEVICE void store(const Params& p, const PairCoord& coord, Down& down) {
+    constexpr int kCount = cute::min(Down::kSteps, 2), kEach = 2 * kVec2s;
+    const Grid& grid = p.partition.grid;
+    PerPair mask{1, 1};
+    if (p.mask.data) {
+      for (int i : {0, 1})
+        mask[i] = read<float>(p.mask, coord.offset(grid, p.mask, pair_in_warp(i)));
     }
     CUTLASS_PRAGMA_UNROLL
-    for (int step = 0; step < Down::kSteps; ++step) {
-      Fragment values = down.result(step);
+    for (int first = 0; first < Down::kSteps; first += kCount) {
+      Slabs<kCount> sums;
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 2 * kVec2s; ++i) values[i] *= mask[i / 2 % 2];
-      add_residual<Element, false>(p.residual, p.partition.grid, coord, step, values);
-      store_step<Element, false>(p.out, p.partition.grid, coord, step, values);
+      for (int i = 0; i < kCount; ++i) sums[i] = down.result(first + i);
+      if (p.residual.data) {
+        with_access<Element, false>(p.residual, [&](auto access) {
+          auto x = load_slabs<kCount>(access, PairPointers(p.residual, grid, coord), NoOp{}, first);
+          CUTLASS_PRAGMA_UNROLL
+          for (int i = 0; i < kCount * kEach; ++i) {
+            sums[i / kEach][i % kEach] =
+                sums[i / kEach][i % kEach] * mask[i / 2 % 2] + x[i / kEach][i % kEach];
+          }
+        });
+      } else if (p.mask.data) {
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kCount * kEach; ++i) sums[i / kEach][i % kEach] *= mask[i / 2 % 2];
+      }
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kCount; ++i)
+        store_step<Element, false>(p.out, grid, coord, first + i, sums[i]);
     }
   }
 
@@ -134,19 +159,54 @@ struct TransitionStage {
     return hidden;
   }
 
-  static CUTLASS_DEVICE void multiply_by_values(const Params& p,
-                                                const WarpgroupScheduler& scheduler, int group,
-                                                Hidden& hidden) {
-    PairPointers pointers(p.values, p.partition.grid, recomputed_coord(scheduler));
-    with_access<Element, false>(p.values, [&](auto access) {
+  /// A chunk of the values, if there are any. If the registers allow it, they load while the gates
+  /// are computed.
+  class Values {
+    static constexpr bool kIsEarly = !Math::kIsScaled && !is_wide(kWidth);
+    using Early = Vectors<Element>;
+
+   public:
+    CUTLASS_DEVICE Values(const Params& p, const WarpgroupScheduler& scheduler, int chunk)
+        : p_(p), scheduler_(scheduler), chunk_(chunk) {
+      if (!kIsEarly || !p.values.data) return;
+      PairPointers own = pointers();
       CUTLASS_PRAGMA_UNROLL
-      for (int second = 0; second < 2; ++second) {
-        Group own = access.widen(access.fetch(pointers, second, group));
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < 8; ++i) hidden[fragment_index(second, 0, i)] *= own[i];
+      for (int i = 0; i < 4; ++i) early_[i] = Early::fetch(own, i % 2, 2 * chunk + i / 2);
+    }
+
+    CUTLASS_DEVICE void multiply(int half, Hidden& hidden) const {
+      if constexpr (kIsEarly) {
+        multiply<Early>(&early_[2 * half], hidden);
+      } else {
+        PairPointers own = pointers();
+        with_access<Element, false>(p_.values, [&](auto access) {
+          using Access = decltype(access);
+          int group = 2 * chunk_ + half;
+          typename Access::Bits bits[] = {Access::fetch(own, 0, group),
+                                          Access::fetch(own, 1, group)};
+          multiply<Access>(bits, hidden);
+        });
       }
-    });
-  }
+    }
+
+   private:
+    template <class Access>
+    static CUTLASS_DEVICE void multiply(const typename Access::Bits* bits, Hidden& hidden) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kVec2s; ++i) {
+        hidden[fragment_index(i / 8, 0, i % 8)] *= Access::widen(bits[i / 8])[i % 8];
+      }
+    }
+
+    CUTLASS_DEVICE PairPointers pointers() const {
+      return {p_.values, p_.partition.grid, recomputed_coord(scheduler_)};
+    }
+
+    const Params& p_;
+    const WarpgroupScheduler& scheduler_;
+    int chunk_;
+    typename Early::Bits early_[4];
+  };
 };
 
 template <class Variant, int kSharedBytes>
