@@ -1,0 +1,17 @@
+// Generated from templates/attention/wgmma.cu.j2 by `python -m codegen`. Do not edit.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include "attention/wgmma.cuh"
+
+namespace cudakern::attention {
+
+struct attention_wgmma_sm90_tf32_128x64x32_r2_s3 {
+  using Block = WgmmaBlock<f32, /*D=*/32, /*rows of a warpgroup=*/1, /*row groups=*/2,
+                           /*query tiles=*/2, /*stages=*/3>;
+  static constexpr int kBlocksPerSm = 1;
+};
+
+const Kernel& attention_wgmma_sm90_tf32_128x64x32_r2_s3_kernel() {
+  return fused_kernel<attention_wgmma_sm90_tf32_128x64x32_r2_s3, /*shared bytes=*/211968>();
+}
+
+}  // namespace cudakern::attention
