@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.fixtures.calls import ARITHMETICS, assert_accurate
-from tests.pairwise.calls import random_call
+from tests.pairwise.calls import random_call, without_extras
 from tests.pairwise.oracle import (
     CORE,
     LAYER,
@@ -74,3 +74,10 @@ def test_a_hidden_row_reads_no_q_and_one_of_no_length_no_v(target, setting):
         for each in spoilt.values():
             each[:, 1] = torch.nan
         assert_accurate(run(call | spoilt), eager(call), exact(call), names)
+
+
+def test_exact_fp32_projections_do_not_shrink(target):
+    """Tensor cores truncate. Left alone, that bias would add up through q, k and v."""
+    call = without_extras(random_call(PAIR_BIAS, target, "ieee", 64, heads=64))
+    truth = exact(call)
+    assert abs(((run(call) - truth) * truth).sum() / truth.square().sum()) < 2**-24

@@ -62,6 +62,7 @@ class StreamedRows {
         return cute::make_tuple(terms[kProducts > 1 && i == 0].data(), first + (i == 1));
       });
       weights.wait(accumulator);
+      if (Math::kTerms > 1) unscales[0] *= kTruncationGain, unscales[1] *= kTruncationGain;
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 2 * kVec2s; ++i) totals[i] += accumulator[i] * unscales[i / 2 % 2];
     }
@@ -70,6 +71,10 @@ class StreamedRows {
   }
 
  private:
+  /// On average, truncation still shrinks a slab's result by this. Unlike rounding errors, that
+  /// would add up through q, k and v.
+  static constexpr float kTruncationGain = 1 + 0x1p-23f;
+
   /// Zero past the width.
   CUTLASS_DEVICE Fragment deviations(int slab) const {
     Fragment values;
