@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from codegen.families import pairwise
 from codegen.families.pairwise import BARRIER_BYTES, ENTRY_BYTES, aligned, register_limit
 
-COUNTER_BYTES = 4
+COUNTER_BYTES = 8  # with its padding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Wgmma(pairwise.OneStage):
     def shared_bytes(self) -> int:
         """As in csrc/transition/ring.cuh and down_product.cuh."""
         c, scales = self.tile[1], 64 * ENTRY_BYTES * (self.element == "f16")
-        stage = self.step_bytes(c) + scales + BARRIER_BYTES + COUNTER_BYTES
+        stage = self.step_bytes(c) + scales + 2 * BARRIER_BYTES + COUNTER_BYTES
         vectors = 0 if c < 256 else 6 if self.architecture == "portable" else 8
         parked = 16 * max(vectors * 128 * self.warpgroups, 1)
         return aligned(self.stages * stage + c * ENTRY_BYTES + parked)

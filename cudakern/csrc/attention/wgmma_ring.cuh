@@ -71,6 +71,7 @@ class StageRing {
 
   /// Each consumer warp calls this once its MMAs and its loads from the stage have finished.
   CUTLASS_DEVICE void release(int stage) const {
+    __syncwarp();  // one lane arrives for all
     // With a branch here, ptxas would take the loops for divergent, and use no uniform registers.
     asm volatile(
         "{ .reg .pred p; elect.sync _|p, ~0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(

@@ -24,7 +24,10 @@ class WeightRing {
   struct SharedStorage {
     alignas(16) char panel[kPanelBytes];  // matrices, scales, constants, x's table
     typename Gpu::Barrier full[kStages];
-    uint32_t releases[kStages];
+    struct {
+      typename Gpu::Barrier empty;
+      uint32_t count;
+    } releases[kStages];
   };
 
   /// A stage is a step of these.
@@ -38,8 +41,10 @@ class WeightRing {
         is_resident_(p.tile_pieces.divisor <= kStages),
         total_(p.tile_pieces.divisor * (is_resident_ ? 1 : tiles)) {
     if (threadIdx.x < kStages) {
-      Gpu::initialise(shared.full[threadIdx.x], 1), Gpu::fence_barrier_init();
-      shared.releases[threadIdx.x] = 0;
+      Gpu::initialise(shared.full[threadIdx.x], 1),
+          Gpu::initialise(shared.releases[threadIdx.x].empty, kWarps);
+      Gpu::fence_barrier_init();
+      shared.releases[threadIdx.x].count = 0;
     }
     auto* table = reinterpret_cast<float2*>(weights.table());
     for (int i = threadIdx.x; i < kWidth; i += 32 * kWarps) {
@@ -77,12 +82,19 @@ class WeightRing {
       load(next_, stage_);
     } else {
       // A warp learns only at its next release that it was the last, so it never waits for a count.
-      if (earlier_releases_ == kWarps - 1) load(next_ - 1, (stage_ ? stage_ : kStages) - 1);
+      // The barrier is complete by then. It only orders the other warps' reads before the copy.
+      if (earlier_releases_ == kWarps - 1) {
+        int previous = (stage_ ? stage_ : kStages) - 1;
+        shared_.releases[previous].empty.test_wait(phase_ ^ (stage_ == 0));
+        load(next_ - 1, previous);
+      }
       __syncwarp();
-      asm volatile("{ .reg .pred p; elect.sync _|p, ~0; @p atom.shared.inc.u32 %0, [%1], %2; }"
-                   : "+r"(earlier_releases_ = 0)
-                   : "r"(cute::cast_smem_ptr_to_uint(&shared_.releases[stage_])), "n"(kWarps - 1)
-                   : "memory");
+      asm volatile(
+          "{ .reg .pred p; elect.sync _|p, ~0; @p mbarrier.arrive.shared::cta.b64 _, [%1];"
+          "@p atom.shared.inc.u32 %0, [%1 + 8], %2; }"
+          : "+r"(earlier_releases_ = 0)
+          : "r"(cute::cast_smem_ptr_to_uint(&shared_.releases[stage_])), "n"(kWarps - 1)
+          : "memory");
     }
     ++next_;
     if (++stage_ == kStages) stage_ = 0, phase_ ^= 1;
