@@ -9,12 +9,18 @@ from torch import Tensor
 
 _QUICK_GELU = 1.702
 
+
+def _hardswish(x: Tensor) -> Tensor:
+    """On a GPU, PyTorch's own divides by 6 in fp32 even for float64."""
+    return x * F.relu6(x + 3) / 6 if x.dtype == torch.float64 else F.hardswish(x)
+
+
 # In the order of the enum in csrc/core/activation.hpp.
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "relu": F.relu,
     "relu6": F.relu6,
-    "hardswish": F.hardswish,
+    "hardswish": _hardswish,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,

@@ -74,7 +74,11 @@ class Eager(Exact):
             dtype = torch.float32 if self._is_autocast else self._dtype
             return None if each is None else _wide(each.to(dtype))
 
-        return F.layer_norm(read(x), x.shape[-1:], read(weight), read(bias), eps)
+        x, weight, bias = read(x), read(weight), read(bias)
+        if bias is not None and bias.requires_grad and (weight is None or not weight.requires_grad):
+            # On many rows, PyTorch 2.11 fails to give that gradient alone.
+            return F.layer_norm(x, x.shape[-1:], weight, None, eps) + bias
+        return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
     def multiply(self, a, b, bias=None):
         a, b, bias = (None if each is None else each.to(self._dtype) for each in (a, b, bias))

@@ -107,3 +107,17 @@ def test_vmap_over_each_tensor(small):
     for name, tensor in tensors_of(small).items():
         stacked = {name: torch.stack([tensor, tensor.flip(-1), 2 * tensor])}
         assert_as_the_formula(lambda f, stacked=stacked: torch.vmap(f)(stacked), small)
+
+
+@pytest.mark.gpu
+def test_the_gradient_of_the_norms_bias_alone_on_many_rows():
+    call = random_call(TRANSITION, "cuda", "fp64", n=272, width=8)
+    upstream = torch.randn_like(call["x"])
+    ours, expected = (gradients(each, call, ["norm_bias"], upstream) for each in (run, exact))
+    assert_close(ours, expected, **TIGHT)
+
+
+def test_hardswishs_gradients_in_float64(device):
+    call = random_call(TRANSITION, device, "fp64", n=5, width=8, activation="hardswish")
+    names, upstream = [*floats_of(call)], torch.randn_like(call["x"])
+    assert_close(*(gradients(each, call, names, upstream) for each in (run, exact)), **TIGHT)

@@ -39,7 +39,9 @@ class Arithmetic(NamedTuple):
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
         weight, bias = (None if each is None else each.to(self.wide) for each in (weight, bias))
-        return F.layer_norm(x.to(self.wide), x.shape[-1:], weight, bias, eps).to(self.dtype)
+        # On many rows, PyTorch 2.11's kernel fails to give the bias's gradient without the gain's.
+        normal = F.layer_norm(x.to(self.wide), x.shape[-1:], weight, None, eps)
+        return (normal if bias is None else normal + bias).to(self.dtype)
 
     def project(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         bias = None if bias is None else bias.to(self.dtype)
