@@ -320,6 +320,12 @@ namespace cudakern::transition {
 [[gnu::weak]] const Kernel& transition_mma_sm80_f16_64x64_w3_s8_kernel();
 [[gnu::weak]] const Kernel& transition_mma_sm80_f16_64x128_w2_s4_kernel();
 [[gnu::weak]] const Kernel& transition_mma_sm80_f16_64x256_w2_s2_kernel();
+[[gnu::weak]] const Kernel& transition_wgmma_sm90_f16x2_64x64_w3_s12_kernel();
+[[gnu::weak]] const Kernel& transition_wgmma_sm90_f16x2_64x128_w2_s12_kernel();
+[[gnu::weak]] const Kernel& transition_wgmma_sm90_f16x2_64x256_w2_s5_kernel();
+[[gnu::weak]] const Kernel& transition_mma_sm80_f16x2_64x64_w2_s5_kernel();
+[[gnu::weak]] const Kernel& transition_mma_sm80_f16x2_64x128_w2_s5_kernel();
+[[gnu::weak]] const Kernel& transition_mma_sm80_f16x2_64x256_w1_s2_kernel();
 }  // namespace cudakern::transition
 
 namespace cudakern::trimul {
@@ -391,19 +397,19 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
       {"attention_plain", "attention", "portable", {"bfloat16", "float16", "float32", "float64"},
        {128}, "plain", 1, 0, attention::attention_plain_kernel},
       {"attention_wgmma_sm90_bf16_128x64x16_r4_s4", "attention", "sm90", {"bfloat16", "float32"},
-       {128, 64, 16}, "persistent", 4, 199680, attention::attention_wgmma_sm90_bf16_128x64x16_r4_s4_kernel},
+       {128, 64, 16}, "persistent", 4, 228352, attention::attention_wgmma_sm90_bf16_128x64x16_r4_s4_kernel},
       {"attention_wgmma_sm90_bf16_128x64x32_r4_s3", "attention", "sm90", {"bfloat16", "float32"},
-       {128, 64, 32}, "persistent", 3, 199680, attention::attention_wgmma_sm90_bf16_128x64x32_r4_s3_kernel},
+       {128, 64, 32}, "persistent", 3, 228352, attention::attention_wgmma_sm90_bf16_128x64x32_r4_s3_kernel},
       {"attention_wgmma_sm90_bf16_128x64x64_r2_s3", "attention", "sm90", {"bfloat16", "float32"},
-       {128, 64, 64}, "persistent", 3, 199680, attention::attention_wgmma_sm90_bf16_128x64x64_r2_s3_kernel},
+       {128, 64, 64}, "persistent", 3, 229376, attention::attention_wgmma_sm90_bf16_128x64x64_r2_s3_kernel},
       {"attention_wgmma_sm90_f16_128x64x16_r4_s4", "attention", "sm90", {"float16", "float32"},
-       {128, 64, 16}, "persistent", 4, 199680, attention::attention_wgmma_sm90_f16_128x64x16_r4_s4_kernel},
+       {128, 64, 16}, "persistent", 4, 228352, attention::attention_wgmma_sm90_f16_128x64x16_r4_s4_kernel},
       {"attention_wgmma_sm90_f16_128x64x32_r4_s3", "attention", "sm90", {"float16", "float32"},
-       {128, 64, 32}, "persistent", 3, 199680, attention::attention_wgmma_sm90_f16_128x64x32_r4_s3_kernel},
+       {128, 64, 32}, "persistent", 3, 228352, attention::attention_wgmma_sm90_f16_128x64x32_r4_s3_kernel},
       {"attention_wgmma_sm90_f16_128x64x64_r2_s3", "attention", "sm90", {"float16", "float32"},
-       {128, 64, 64}, "persistent", 3, 199680, attention::attention_wgmma_sm90_f16_128x64x64_r2_s3_kernel},
+       {128, 64, 64}, "persistent", 3, 229376, attention::attention_wgmma_sm90_f16_128x64x64_r2_s3_kernel},
       {"attention_wgmma_sm90_tf32_128x64x32_r2_s3", "attention", "sm90", {"float32"},
-       {128, 64, 32}, "persistent", 3, 211968, attention::attention_wgmma_sm90_tf32_128x64x32_r2_s3_kernel},
+       {128, 64, 32}, "persistent", 3, 212992, attention::attention_wgmma_sm90_tf32_128x64x32_r2_s3_kernel},
       {"attention_mma_sm80_bf16_128x32x32_r2_s2", "attention", "portable", {"bfloat16", "float32"},
        {128, 32, 32}, "multistage", 2, 53504, attention::attention_mma_sm80_bf16_128x32x32_r2_s2_kernel},
       {"attention_mma_sm80_bf16_64x32x64_r2_s2", "attention", "portable", {"bfloat16", "float32"},
@@ -938,6 +944,18 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 128}, "fused", 4, 71680, transition::transition_mma_sm80_f16_64x128_w2_s4_kernel},
       {"transition_mma_sm80_f16_64x256_w2_s2", "transition", "portable", {"float16", "float32"},
        {64, 256}, "fused", 2, 95232, transition::transition_mma_sm80_f16_64x256_w2_s2_kernel},
+      {"transition_wgmma_sm90_f16x2_64x64_w3_s12", "transition", "sm90", {"float32"},
+       {64, 64}, "fused", 12, 209920, transition::transition_wgmma_sm90_f16x2_64x64_w3_s12_kernel},
+      {"transition_wgmma_sm90_f16x2_64x128_w2_s12", "transition", "sm90", {"float32"},
+       {64, 128}, "fused", 12, 209920, transition::transition_wgmma_sm90_f16x2_64x128_w2_s12_kernel},
+      {"transition_wgmma_sm90_f16x2_64x256_w2_s5", "transition", "sm90", {"float32"},
+       {64, 256}, "fused", 5, 219136, transition::transition_wgmma_sm90_f16x2_64x256_w2_s5_kernel},
+      {"transition_mma_sm80_f16x2_64x64_w2_s5", "transition", "portable", {"float32"},
+       {64, 64}, "fused", 5, 88064, transition::transition_mma_sm80_f16x2_64x64_w2_s5_kernel},
+      {"transition_mma_sm80_f16x2_64x128_w2_s5", "transition", "portable", {"float32"},
+       {64, 128}, "fused", 5, 88064, transition::transition_mma_sm80_f16x2_64x128_w2_s5_kernel},
+      {"transition_mma_sm80_f16x2_64x256_w1_s2", "transition", "portable", {"float32"},
+       {64, 256}, "fused", 2, 101376, transition::transition_mma_sm80_f16x2_64x256_w1_s2_kernel},
       {"trimul_plain", "trimul", "portable", {"bfloat16", "float16", "float32", "float64"},
        {16, 128, 128}, "plain", 1, 16640, trimul::trimul_plain_kernel},
       {"trimul_wgmma_sm90_bf16_64x64x64_fused_w4x4", "trimul", "sm90", {"bfloat16", "float32"},

@@ -87,15 +87,13 @@ class Wgmma(Fused):
 
     @property
     def shared_bytes(self) -> int:
-        """As in csrc/attention/wgmma_ring.cuh."""
+        """As in csrc/attention/wgmma_ring.cuh and wgmma_rounding.cuh."""
         queries, keys, _ = self.tile
         ones = 32 * (self.element == "f32")
-        stage = (
-            keys * (self.rows * (2 * self._line_bytes + 2 + ones) + 4 * queries)
-            + 2 * BARRIER_BYTES
-            + 16
-        )
-        return aligned(self.stages * stage + 16 * self._line_bytes + 16)
+        stage = keys * (self.rows * (2 * self._line_bytes + 2 + ones) + 4 * queries)
+        ring = self.stages * (stage + 2 * BARRIER_BYTES) + 16 * self._line_bytes
+        rounding = 7 * (4096 * (self.element != "f32") + 5 * BARRIER_BYTES)
+        return aligned(rounding + ring + 16 * self.stages + 16 + BARRIER_BYTES)
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
@@ -104,6 +102,8 @@ class Wgmma(Fused):
             yield "wgmma transposes v only in 16 bits, and its pack only for TF32 at D = 32"
         if consumers not in REGISTERS or self.rows % self.row_groups:
             yield "a block has 2 to 4 consumer warpgroups, each with the same number of rows"
+        if self.query_tiles != 2:
+            yield "a block has 128 queries, which fill as much of a stage as its k and v do"
         if self.stages < 2:
             yield "the ring needs at least 2 stages"
         needed = self.rows // self.row_groups * (self.tile[2] // 2 + self._line_bytes // 8 + 4) + 52

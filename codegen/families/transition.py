@@ -24,20 +24,23 @@ class Wgmma(pairwise.OneStage):
 
     @property
     def shared_bytes(self) -> int:
-        """As in csrc/transition/ring.cuh and down_product.cuh."""
+        """As in csrc/transition: ring.cuh, down_product.cuh and exact.cuh."""
         c, scales = self.tile[1], 64 * ENTRY_BYTES * (self.element == "f16")
-        stage = self.step_bytes(c) + scales + 2 * BARRIER_BYTES + COUNTER_BYTES
-        vectors = 0 if c < 256 else 6 if self.architecture == "portable" else 8
-        parked = 16 * max(vectors * 128 * self.warpgroups, 1)
-        return aligned(self.stages * stage + c * ENTRY_BYTES + parked)
+        if self.terms > 1:
+            piece, table, vectors = self.step_bytes(64), 0, c // 8
+        else:
+            piece, table = self.step_bytes(c), c * ENTRY_BYTES
+            vectors = 6 if self.architecture == "portable" else 8
+        parked = 16 * (vectors * 128 * self.warpgroups if c >= 256 else 1)
+        stage = piece + scales + 2 * BARRIER_BYTES + COUNTER_BYTES
+        return aligned(self.stages * stage + table + parked)
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
-        if self.terms > 1:
-            yield "two terms do not fit in the registers"
         if self.stages < 2:
             yield "the ring needs at least 2 stages"
-        needed, limit = 3 * self.tile[1] // 4 + 48, register_limit(self.warpgroups)
+        c, limit = self.tile[1], register_limit(self.warpgroups)
+        needed = 3 * c // 4 + 48 if self.terms == 1 else (c if c < 256 else c // 2) + 80
         if needed >= limit:
             yield f"rows and accumulators need {needed} registers a thread, of {limit}"
 

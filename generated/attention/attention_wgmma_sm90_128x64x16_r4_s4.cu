@@ -11,7 +11,7 @@ struct attention_wgmma_sm90_bf16_128x64x16_r4_s4 {
 };
 
 const Kernel& attention_wgmma_sm90_bf16_128x64x16_r4_s4_kernel() {
-  return fused_kernel<attention_wgmma_sm90_bf16_128x64x16_r4_s4, /*shared bytes=*/199680>();
+  return fused_kernel<attention_wgmma_sm90_bf16_128x64x16_r4_s4, /*shared bytes=*/228352>();
 }
 
 struct attention_wgmma_sm90_f16_128x64x16_r4_s4 {
@@ -21,7 +21,7 @@ struct attention_wgmma_sm90_f16_128x64x16_r4_s4 {
 };
 
 const Kernel& attention_wgmma_sm90_f16_128x64x16_r4_s4_kernel() {
-  return fused_kernel<attention_wgmma_sm90_f16_128x64x16_r4_s4, /*shared bytes=*/199680>();
+  return fused_kernel<attention_wgmma_sm90_f16_128x64x16_r4_s4, /*shared bytes=*/228352>();
 }
 
 }  // namespace cudakern::attention

@@ -11,7 +11,7 @@ struct attention_wgmma_sm90_tf32_128x64x32_r2_s3 {
 };
 
 const Kernel& attention_wgmma_sm90_tf32_128x64x32_r2_s3_kernel() {
-  return fused_kernel<attention_wgmma_sm90_tf32_128x64x32_r2_s3, /*shared bytes=*/211968>();
+  return fused_kernel<attention_wgmma_sm90_tf32_128x64x32_r2_s3, /*shared bytes=*/212992>();
 }
 
 }  // namespace cudakern::attention

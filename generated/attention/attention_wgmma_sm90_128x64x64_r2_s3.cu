@@ -11,7 +11,7 @@ struct attention_wgmma_sm90_bf16_128x64x64_r2_s3 {
 };
 
 const Kernel& attention_wgmma_sm90_bf16_128x64x64_r2_s3_kernel() {
-  return fused_kernel<attention_wgmma_sm90_bf16_128x64x64_r2_s3, /*shared bytes=*/199680>();
+  return fused_kernel<attention_wgmma_sm90_bf16_128x64x64_r2_s3, /*shared bytes=*/229376>();
 }
 
 struct attention_wgmma_sm90_f16_128x64x64_r2_s3 {
@@ -21,7 +21,7 @@ struct attention_wgmma_sm90_f16_128x64x64_r2_s3 {
 };
 
 const Kernel& attention_wgmma_sm90_f16_128x64x64_r2_s3_kernel() {
-  return fused_kernel<attention_wgmma_sm90_f16_128x64x64_r2_s3, /*shared bytes=*/199680>();
+  return fused_kernel<attention_wgmma_sm90_f16_128x64x64_r2_s3, /*shared bytes=*/229376>();
 }
 
 }  // namespace cudakern::attention

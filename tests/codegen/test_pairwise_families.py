@@ -62,7 +62,7 @@ def test_a_new_tile_is_one_line_and_its_arithmetics_share_a_file(root, family, k
         ("projection", "wgmma", {"warpgroups": 4}, "128 registers a thread, of 128"),
         ("projection", "mma", {"arithmetic": "f16x2", "tile": (64, 448)}, "no room for one step"),
         ("transition", "wgmma", {"warpgroups": 0}, "1 to 8 warpgroups"),
-        ("transition", "wgmma", {"arithmetic": "f16x2"}, "two terms"),
+        ("transition", "wgmma", {"arithmetic": "f16x2"}, "272 registers a thread"),
         ("transition", "wgmma", {"stages": 1}, "at least 2 stages"),
         ("transition", "wgmma", {"warpgroups": 4}, "registers a thread, of 128"),
         ("transition", "wgmma", {"stages": 10}, "sm90 allows 232448"),

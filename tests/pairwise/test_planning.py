@@ -7,7 +7,7 @@ import pytest
 import cudakern as ck
 from tests.fixtures.variants import needs_wgmma
 from tests.pairwise.calls import every_op, random_call
-from tests.pairwise.oracle import CORE, LAYER, run
+from tests.pairwise.oracle import CORE, LAYER, TRANSITION, run
 from tests.pairwise.variants import VARIANTS, modes_of
 
 pytestmark = needs_wgmma
@@ -38,6 +38,12 @@ def test_16_bits_run_on_the_cards_own_tensor_cores(op, gpu, kind, setting):
 @pytest.mark.parametrize("setting", ["bf16", "tf32", "ieee"])
 def test_the_models_heads_are_not_left_to_the_catch_all(width, setting):
     assert "mma_sm" in kernels(CORE, "H100", setting, width=width)[0]
+
+
+@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("setting", ["bf16", "tf32", "ieee"])
+def test_the_models_transitions_are_one_kernel(width, setting):
+    assert "_sm90_" in kernels(TRANSITION, "H100", setting, width=width)[0]
 
 
 @every_op

@@ -70,21 +70,25 @@ def attend(
     return SELF_ATTENTION.call_or_overwrite(x, mask, *parts.weights, *options)
 
 
-class _PairBiased(_Attention):
+class PairBiased(_Attention):
     """A denoiser's has other sublayers or arguments, and is left alone."""
 
     NAMED = "AttentionPairBias"
     NORMS: ClassVar[tuple[str | None, str]]
     """The paths of the single track's norm, which comes first in the layout, and of z's."""
 
-    def _attend(self, parts: Parts, s: Tensor, z: Tensor, mask: Tensor | None) -> Tensor | None:
+    def _attend(
+        self, parts: Parts, given: Given, s: Tensor, z: Tensor, mask: Tensor | None
+    ) -> Tensor | None:
+        """A block of ours may give a `residual`."""
         norm, pair_norm = type(self).NORMS
         weights = parts.weights[2:] if norm else parts.weights
         if not fits_single_attention(s, z, mask, weights[-2]):
             return None
         # The models' norms differ in their casts.
         normal = parts.sublayers[norm].forward(s) if norm else s
-        return single_attention(normal, z, mask, weights, parts.sublayers[pair_norm].eps)
+        eps = parts.sublayers[pair_norm].eps
+        return single_attention(normal, z, mask, weights, eps, given.get("residual"))
 
     def _tracks(self, parts: Parts) -> tuple[Tensor, Tensor, Tensor]:
         z, mask = trial_pairs(parts.sublayers[self.NORMS[1]].weight.shape[0])
@@ -108,7 +112,7 @@ def trial_single(width: int) -> Tensor:
 _BOLTZ = ("proj_z", "proj_z.0", "proj_z.1", "proj_z.2", *(f"proj_{x}" for x in "goqkv"))
 
 
-class Boltz1PairBias(_PairBiased):
+class Boltz1PairBias(PairBiased):
     LAYOUTS = (("norm_s", *_BOLTZ),)
     NORMS = "norm_s", "proj_z.0"
     INPUTS = ("s z mask",)
@@ -119,14 +123,14 @@ class Boltz1PairBias(_PairBiased):
     def _run(self, parts: Parts, given: Given, s: Tensor, z: Tensor, mask: Tensor) -> Any:
         is_usual = given.get("to_keys") is None and given.get("model_cache") is None
         if is_usual and self.initial_norm and given.get("multiplicity", 1) == 1:
-            return self._attend(parts, s, z, mask)
+            return self._attend(parts, given, s, z, mask)
         return None
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:
         return self._tracks(parts)
 
 
-class Boltz2PairBias(_PairBiased):
+class Boltz2PairBias(PairBiased):
     LAYOUTS = (_BOLTZ,)
     NORMS = None, "proj_z.0"
     INPUTS = ("s z mask k_in",)
@@ -136,14 +140,14 @@ class Boltz2PairBias(_PairBiased):
         self, parts: Parts, given: Given, s: Tensor, z: Tensor, mask: Tensor, keys: Tensor
     ) -> Any:
         is_usual = keys is s and given.get("multiplicity", 1) == 1
-        return self._attend(parts, s, z, mask) if is_usual else None
+        return self._attend(parts, given, s, z, mask) if is_usual else None
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:
         s, z, mask = self._tracks(parts)
         return s, z, mask, s
 
 
-class ProtenixPairBias(_PairBiased):
+class ProtenixPairBias(PairBiased):
     LAYOUTS = (
         ("layernorm_a", "layernorm_z", "linear_nobias_z", *_members_of("attention", "goqkv")),
     )
@@ -153,21 +157,21 @@ class ProtenixPairBias(_PairBiased):
 
     def _run(self, parts: Parts, given: Given, a: Tensor, _: None, z: Tensor) -> Any:
         is_usual = not (given.get("n_queries") or given.get("enable_efficient_fusion"))
-        return self._attend(parts, a, z, None) if is_usual else None
+        return self._attend(parts, given, a, z, None) if is_usual else None
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:
         a, z, _ = self._tracks(parts)
         return a, None, z
 
 
-class OpenFold3PairBias(_PairBiased):
+class OpenFold3PairBias(PairBiased):
     LAYOUTS = (("layer_norm_a", "layer_norm_z", "linear_z", *_members_of("mha", "goqkv")),)
     NORMS = "layer_norm_a", "layer_norm_z"
     INPUTS = ("a z mask",)
     OPTIONS = ("s",)  # which only an adaptive norm reads
 
     def _run(self, parts: Parts, given: Given, a: Tensor, z: Tensor, mask: Tensor | None) -> Any:
-        return self._attend(parts, a, z, mask)
+        return self._attend(parts, given, a, z, mask)
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:
         return self._tracks(parts)

@@ -10,6 +10,7 @@ from cudakern.acceleration.folding.attention import fits_single_attention, trial
 from cudakern.acceleration.folding.flagged import Given, drops_out, width_of
 from cudakern.acceleration.folding.layouts import Layout, Parts
 from cudakern.acceleration.folding.pair_track import MULTIPLICATIONS, TRIANGLES, PairTrack
+from cudakern.acceleration.folding.single_track import OpenFold3Block, add_attention, add_transition
 from cudakern.acceleration.folding.trimul import takes_cuequivariance
 from cudakern.compat import children_of
 from cudakern.nn.single_attention import single_attention
@@ -64,8 +65,8 @@ class Boltz1Block(_Boltz):
         if self.no_update_s:
             return s
         layers = children_of(self)
-        s = s + layers["attention"](s, z, mask)
-        return s + layers["transition_s"](s)
+        s = add_attention(layers["attention"], s, s=s, z=z, mask=mask)
+        return add_transition(layers["transition_s"], s)
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:
         z, mask = self._pairs()
@@ -82,8 +83,9 @@ class Boltz2Block(Boltz1Block):
         with torch.autocast("cuda", enabled=False):
             s = s.float()
             normal = layers["pre_norm_s"].forward(s)
-            s = s + layers["attention"](s=normal, z=z.float(), mask=mask.float(), k_in=normal)
-            return layers["s_post_norm"](s + layers["transition_s"](s))
+            given = {"s": normal, "z": z.float(), "mask": mask.float(), "k_in": normal}
+            s = add_attention(layers["attention"], s, **given)
+            return layers["s_post_norm"](add_transition(layers["transition_s"], s))
 
 
 class Boltz1MsaBlock(_Boltz):
@@ -106,7 +108,9 @@ class Boltz1MsaBlock(_Boltz):
         m = m.to(torch.promote_types(m.dtype, torch.float32)) + layers["pair_weighted_averaging"](
             m, z, mask, given["chunk_heads_pwa"]
         )
-        m = m + layers["msa_transition"](m, given["chunk_size_transition_msa"])
+        m = add_transition(
+            layers["msa_transition"], m, chunk_size=given["chunk_size_transition_msa"]
+        )
         z = z + layers["outer_product_mean"](m, msa_mask, given["chunk_size_outer_product"])
         return self._update_pairs(parts, z, mask, is_own=True), m
 
@@ -139,8 +143,8 @@ class ProtenixBlock(PairTrack):
         z = self._update(parts, z, mask, overwrites=overwrites)
         if self.c_s > 0:
             layers = children_of(self)
-            s = s + layers["attention_pair_bias"](a=s, s=None, z=z)
-            s = s + layers["single_transition"](s)
+            s = add_attention(layers["attention_pair_bias"], s, a=s, s=None, z=z)
+            s = add_transition(layers["single_transition"], s)
         return s, z
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:
@@ -271,6 +275,6 @@ class EsmFold2MsaBlock(PairTrack):
 
 BLOCKS = (
     *(BoltzPairBlock, Boltz2Block, Boltz1Block, Boltz1MsaBlock, ProtenixBlock),
-    *(OpenFold3TemplateBlock, OpenFoldTemplateBlock, OpenFoldPairBlock),
+    *(OpenFold3TemplateBlock, OpenFoldTemplateBlock, OpenFoldPairBlock, OpenFold3Block),
     *(EsmFoldBlock, EsmFold2MsaBlock, EsmFold2Block),
 )

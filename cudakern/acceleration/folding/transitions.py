@@ -110,7 +110,6 @@ class EsmFold2Transition(AnyTransition):
         return transform(x, parts, True)
 
 
-TRANSITIONS = (
-    *(BoltzTransition, ProtenixTransition, MaskedTransition),
-    *(EsmFoldTransition, EsmFold2Transition),
-)
+UPDATES = BoltzTransition, ProtenixTransition, MaskedTransition
+"""Those that leave the residual add to their block."""
+TRANSITIONS = *UPDATES, EsmFoldTransition, EsmFold2Transition

@@ -13,20 +13,19 @@ constexpr double kMaxCount = 1 << 29;
 constexpr double kBandShareOfL2 = 0.25;
 
 /// Whether TMA and cp.async can read it as it is.
-bool is_readable(const Attention& a, const HeadTensor& of, int positions) {
+bool is_readable(const Attention& a, const HeadTensor& of, int positions, DType dtype) {
   auto fits = [](int extent, int64_t stride) {
     return extent == 1 || (stride > 0 && stride < kTmaStrideLimit);
   };
-  return of.dtype == a.out.dtype && of.channel == of.element_bytes &&
-         of.alignment >= kTmaAlignment && a.width * of.element_bytes % kTmaAlignment == 0 &&
-         fits(a.batch, of.batch) && fits(a.rows, of.row) && fits(a.heads, of.head) &&
-         fits(positions, of.position);
+  return of.dtype == dtype && of.channel == of.element_bytes && of.alignment >= kTmaAlignment &&
+         a.width * of.element_bytes % kTmaAlignment == 0 && fits(a.batch, of.batch) &&
+         fits(a.rows, of.row) && fits(a.heads, of.head) && fits(positions, of.position);
 }
 
 /// If `operand` is not readable, adds a step that copies it, and points it at the copy.
 void make_readable(const Attention& a, HeadTensor& operand, int positions,
                    WorkspaceLayout& workspace, std::vector<Step>& steps) {
-  if (is_readable(a, operand, positions)) return;
+  if (is_readable(a, operand, positions, a.out.dtype)) return;
   int bytes = a.out.element_bytes;
   int64_t position = round_up(a.width * bytes, kTmaAlignment), head = position * positions;
   int64_t row = head * a.heads, batch = row * a.rows;
@@ -111,10 +110,14 @@ Launches FusedAttention::plan(const Problem& problem, const Device& device,
   Attention a = accepted(problem);
   WorkspaceLayout workspace;
   std::vector<Step> steps;
-  make_readable(a, a.q, a.queries, workspace, steps);
-  make_readable(a, a.k, a.keys, workspace, steps);
+  bool rounds = a.out.dtype != DType::f32 && is_readable(a, a.q, a.queries, DType::f32) &&
+                is_readable(a, a.k, a.keys, DType::f32) && is_readable(a, a.v, a.keys, DType::f32);
   bool transposes_v = !shape_.is_portable && a.allows_tf32;
-  if (!transposes_v) make_readable(a, a.v, a.keys, workspace, steps);
+  if (!rounds) {
+    make_readable(a, a.q, a.queries, workspace, steps);
+    make_readable(a, a.k, a.keys, workspace, steps);
+    if (!transposes_v) make_readable(a, a.v, a.keys, workspace, steps);
+  }
 
   Tiles tiles = tiles_of(a);
   auto reserve = [&](int64_t bytes) {
@@ -139,7 +142,8 @@ Launches FusedAttention::plan(const Problem& problem, const Device& device,
                tiles,
                order_of(a, device),
                int(ceil_div(a.keys, kStepKeys)),
-               float(a.scale * unit)};
+               float(a.scale * unit),
+               rounds};
   unsigned blocks =
       shape_.is_portable ? fixed.order.items : std::min(fixed.order.items, device.sm_count);
   steps.push_back([=, shape = shape_](const Call& call) {
@@ -148,11 +152,13 @@ Launches FusedAttention::plan(const Problem& problem, const Device& device,
     const Attention& a = p.attention;
     auto map = [&](const HeadTensor& of, int positions) {
       int bytes = of.element_bytes;
-      return FiveModeShape{bytes,
-                           {a.width, positions, a.heads, a.rows, a.batch},
-                           {of.position / bytes, of.head / bytes, of.row / bytes, of.batch / bytes},
-                           {uint32_t(shape.width), kTileKeys, 1, uint32_t(shape.rows), 1},
-                           a.allows_tf32}
+      uint32_t channels = rounds ? piece_channels(shape.width) : shape.width;
+      return FiveModeShape{
+          bytes,
+          {a.width, positions, a.heads, a.rows, a.batch},
+          {of.position / bytes, of.head / bytes, of.row / bytes, of.batch / bytes},
+          {channels, rounds ? kPieceValues / channels : kTileKeys, 1, rounds ? 1u : shape.rows, 1},
+          a.allows_tf32}
           .encode(of.data);
     };
     if (!shape.is_portable) {

@@ -35,6 +35,11 @@ struct ItemOrder {
   }
 };
 
+/// On Hopper, fp32 q, k and v for a 16-bit out load in pieces of this many values: see
+/// wgmma_rounding.cuh.
+constexpr int kPieceValues = 1024;
+constexpr int piece_channels(int width) { return width < 32 ? width : 32; }
+
 struct Params {
   CUtensorMap q_map, k_map, v_map;  // (channel, position, head, row, batch); on Hopper
   Attention attention;
@@ -42,6 +47,7 @@ struct Params {
   ItemOrder order;
   int steps;
   float factor;  // the scale, times the unit of the packed bias
+  bool rounds;   // q, k and v are fp32, and out has 16 bits
 };
 
 class FusedAttention : public Kernel {

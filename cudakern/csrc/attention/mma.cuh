@@ -4,71 +4,23 @@
 // in registers. All threads copy the next step with cp.async while they compute this one.
 //
 //   a stage:  | for each row: k, v | for each query tile: the bias | for each row: the mask |
-//
-// Exact fp32 takes each operand as two TF32 terms. The small products have accumulators of their
-// own, and a step's sums are added to the totals on the CUDA cores, since tensor cores truncate.
 #pragma once
 
 #include "attention/fused.cuh"
-#include "attention/softmax.cuh"
+#include "attention/mma_products.cuh"
 #include "core/overlap.cuh"
 #include "sm80/copy.cuh"
-#include "sm80/tiling.cuh"
 
 namespace cudakern::attention {
 
-/// One MMA's A operand, or the B operands of two.
-template <class Element, int kTerms>
-struct Operand {
-  /// The second term is scaled by this, so that it does not underflow.
-  static constexpr float kLowScale = 0x1p12f;
-  static constexpr uint32_t kHalfPlace = 0x1000, kKeptBits = 0xffffe000;
-
-  sm80::Block terms[kTerms];
-
-  /// terms[0] has the values.
-  CUTLASS_DEVICE void split() {
-    if constexpr (kTerms == 2) {
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        float whole = __uint_as_float(terms[0][i]);
-        terms[0][i] = (terms[0][i] + kHalfPlace) & kKeptBits;
-        terms[1][i] = __float_as_uint((whole - __uint_as_float(terms[0][i])) * kLowScale);
-      }
-    }
-  }
-
-  /// Two terms miss the last bit of some values. Adds the product with that bit to `small`.
-  CUTLASS_DEVICE void multiply_last_bits(const Operand& b, float* small) const {
-    sm80::Block last;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      last[i] = __float_as_uint(__uint_as_float(b.terms[1][i]) -
-                                __uint_as_float(b.terms[1][i] & kKeptBits));
-    }
-    sm80::multiply_add<Element>(terms[0], last, small);
-  }
-
-  /// Adds to 8 of `sums`, and of the `small` ones.
-  CUTLASS_DEVICE void multiply(const Operand& b, float* sums, float* small) const {
-    sm80::multiply_add<Element>(terms[0], b.terms[0], sums);
-    if constexpr (kTerms == 2) {
-      sm80::multiply_add<Element>(terms[0], b.terms[1], small);
-      sm80::multiply_add<Element>(terms[1], b.terms[0], small);
-    }
-  }
-};
-
 template <class Element, int kTerms, int kWidth, int kQueryTiles>
 class MmaBlock {
-  using Operand = attention::Operand<Element, kTerms>;
-  static constexpr bool kIsWide = std::is_same_v<Element, f32>, kIsTf32 = kIsWide && kTerms == 1;
-  static constexpr int kBytes = sm80::kVectorBytes, kVectors = kWidth * sizeof(Element) / kBytes;
-  static constexpr int kPitch = (kVectors + 1) * kBytes;  // the padding avoids bank conflicts
+  using Products = MmaProducts<Element, kTerms, kWidth>;
+  static constexpr bool kIsWide = Products::kIsWide;
+  static constexpr int kBytes = Products::kBytes, kVectors = Products::kVectors,
+                       kPitch = Products::kPitch;
+  static constexpr int kGroups = Products::kGroups, kDepthSteps = Products::kDepthSteps;
   static constexpr int kStages = 2, kRowThreads = 128, kBiasBytes = kBiasTileBytes / 2;
-  /// A warp takes 16 queries of each query tile. Its sums come in groups of 32 channels.
-  static constexpr int kGroups = kWidth / 32, kDepthSteps = kVectors / 2;
-  static_assert(kWidth % 32 == 0, "a group has 32 channels");
 
  public:
   static constexpr int kRows = 2, kThreads = kRows * kRowThreads;
@@ -99,14 +51,14 @@ class MmaBlock {
     for (int step = 0; step < p_.steps; ++step) {
       Stage& stage = shared_[step % kStages];
       cute::cp_async_wait<0>();
-      if constexpr (kIsTf32) round_own_copies(stage);
+      if constexpr (Products::kIsTf32) round_own_copies(stage);
       __syncthreads();  // this stage is full, and the other one has been read
       if (step + 1 < p_.steps) load(step + 1);
       Logits logits[kQueryTiles];
-      multiply_keys(stage, logits);
+      Products::multiply_lines(q_, address(stage.k_and_v[row_][0]), logits);
       CUTLASS_PRAGMA_UNROLL
       for (int tile = 0; tile < kQueryTiles; ++tile) softmax(stage, tile, logits[tile]);
-      multiply_values(stage, logits);
+      Products::add_weighted(logits, address(stage.k_and_v[row_][1]), sums_);
     }
     // What the store needs is computed again, or it would be spilled.
     int index = blockIdx.x;
@@ -119,12 +71,6 @@ class MmaBlock {
   static CUTLASS_DEVICE int thread() { return threadIdx.x % kRowThreads; }
   static CUTLASS_DEVICE int lane() { return threadIdx.x % 32; }
   static CUTLASS_DEVICE uint32_t address(const void* at) { return cute::cast_smem_ptr_to_uint(at); }
-
-  static CUTLASS_DEVICE uint32_t rounded(uint32_t bits) {
-    if constexpr (kIsTf32)
-      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-    return bits;
-  }
 
   CUTLASS_DEVICE int query(int tile, int second) const {
     return (item_.query_tile + tile) * kTileQueries + thread() / 32 * 16 + lane() / 4 + 8 * second;
@@ -147,12 +93,32 @@ class MmaBlock {
     }
   }
 
+  CUTLASS_DEVICE bool rounds() const { return !kIsWide && p_.rounds; }
+
+  /// cp.async cannot round, so fp32 goes through the registers. The next step's goes into L1.
+  CUTLASS_DEVICE void round_vector(const HeadTensor& of, int key, int vector, char* to) const {
+    if constexpr (!kIsWide) {
+      const char* from = at(of, key) + 2 * vector * kBytes;
+      alignas(16) float values[8] = {};
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        if (key < a_.keys && 8 * vector + 4 * i < a_.width)
+          reinterpret_cast<float4*>(values)[i] = __ldca(reinterpret_cast<const float4*>(from) + i);
+      }
+      if (key + kStepKeys < a_.keys && 8 * vector < a_.width) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(from + kStepKeys * of.position));
+      }
+      AlignedVector<Element, 8>::round(values).store(reinterpret_cast<Element*>(to));
+    }
+  }
+
   CUTLASS_DEVICE void load(int step) const {
     Stage& stage = shared_[step % kStages];
     for_each_own_vector(stage, [&](int key, int vector, bool is_v, char* to) {
       key += step * kStepKeys;
-      bool is_inside = key < a_.keys && vector * kBytes < a_.width * sizeof(Element);
       const HeadTensor& of = is_v ? a_.v : a_.k;
+      if (rounds()) return round_vector(of, key, vector, to);
+      bool is_inside = key < a_.keys && vector * kBytes < a_.width * sizeof(Element);
       sm80::copy_async(address(to),
                        {at(of, 0) + key * of.position + vector * kBytes, is_inside ? kBytes : 0});
     });
@@ -176,12 +142,19 @@ class MmaBlock {
   CUTLASS_DEVICE void round_own_copies(Stage& stage) const {
     for_each_own_vector(stage, [](int, int, bool, char* vector) {
       uint4& bits = *reinterpret_cast<uint4*>(vector);
+      auto rounded = Products::rounded;
       bits = {rounded(bits.x), rounded(bits.y), rounded(bits.z), rounded(bits.w)};
     });
   }
 
   CUTLASS_DEVICE bool is_hidden() const {
     return a_.is_masked() && p_.tiles.summary_at(item_.batch, item_.row + row_)->steps == 0;
+  }
+
+  CUTLASS_DEVICE uint32_t query_word(const uint32_t* words, int word) const {
+    if (!rounds()) return Products::rounded(words[word]);
+    float2 pair = reinterpret_cast<const float2*>(words)[word];
+    return round_pair<Element>(pair.x, pair.y);
   }
 
   /// A hidden row must not depend on its q, which the keys past the last one would read.
@@ -193,35 +166,9 @@ class MmaBlock {
           word = 8 * step + i / 2 % 2 * 4 + lane() % 4;
       auto* words =
           reinterpret_cast<const uint32_t*>(at(a_.q, min(query(tile, i % 2), a_.queries - 1)));
-      q_[tile][step].terms[0][i % 4] = 4 * word < bytes ? rounded(words[word]) : 0;
+      q_[tile][step].terms[0][i % 4] = 4 * word < bytes ? query_word(words, word) : 0;
       if (i % 4 == 3) q_[tile][step].split();
     }
-  }
-
-  static CUTLASS_DEVICE void add_small(Logits& sums, const Logits& small) {
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < (kTerms == 2 ? 16 : 0); ++i) sums[i] += small[i] * (1 / Operand::kLowScale);
-  }
-
-  CUTLASS_DEVICE void multiply_keys(const Stage& stage, Logits (&logits)[kQueryTiles]) const {
-    uint32_t first = address(stage.k_and_v[row_][0]) + (lane() / 16 * 8 + lane() % 8) * kPitch +
-                     lane() / 8 % 2 * kBytes;
-    Logits small[kQueryTiles] = {};
-    CUTLASS_PRAGMA_UNROLL
-    for (Logits& each : logits) each = {};
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 2 * kDepthSteps; ++i) {
-      Operand keys;
-      sm80::load_block<false>(first + i % 2 * 16 * kPitch + i / 2 * sm80::kStepBytes,
-                              keys.terms[0]);
-      keys.split();
-      CUTLASS_PRAGMA_UNROLL
-      for (int tile = 0; tile < kQueryTiles; ++tile) {
-        q_[tile][i / 2].multiply(keys, &logits[tile][i % 2 * 8], &small[tile][i % 2 * 8]);
-      }
-    }
-    CUTLASS_PRAGMA_UNROLL
-    for (int tile = 0; tile < kQueryTiles; ++tile) add_small(logits[tile], small[tile]);
   }
 
   CUTLASS_DEVICE void softmax(const Stage& stage, int tile, Logits& logits) {
@@ -240,74 +187,6 @@ class MmaBlock {
     for (int i : {0, 1}) totals_[tile][i] += step[i];
   }
 
-  /// The weights of one MMA's keys. In 32 bits, a lane's two keys take the two places of K that are
-  /// its own, and load_values() has the same order.
-  static CUTLASS_DEVICE Operand weights_of(const Logits& all, int step) {
-    Operand weights;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (kIsWide) {  // rounding may lose a NaN, which the total keeps
-        weights.terms[0][i] =
-            __float_as_uint(all[4 * step + i % 2 * 2 + i / 2]) + kIsTf32 * Operand::kHalfPlace;
-      } else {
-        weights.terms[0][i] = round_pair<Element>(all[8 * step + 2 * i], all[8 * step + 2 * i + 1]);
-      }
-    }
-    weights.split();
-    return weights;
-  }
-
-  /// One MMA's keys of a group of channels. ldmatrix cannot transpose 32 bits, so there a lane
-  /// reads four neighbouring channels, one for each MMA: see channel_of().
-  static CUTLASS_DEVICE void load_values(uint32_t first, int step, Operand (&values)[2]) {
-    if constexpr (kIsWide) {
-      CUTLASS_PRAGMA_UNROLL
-      for (int key = 0; key < 2; ++key) {
-        cute::array<uint32_t, 4> words;
-        load_vector(words, 0,
-                    first + (8 * step + lane() % 4 * 2 + key) * kPitch + lane() / 4 * kBytes);
-        for (int i : {0, 1, 2, 3}) values[i / 2].terms[0][i % 2 * 2 + key] = words[i];
-      }
-    } else {
-      uint32_t own = first + (16 * step + lane() % 16) * kPitch + lane() / 16 * kBytes;
-      for (int i : {0, 1}) sm80::load_block<true>(own + i * sm80::kStepBytes, values[i].terms[0]);
-    }
-    for (Operand& each : values) each.split();
-  }
-
-  CUTLASS_DEVICE void multiply_values(const Stage& stage, const Logits (&weights)[kQueryTiles]) {
-    CUTLASS_PRAGMA_UNROLL
-    for (int group = 0; group < kGroups; ++group) {
-      uint32_t first = address(stage.k_and_v[row_][1]) + group * 32 * sizeof(Element);
-      Logits fresh[kQueryTiles] = {}, small[kQueryTiles] = {};
-      CUTLASS_PRAGMA_UNROLL
-      for (int step = 0; step < kStepKeys * sizeof(Element) / sm80::kStepBytes; ++step) {
-        Operand values[2];
-        load_values(first, step, values);
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < 2 * kQueryTiles; ++i) {
-          Logits& sums = kTerms == 2 ? fresh[i / 2] : sums_[i / 2][group];
-          Operand own = weights_of(weights[i / 2], step);
-          own.multiply(values[i % 2], &sums[i % 2 * 8], &small[i / 2][i % 2 * 8]);
-          // So a query with one key gives its value exactly.
-          if constexpr (kTerms == 2)
-            own.multiply_last_bits(values[i % 2], &small[i / 2][i % 2 * 8]);
-        }
-      }
-      CUTLASS_PRAGMA_UNROLL
-      for (int tile = 0; tile < (kTerms == 2 ? kQueryTiles : 0); ++tile) {
-        add_small(fresh[tile], small[tile]);
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < 16; ++i) sums_[tile][group][i] += fresh[tile][i];
-      }
-    }
-  }
-
-  /// Within a group, the first of a thread's `pair`th two neighbouring channels.
-  static CUTLASS_DEVICE int channel_of(int pair) {
-    return kIsWide ? lane() % 4 * 8 + 2 * pair : 8 * pair + lane() % 4 * 2;
-  }
-
   CUTLASS_DEVICE void store() const {
     bool is_zeroed = a_.lengths.data && is_hidden();
     CUTLASS_PRAGMA_UNROLL
@@ -318,13 +197,11 @@ class MmaBlock {
       auto* out = reinterpret_cast<Element*>(at(a_.out, query(tile, second)));
       CUTLASS_PRAGMA_UNROLL
       for (int j = 0; j < 4 * kGroups; ++j) {
-        int pair = j % 4, channel = j / 4 * 32 + channel_of(pair);
-        const float* own =
-            &sums_[tile][j / 4][2 * second + (kIsWide ? pair % 2 * 8 + pair / 2 : 4 * pair)];
+        int pair = j % 4, channel = j / 4 * 32 + Products::channel_of(pair);
+        float2 own = Products::pair_of(sums_[tile][j / 4], second, pair);
         if (channel < a_.width) {
           using Pair = AlignedVector<Element, 2>;
-          (is_zeroed ? Pair{} : Pair::round({own[0] * factor, own[kIsWide ? 4 : 1] * factor}))
-              .store(out + channel);
+          (is_zeroed ? Pair{} : Pair::round({own.x * factor, own.y * factor})).store(out + channel);
         }
       }
     }
@@ -335,8 +212,8 @@ class MmaBlock {
   SharedStorage& shared_;
   Item item_;
   int row_ = __shfl_sync(~0u, threadIdx.x / kRowThreads, 0);  // so that it is a uniform register
-  Operand q_[kQueryTiles][kDepthSteps];
-  Logits sums_[kQueryTiles][kGroups] = {};
+  typename Products::Held q_[kQueryTiles];
+  typename Products::Sums sums_[kQueryTiles] = {};
   PerQuery totals_[kQueryTiles] = {};
   Shifts<kTerms == 2> shifts_[kQueryTiles];
 };

@@ -14,6 +14,7 @@
 #pragma once
 
 #include "attention/fused.cuh"
+#include "attention/wgmma_rounding.cuh"
 #include "attention/wgmma_rows.cuh"
 #include "core/overlap.cuh"
 #include "cute/arch/copy_sm90_tma.hpp"
@@ -27,6 +28,10 @@ class WgmmaBlock {
   static constexpr int kRows = kWarpgroupRows * kRowGroups, kConsumers = kRowGroups * kQueryTiles;
   using Ring = StageRing<Element, kWidth, kRows, kQueryTiles, kStages>;
   using Rows = WarpgroupRows<Element, Ring, kWarpgroupRows>;
+  static constexpr bool kMayRound = !Ring::kIsTf32;
+  static_assert(kQueryTiles == 2, "a stage of queries has as many pieces as one of k and v");
+  using Rounding = RoundingRing<Element, kWidth>;
+  struct NoStorage {};
   static constexpr int kLaunchRegisters = 512 / (kConsumers + 1) / 8 * 8;
   static constexpr int kConsumerRegisters =
       (kLaunchRegisters * (kConsumers + 1) - 24) / kConsumers / 8 * 8;
@@ -36,10 +41,13 @@ class WgmmaBlock {
  public:
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
 
-  struct SharedStorage : Ring::SharedStorage {
+  struct SharedStorage : std::conditional_t<kMayRound, typename Rounding::Buffers, NoStorage>,
+                         Ring::SharedStorage {
+    typename Rounding::SharedStorage rounding;
     // By Walk::slot. The producer cannot be so many items ahead that it overwrites one in use.
     Destination destinations[kStages];
-    int failed_items[kConsumers];  // -1 for none
+    int failed_items[kConsumers];         // -1 for none
+    cutlass::arch::ClusterBarrier tried;  // the consumers have tried each item once
   };
 
   static FusedAttention::Shape shape(const Entry* entry) {
@@ -50,13 +58,19 @@ class WgmmaBlock {
       : p_(p), a_(p.attention), shared_(shared), ring_(shared) {}
 
   CUTLASS_DEVICE void run() {
-    ring_.initialise(4 * kConsumers);
+    ring_.initialise(1 + rounds() * 2 * kRows * Rounding::kRowArrivals,
+                     kConsumers * kWarpgroupThreads);
+    if constexpr (kMayRound) Rounding(shared_, shared_.rounding).initialise();
     if (threadIdx.x < kConsumers) shared_.failed_items[threadIdx.x] = -1;
+    if (threadIdx.x == 0) shared_.tried.init(kConsumers * kWarpgroupThreads + 32);
     __syncthreads();
     int warp = cutlass::canonical_warp_idx_sync();
     if (warp >= 4 * kConsumers) {
       cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-      if (warp == 4 * kConsumers) produce();
+      if (warp == 4 * kConsumers) return produce();
+      if constexpr (kMayRound) {
+        if (rounds()) Rounding(shared_, shared_.rounding).round(warp % 4 - 1);
+      }
     } else {
       cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       consume(warp / 4);
@@ -72,17 +86,16 @@ class WgmmaBlock {
 
     CUTLASS_DEVICE bool is_repeat() const { return repeats_ > 0; }
 
-    CUTLASS_DEVICE bool advance(int items, const int (&failed)[kConsumers]) {
+    CUTLASS_DEVICE bool advance(int items, SharedStorage& shared) {
       slot = slot + 1 < kStages ? slot + 1 : 0;
       if (!is_repeat()) {
         if ((index += gridDim.x) < items) return true;
-        constexpr int kWalkers = kConsumers * kWarpgroupThreads + 32;
-        asm volatile("bar.sync %0, %1;" ::"n"(1 + kConsumers), "n"(kWalkers) : "memory");
+        shared.tried.arrive(), shared.tried.wait(0);
         index = -1;
       }
       int next = INT_MAX;
       CUTLASS_PRAGMA_UNROLL
-      for (int each : failed) next = each > index ? min(next, each) : next;
+      for (int each : shared.failed_items) next = each > index ? min(next, each) : next;
       index = __reduce_min_sync(~0u, next), ++repeats_;
       return index < items;
     }
@@ -91,25 +104,47 @@ class WgmmaBlock {
     int repeats_ = 0;
   };
 
+  CUTLASS_DEVICE bool rounds() const { return kMayRound && p_.rounds; }
+
   CUTLASS_DEVICE void produce() {
-    bool is_leader = cute::elect_one_sync();
-    if (is_leader) {
+    if (cute::elect_one_sync()) {
       cute::prefetch_tma_descriptor(&p_.q_map), cute::prefetch_tma_descriptor(&p_.k_map);
       if (!Ring::kIsTf32) cute::prefetch_tma_descriptor(&p_.v_map);
     }
     wait_for_previous_kernel();
     admit_next_kernel();
-    Walk walk;
-    do {
-      if (cute::elect_one_sync()) load(p_.order.item(walk.index, kRows, kQueryTiles), walk.slot);
-      __syncwarp();
-    } while (walk.advance(p_.order.items, shared_.failed_items));
+    if constexpr (kMayRound) {
+      if (rounds()) {
+        Rounding rounding(shared_, shared_.rounding);
+        load_items(0, [&](auto& map, const Item& item, int position, char* to, uint64_t* full) {
+          rounding.load(map, item, kRows, position, to, full);
+        });
+        if (cute::elect_one_sync()) rounding.finish();
+        return;
+      }
+    }
+    load_items(Ring::kRowsBytes,
+               [](auto& map, const Item& item, int position, char* to, uint64_t* full) {
+                 cute::SM90_TMA_LOAD_5D::copy(&map, full, sm90::kEvictNormal, to, 0, position,
+                                              item.head, item.row, item.batch);
+               });
   }
 
-  CUTLASS_DEVICE void load(const Item& item, int slot) {
+  /// `copy_rows` loads 64 positions of an item's rows, and adds `bytes` to the barrier's count.
+  template <class CopyRows>
+  CUTLASS_DEVICE void load_items(int bytes, CopyRows copy_rows) {
+    Walk walk;
+    do {
+      if (cute::elect_one_sync())
+        load(p_.order.item(walk.index, kRows, kQueryTiles), walk.slot, bytes, copy_rows);
+      __syncwarp();
+    } while (walk.advance(p_.order.items, shared_));
+  }
+
+  template <class CopyRows>
+  CUTLASS_DEVICE void load(const Item& item, int slot, int bytes, CopyRows copy_rows) {
     auto load_rows = [&](const CUtensorMap& map, int position, char* to, uint64_t* full) {
-      cute::SM90_TMA_LOAD_5D::copy(&map, full, sm90::kEvictNormal, to, 0, position, item.head,
-                                   item.row, item.batch);
+      copy_rows(map, item, position, to, full);
     };
     bool is_masked = a_.is_masked();
     int query = item.query_tile * kTileQueries;
@@ -117,7 +152,7 @@ class WgmmaBlock {
     shared_.destinations[slot] = {
         a_.out.data + a_.out.offset(item.batch, item.row, item.head, query), a_.rows - item.row,
         a_.queries - query};
-    ring_.fill(kQueryTiles * Ring::kRowsBytes + is_masked * kRows * sizeof(RowSummary),
+    ring_.fill(kQueryTiles * bytes + is_masked * kRows * sizeof(RowSummary),
                [&](char* stage, char* mask, uint64_t* full) {
                  CUTLASS_PRAGMA_UNROLL
                  for (int i = 0; i < kQueryTiles; ++i) {
@@ -131,7 +166,7 @@ class WgmmaBlock {
     CUTLASS_PRAGMA_NO_UNROLL
     for (int tile = 0; tile < p_.tiles.key_tiles; ++tile) {
       ring_.wait_until_empty();
-      ring_.fill(Ring::kStageBytes + is_masked * Ring::kMaskBytes,
+      ring_.fill(Ring::kStageBytes - 2 * (Ring::kRowsBytes - bytes) + is_masked * Ring::kMaskBytes,
                  [&](char* stage, char* mask, uint64_t* full) {
                    load_rows(p_.k_map, tile * kTileKeys, stage, full);
                    cute::SM90_BULK_COPY_G2S::copy(
@@ -173,7 +208,7 @@ class WgmmaBlock {
         is_done = attend<Mode::plain>(rows, warpgroup, walk.slot);
       }
       if (!is_done) failed_item = shared_.failed_items[warpgroup] = walk.index;
-    } while (walk.advance(p_.order.items, shared_.failed_items));
+    } while (walk.advance(p_.order.items, shared_));
   }
 
   /// Gives false, and writes nothing, if the sums left their range.

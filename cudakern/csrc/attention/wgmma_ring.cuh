@@ -37,11 +37,11 @@ class StageRing {
   CUTLASS_DEVICE explicit StageRing(SharedStorage& shared) : shared_(shared) {}
 
   /// The whole block calls this, and then synchronises.
-  CUTLASS_DEVICE void initialise(int consumer_warps) {
+  CUTLASS_DEVICE void initialise(int fill_arrivals, int consumer_threads) {
     uint32_t two_ones = round_pair<Element>(1, 1);
     if (threadIdx.x == 0) {
-      for (auto& each : shared_.full) each.init(1);
-      for (auto& each : shared_.empty) each.init(consumer_warps);
+      for (auto& each : shared_.full) each.init(fill_arrivals);
+      for (auto& each : shared_.empty) each.init(consumer_threads);
       cutlass::arch::fence_barrier_init();
     }
     if (threadIdx.x < kLineBytes)
@@ -69,15 +69,8 @@ class StageRing {
     return stage;
   }
 
-  /// Each consumer warp calls this once its MMAs and its loads from the stage have finished.
-  CUTLASS_DEVICE void release(int stage) const {
-    __syncwarp();  // one lane arrives for all
-    // With a branch here, ptxas would take the loops for divergent, and use no uniform registers.
-    asm volatile(
-        "{ .reg .pred p; elect.sync _|p, ~0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-            cute::cast_smem_ptr_to_uint(&shared_.empty[stage]))
-        : "memory");
-  }
+  /// Each consumer thread calls this once its MMAs and its loads from the stage have finished.
+  CUTLASS_DEVICE void release(int stage) const { shared_.empty[stage].arrive(); }
 
   CUTLASS_DEVICE void skip(int stages) {
     CUTLASS_PRAGMA_NO_UNROLL

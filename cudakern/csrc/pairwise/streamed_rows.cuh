@@ -3,7 +3,7 @@
 #pragma once
 
 #include "pairwise/norm.cuh"
-#include "pairwise/resident.cuh"
+#include "pairwise/terms.cuh"
 
 namespace cudakern::pairwise {
 
@@ -49,32 +49,14 @@ class StreamedRows {
       Slabs<1> values{deviations(slab)};
       normaliser_(values[0]), norm_.apply(slab, values[0]), after_(slab, values[0]);
       PerPair unscales = Math::kIsScaled ? fit_to_fp16(values) : PerPair{1, 1};
-      cute::array<uint32_t, kVec2s> terms[Math::kTerms];
-      CUTLASS_PRAGMA_UNROLL
-      for (auto& term : terms) take_term<Element>(values[0], term);
-
-      // Tensor cores truncate as they accumulate. So the small products come first, low * high and
-      // high * low, and each slab's result is added to the total on the CUDA cores.
-      constexpr int kProducts = 2 * Math::kTerms - 1;
-      int first = weights.slab_of(step) + slab * Math::kTerms;
-      Fragment accumulator{};
-      weights.template start<kProducts>(accumulator, [&](int i) {
-        return cute::make_tuple(terms[kProducts > 1 && i == 0].data(), first + (i == 1));
-      });
-      weights.wait(accumulator);
-      if (Math::kTerms > 1) unscales[0] *= kTruncationGain, unscales[1] *= kTruncationGain;
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 2 * kVec2s; ++i) totals[i] += accumulator[i] * unscales[i / 2 % 2];
+      Terms<Math>(values[0]).multiply(weights, weights.slab_of(step) + slab * Math::kTerms,
+                                      unscales, [&](int i) -> float& { return totals[i]; });
     }
     weights.finish(step, totals);
     return totals;
   }
 
  private:
-  /// On average, truncation still shrinks a slab's result by this. Unlike rounding errors, that
-  /// would add up through q, k and v.
-  static constexpr float kTruncationGain = 1 + 0x1p-23f;
-
   /// Zero past the width.
   CUTLASS_DEVICE Fragment deviations(int slab) const {
     Fragment values;

@@ -3,7 +3,7 @@
 // A warpgroup normalises a tile of x in registers. Each step is 64 channels of one output, which go
 // from registers directly to global memory.
 //
-//   | matrices ->   <- constants, table | loaded |
+//   | matrices, staged pairs ->   <- constants, table | loaded |
 #pragma once
 
 #include "core/overlap.cuh"
@@ -11,8 +11,21 @@
 #include "pairwise/stage.cuh"
 #include "pairwise/streamed_rows.cuh"
 #include "projection/resident.hpp"
+#include "projection/staged_pairs.cuh"
 
 namespace cudakern::projection {
+
+/// Predicated in PTX, since the compiler would jump around each store.
+template <class Stored>
+CUTLASS_DEVICE void store_element(char* at, Stored value, bool is_wanted) {
+  if constexpr (sizeof(Stored) == 2) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(at),
+                 "h"(value.raw()), "r"(int{is_wanted}));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(at),
+                 "f"(value), "r"(int{is_wanted}));
+  }
+}
 
 /// kWidth is the most channels of x that it takes. Two terms do not fit in registers, so they are
 /// streamed.
@@ -42,19 +55,48 @@ struct ProjectionStage {
     admit_next_kernel();
     Gpu::load_all(weights, shared.loaded);
 
+    if constexpr (!kIsStreamed && !is_wide(kWidth)) {  // wide rows leave it no registers
+      if (p.x.element_bytes == 2 && high - low >= 4 * kWarpgroups * Staged::kWarpBytes) {
+        return run_staged(p, shared, scheduler, weights, Staged(low));
+      }
+    }
     for (; scheduler.has(scheduler.tile); scheduler.tile = scheduler.next()) {
       PairCoord coord = scheduler.coord(scheduler.tile);
       auto rows = Rows::of(PairPointers(p.x, p.partition.grid, coord), p.eps, weights,
                            [&](auto) { Gpu::wait_for_weights(shared.loaded); });
       scheduler.prefetch(p.x, scheduler.next());
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int i = 0; i < weights.range.count; ++i) {
-        store(p, coord, weights.range.first + i, rows.project(weights, i));
-      }
+      project(p, coord, weights, rows);
     }
   }
 
  private:
+  using Staged = StagedPairs<typename Math::Element, kWidth>;
+
+  static CUTLASS_DEVICE void run_staged(const Params& p, SharedStorage& shared,
+                                        WarpgroupScheduler& scheduler,
+                                        const ResidentWeights<Math>& weights, Staged staged) {
+    auto request = [&](int tile) {
+      if (scheduler.has(tile)) staged.request(p.x, p.partition.grid, scheduler.coord(tile));
+    };
+    request(scheduler.tile);
+    Gpu::wait_for_weights(shared.loaded);
+    for (; scheduler.has(scheduler.tile); scheduler.tile = scheduler.next()) {
+      auto slabs = staged.take();
+      request(scheduler.next());
+      bool may_be_small = normalise<!is_wide(kWidth)>(slabs, p.x, p.eps).has_tiny_variance;
+      Rows rows(slabs, may_be_small, NormTable(weights.table()), NoOp{});
+      project(p, scheduler.coord(scheduler.tile), weights, rows);
+    }
+  }
+
+  static CUTLASS_DEVICE void project(const Params& p, const PairCoord& coord,
+                                     const ResidentWeights<Math>& weights, Rows& rows) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = 0; i < weights.range.count; ++i) {
+      store(p, coord, weights.range.first + i, rows.project(weights, i));
+    }
+  }
+
   static CUTLASS_DEVICE void store(const Params& p, const PairCoord& coord, int step,
                                    const Fragment& values) {
     int layer = 0;
@@ -76,16 +118,16 @@ struct ProjectionStage {
                                             const PairCoord& coord, int step,
                                             const Fragment& values) {
     PairPointers pointers(output, grid, coord);
+    int remaining = output.width - step * kStepColumns, own = 2 * quad_lane();
+    int64_t offset = (step * kStepColumns + own) * output.channel;
+    int limits[2];  // of the channels that this thread writes, from its first one on
+    for (int i : {0, 1}) limits[i] = coord.is_inside(grid, pair_in_warp(i)) ? remaining - own : 0;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * kVec2s; ++i) {
-      int first = step * kStepColumns + i / 4 * 8, second = i / 2 % 2,
-          channel = first + 2 * quad_lane() + i % 2;
-      if (i % 4 == 0 && first >= output.width) return;
-      char* at = pointers.starts[second] + channel * output.channel;
-      __builtin_assume(__isGlobal(at));
-      if (channel < output.width && coord.is_inside(grid, pair_in_warp(second))) {
-        *reinterpret_cast<Stored*>(at) = Stored(values[i]);
-      }
+      int second = i / 2 % 2, channel = i / 4 * 8 + i % 2;
+      if (i % 8 == 0 && channel >= remaining) return;
+      store_element(pointers.starts[second] + offset + channel * output.channel, Stored(values[i]),
+                    channel < limits[second]);
     }
   }
 };

@@ -13,6 +13,11 @@ using namespace pairwise;
 /// A thread's share of 32 hidden channels: half of a fragment.
 using Hidden = cute::array<float, kVec2s>;
 
+CUTLASS_DEVICE const char* constants_in_memory(const Panel& panel, int step) {
+  __builtin_assume(__isGlobal(panel.constants.data));
+  return panel.constants.data + step * kConstantBytes;
+}
+
 template <class Math, int kWidth, int kThreads>
 class DownProduct {
   using Element = typename Math::Element;
@@ -28,7 +33,7 @@ class DownProduct {
   CUTLASS_DEVICE DownProduct(const Panel& panel, Parked& parked) : panel_(panel), parked_(parked) {
     if (!Math::kIsScaled && panel.is_biased) {
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kSteps; ++i) totals_[i] = biases(constants(i));
+      for (int i = 0; i < kSteps; ++i) totals_[i] = biases(constants_in_memory(panel, i));
     }
     park();
   }
@@ -42,7 +47,11 @@ class DownProduct {
     }
   }
 
-  CUTLASS_DEVICE void multiply(const ResidentWeights<Math>& weights, int stage) {
+  /// Acquires the next piece.
+  template <class Ring>
+  CUTLASS_DEVICE void multiply(const Ring& ring) {
+    const ResidentWeights<Math>& weights = ring.weights;
+    int stage = ring.acquire();
     unpark();
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kSteps; ++i) Math::Gpu::pin(totals_[i]);
@@ -60,7 +69,8 @@ class DownProduct {
     if (step == 0) unpark();
     Fragment values = totals_[step];
     if constexpr (Math::kIsScaled) {
-      unscale(constants(step), values, {reciprocal(scales_[0]), reciprocal(scales_[1])});
+      unscale(constants_in_memory(panel_, step), values,
+              {reciprocal(scales_[0]), reciprocal(scales_[1])});
     }
     return values;
   }
@@ -68,11 +78,6 @@ class DownProduct {
  private:
   static constexpr float kLimit = 0x1p15f;
   static constexpr int kExponentAfterFall = 10;  // later values may be 16 times as large
-
-  CUTLASS_DEVICE const char* constants(int step) const {
-    __builtin_assume(__isGlobal(panel_.constants.data));
-    return panel_.constants.data + step * kConstantBytes;
-  }
 
   CUTLASS_DEVICE float4& parked(int i) const { return parked_[i * kThreads + thread_index()]; }
   CUTLASS_DEVICE float4& held(int i) {

@@ -18,8 +18,8 @@ Transition FusedTransition::accepted(const Problem& problem) const {
   if (t.has_values() && t.values.dtype != t.dtype())
     throw Refusal("needs values of the precision's dtype");
   if (t.residual && t.x.dtype != t.out.dtype) throw Refusal("needs a residual of out's dtype");
-  if (t.modes.window().tiles() * t.down.depth >> 35)
-    throw Refusal("needs under 2^41 hidden values");
+  if (t.modes.window().tiles() * t.down.depth >> 32)
+    throw Refusal("needs under 2^38 hidden values");
   return t;
 }
 
@@ -35,7 +35,8 @@ double FusedTransition::estimate(const Problem& problem, const Device& device,
                  (t.has_values() ? t.values.width * t.values.element_bytes : 0);
   double products = (t.first.size() + 1.0) * shape_.c * round_up(t.down.depth, kSlabChannels);
   int round_pairs = shape_.stage.warpgroups * kTilePairs;
-  double seconds = shape_.seconds(device, bytes, 2 * products / round_pairs, products);
+  double seconds = shape_.seconds(device, bytes, 2 * shape_.terms * products / round_pairs,
+                                  (2 * shape_.terms - 1) * products);
   int64_t tiles = round_up(t.modes.window().tiles(), device.sm_count);
   return kLaunchUs * (1 + shape_.is_portable) + 1e6 * tiles * kTilePairs * seconds;
 }
@@ -45,7 +46,9 @@ Launches FusedTransition::plan(const Problem& problem, const Device& device,
   ArgumentReader(arguments).finish();
   Transition t = accepted(problem);
   int h = t.down.depth, chunks = ceil_div(h, kSlabChannels), layers = t.first.size();
-  Depth of_x(shape_, shape_.c, false), of_hidden(shape_, h, true);
+  bool is_exact = shape_.terms > 1;
+  int pieces = (layers + 1) * (is_exact ? shape_.c / kSlabChannels : 1);
+  Depth of_x(shape_, shape_.c, is_exact), of_hidden(shape_, h, true);
   WorkspaceLayout workspace;
   Params fixed{Partition::of(t.modes.window(), 1, device),
                t.x,
@@ -58,8 +61,9 @@ Launches FusedTransition::plan(const Problem& problem, const Device& device,
                of_x.reserve(workspace, layers * chunks, {t.first.begin(), t.first.end()}),
                of_hidden.reserve(workspace, shape_.c / kStepColumns, {t.down}),
                chunks,
-               layers + 1,
-               (layers + 1) * chunks};
+               layers == 2,
+               pieces,
+               pieces * chunks};
 
   int run = t.has_values() ? t.values.run : kNaturalRun, step_rows = kStepColumns / layers;
   Pack pack{shape_.dtype, shape_.terms};

@@ -8,20 +8,31 @@
 #include "core/activation.cuh"
 #include "core/overlap.cuh"
 #include "pairwise/stage.cuh"
-#include "transition/down_product.cuh"
+#include "transition/exact.cuh"
 #include "transition/ring.cuh"
 
 namespace cudakern::transition {
 
+template <int kTerms>
 CUTLASS_DEVICE void apply_activation(const Activation& activation, Hidden& values) {
   if (activation.kind == Activation::silu) {  // the usual one, in the fewest instructions
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kVec2s; ++i) values[i] *= fast_logistic(values[i] * activation.exponent[0]);
+    for (int i = 0; i < kVec2s; ++i) values[i] *= sigmoid<kTerms>(values[i]);
   } else if (activation.kind == Activation::sigmoid) {  // an attention's gate
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kVec2s; ++i) values[i] = fast_logistic(values[i] * activation.exponent[0]);
-  } else if (activation.is_curved()) {
+    for (int i = 0; i < kVec2s; ++i) values[i] = sigmoid<kTerms>(values[i]);
+  } else if (activation.is_curved() && kTerms == 1) {
     apply_curved_fast<kVec2s>(activation, values.data());
+  } else if (activation.is_curved()) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = 0; i < kVec2s; ++i) {
+      float x = values[0];
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 1; j < kVec2s; ++j)
+        values[j - 1] = values[j];  // indexing would use local memory
+      values.back() =
+          x * Gate<float>::at(activation.kind, x, [](float y) { return expf(y); }).value;
+    }
   } else {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kVec2s; ++i) {
@@ -42,7 +53,11 @@ struct TransitionStage {
   using Ring = WeightRing<Math, kWidth, kStages, 4 * kWarpgroups>;
   static constexpr int kPanelBytes = Ring::kPanelBytes;
 
-  using Down = DownProduct<Math, kWidth, kWarpgroups * kWarpgroupThreads>;
+  static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
+  static constexpr bool kIsExact = Math::kTerms > 1;
+  using Rows = std::conditional_t<kIsExact, ExactRows<Math, kWidth>, HeldRows<Math, kWidth>>;
+  using Down = std::conditional_t<kIsExact, ExactDownProduct<Math, kWidth, kThreads>,
+                                  DownProduct<Math, kWidth, kThreads>>;
 
   struct SharedStorage {
     alignas(1024) typename Ring::SharedStorage ring;
@@ -77,16 +92,16 @@ struct TransitionStage {
   static CUTLASS_DEVICE void transform(const Params& p, const WarpgroupScheduler& scheduler,
                                        Ring& ring, SharedStorage& shared) {
     PairPointers x(p.x, p.partition.grid, scheduler.coord(scheduler.tile));
-    auto rows = HeldRows<Math, kWidth>::of(x, p.eps, ring.weights, NoOp{});
+    auto rows = Rows::of(x, p.eps, ring.weights, NoOp{});
     prefetch(p, scheduler, scheduler.next());
     Down down(p.down, shared.parked);
 
     CUTLASS_PRAGMA_NO_UNROLL
     for (int chunk = 0; chunk < p.chunks; ++chunk) {
-      if (p.is_gated()) {
+      if (p.is_gated) {
         CUTLASS_PRAGMA_UNROLL
         for (int half = 0; half < 2; ++half) {
-          Fragment both = rows.project(ring.weights, ring.acquire());
+          Fragment both = project(rows, ring);
           Hidden hidden = activated(p, both, 0);
           CUTLASS_PRAGMA_UNROLL
           for (int i = 0; i < kVec2s; ++i) hidden[i] *= both[kVec2s + i];
@@ -95,7 +110,7 @@ struct TransitionStage {
         }
       } else {
         Values values(p, scheduler, chunk);
-        Fragment first = rows.project(ring.weights, ring.acquire());
+        Fragment first = project(rows, ring);
         CUTLASS_PRAGMA_UNROLL
         for (int half = 0; half < 2; ++half) {
           Hidden hidden = activated(p, first, half);
@@ -104,11 +119,19 @@ struct TransitionStage {
         }
         ring.release();
       }
-      down.multiply(ring.weights, ring.acquire());
+      down.multiply(ring);
       ring.release();
     }
 
     store(p, recomputed_coord(scheduler), down);
+  }
+
+  static CUTLASS_DEVICE Fragment project(Rows& rows, Ring& ring) {
+    if constexpr (kIsExact) {
+      return rows.project(ring);
+    } else {
+      return rows.project(ring.weights, ring.acquire());
+    }
   }
 
   /// Two steps at a time, so that the residual's loads are in flight together.
@@ -155,7 +178,7 @@ struct TransitionStage {
     Hidden hidden;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kVec2s; ++i) hidden[i] = values[half * kVec2s + i];
-    apply_activation(p.activation, hidden);
+    apply_activation<Math::kTerms>(p.activation, hidden);
     return hidden;
   }
 

@@ -8,7 +8,8 @@
 namespace cudakern::transition {
 
 /// A chunk is kSlabChannels hidden channels. Its weights come in pieces of equal size: one step of
-/// the first layer, or two if that is gated, and then one slab of each of down's steps.
+/// the first layer, or two if that is gated, and then one slab of each of down's steps. In exact
+/// fp32, each slab is a piece.
 struct Params {
   Partition partition;
   PairTensor x, mask, values, residual, out;
@@ -17,9 +18,8 @@ struct Params {
   Panel first;
   Panel down;  // in fp16, its table has the scales of the hidden channels
   int chunks;
+  bool is_gated;
   cutlass::FastDivmod chunk_pieces, tile_pieces;
-
-  CUTLASS_HOST_DEVICE bool is_gated() const { return chunk_pieces.divisor == 3; }
 };
 
 class FusedTransition : public Kernel {

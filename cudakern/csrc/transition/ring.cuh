@@ -6,6 +6,7 @@
 // may run ahead by as many stages as there are. Elsewhere the block moves in step.
 #pragma once
 
+#include "cute/arch/cluster_sm90.hpp"
 #include "pairwise/resident.cuh"
 #include "transition/fused.hpp"
 
@@ -14,12 +15,16 @@ namespace cudakern::transition {
 template <class Math, int kWidth, int kStages, int kWarps>
 class WeightRing {
   using Gpu = typename Math::Gpu;
-  static constexpr int kSlabs = kWidth / kSlabChannels, kPieceBytes = kSlabs * kSlabBytes;
+  static constexpr bool kIsExact = Math::kTerms > 1;
+  static constexpr int kSlabs = kIsExact ? 1 : kWidth / kSlabChannels;  // of a piece
+  static constexpr int kStepPieces = kWidth / kSlabChannels / kSlabs;
+  static constexpr int kTermsBytes = Math::kTerms * kSlabBytes, kPieceBytes = kSlabs * kTermsBytes;
+  static constexpr int kEntries = kIsExact ? 0 : kWidth;  // of x's table
   static constexpr int kScaleBytes = Math::kIsScaled ? kSlabChannels * kEntryBytes : 0;
 
  public:
   static constexpr int kPanelBytes =
-      kStages * (kPieceBytes + kConstantBytes + kScaleBytes) + kWidth * kEntryBytes;
+      kStages * (kPieceBytes + kConstantBytes + kScaleBytes) + kEntries * kEntryBytes;
 
   struct SharedStorage {
     alignas(16) char panel[kPanelBytes];  // matrices, scales, constants, x's table
@@ -42,12 +47,12 @@ class WeightRing {
         total_(p.tile_pieces.divisor * (is_resident_ ? 1 : tiles)) {
     if (threadIdx.x < kStages) {
       Gpu::initialise(shared.full[threadIdx.x], 1),
-          Gpu::initialise(shared.releases[threadIdx.x].empty, kWarps);
+          Gpu::initialise(shared.releases[threadIdx.x].empty, 32 * kWarps);
       Gpu::fence_barrier_init();
       shared.releases[threadIdx.x].count = 0;
     }
     auto* table = reinterpret_cast<float2*>(weights.table());
-    for (int i = threadIdx.x; i < kWidth; i += 32 * kWarps) {
+    for (int i = threadIdx.x; i < kEntries; i += 32 * kWarps) {
       table[i] = reinterpret_cast<const float2*>(p.first.table.data)[i];
     }
     __syncthreads();
@@ -83,14 +88,13 @@ class WeightRing {
     } else {
       // A warp learns only at its next release that it was the last, so it never waits for a count.
       // The barrier is complete by then. It only orders the other warps' reads before the copy.
-      if (earlier_releases_ == kWarps - 1) {
+      if (__any_sync(~0u, earlier_releases_ == kWarps - 1)) {
         int previous = (stage_ ? stage_ : kStages) - 1;
-        shared_.releases[previous].empty.test_wait(phase_ ^ (stage_ == 0));
-        load(next_ - 1, previous);
+        shared_.releases[previous].empty.wait(phase_ ^ (stage_ == 0));
+        if (cute::elect_one_sync()) load(next_ - 1, previous);
       }
-      __syncwarp();
       asm volatile(
-          "{ .reg .pred p; elect.sync _|p, ~0; @p mbarrier.arrive.shared::cta.b64 _, [%1];"
+          "{ .reg .pred p; mbarrier.arrive.shared::cta.b64 _, [%1]; elect.sync _|p, ~0;"
           "@p atom.shared.inc.u32 %0, [%1 + 8], %2; }"
           : "+r"(earlier_releases_ = 0)
           : "r"(cute::cast_smem_ptr_to_uint(&shared_.releases[stage_])), "n"(kWarps - 1)
@@ -116,12 +120,12 @@ class WeightRing {
       int chunk, part;
       p_.chunk_pieces(chunk, part, p_.tile_pieces.rem(piece));
       char* matrices = shared_.panel + stage * kPieceBytes;
-      int steps = p_.chunk_pieces.divisor - 1, step = chunk * steps + part;
-      if (part < steps) {
+      int pieces = p_.chunk_pieces.divisor - kStepPieces, index = chunk * pieces + part;
+      if (part < pieces) {
         Gpu::expect(full, kPieceBytes + kConstantBytes + kScaleBytes);
-        Gpu::copy(p_.first.matrices.data + step * kPieceBytes, matrices, kPieceBytes, full);
-        Gpu::copy(p_.first.constants.data + step * kConstantBytes, weights.constants(stage),
-                  kConstantBytes, full);
+        Gpu::copy(p_.first.matrices.data + index * kPieceBytes, matrices, kPieceBytes, full);
+        Gpu::copy(p_.first.constants.data + index / kStepPieces * kConstantBytes,
+                  weights.constants(stage), kConstantBytes, full);
         if (kScaleBytes) {
           Gpu::copy(p_.down.table.data + chunk * kScaleBytes, scales_of(stage), kScaleBytes, full);
         }
@@ -129,8 +133,9 @@ class WeightRing {
         Gpu::expect(full, kPieceBytes);
         CUTLASS_PRAGMA_NO_UNROLL
         for (int i = 0; i < kSlabs; ++i) {
-          Gpu::copy(p_.down.matrices.data + i * p_.down.step_bytes + chunk * kSlabBytes,
-                    matrices + i * kSlabBytes, kSlabBytes, full);
+          int step = kIsExact ? part - pieces : i;
+          Gpu::copy(p_.down.matrices.data + step * p_.down.step_bytes + chunk * kTermsBytes,
+                    matrices + i * kTermsBytes, kTermsBytes, full);
         }
       }
     }

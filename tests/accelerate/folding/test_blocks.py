@@ -109,6 +109,18 @@ def test_only_our_ops_read_the_pair_tensor(block):
     assert all(name.startswith("cudakern::") for name in passes), passes
 
 
+@each_block("like-boltz", "like-protenix", "boltz", "protenix", "openfold3")
+@torch.no_grad()
+def test_no_residual_add_is_left_on_the_single_track(block):
+    if "s" not in block.inputs.split() or block is BLOCKS["boltz1-pairs-only"]:
+        pytest.skip("it has no single track")
+    (_, after), inputs = both_forms(block), tensors(block, "cpu")
+    with Recorder() as recorder:
+        after(*inputs)
+    names = {op.name() for op, _ in recorder.calls}
+    assert "cudakern::pair_bias" in names and not any("aten::add" in name for name in names), names
+
+
 @each_block("like", "boltz2-template", "protenix", "openfold3-fused", "esmfold2")
 @torch.no_grad()
 def test_at_most_two_new_pair_tensors_live_at_once(block, monkeypatch):

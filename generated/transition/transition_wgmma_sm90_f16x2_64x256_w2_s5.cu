@@ -1,0 +1,16 @@
+// Generated from templates/transition/fused.cu.j2 by `python -m codegen`. Do not edit.
+#include "pairwise/sm90.cuh"
+#include "transition/fused.cuh"
+
+namespace cudakern::transition {
+
+struct transition_wgmma_sm90_f16x2_64x256_w2_s5 {
+  using Math = Arithmetic<Sm90, f16, /*terms=*/2>;
+  using Stage = TransitionStage<Math, /*C=*/256, /*warpgroups=*/2, /*stages=*/5>;
+};
+
+const Kernel& transition_wgmma_sm90_f16x2_64x256_w2_s5_kernel() {
+  return fused_kernel<transition_wgmma_sm90_f16x2_64x256_w2_s5, /*shared bytes=*/219136>();
+}
+
+}  // namespace cudakern::transition
