@@ -27,6 +27,23 @@ namespace cudakern::attention {
 [[gnu::weak]] const Kernel& attention_mma_sm80_tf32x3_64x32x64_r2_s2_kernel();
 }  // namespace cudakern::attention
 
+namespace cudakern::attention_grad {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& attention_grad_plain_kernel();
+[[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4_kernel();
+[[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_bf16_128x64x64_r1_s4_kernel();
+[[gnu::weak]] const Kernel& attention_grad_mma_sm80_bf16_128x32x32_r2_s3_kernel();
+[[gnu::weak]] const Kernel& attention_grad_mma_sm80_bf16_128x32x64_r1_s3_kernel();
+[[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_f16_128x64x32_r2_s4_kernel();
+[[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_f16_128x64x64_r1_s4_kernel();
+[[gnu::weak]] const Kernel& attention_grad_mma_sm80_f16_128x32x32_r2_s3_kernel();
+[[gnu::weak]] const Kernel& attention_grad_mma_sm80_f16_128x32x64_r1_s3_kernel();
+[[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32_128x32x32_r1_s3_kernel();
+[[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32_128x32x64_r1_s3_kernel();
+[[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3_kernel();
+[[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32x3_128x32x64_r1_s3_kernel();
+}  // namespace cudakern::attention_grad
+
 namespace cudakern::batch_norm {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& batch_norm_sweep_kernel();
@@ -259,6 +276,11 @@ namespace cudakern::max_pool {
 [[gnu::weak]] const Kernel& max_pool_window_kernel();
 }  // namespace cudakern::max_pool
 
+namespace cudakern::pairwise_grad {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& pairwise_grad_composed_kernel();
+}  // namespace cudakern::pairwise_grad
+
 namespace cudakern::pointwise {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& pointwise_map_bf16_kernel();
@@ -374,10 +396,12 @@ const std::vector<cudakern::Family>& cudakern::families() {
   static const std::vector<Family> table = {
       {"activation_grad", activation_grad::traits},
       {"attention", attention::traits},
+      {"attention_grad", attention_grad::traits},
       {"batch_norm", batch_norm::traits},
       {"conv", conv::traits},
       {"matmul", matmul::traits},
       {"max_pool", max_pool::traits},
+      {"pairwise_grad", pairwise_grad::traits},
       {"pointwise", pointwise::traits},
       {"projection", projection::traits},
       {"quantize", quantize::traits},
@@ -426,6 +450,32 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 32, 32}, "multistage", 2, 53504, attention::attention_mma_sm80_tf32x3_64x32x32_r2_s2_kernel},
       {"attention_mma_sm80_tf32x3_64x32x64_r2_s2", "attention", "portable", {"float32"},
        {64, 32, 64}, "multistage", 2, 86272, attention::attention_mma_sm80_tf32x3_64x32x64_r2_s2_kernel},
+      {"attention_grad_plain", "attention_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {128}, "plain", 1, 0, attention_grad::attention_grad_plain_kernel},
+      {"attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4", "attention_grad", "sm90", {"bfloat16", "float32"},
+       {128, 64, 32}, "persistent", 4, 206848, attention_grad::attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4_kernel},
+      {"attention_grad_wgmma_sm90_bf16_128x64x64_r1_s4", "attention_grad", "sm90", {"bfloat16", "float32"},
+       {128, 64, 64}, "persistent", 4, 203776, attention_grad::attention_grad_wgmma_sm90_bf16_128x64x64_r1_s4_kernel},
+      {"attention_grad_mma_sm80_bf16_128x32x32_r2_s3", "attention_grad", "portable", {"bfloat16", "float32"},
+       {128, 32, 32}, "multistage", 3, 81280, attention_grad::attention_grad_mma_sm80_bf16_128x32x32_r2_s3_kernel},
+      {"attention_grad_mma_sm80_bf16_128x32x64_r1_s3", "attention_grad", "portable", {"bfloat16", "float32"},
+       {128, 32, 64}, "multistage", 3, 60800, attention_grad::attention_grad_mma_sm80_bf16_128x32x64_r1_s3_kernel},
+      {"attention_grad_wgmma_sm90_f16_128x64x32_r2_s4", "attention_grad", "sm90", {"float16", "float32"},
+       {128, 64, 32}, "persistent", 4, 206848, attention_grad::attention_grad_wgmma_sm90_f16_128x64x32_r2_s4_kernel},
+      {"attention_grad_wgmma_sm90_f16_128x64x64_r1_s4", "attention_grad", "sm90", {"float16", "float32"},
+       {128, 64, 64}, "persistent", 4, 203776, attention_grad::attention_grad_wgmma_sm90_f16_128x64x64_r1_s4_kernel},
+      {"attention_grad_mma_sm80_f16_128x32x32_r2_s3", "attention_grad", "portable", {"float16", "float32"},
+       {128, 32, 32}, "multistage", 3, 81280, attention_grad::attention_grad_mma_sm80_f16_128x32x32_r2_s3_kernel},
+      {"attention_grad_mma_sm80_f16_128x32x64_r1_s3", "attention_grad", "portable", {"float16", "float32"},
+       {128, 32, 64}, "multistage", 3, 60800, attention_grad::attention_grad_mma_sm80_f16_128x32x64_r1_s3_kernel},
+      {"attention_grad_mma_sm80_tf32_128x32x32_r1_s3", "attention_grad", "portable", {"float32"},
+       {128, 32, 32}, "multistage", 3, 60800, attention_grad::attention_grad_mma_sm80_tf32_128x32x32_r1_s3_kernel},
+      {"attention_grad_mma_sm80_tf32_128x32x64_r1_s3", "attention_grad", "portable", {"float32"},
+       {128, 32, 64}, "multistage", 3, 68992, attention_grad::attention_grad_mma_sm80_tf32_128x32x64_r1_s3_kernel},
+      {"attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3", "attention_grad", "portable", {"float32"},
+       {128, 32, 32}, "multistage", 3, 44416, attention_grad::attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3_kernel},
+      {"attention_grad_mma_sm80_tf32x3_128x32x64_r1_s3", "attention_grad", "portable", {"float32"},
+       {128, 32, 64}, "multistage", 3, 68992, attention_grad::attention_grad_mma_sm80_tf32x3_128x32x64_r1_s3_kernel},
       {"batch_norm_sweep", "batch_norm", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "sweep", 1, 0, batch_norm::batch_norm_sweep_kernel},
       {"batch_norm_cluster_sm90", "batch_norm", "sm90", {"bfloat16", "float16", "float32", "float64"},
@@ -858,6 +908,8 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {32, 64, 32}, "multistage", 4, 49152, matmul::matmul_mma_sm80_tf32_32x64x32_w1x4_s4_kernel},
       {"max_pool_window", "max_pool", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "window", 1, 0, max_pool::max_pool_window_kernel},
+      {"pairwise_grad_composed", "pairwise_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {128}, "composed", 1, 0, pairwise_grad::pairwise_grad_composed_kernel},
       {"pointwise_map_bf16", "pointwise", "portable", {"bfloat16"},
        {256}, "map", 1, 0, pointwise::pointwise_map_bf16_kernel},
       {"pointwise_mix_bf16", "pointwise", "portable", {"bfloat16"},

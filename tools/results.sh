@@ -45,13 +45,15 @@ trimul() {
 
 training() {
     step "$python" -m cudakern bench 'trimul-training*' --each "$folder"
-    step "$python" examples/esmfold2_training.py --json "$folder/esmfold2-training.json"
+    step "$python" examples/pair_stack_training.py --json "$folder/esmfold2-training.json"
 }
 
 pairformer() {
-    step "$python" -m cudakern bench 'attention*' transition pair-bias --each "$folder"
+    step "$python" -m cudakern bench 'attention*' 'transition*' pair-bias --each "$folder"
     step env PYTHONPATH=".venv/models${PYTHONPATH:+:$PYTHONPATH}" \
         "$python" -m cudakern bench 'pairformer*' --each "$folder"
+    step env PYTHONPATH=".venv/models${PYTHONPATH:+:$PYTHONPATH}" \
+        "$python" examples/pair_stack_training.py --model boltz --json "$folder/boltz-training.json"
 }
 
 conv() {

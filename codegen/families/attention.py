@@ -15,6 +15,7 @@ ARITHMETICS = {
     "tf32": ("f32", 4, 1),
     "tf32x3": ("f32", 4, 2),
 }
+NEEDS = (*PRODUCTS, "attention_grad")
 REGISTERS = {2: 240, 3: 160, 4: 112}  # of a consumer's thread, by the number of consumers
 
 
@@ -23,7 +24,7 @@ class Fused(Variant):
     """The tile is a block's (queries, keys, the largest D). Its `rows` share the bias."""
 
     op = "attention"
-    needs = PRODUCTS
+    needs = NEEDS
     kernel: ClassVar[str]
     widths: ClassVar[tuple[int, ...]]
     keys: ClassVar[int]
@@ -33,11 +34,11 @@ class Fused(Variant):
 
     @property
     def name(self) -> str:
-        return f"attention_{self.kernel}_{self.arithmetic}_{self._shape}"
+        return f"{self.op}_{self.kernel}_{self.arithmetic}_{self._shape}"
 
     @property
     def file_stem(self) -> str:
-        return f"attention_{self.kernel}_{self._shape}"
+        return f"{self.op}_{self.kernel}_{self._shape}"
 
     @property
     def dtypes(self) -> tuple[str, ...]:
@@ -140,7 +141,7 @@ class Mma(Fused):
 class Plain(Streaming):
     op = "attention"
     template = "plain.cu.j2"
-    needs = PRODUCTS
+    needs = NEEDS
     threads = 128
 
     tile: tuple[int, ...] = (128,)

@@ -15,6 +15,7 @@ ARITHMETICS = {
 }
 PRODUCTS: tuple[str, ...] = ("matmul", "activation_grad")
 """The families on which a composed variant and the gradients run."""
+NEEDS = (*PRODUCTS, "pairwise_grad")
 
 # As in csrc/pairwise/panel.hpp.
 SLAB_BYTES = 8192
@@ -84,7 +85,7 @@ class Stages(Variant):
 class OneStage(Stages):
     """One kernel, whose tile is (pairs, the largest C)."""
 
-    needs = PRODUCTS
+    needs = NEEDS
 
     warpgroups: int
 
@@ -113,7 +114,7 @@ class Composed(Streaming):
     """A family's catch-all, which hands its products to other families."""
 
     template = "composed.cu.j2"
-    needs = PRODUCTS
+    needs = NEEDS
     threads = 128
 
     tile: tuple[int, ...] = (128,)

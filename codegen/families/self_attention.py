@@ -5,7 +5,7 @@ from codegen.families import pairwise
 
 class Composed(pairwise.Composed):
     op = "self_attention"
-    needs = ("attention", "projection", "transition", *pairwise.PRODUCTS)
+    needs = ("attention", "attention_grad", "projection", "transition", *pairwise.NEEDS)
 
 
 KINDS = {"composed": Composed}

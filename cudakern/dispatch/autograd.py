@@ -164,6 +164,12 @@ def is_needed(*tensors: Tensor | None) -> bool:
     return False
 
 
+def reads_aux_outputs(*tensors: Tensor | None) -> bool:
+    """Whether an op on these gains by saving more. `torch.func` would not read it, and an exported
+    program seldom trains."""
+    return is_needed(*tensors) and not (compat.in_torch_func() or compat.is_exporting())
+
+
 def is_nested() -> bool:
     """In a backward pass: whether the gradients may be differentiated in their turn."""
     return torch.is_grad_enabled() or compat.in_forward_mode()

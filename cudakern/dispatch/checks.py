@@ -61,6 +61,15 @@ def same_device(op: str, name: str, tensor: Tensor, first_name: str, first: Tens
         )
 
 
+def tensor_like(
+    op: str, name: str, tensor: Tensor, like: Result, first_name: str, first: Tensor
+) -> None:
+    typed_tensor(op, name, tensor, (like.dtype,))
+    same_device(op, name, tensor, first_name, first)
+    if tuple(tensor.shape) != like.shape:
+        raise ValueError(f"{op}: {name} has shape {tuple(tensor.shape)}; it must be {like.shape}")
+
+
 def out_tensor(op: str, out: Tensor, result: Result, device: torch.device) -> None:
     shape, dtype, *_ = result
     _dense_tensor(op, "out", out)

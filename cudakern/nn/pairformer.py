@@ -1,5 +1,6 @@
 """AlphaFold 3's Pairformer block."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -8,10 +9,11 @@ from torch import Tensor
 
 from cudakern.dispatch import checks
 from cudakern.nn.pairwise import Device, PairwiseLayer
-from cudakern.nn.single_attention import single_attention
+from cudakern.nn.single_attention import biased_attention
 from cudakern.nn.transition import Transition
 from cudakern.nn.triangle_attention import TriangleAttention
 from cudakern.nn.trimul import TriangleMultiplication
+from cudakern.ops.attention.pair_bias import PAIR_BIAS
 from cudakern.ops.pairwise.checks import Shapes, with_biases
 
 _NAME = "PairformerBlock"
@@ -23,6 +25,10 @@ def _attention_shapes(width: int, single_width: int, heads: int) -> Shapes:
     projections = dict.fromkeys(("gate", "out", "q", "k", "v"), (single_width, single_width))
     norms = {"single_norm": (single_width,), "pair_norm": (width,)}
     return with_biases(**norms, bias=(heads, width), **projections)
+
+
+def _sharded() -> Any:
+    return importlib.import_module("cudakern.ops.pairwise.sharded.block")  # it is slow
 
 
 class PairformerBlock(PairwiseLayer):
@@ -96,10 +102,15 @@ class PairformerBlock(PairwiseLayer):
         z = self.pair_transition(z, residual=True)
         if s is None or self.single_width is None:
             return s, z
-        weights = self._weights()
+        weights, eps = self._weights(), float(self.eps)
         affine = [each if each is None else each.to(s.dtype) for each in weights[:2]]
-        normal = F.layer_norm(s, (self.single_width,), affine[0], affine[1], self.eps)
-        s = single_attention(normal, z, mask, weights[2:], self.eps, s)
+        normal = F.layer_norm(s, (self.single_width,), affine[0], affine[1], eps)
+        arguments = z, *weights[2:6], eps, None
+        if checks.is_dtensor(z):
+            bias = _sharded().whole_bias(*arguments)
+        else:
+            bias = PAIR_BIAS.call(*arguments)
+        s = biased_attention(normal, bias, mask, weights[6:], s)
         return self.single_transition(s, residual=True), z
 
     def _add(self, layer: torch.nn.Module, z: Tensor, mask: Tensor | None, shared: int) -> Any:
@@ -109,7 +120,10 @@ class PairformerBlock(PairwiseLayer):
         update = layer(z, mask)
         shape = [*update.shape]
         shape[shared] = 1
-        return torch.addcmul(z, update, F.dropout(z.new_ones(shape), self.dropout))
+        kept = F.dropout(torch.ones(shape, dtype=z.dtype, device=z.device), self.dropout)
+        if checks.is_dtensor(z):
+            return _sharded().add_scaled(z, update, kept)
+        return torch.addcmul(z, update, kept)
 
     def _check_single(self, s: Any, z: Tensor, mask: Tensor | None) -> None:
         for name, tensor in (("s", s), ("z", z)):

@@ -27,7 +27,18 @@ def single_attention(
     and q, k and v. Those three may be one projection, which gives q, k and v for each head in turn.
     """
     bias = PAIR_BIAS.call(z, *weights[:4], float(eps), None)
-    gate, out, *projections = [weights[each : each + 2] for each in range(4, len(weights), 2)]
+    return biased_attention(normal, bias, mask, weights[4:], residual)
+
+
+def biased_attention(
+    normal: Tensor,
+    bias: Tensor,
+    mask: Tensor | None,
+    weights: Sequence[Any],
+    residual: Tensor | None,
+) -> Tensor:
+    """The same with its `bias` [..., heads, N, N] given, and with `weights` from the gate's on."""
+    gate, out, *projections = [weights[each : each + 2] for each in range(0, len(weights), 2)]
     dtype = autocast.dtype_for(normal)
     if dtype is not None and normal.dtype != torch.float64:
         normal = normal.to(dtype)  # once, and not in each projection

@@ -79,14 +79,34 @@ def _attention(out: Shape, k: Shape, **_: Any) -> int:
     return 4 * math.prod(out) * k[-2]
 
 
+def _attention_grad(out: Shape, k: Shape, wants_k_and_v: bool, **_: Any) -> int:
+    return (1 + wants_k_and_v) * _attention(out, k)
+
+
+def _layered_grad(forward: Formula, trains: bool, **named: Any) -> int:
+    """Only the layers have a second product for their weights, but attention always has two."""
+    core = 0 if named.get("q_weight") is None else _core_of_layer(**named)
+    return (1 + trains) * (forward(**named) - core) + 2 * core
+
+
+def _core_of_layer(x: Shape, q_weight: Shape, **_: Any) -> int:
+    return 4 * math.prod(x[:-1]) * x[-2] * q_weight[0]
+
+
 def _pair_bias(z: Shape, **named: Any) -> int:
     return _linear(z, **named)
 
 
-def _self_attention(x: Shape, q_weight: Shape, **named: Any) -> int:
+def _self_attention(**named: Any) -> int:
     weights = [f"{each}_weight" for each in ("q", "k", "v", "bias", "gate", "out")]
-    core = 4 * math.prod(x[:-1]) * x[-2] * q_weight[0]
-    return core + _layers(weights, x, q_weight=q_weight, **named)
+    return _core_of_layer(**named) + _layers(weights, **named)
+
+
+def _rows_attention(**named: Any) -> int:
+    return _self_attention(**named | {"bias_weight": None})
+
+
+_transition = partial(_layers, ["up_weight", "gate_weight", "down_weight"])
 
 
 FORMULAS: dict[str, Formula] = {
@@ -107,9 +127,17 @@ FORMULAS: dict[str, Formula] = {
     "trimul_emit_grad": _output_stage_grad,
     "trimul_project_grad": _project_grad,
     "triangle_attention": _attention,
-    "triangle_self_attention": _self_attention,
-    "transition": partial(_layers, ["up_weight", "gate_weight", "down_weight"]),
+    "triangle_attention_grad": _attention_grad,
+    **dict.fromkeys(
+        ("triangle_self_attention", "triangle_self_attention_training"), _self_attention
+    ),
+    "triangle_self_attention_rows": _rows_attention,
+    "triangle_self_attention_rows_grad": partial(_layered_grad, _rows_attention),
+    "triangle_self_attention_grad": partial(_layered_grad, _self_attention),
+    "transition": _transition,
+    "transition_grad": partial(_layered_grad, _transition),
     "pair_bias": _pair_bias,
+    "pair_bias_grad": partial(_layered_grad, _pair_bias),
 }
 
 

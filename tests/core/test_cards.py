@@ -101,7 +101,9 @@ def test_a_choice_that_fits_has_an_estimate_whichever_problem_it_was_made_for(ca
 
 def test_the_calls_reach_every_family_with_a_public_function():
     reached = {query_for(text, "A6000").family.op for text in CALLS} | {"pointwise"}
-    assert reached == {each.op for each in ck.variants()} - {"activation_grad", "trimul_grad"}
+    assert reached == {each.op for each in ck.variants()} - {
+        x.op for x in ck.variants() if x.op.endswith("_grad")
+    }
 
 
 @every_card

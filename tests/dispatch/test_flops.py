@@ -108,6 +108,8 @@ def test_each_op_of_a_family_that_multiplies_has_a_formula():
         "transition",
         "projection",
         "trimul_grad",
+        "attention_grad",
+        "pairwise_grad",
     )
     multiplying = {name for name, each in OPERATORS.items() if each.family.op in families}
     counted = {name for name in OPERATORS if getattr(torch.ops.cudakern, name) in flop_registry}

@@ -12,7 +12,7 @@ import cudakern as ck
 from cudakern.acceleration.folding import Accelerated
 from cudakern.bench.pairwise.models import randomised
 from cudakern.bench.trimul.ranks import distributed, own_part
-from tests.accelerate.folding import stand_ins
+from tests.accelerate.folding import stand_in_blocks, stand_ins
 from tests.accelerate.folding.models import assert_same, inputs
 from tests.distributed.ranks import meshes, on_each_rank
 
@@ -25,13 +25,15 @@ class Stack(torch.nn.Module):
         self.layers = torch.nn.ModuleList(
             [stand_ins.BoltzOutgoing(WIDTH), stand_ins.OpenFold(WIDTH, WIDTH, False, bias=True)]
         )
+        self.layers.append(stand_in_blocks.PairBlock(WIDTH))
+        self.layers[-1].ps_dropout_row_layer.dropout.p = 0  # the whole batch would draw other masks
         self.head = torch.nn.Sequential(
             torch.nn.Linear(WIDTH, 24), torch.nn.GELU(), torch.nn.Linear(24, WIDTH)
         )
 
     def forward(self, z, mask):
         for layer in self.layers:
-            z = z + layer(z, mask)
+            z = z + 0.5 * layer(z, mask)
         return self.head(z)
 
 

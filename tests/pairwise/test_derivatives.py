@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from cudakern.ops.attention import core
-from tests.fixtures.calls import assert_accurate, input_name, tensors_of
+from cudakern.ops.attention import formula
+from tests.fixtures.calls import input_name, tensors_of
 from tests.pairwise.calls import every_op, random_call
-from tests.pairwise.oracle import CORE, LAYER, TRANSITION, eager, exact, run
+from tests.pairwise.gradients import floats_of, gradients
+from tests.pairwise.oracle import CORE, LAYER, TRANSITION, exact, run
 from tests.pairwise.values import MASKS
 
 pytestmark = pytest.mark.usefixtures("untuned")
@@ -27,17 +28,6 @@ def small(device, op):
     return call | ({"mask": MASKS["some rows hidden"](call["mask"])} if "mask" in call else {})
 
 
-def floats_of(call):
-    return {name: each for name, each in tensors_of(call).items() if name != "mask"}
-
-
-def gradients(function, call, names, upstream):
-    leaves = {name: call[name].detach().requires_grad_() for name in names}
-    result = function(call | leaves)
-    found = torch.autograd.grad(result, [*leaves.values()], upstream.to(result.dtype))
-    return dict(zip(names, found, strict=True))
-
-
 def assert_as_the_formula(derivative, call):
     """`derivative` takes a function of a dict of tensors that replace the call's."""
     ours, expected = (derivative(lambda some, f=f: f(call | some)) for f in (run, exact))
@@ -54,26 +44,12 @@ def test_all_gradients_and_each_alone_from_an_expanded_upstream(small):
 
 @pytest.mark.parametrize("op", [CORE])
 def test_the_cores_gradients_by_chunks_and_with_missing_dimensions(small, monkeypatch):
-    monkeypatch.setattr(core, "_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(formula, "_CHUNK_LOGITS", 1)
     lengths = torch.tensor([0, 3, 9], device=small["q"].device).view(3, 1, 1, 1)
     unbatched = {name: each[0] for name, each in floats_of(small).items()}
     for call in (small, small | unbatched | {"mask": None, "kv_lengths": lengths}):
         question = call, [*floats_of(small)], torch.randn_like(run(call))
         assert_close(gradients(run, *question), gradients(exact, *question), **TIGHT)
-
-
-@every_op
-@pytest.mark.parametrize("setting", ["bf16", "fp16", "ieee", "mixed", "autocast-bf16"])
-def test_gradients_are_as_accurate_as_pytorchs(device, op, setting):
-    """Each has its tensor's dtype."""
-    call = random_call(op, device, setting, n=24)
-    names = [name for name, each in floats_of(call).items() if each.numel() >= 1024]
-    upstream = torch.randn_like(run(call)).bfloat16()
-    wide = call | {name: call[name].double() for name in names}
-    sides = (run, call), (eager, call), (exact, wide)
-    found = [gradients(*side, names, upstream) for side in sides]
-    for name in names:
-        assert_accurate(*(each[name] for each in found), name)
 
 
 @every_op

@@ -5,12 +5,12 @@ from functools import partial
 import pytest
 
 import cudakern as ck
-from tests.fixtures.variants import needs_wgmma
+from tests.fixtures.variants import needs_all
 from tests.pairwise.calls import every_op, random_call
 from tests.pairwise.oracle import CORE, LAYER, TRANSITION, run
 from tests.pairwise.variants import VARIANTS, modes_of
 
-pytestmark = needs_wgmma
+pytestmark = needs_all
 
 
 @pytest.fixture(autouse=True)

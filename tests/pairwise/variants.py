@@ -6,6 +6,7 @@ from tests.pairwise.calls import random_call
 from tests.pairwise.oracle import CORE, LAYER, OPS, PAIR_BIAS, TRANSITION, run
 
 VARIANTS = [variant for op in OPS for variant in ck.variants(op)]
+GRADIENT_VARIANTS = ck.variants("attention_grad")
 _OPS = {
     "attention": [CORE],
     "self_attention": [LAYER],
@@ -50,3 +51,16 @@ def modes_of(variant, device="cuda"):
         for setting in SETTINGS
         if accepts(variant, random_call(op, device, setting, **sizes_for(variant, op)))
     ]
+
+
+def gradient_settings(variant):
+    """Those that a variant of the core's backward pass takes."""
+    by_arithmetic = {
+        "bf16": ["bf16", "autocast-bf16"],
+        "f16": ["fp16", "autocast-fp16"],
+        "tf32": ["tf32"],
+        "tf32x3": ["ieee"],
+    }
+    return (
+        by_arithmetic[variant.name.split("_")[4]] if is_tiled(variant) else ["ieee", "bf16", "fp64"]
+    )

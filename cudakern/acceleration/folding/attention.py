@@ -5,12 +5,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from cudakern.acceleration.folding import kernel_flags
 from cudakern.acceleration.folding.accelerated import RESIDUES, trial_pairs
 from cudakern.acceleration.folding.flagged import Flagged, Given
 from cudakern.acceleration.folding.layouts import Layout, Parts
 from cudakern.dispatch import autocast
-from cudakern.dispatch.autograd import is_needed
 from cudakern.nn.single_attention import single_attention
 from cudakern.ops.attention.layer import SELF_ATTENTION
 from cudakern.ops.trimul.masks import broadcasts
@@ -47,9 +45,6 @@ class AnyTriangleAttention(_Attention):
         return Parts(weights, parts.sublayers, parts.eps)
 
     def _run(self, parts: Parts, given: Given, x: Tensor, mask: Tensor | None) -> Any:
-        # Our gradients compute the layer again, which is slower than those packages' kernels.
-        if is_needed(x, *parts.weights) and kernel_flags.asks_for_installed(given):
-            return None
         node = "starting" if self.starting else "ending"
         return attend(x, mask, parts, node, bool(given.get("transpose_bias")))
 

@@ -1,5 +1,6 @@
 """Each model's blocks. What is not on the pair track is called as the model calls it."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -9,7 +10,7 @@ from cudakern.acceleration.folding.accelerated import RESIDUES
 from cudakern.acceleration.folding.attention import fits_single_attention, trial_single
 from cudakern.acceleration.folding.flagged import Given, drops_out, width_of
 from cudakern.acceleration.folding.layouts import Layout, Parts
-from cudakern.acceleration.folding.pair_track import MULTIPLICATIONS, TRIANGLES, PairTrack
+from cudakern.acceleration.folding.pair_track import MULTIPLICATIONS, TRIANGLES, Dropout, PairTrack
 from cudakern.acceleration.folding.single_track import OpenFold3Block, add_attention, add_transition
 from cudakern.acceleration.folding.trimul import takes_cuequivariance
 from cudakern.compat import children_of
@@ -27,12 +28,30 @@ def _skip_dropout_masks(x: Tensor, count: int) -> None:
         mask.uniform_()
 
 
+def _by_rows(dropout: Callable[[Tensor], Tensor]) -> Dropout:
+    """From one that the rows share, and that the model applies to its transposed ending node too."""
+
+    def factors(_: Tensor, update: Tensor, is_ending: bool) -> Tensor:
+        found = dropout(update.new_ones(*update.shape[:-3], 1, *update.shape[-2:]))
+        return found.transpose(-2, -3) if is_ending else found
+
+    return factors
+
+
 class _Boltz(PairTrack):
     NAMED = r"Pairformer\w*Layer"
     LAYERS = (*TRIANGLES, "transition_z")
+    DROPOUT = "get_dropout_mask"
+
+    def _dropout(self, parts: Parts) -> Dropout | None:
+        draw, rate = type(self)._dropout_function, vars(self).get("dropout")
+        if draw is None or rate is None:
+            return None
+        return lambda z, _, is_ending: draw(rate, z, True, is_ending)
 
     def _update_pairs(self, parts: Parts, z: Tensor, mask: Tensor, is_own: bool = False) -> Tensor:
-        _skip_dropout_masks(z, len(TRIANGLES))
+        if not self.training:
+            _skip_dropout_masks(z, len(TRIANGLES))
         if z.element_size() == 2:  # those masks are fp32, and so is `z` from a stack's first add on
             z, is_own = z.float(), True
         return self._update(parts, z, mask, is_own=is_own)
@@ -42,8 +61,8 @@ class BoltzPairBlock(_Boltz):
     INPUTS = ("z pair_mask",)
 
     def _run(self, parts: Parts, given: Given, z: Tensor, mask: Tensor) -> Any:
-        is_inference = self._is_inference(parts, given, z, mask)
-        return self._update_pairs(parts, z, mask) if is_inference else None
+        is_usual = self._is_usual(parts, given, z, mask)
+        return self._update_pairs(parts, z, mask) if is_usual else None
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:
         return self._pairs()
@@ -56,7 +75,7 @@ class Boltz1Block(_Boltz):
     def _run(
         self, parts: Parts, given: Given, s: Tensor, z: Tensor, mask: Tensor, pair_mask: Tensor
     ) -> Any:
-        if not self._is_inference(parts, given, z, pair_mask, s):
+        if not self._is_usual(parts, given, z, pair_mask, s):
             return None
         z = self._update_pairs(parts, z, pair_mask)
         return self._update_single(s, z, mask), z
@@ -98,10 +117,13 @@ class Boltz1MsaBlock(_Boltz):
         *("chunk_size_transition_z", "chunk_size_transition_msa"),
     )
 
+    def _dropout(self, parts: Parts) -> None:
+        return None
+
     def _run(
         self, parts: Parts, given: Given, z: Tensor, m: Tensor, mask: Tensor, msa_mask: Tensor
     ) -> Any:
-        if not self._is_inference(parts, given, z, mask, m):
+        if not self._is_usual(parts, given, z, mask, m):
             return None
         layers = children_of(self)
         _skip_dropout_masks(m, 1)
@@ -132,11 +154,17 @@ class ProtenixBlock(PairTrack):
     CALLED = ("attention_pair_bias", "single_transition")
     INPUTS = ("s z pair_mask",)
     TRANSPOSES = True
+    DROPOUT = "dropout_add_rowwise"
 
     c_s: int
 
+    def _dropout(self, parts: Parts) -> Dropout | None:
+        if (add := type(self)._dropout_function) is None:
+            return _by_rows(parts.sublayers["dropout_row"])
+        return _by_rows(lambda ones: add(torch.zeros_like(ones), ones, self.p_drop, True))
+
     def _run(self, parts: Parts, given: Given, s: Any, z: Tensor, mask: Tensor | None) -> Any:
-        if not self._is_inference(parts, given, z, mask, s):
+        if not self._is_usual(parts, given, z, mask, s):
             return None
         choice, first = given.get("triangle_multiplicative"), parts.sublayers["tri_mul_out"]
         overwrites = given.get("inplace_safe", False) and not takes_cuequivariance(choice, first)
@@ -161,8 +189,11 @@ class OpenFoldPairBlock(PairTrack):
     OPTIONS = ("_mask_trans",)
     TRANSPOSES = True
 
+    def _dropout(self, parts: Parts) -> Dropout | None:
+        return _by_rows(parts.sublayers["ps_dropout_row_layer"])
+
     def _run(self, parts: Parts, given: Given, z: Tensor, mask: Tensor) -> Any:
-        if not self._is_inference(parts, given, z, mask):
+        if not self._is_usual(parts, given, z, mask):
             return None
         inplace = given.get("inplace_safe", False)
         return self._update(
@@ -180,10 +211,13 @@ class OpenFold3TemplateBlock(OpenFoldPairBlock):
     NAMED = r"TemplatePair\w*Block"
     INPUTS = ("t mask", "z mask")
 
+    def _dropout(self, parts: Parts) -> None:
+        return None
+
     def _run(self, parts: Parts, given: Given, z: Tensor, mask: Tensor) -> Any:
         """One template at a time, as the model does to save memory."""
         is_paired = z.dim() > 3 and mask.dim() > 2 and z.shape[-4] == mask.shape[-3]
-        if not (is_paired and self._is_inference(parts, given, z, mask)):
+        if not (is_paired and self._is_usual(parts, given, z, mask)):
             return None
         inplace = given.get("inplace_safe", False)
         results = [
@@ -226,7 +260,7 @@ class EsmFoldBlock(PairTrack):
             return None
         pair_mask = None if mask is None else mask[:, :, None] * mask[:, None]
         has_dropout = drops_out(parts.sublayers["mlp_pair"])
-        if has_dropout or not self._is_inference(parts, given, z, pair_mask, s):
+        if has_dropout or not self._is_usual(parts, given, z, pair_mask, s):
             return None
         layers = children_of(self)
         s = single_attention(layers["layernorm_1"](s), z, mask, parts.weights, parts.eps, s)
@@ -244,7 +278,7 @@ class EsmFold2Block(PairTrack):
     INPUTS = ("pair_states pair_attention_mask",)
 
     def _run(self, parts: Parts, given: Given, z: Tensor, mask: Tensor | None) -> Any:
-        return self._update(parts, z, mask) if self._is_inference(parts, given, z, mask) else None
+        return self._update(parts, z, mask) if self._is_usual(parts, given, z, mask) else None
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:
         return self._pairs()
@@ -259,7 +293,7 @@ class EsmFold2MsaBlock(PairTrack):
     def _run(
         self, parts: Parts, given: Given, m: Tensor, z: Tensor, msa_mask: Tensor, mask: Tensor
     ) -> Any:
-        if not self._is_inference(parts, given, z, mask, m):
+        if not self._is_usual(parts, given, z, mask, m):
             return None
         layers = children_of(self)
         z = z + layers["outer_product_mean"](m, msa_mask)

@@ -39,10 +39,6 @@ def _is_found(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def asks_for_installed(given: dict[str, Any]) -> bool:
-    return any(is_installed(packages) for _, packages in _asked(given))
-
-
 def turned_off(given: dict[str, Any]) -> dict[str, Any]:
     """New values for the flags that would make the model import a package that is not installed."""
     absent = [name for name, packages in _asked(given) if not is_installed(packages)]

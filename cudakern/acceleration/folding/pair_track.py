@@ -1,5 +1,7 @@
 """The part of a block that updates the pair tensor, with each residual add in a kernel."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -27,18 +29,30 @@ _KINDS: dict[str, type[Accelerated]] = {
     **dict.fromkeys(MULTIPLICATIONS, AnyTrimul),
 }
 
+Dropout = Callable[[Tensor, Tensor, bool], Tensor]
+"""Draws the factors of a triangle update: from `z`, the update, and whether that is the ending node's."""
+
 
 class PairTrack(Flagged):
-    """With dropout or a gradient, the model's own code runs around the accelerated layers."""
+    """Where it cannot stand for the model's own code, that runs around the accelerated layers."""
 
     IMPORTS_KERNELS = False
     LAYOUTS: ClassVar[tuple[Layout, ...]] = ((),)
     TRANSPOSES: ClassVar[bool] = False
     """Whether the model makes its ending node from a starting one, by transposing `z`."""
+    DROPOUT: ClassVar[str | None] = None
+    """The function that applies dropout, in the module of the model's `forward`."""
+
+    _dropout_function: ClassVar[Any]
 
     @classmethod
     def _layout_of(cls, module: torch.nn.Module) -> Layout | None:
         return super()._layout_of(module) if children_of(module).keys() >= {*cls.LAYERS} else None
+
+    @classmethod
+    def _members(cls, original: type[torch.nn.Module]) -> dict[str, Any]:
+        function = inspect.unwrap(original.forward).__globals__.get(cls.DROPOUT)
+        return super()._members(original) | {"_dropout_function": staticmethod(function)}
 
     def _read(self) -> Parts | str:
         """`sublayers` also holds each of `LAYERS`, with its own parts."""
@@ -60,13 +74,24 @@ class PairTrack(Flagged):
                 return "its attention has other nodes"
         return parts
 
-    def _is_inference(
+    def _dropout(self, parts: Parts) -> Dropout | None:
+        """The model's own, if that is all that its training adds."""
+        return None
+
+    def _is_usual(
         self, parts: Parts, given: Given, z: Tensor, mask: Tensor | None, *others: Any
     ) -> bool:
         """Whether the model would only add each update to `z`, which keeps its shape and dtype."""
-        if self.training or drops_out(parts) or in_forward_mode():
+        if in_forward_mode():
             return False
-        if torch.is_grad_enabled() and is_needed(z, mask, *others, *self.parameters()):
+        if self.training or drops_out(parts):
+            if given.get("inplace_safe") or not (self.training and self._dropout(parts)):
+                return False
+        elif (
+            given.get("inplace_safe")
+            and torch.is_grad_enabled()
+            and is_needed(z, mask, *others, *self.parameters())
+        ):
             return False
         if z.dim() < 3 or (mask is not None and not broadcasts(mask.shape, z.shape[:-1])):
             return False
@@ -94,18 +119,26 @@ class PairTrack(Flagged):
         `keeps_dtype`, the transition's mask may widen that.
         """
         # A compiler plans memory itself, and would copy for a call in place.
-        is_eager, may_write, x = can_bypass_dispatcher((z,)), is_own or overwrites, z
-        if attends_first:
-            x, may_write = _attend_twice(parts, x, mask, is_eager, may_write), True
-        x = _multiply_twice(parts, x, mask, is_eager, may_write)
-        if not attends_first and "tri_att_end" in parts.sublayers:
-            x = _attend_twice(parts, x, mask, is_eager, True)
+        is_eager = can_bypass_dispatcher((z,)) and not self._needs_gradient(parts, z, mask)
+        may_write, x = is_own or overwrites, z
+        if self.training and (dropout := self._dropout(parts)):
+            x = _train_triangles(parts, x, mask, dropout)
+        else:
+            if attends_first:
+                x, may_write = _attend_twice(parts, x, mask, is_eager, may_write), True
+            x = _multiply_twice(parts, x, mask, is_eager, may_write)
+            if not attends_first and "tri_att_end" in parts.sublayers:
+                x = _attend_twice(parts, x, mask, is_eager, True)
 
         transition = parts.sublayers[type(self).LAYERS[-1]]
         if masks_transition and mask is not None and not keeps_dtype:
             x = x.to(torch.promote_types(x.dtype, mask.dtype))
         x = transform(x, transition, True, is_eager, mask if masks_transition else None)
         return z.copy_(x) if overwrites and x is not z else x
+
+    def _needs_gradient(self, parts: Parts, z: Tensor, mask: Tensor | None) -> bool:
+        weights = (x for name in type(self).LAYERS for x in parts.sublayers[name].weights)
+        return torch.is_grad_enabled() and is_needed(z, mask, *weights)
 
     def _pairs(self) -> tuple[Tensor, Tensor]:
         return trial_pairs(width_of(children_of(self)["tri_mul_out"]))
@@ -132,6 +165,21 @@ def _attend_twice(
 ) -> Tensor:
     start, end = parts.sublayers["tri_att_start"], parts.sublayers["tri_att_end"]
     z = attend(z, mask, start, "starting", False, True, is_eager and may_write)
-    # A release whose layer has this option uses it for the ending node.
-    transpose_bias = "transpose_bias" in type(end.sublayers[""])._defaults
-    return attend(z, mask, end, "ending", transpose_bias, True, is_eager)
+    return attend(z, mask, end, "ending", _transposes_bias(end), True, is_eager)
+
+
+def _transposes_bias(ending: Parts) -> bool:
+    """A release whose layer has this option uses it for the ending node."""
+    return "transpose_bias" in type(ending.sublayers[""])._defaults
+
+
+def _train_triangles(parts: Parts, z: Tensor, mask: Tensor | None, dropout: Dropout) -> Tensor:
+    for name in TRIANGLES:
+        own, is_ending = parts.sublayers[name], name == TRIANGLES[-1]
+        if name in MULTIPLICATIONS:
+            found = update(z, mask, own.weights, own.sublayers[""]._direction, own.eps)
+        else:
+            node = "ending" if is_ending else "starting"
+            found = attend(z, mask, own, node, is_ending and _transposes_bias(own))
+        z = torch.addcmul(z, found, dropout(z, found, is_ending))
+    return z

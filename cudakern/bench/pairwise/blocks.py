@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,17 +17,17 @@ from cudakern.acceleration.convert import accelerate
 from cudakern.bench import cublas, memory, packages, precisions, speed, timing
 from cudakern.bench.accuracy import check_case
 from cudakern.bench.case import Case, Inputs, Samples
-from cudakern.bench.pairwise.models import MODELS, randomised
+from cudakern.bench.pairwise.models import MODELS, Model, randomised
 from cudakern.bench.words import Words
 from cudakern.selection.registry import variants
 from cudakern.selection.settings import force
 
-GRAMMAR = f"pairformer:{'|'.join(MODELS)},N[,portable]"
+GRAMMAR = f"pairformer:{'|'.join(MODELS)},N[,portable][,train]"
 
 _BLOCKS = 2
 """The second gets the first's result, as in a whole stack. Times are for one."""
 _CHECKED_LENGTH = 200
-_FAMILIES = ("attention", "projection", "transition", "trimul", "matmul")
+_FAMILIES = ("attention", "projection", "transition", "trimul", "matmul", "attention_grad")
 
 
 def portable_variants() -> list[str]:
@@ -39,34 +40,38 @@ def case(text: str) -> Case:
     if (name := words.word()) not in MODELS:
         raise words.error(f"{name!r} is no model")
     model, (n,), is_portable = MODELS[name], words.sizes("length", {1}), words.flag("portable")
+    trains = words.flag("train")
     words.finish()
-    dtype, has_library = precisions.SETTINGS[model.setting][0], name != "esmfold2"
+    setting = (trains and model.training_setting) or model.setting
+    dtype, has_library = precisions.SETTINGS[setting][0], name != "esmfold2"
+    call, stacks = partial(_step, model) if trains else model.call, partial(_stacks, name, trains)
 
     def ours(z: Tensor, *rest: Tensor) -> Any:
-        return model.call(_stacks(name, z.device.type)[0], z.is_cuda, z, *rest)
+        return call(stacks(z.device.type)[0], z.is_cuda, z, *rest)
 
     def peer(z: Tensor, *rest: Tensor) -> Any:
-        return model.call(_stacks(name, z.device.type)[1], z.is_cuda, z, *rest)
+        return call(stacks(z.device.type)[1], z.is_cuda, z, *rest)
 
     def sample(z: Tensor, *_: Tensor) -> Samples:
         """At a small N, against the model in exact fp32, since its code cannot run in float64."""
-        device, own = z.device.type, _stacks(name, z.device.type)[2]
+        device, own = z.device.type, stacks(z.device.type)[2]
         inputs = model.make_inputs(min(n, _CHECKED_LENGTH), dtype, device)
 
         def result(function: Any, inputs: Inputs = inputs) -> Tensor:
+            torch.manual_seed(0)  # for dropout
             return torch.cat([x.flatten() for x in function(*(each.clone() for each in inputs))])
 
         with precisions.global_state("fp32", device):
-            wide = functools.partial(model.call, copy.deepcopy(own).float(), False)
+            wide = partial(call, copy.deepcopy(own).float(), False)
             exact = result(wide, [each.float() for each in inputs]).double()
-        pytorchs = result(functools.partial(model.call, own, False))
+        pytorchs = result(partial(call, own, False))
         return Samples(result(ours), pytorchs, exact, result(peer))
 
     @contextlib.contextmanager
     def global_state(device: str) -> Iterator[None]:
         with (
-            precisions.global_state(model.setting, device),
-            cublas.tf32(model.package in ("protenix", "openfold3")),
+            precisions.global_state(setting, device),
+            cublas.tf32(model.package == "protenix" or setting == "tf32"),
             force(*portable_variants()) if is_portable else contextlib.nullcontext(),
         ):
             yield
@@ -75,7 +80,7 @@ def case(text: str) -> Case:
         words.label,
         ours,
         peer,
-        functools.partial(model.make_inputs, n, dtype),
+        partial(model.make_inputs, n, dtype),
         stages=(),
         has_floor=False,
         global_state=global_state,
@@ -84,6 +89,17 @@ def case(text: str) -> Case:
         measure=_wall_row,
         is_one_call=False,
     )
+
+
+@torch.enable_grad()
+def _step(model: Model, stack: nn.Module, kernels: bool, *inputs: Tensor) -> Any:
+    """The gradients of z, s and the parameters. As in a program, autocast ends before them."""
+    tracks = [each.detach().requires_grad_() for each in inputs[:2]]
+    results = model.call(stack, kernels, *tracks, *inputs[2:])
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        upstream = [each.detach() for each in results]
+        leaves = [*tracks, *stack.parameters()]
+        return torch.autograd.grad(results, leaves, upstream, materialize_grads=True)
 
 
 def memory_row(case: Case) -> speed.Row:
@@ -111,8 +127,8 @@ def _as_one_pass(contender: timing.Contender) -> timing.Contender:
 
 
 @functools.cache
-def _stacks(name: str, device: str) -> tuple[nn.Module, nn.Module, nn.Module]:
+def _stacks(name: str, trains: bool, device: str) -> tuple[nn.Module, nn.Module, nn.Module]:
     """Ours, the peer, and the model as it comes."""
-    own = randomised(MODELS[name].build(_BLOCKS).to(device))
+    own = randomised(MODELS[name].build(_BLOCKS).to(device)).train(trains)
     peer = accelerate(copy.deepcopy(own), only="trimul") if name == "esmfold2" else own
     return accelerate(copy.deepcopy(own)), peer, own

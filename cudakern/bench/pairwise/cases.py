@@ -1,5 +1,6 @@
 """A call of one of the four ops against eager PyTorch, or against the same with cuEquivariance."""
 
+import dataclasses
 import functools
 import importlib
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.bench import packages, precisions
+from cudakern.bench import packages, precisions, training
 from cudakern.bench.case import Case, Inputs, Samples, calling
 from cudakern.bench.pairwise import eager
 from cudakern.bench.pairwise.shape import GRAMMARS, Shape, Tensors
@@ -26,6 +27,7 @@ _OPS: dict[str, Callable[..., Tensor]] = {
 }
 _SAMPLED_LOGITS = 1 << 24
 _LEAST_ROWS = 3
+_CHECKED_LENGTH = 256  # of a backward pass, which keeps every logit in float64
 
 
 def case(text: str) -> Case:
@@ -53,7 +55,7 @@ def case(text: str) -> Case:
         result = bind(*inputs)()  # last, since it may overwrite x
         return Samples(eager.rows_of(shape, result, rows), pytorchs, exact, peers)
 
-    return Case(
+    forward = Case(
         shape.label,
         calling(bind),
         peer,
@@ -63,6 +65,17 @@ def case(text: str) -> Case:
         packages=packages.CUEQUIVARIANCE if has_library else (),
         bind=bind,
         sample=sample,
+    )
+    if "train" not in shape.flags:
+        return forward
+    checked = dataclasses.replace(shape, n=min(shape.n, _CHECKED_LENGTH))
+    return training.case(
+        dataclasses.replace(forward, has_floor=False),
+        lambda *inputs: eager.result(shape, named(inputs)),
+        shape.make_upstream,
+        "frozen" in shape.flags,
+        names().index("mask") if "attention" in shape.kind else None,
+        lambda device: (*checked.make_tensors(device).values(),),
     )
 
 

@@ -24,6 +24,8 @@ class Model(NamedTuple):
     """Of `precisions.SETTINGS`."""
     width: int = 128
     batch: tuple[int, ...] = (1,)
+    training_setting: str | None = None
+    """If it is another."""
 
     def make_inputs(self, n: int, dtype: torch.dtype, device: str) -> tuple[Tensor, ...]:
         """z, s, and their masks."""
@@ -46,12 +48,12 @@ def randomised(stack: nn.Module) -> nn.Module:
 
 def _boltz(blocks: int) -> Any:
     return imported("boltz.model.layers.pairformer").PairformerModule(
-        _SINGLE_WIDTH, 128, blocks, v2=True
+        _SINGLE_WIDTH, 128, blocks, v2=True, activation_checkpointing=True
     )
 
 
 def _call_boltz(stack: Any, kernels: bool, z: Tensor, s: Tensor, *masks: Tensor) -> Any:
-    with torch.inference_mode():
+    with torch.inference_mode(not stack.training):
         return stack(s, z, *reversed(masks), use_kernels=kernels)
 
 
@@ -64,7 +66,7 @@ def _protenix(blocks: int, **options: Any) -> Any:
 def _call_protenix(stack: Any, kernels: bool, z: Tensor, s: Tensor, *_: Tensor) -> Any:
     flags = ("triangle_multiplicative", "triangle_attention")
     kinds = dict.fromkeys(flags, "cuequivariance" if kernels else "torch")
-    return stack(s, z, None, inplace_safe=True, **kinds)
+    return stack(s, z, None, inplace_safe=not stack.training, **kinds)
 
 
 def _openfold3(blocks: int) -> Any:
@@ -76,6 +78,8 @@ def _openfold3(blocks: int) -> Any:
 
 def _call_openfold3(stack: Any, kernels: bool, z: Tensor, s: Tensor, *masks: Tensor) -> Any:
     """Block by block, with the chunks that its tuner settles on where memory is plentiful."""
+    if stack.training:
+        return stack(s, z, *reversed(masks), use_cueq_triangle_kernels=kernels)
     chunks = {"chunk_size": 1024, "_attn_chunk_size": 1024 if kernels else 256}
     flags = {"inplace_safe": True, "use_cueq_triangle_kernels": kernels}
     with torch.inference_mode():
@@ -105,7 +109,9 @@ MODELS = {
         width=256,
         batch=(),
     ),
-    "openfold3": Model("openfold3", _openfold3, _call_openfold3, "tf32"),
+    "openfold3": Model(
+        "openfold3", _openfold3, _call_openfold3, "tf32", training_setting="autocast"
+    ),
     "esmfold2": Model(
         "transformers",
         _esmfold2,

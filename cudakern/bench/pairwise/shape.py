@@ -21,13 +21,16 @@ class _Kind(NamedTuple):
 
 
 _UPDATE = "residual", "inplace"
+_TRAINING = "train", "frozen"
 _KINDS = {
-    "attention": _Kind({"h": 4, "d": 32}, ("nomask", "padded", "strided", "bias16", "cueq")),
-    "attention-layer": _Kind(
-        {"c": 128, "h": 4, "d": 32}, ("nomask", "padded", "ending", *_UPDATE, "cueq")
+    "attention": _Kind(
+        {"h": 4, "d": 32}, ("nomask", "padded", "strided", "bias16", "train", "cueq")
     ),
-    "transition": _Kind({"c": 128, "e": 4}, ("relu", *_UPDATE)),
-    "pair-bias": _Kind({"c": 128, "h": 16}, ()),
+    "attention-layer": _Kind(
+        {"c": 128, "h": 4, "d": 32}, ("nomask", "padded", "ending", *_UPDATE, *_TRAINING, "cueq")
+    ),
+    "transition": _Kind({"c": 128, "e": 4}, ("relu", *_UPDATE, *_TRAINING)),
+    "pair-bias": _Kind({"c": 128, "h": 16}, _TRAINING),
 }
 GRAMMARS = {
     name: f"{name}:N"
@@ -59,6 +62,7 @@ class Shape:
         The default mask has random holes; "padded" hides the last quarter of the residues instead.
         The core's bias is fp32 unless "bias16", and "strided" gives it the models' strides.
         "relu" is a transition with no gate, and "cueq" puts cuEquivariance's core in the peer.
+        "train" adds the backward pass, which with "frozen" gives only the input's gradient.
         """
         name = text.lower().partition(":")[0]
         kind, words = _KINDS[name], Words(text, GRAMMARS[name])
@@ -67,6 +71,10 @@ class Shape:
         setting = words.one_of(SETTINGS) or "bf16"
         flags = frozenset(filter(words.flag, kind.flags))
         words.finish()
+        if ("train" in flags and "inplace" in flags) or (
+            "frozen" in flags and "train" not in flags
+        ):
+            raise words.error('"frozen" needs "train", and "inplace" has no gradient')
         return cls(words.label, name, n, setting, flags, **sizes)
 
     @property
@@ -94,6 +102,12 @@ class Shape:
         plane, product = pairs * hidden * (4 if terms > 1 else 2), 2 * terms * pairs * c * hidden
         last = Stage(2 * product, plane + x + y)
         return Stage(3 * product, x + 3 * plane), Stage(flops, 4 * plane), last
+
+    def make_upstream(self, x: Tensor) -> Tensor:
+        """A gradient of the result."""
+        is_narrowed = self.setting == "autocast" and "residual" not in self.flags
+        shape = (1, self.h, *x.shape[1:3]) if self.kind == "pair-bias" else x.shape
+        return torch.randn(shape, dtype=torch.bfloat16 if is_narrowed else x.dtype, device=x.device)
 
     def make_tensors(self, device: str) -> Tensors:
         (dtype, weight_dtype), n, c, hidden = (

@@ -13,6 +13,12 @@ _core, _layer, _transition, _pair_bias = (
 )
 _blocks = partial(parsing.cases, prefix="pairformer:")
 _short_suite = partial(Suite, measure=partial(speed.device_row, rounds=timing.FEW_ROUNDS))
+_memory_suite = partial(
+    Suite,
+    measure=blocks.memory_row,
+    summarise=summary(largest_share_of_peer=largest("share_of_peer")),
+    plotted="share_of_peer",
+)
 
 _TRUNKS = "boltz protenix openfold3"
 _OF_TRUNKS = ":(boltz|protenix|openfold3),"
@@ -50,6 +56,16 @@ SUITES = {
         _pair_bias("384 701 768 768,autocast 768,tf32 768,h4 768,c256"),
         bandwidth.traffic_share_row,
     ),
+    "attention-training": _short_suite(
+        "forward + backward of the core and the layer against cuEquivariance, device time",
+        _core("384 768 701 384,padded 384,d64 384,fp16 384,tf32 384,fp32", ",train,cueq")
+        + _layer("384 768 768,ending 701,autocast,residual", ",train,cueq"),
+    ),
+    "transition-training": _short_suite(
+        "forward + backward of the transition and pair_bias against eager PyTorch, device time",
+        _transition("384 384,autocast,residual 384,frozen 384,tf32 384,fp32 384,c256", ",train")
+        + _pair_bias("384 384,autocast", ",train"),
+    ),
     "pairformer": Suite(
         "a block after accelerate against the same with cuEquivariance, and ESMFold2's against "
         'accelerate(only="trimul"), wall time',
@@ -64,12 +80,16 @@ SUITES = {
             largest_noise=largest("noise"),
         ),
     ),
-    "pairformer-memory": Suite(
+    "pairformer-memory": _memory_suite(
         "blocks' peak memory after accelerate against that with cuEquivariance, in sizes of z",
         _blocks(f"{_TRUNKS} protenix2", ",800"),
-        blocks.memory_row,
-        summary(largest_share_of_peer=largest("share_of_peer")),
-        plotted="share_of_peer",
+    ),
+    "pairformer-training": Suite(
+        "a checkpointed block's forward + backward against the same with cuEquivariance, wall time",
+        _blocks(_TRUNKS, ",384,train ,640,train"),
+    ),
+    "pairformer-training-memory": _memory_suite(
+        "the peak memory of those steps, in sizes of z", _blocks(_TRUNKS, ",384,train ,640,train")
     ),
     "pairformer-portable": Suite(
         "a block on the portable variants against the same with cuEquivariance, wall time",

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.bench import packages
+from cudakern.bench import packages, training
 from cudakern.bench.case import Case, Inputs, Samples
-from cudakern.bench.trimul import eager, training
+from cudakern.bench.trimul import eager
 from cudakern.bench.trimul.shape import Shape
 from cudakern.ops.trimul.op import trimul
 
@@ -52,7 +52,13 @@ def case(text: str, ours: Callable[..., Tensor] | None = None) -> Case:
         bind=lambda x, *rest: partial(trimul, x, direction, *rest, **options),
         sample=sample,
     )
-    return training.case(shape, forward) if "train" in shape.flags else forward
+    if "train" not in shape.flags:
+        return forward
+    upstream, in_pytorch = (
+        partial(torch.randn_like, dtype=shape.result_dtype),
+        partial(eager.update, shape),
+    )
+    return training.case(forward, in_pytorch, upstream, "frozen" in shape.flags, mask=1)
 
 
 def against_ours_without(flag: str, text: str) -> Case:

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
 from cudakern.dispatch.layout import Result
-from cudakern.ops.trimul.sharded.placement import chunk
+from cudakern.ops.pairwise.sharded.collectives import chunk
 
 _TIMEOUT = datetime.timedelta(seconds=120)
 

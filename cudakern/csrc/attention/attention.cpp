@@ -12,6 +12,8 @@ enum Slot { kQ, kK, kV, kBias, kMask, kLengths, kOut };
 constexpr Requirement require{"attention"};
 constexpr int64_t kMaxExtent = 1 << 30;
 
+}  // namespace
+
 HeadTensor head_tensor(const Problem& problem, int slot, const std::vector<int64_t>& shape) {
   const auto& tensor = problem.tensors[slot];
   if (!tensor) return {};
@@ -30,8 +32,6 @@ HeadTensor head_tensor(const Problem& problem, int slot, const std::vector<int64
           strides[4],
           alignment};
 }
-
-}  // namespace
 
 Attention analyse(const Problem& problem) {
   const auto& tensors = problem.tensors;

@@ -45,6 +45,9 @@ struct Attention {
   void bind(const Call& call) { bind_all(call, q, k, v, bias, mask, lengths, out); }
 };
 
+/// It may be absent. Throws std::invalid_argument if it has another shape.
+HeadTensor head_tensor(const Problem& problem, int slot, const std::vector<int64_t>& shape);
+
 /// Throws std::invalid_argument if the tensors do not make an attention.
 Attention analyse(const Problem& problem);
 

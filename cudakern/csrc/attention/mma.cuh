@@ -33,7 +33,7 @@ class MmaBlock {
   using SharedStorage = Stage[kStages];
 
   static FusedAttention::Shape shape(const Entry* entry) {
-    return {true, dtype_of<Element>(), kTerms, kWidth, kRows, kQueryTiles, kThreads, entry};
+    return {{true, dtype_of<Element>(), kTerms, kWidth, kRows, kQueryTiles}, kThreads, entry};
   }
 
   CUTLASS_DEVICE MmaBlock(const Params& p, SharedStorage& shared)
@@ -140,11 +140,8 @@ class MmaBlock {
 
   /// The tensor cores would truncate. Rounding here is done once for the four warps that read it.
   CUTLASS_DEVICE void round_own_copies(Stage& stage) const {
-    for_each_own_vector(stage, [](int, int, bool, char* vector) {
-      uint4& bits = *reinterpret_cast<uint4*>(vector);
-      auto rounded = Products::rounded;
-      bits = {rounded(bits.x), rounded(bits.y), rounded(bits.z), rounded(bits.w)};
-    });
+    for_each_own_vector(stage,
+                        [](int, int, bool, char* vector) { Products::round_vector(vector); });
   }
 
   CUTLASS_DEVICE bool is_hidden() const {

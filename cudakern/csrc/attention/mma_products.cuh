@@ -71,6 +71,11 @@ struct MmaProducts {
     return bits;
   }
 
+  static CUTLASS_DEVICE void round_vector(char* vector) {
+    uint4& bits = *reinterpret_cast<uint4*>(vector);
+    bits = {rounded(bits.x), rounded(bits.y), rounded(bits.z), rounded(bits.w)};
+  }
+
   /// The products of `held` with each of a step's lines.
   template <int kCount>
   static CUTLASS_DEVICE void multiply_lines(const Held (&held)[kCount], uint32_t lines,
@@ -122,6 +127,18 @@ struct MmaProducts {
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < 16; ++i) totals[tile][group][i] += fresh[tile][i];
       }
+    }
+  }
+
+  /// Adds each query's weights, rounded as add_weighted() rounds them, to two of four totals.
+  static CUTLASS_DEVICE void add_up(const Logits& weights, float* c) {
+    uint32_t ones = kIsWide ? __float_as_uint(1) : round_pair<Element>(1, 1);
+    CUTLASS_PRAGMA_UNROLL
+    for (int step = 0; step < kStepKeys * sizeof(Element) / sm80::kStepBytes; ++step) {
+      Operand own = weights_of(weights, step);
+      const sm80::Block& a = own.terms[0];
+      sm80::Atom<Element>::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], ones, ones, c[0],
+                               c[1], c[2], c[3]);
     }
   }
 

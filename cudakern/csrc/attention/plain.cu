@@ -1,7 +1,7 @@
 // attention_plain. A warp takes one query and up to kMaxWidthInPlace channels of its result. Each
 // lane computes the logit of one of 32 keys, and then the lanes divide the channels.
+#include "attention/elements.cuh"
 #include "attention/mask.cuh"
-#include "core/aligned_vector.cuh"
 #include "core/arguments.hpp"
 #include "core/driver.hpp"
 
@@ -19,10 +19,8 @@ struct PlainParams {
 template <class Element>
 __device__ void attend(const Attention& a, int batch, int row, int head, int query, int first) {
   using Real = Real<Element>;
-  auto at = [](const HeadTensor& of, int64_t offset, int channel) -> Real {
-    const char* from = of.data + offset + channel * of.channel;
-    return of.dtype == DType::f32 ? Element(*reinterpret_cast<const float*>(from))
-                                  : *reinterpret_cast<const Element*>(from);
+  auto at = [](const HeadTensor& of, int64_t offset, int channel) {
+    return read_rounded<Element>(of, offset + channel * of.channel);
   };
   RowMask mask(a, batch, row);
   int lane = threadIdx.x % 32;
@@ -66,13 +64,10 @@ __global__ void __launch_bounds__(32 * kWarps) query_kernel(const __grid_constan
   const Attention& a = p.attention;
   for (int64_t warp = blockIdx.x * kWarps + threadIdx.x / 32; warp < p.warps;
        warp += gridDim.x * kWarps) {
-    int64_t rest = warp;
-    auto take = [&](int extent) {
-      int index = rest % extent;
-      return rest /= extent, index;
-    };
-    int piece = take(p.pieces), query = take(a.queries), head = take(a.heads), row = take(a.rows);
-    attend<Element>(a, rest, row, head, query, piece * kMaxWidthInPlace);
+    int64_t batch = warp;
+    int piece = take_index(batch, p.pieces), query = take_index(batch, a.queries);
+    int head = take_index(batch, a.heads), row = take_index(batch, a.rows);
+    attend<Element>(a, batch, row, head, query, piece * kMaxWidthInPlace);
   }
 }
 

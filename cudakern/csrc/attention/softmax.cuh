@@ -3,8 +3,9 @@
 
 #include <cfloat>
 
-#include "attention/fused.hpp"
+#include "attention/tiles.hpp"
 #include "core/activation.cuh"
+#include "core/driver.hpp"
 #include "cute/container/array.hpp"
 #include "pairwise/access.cuh"
 

@@ -2,7 +2,7 @@
 #include <cfloat>
 
 #include "attention/mask.cuh"
-#include "attention/tiles.hpp"
+#include "attention/tile_coord.cuh"
 #include "core/aligned_vector.cuh"
 #include "core/driver.hpp"
 #include "core/overlap.cuh"
@@ -22,17 +22,12 @@ struct PackParams {
 /// The block packs one tile, and each of its halves a step.
 template <class Element>
 __device__ void pack_bias(const Attention& a, const Tiles& tiles, float unit, int tile) {
-  int query_tile = tile % tiles.query_tiles, key_tile = tile / tiles.query_tiles % tiles.key_tiles;
-  int head = tile / tiles.query_tiles / tiles.key_tiles;
-  int step = threadIdx.x / kWarpgroupThreads, thread = threadIdx.x % kWarpgroupThreads;
-  int first_query = query_tile * kTileQueries + thread / 32 * 16 + thread % 32 / 4;
-  int first_key = key_tile * kTileKeys + step * kStepKeys + thread % 4 * 2;
+  TileCoord own(tiles, tile);
   float values[16];
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
-    int query = min(first_query + i / 2 % 2 * 8, a.queries - 1),
-        key = first_key + i / 4 * 8 + i % 2;
-    const char* at = a.bias.data + a.bias.offset(head / a.heads, 0, head % a.heads, query);
+    int query = min(own.query(i), a.queries - 1), key = own.key(i);
+    const char* at = a.bias.data + a.bias.offset(own.head / a.heads, 0, own.head % a.heads, query);
     auto given = Real<Element>(
         *reinterpret_cast<const Element*>(at + min(key, a.keys - 1) * a.bias.channel));
     // The lowest float is a common mask, and must stay finite.
@@ -40,11 +35,10 @@ __device__ void pack_bias(const Attention& a, const Tiles& tiles, float unit, in
           finite = isinf(scaled) && !isinf(given) ? copysignf(FLT_MAX, scaled) : scaled;
     values[i] = key < a.keys ? finite : -INFINITY;
   }
-  auto* to = reinterpret_cast<float4*>(tiles.bias_at(head, key_tile, query_tile));
+  auto* to = reinterpret_cast<float4*>(tiles.bias.data + int64_t{tile} * kBiasTileBytes);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    to[(4 * step + i) * kWarpgroupThreads + thread] = {values[4 * i], values[4 * i + 1],
-                                                       values[4 * i + 2], values[4 * i + 3]};
+    to[own.vector(i)] = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
   }
 }
 

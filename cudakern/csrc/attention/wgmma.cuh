@@ -51,7 +51,7 @@ class WgmmaBlock {
   };
 
   static FusedAttention::Shape shape(const Entry* entry) {
-    return {false, dtype_of<Element>(), 1, kWidth, kRows, kQueryTiles, kThreads, entry};
+    return {{false, dtype_of<Element>(), 1, kWidth, kRows, kQueryTiles}, kThreads, entry};
   }
 
   CUTLASS_DEVICE WgmmaBlock(const Params& p, SharedStorage& shared)

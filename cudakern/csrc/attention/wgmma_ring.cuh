@@ -1,10 +1,8 @@
-// The ring of stages in wgmma.cuh, and the descriptors by which wgmma reads them.
+// The ring of stages in wgmma.cuh.
 #pragma once
 
-#include "attention/tiles.hpp"
-#include "core/pairs.cuh"
+#include "attention/wgmma_lines.cuh"
 #include "cute/arch/cluster_sm90.hpp"
-#include "cute/tensor.hpp"
 #include "cutlass/arch/barrier.h"
 
 namespace cudakern::attention {
@@ -38,15 +36,12 @@ class StageRing {
 
   /// The whole block calls this, and then synchronises.
   CUTLASS_DEVICE void initialise(int fill_arrivals, int consumer_threads) {
-    uint32_t two_ones = round_pair<Element>(1, 1);
     if (threadIdx.x == 0) {
       for (auto& each : shared_.full) each.init(fill_arrivals);
       for (auto& each : shared_.empty) each.init(consumer_threads);
       cutlass::arch::fence_barrier_init();
     }
-    if (threadIdx.x < kLineBytes)
-      shared_.ones[threadIdx.x] = {two_ones, two_ones, two_ones, two_ones};
-    cutlass::arch::fence_view_async_shared();
+    WgmmaLines<Element, kWidth>::fill_with_ones(shared_.ones);
   }
 
   /// For the producer, before each fill().
@@ -85,30 +80,9 @@ class StageRing {
 
   CUTLASS_DEVICE const char* mask(int stage) const { return shared_.masks[stage]; }
 
-  /// For keys that start `offset` bytes after `first`.
-  static CUTLASS_DEVICE uint64_t keys_descriptor(uint32_t first, int offset) {
-    return descriptor(first / 16 + offset / 16);
-  }
-
-  /// The same for values. The columns past kWidth are the ones, so the product also gives the sum
-  /// of the weights. Their distance, in the upper half of the word, falls as the address rises.
-  CUTLASS_DEVICE uint64_t values_descriptor(uint32_t first, int offset) const {
-    if (kIsTf32) return keys_descriptor(first, offset);
-    constexpr uint32_t kBoth = 1u - (1u << 16);
-    uint32_t ones = cute::cast_smem_ptr_to_uint(shared_.ones) / 16 << 16;
-    return descriptor(ones + first / 16 * kBoth + offset / 16 * kBoth);
-  }
+  CUTLASS_DEVICE uint32_t ones() const { return cute::cast_smem_ptr_to_uint(shared_.ones); }
 
  private:
-  static CUTLASS_DEVICE uint64_t descriptor(uint32_t low) {
-    using cute::SM90::GMMA::LayoutType;
-    constexpr auto kSwizzle = kLineBytes == 128  ? LayoutType::B128
-                              : kLineBytes == 64 ? LayoutType::B64
-                                                 : LayoutType::B32;
-    constexpr uint64_t kEightLines = 8 * kLineBytes / 16;
-    return uint64_t(kSwizzle) << 62 | kEightLines << 32 | low;
-  }
-
   CUTLASS_DEVICE void advance() {
     if (++stage_ == kStages) stage_ = 0, phase_ ^= 1;
   }

@@ -5,7 +5,7 @@
 // stage's barrier.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/fused.hpp"
 #include "attention/wgmma_ring.cuh"
 #include "cute/arch/copy_sm90_tma.hpp"
 

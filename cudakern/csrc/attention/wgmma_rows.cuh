@@ -5,7 +5,7 @@
 // fill the wait. Overlapping the two within a warpgroup takes more registers, and was no faster.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/fused.hpp"
 #include "attention/wgmma_ring.cuh"
 #include "cute/arch/copy_sm75.hpp"
 #include "pairwise/fragment.cuh"
@@ -30,6 +30,7 @@ class WarpgroupRows {
   static constexpr bool kIsTf32 = Ring::kIsTf32;
   static constexpr int kStepBytes = Ring::kRowBytes / 2;
 
+  using Lines = WgmmaLines<Element, kWidth>;
   /// The weighted sums of a thread's channels, and then each query's total weight, twice.
   using Sums = cute::array<float, kWidth / 2 + 4>;
   using Weights = cute::array<uint32_t, 4 * sizeof(Element)>;
@@ -124,38 +125,13 @@ class WarpgroupRows {
   }
 
  private:
-  template <int kColumns, cute::GMMA::Major kMajor, size_t... kEach>
-  static CUTLASS_DEVICE void wgmma(const uint32_t* a, uint64_t b, float* sums, bool adds,
-                                   std::index_sequence<kEach...>) {
-    using namespace cute;
-    using Operand = std::conditional_t<kIsTf32, tfloat32_t, Element>;
-    using Tile = Shape<_64, Int<kColumns>, Int<32 / sizeof(Element)>>;
-    using Op =
-        decltype(GMMA::rs_op_selector<Operand, Operand, float, Tile, GMMA::Major::K, kMajor>());
-    Op::fma(a[0], a[1], a[2], a[3], b, sums[kEach]...,
-            adds ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero);
-  }
-
-  /// Keeps the compiler from moving the registers' uses across this point.
-  template <class Value, size_t kCount, class... Others>
-  static CUTLASS_DEVICE void pin(cute::array<Value, kCount>& values, Others&... others) {
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(values[i]);
-    if constexpr (sizeof...(others) > 0) pin(others...);
-  }
-
   /// The address of this warpgroup's first row of keys.
   CUTLASS_DEVICE uint32_t keys_in(int stage) const {
     return ring_.address(stage) + row_ * Ring::kRowBytes;
   }
 
   CUTLASS_DEVICE void multiply_keys(int row, uint32_t keys, int half, Logits& logits) const {
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kDepthSteps; ++i) {
-      uint64_t b = Ring::keys_descriptor(keys, row * Ring::kRowBytes + half * kStepBytes + 32 * i);
-      wgmma<kStepKeys, cute::GMMA::Major::K>(&q_[row][4 * i], b, logits.data(), i > 0,
-                                             std::make_index_sequence<16>{});
-    }
+    Lines::multiply(q_[row].data(), keys, row * Ring::kRowBytes + half * kStepBytes, logits);
   }
 
   /// The same for its values, in one half of the stage.
@@ -164,14 +140,8 @@ class WarpgroupRows {
   }
 
   CUTLASS_DEVICE void multiply_values(int row, uint32_t values, const Weights& weights) {
-    constexpr auto kMajor = kIsTf32 ? cute::GMMA::Major::K : cute::GMMA::Major::MN;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < sizeof(Element); ++i) {
-      int offset = row * Ring::kValueRowBytes + i * (kIsTf32 ? 32 : 16 * Ring::kLineBytes);
-      wgmma<kWidth + 8, kMajor>(&weights[4 * i], ring_.values_descriptor(values, offset),
-                                sums_[row].data(), true,
-                                std::make_index_sequence<kWidth / 2 + 4>{});
-    }
+    Lines::add_weighted(weights.data(), values, row * Ring::kValueRowBytes, ring_.ones(),
+                        sums_[row]);
   }
 
   /// The tensor cores truncate to TF32, which the total weight shares, so it leaves no bias.

@@ -59,6 +59,7 @@ StackedLayers StackedLayers::part(int first, int count) const {
   StackedLayers found = *this;
   found.weights = weights.after(int64_t{first} * padded(rows) * padded(depth) * dtype_bytes(dtype));
   found.biases = bias(first), found.layers = count;
+  if (first + count < layers) found.last_rows = rows;
   return found;
 }
 
@@ -92,17 +93,18 @@ int Bands::splits(int width) const {
   return std::clamp<int64_t>(slots, 1, band_.warp_tiles());
 }
 
-int Bands::warp_sets(int width) const {
-  int blocks = sm_count_ * norm_grad_blocks_per_sm(dtype_bytes(dtype_));
-  return std::min(blocks * (kNormBlockWarps / warp_set_size(width)), band_.warp_tiles());
-}
-
-StackedLayers Bands::stack(const std::vector<Layer>& layers, const Layer& norm, int rows,
-                           int depth) {
-  StackParams fixed{
-      {},
-      norm,
-      {{}, dtype_, {}, reserve_reals(2 * padded(depth)), int(layers.size()), rows, depth}};
+StackedLayers Bands::stack(const std::vector<Layer>& layers, const Layer& norm, int rows, int depth,
+                           int last_rows) {
+  StackParams fixed{{},
+                    norm,
+                    {{},
+                     dtype_,
+                     {},
+                     reserve_reals(2 * padded(depth)),
+                     int(layers.size()),
+                     rows,
+                     depth,
+                     last_rows ? last_rows : rows}};
   std::copy(layers.begin(), layers.end(), fixed.layers);
   int64_t height = fixed.to.height(), bytes = dtype_bytes(real());
   fixed.to.weights =
@@ -128,6 +130,18 @@ NormResult Bands::normalise(const ChannelView& from, const StackedLayers& layers
 
 ChannelView Bands::normalise(const PairTensor& from, const Layer& norm) {
   return normalise({from}, stack({Layer{}}, norm, 1, from.width)).rows;
+}
+
+PartialSums Bands::normalise_back(const NormGradient& gradient, bool trains) {
+  int width = gradient.normed.from.width, set_size = warp_set_size(width);
+  // The sets fill whole blocks.
+  int blocks = sm_count_ * norm_grad_blocks_per_sm(dtype_bytes(dtype_));
+  int sets = std::min(blocks * (kNormBlockWarps / set_size), band_.warp_tiles());
+  int64_t stride = 2 * padded(width);
+  Address sums = trains ? reserve_reals(sets * stride) : Address{};
+  launch(norm_grad_entry(dtype_, width), sets * set_size, NormGradParams{gradient, {}, sets, sums},
+         kNormBlockWarps);
+  return {sums, sets, stride};
 }
 
 ChannelView Bands::activate(const ChannelView& rows, const std::vector<Linear>& layers,
@@ -172,8 +186,14 @@ void Bands::apply(const Gating& gating, const ChannelView& residual, const Chann
 }
 
 ChannelView Bands::project(const ChannelView& rows, const StackedLayers& layers,
-                           const ChannelView& to) {
-  multiply({operand(rows, band_), operand(layers).transposed(), {}, operand(to, band_)});
+                           const ChannelView& to, bool adds_bias) {
+  Operands operands{operand(rows, band_), operand(layers).transposed(), {}, operand(to, band_)};
+  Options options;
+  if (adds_bias) {
+    operands[2] = operand(layers.biases, {layers.height()}, 16);
+    options["rounded"] = (dtype_ != real()) << 2;
+  }
+  multiply(operands, 0, options);
   return to;
 }
 
@@ -205,10 +225,15 @@ void Bands::add(std::function<void(const Call&, const Band&)> step) {
 void Bands::multiply(Operands operands, int64_t band_bytes, Options options) {
   options["tf32"] = dtype_ == DType::f32 && numerics_.precision == Precision::f16;
   operands.back() = operands.back()->written();
-  Part product(delegate_, "matmul", operands, options);
-  scratch_bytes_ = std::max(scratch_bytes_, product.workspace_bytes());
+  add_part("matmul", operands, options, band_bytes);
+}
+
+void Bands::add_part(const std::string& op, const Operands& operands, const Options& options,
+                     int64_t band_bytes) {
+  Part part(delegate_, op, operands, options);
+  scratch_bytes_ = std::max(scratch_bytes_, part.workspace_bytes());
   steps_.push_back([=](const Call& call, int band, char* scratch) {
-    product.enqueue(call, scratch, band * band_bytes);
+    part.enqueue(call, scratch, band * band_bytes);
   });
 }
 

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kThreads) stack_kernel(const __grid_constant__
   int line = warp_of_grid(), height = round_up(p.to.rows, kThreadChannels), row = line % height;
   int pitch = round_up(p.to.depth, kThreadChannels);
   const auto& [weights, biases] = p.layers[line / height];
-  bool is_real = row < p.to.rows;
+  bool is_real = row < (line / height + 1 < p.to.layers ? p.to.rows : p.to.last_rows);
   for (int i = threadIdx.x % 32; i < pitch; i += 32) {
     Real weight =
         is_real && i < p.to.depth ? read<Real>(weights, row * weights.row + i * weights.column) : 0;

@@ -78,15 +78,24 @@ struct NormResult {
   void bind(const Call& call) { bind_all(call, from, rows, affine, terms); }
 };
 
-/// Layers of one shape in the working type, each padded, one above the other.
+/// out = residual + the gradient of a norm's input, where its result's is upstream + prior_grad.
+struct NormGradient {
+  NormResult normed;
+  ChannelView upstream, prior_grad, residual, out;
+};
+
+/// Layers of one shape in the working type, each padded, one above the other. The last one may be
+/// shorter.
 struct StackedLayers {
   Address weights;
   DType dtype;
   Matrix biases;
   Address affine;  // of the norm before them: its padded gains, and then its shifts
-  int layers, rows, depth;
+  int layers, rows, depth, last_rows;
 
-  int height() const { return layers * round_up(rows, kThreadChannels); }
+  int height() const {
+    return (layers - 1) * round_up(rows, kThreadChannels) + round_up(last_rows, kThreadChannels);
+  }
   Matrix bias(int layer) const;
   StackedLayers part(int first, int count) const;
 };
@@ -125,19 +134,20 @@ class Bands {
   /// How many warps divide a band's pairs in a gating kernel, for each group of `width` channels.
   int splits(int width) const;
 
-  /// How many warp sets divide them in a norm's gradient. The sets fill whole blocks.
-  int warp_sets(int width) const;
-
   /// Adds a step that copies the layers into the workspace, once, before the first band.
-  StackedLayers stack(const std::vector<Layer>& layers, const Layer& norm, int rows, int depth);
+  StackedLayers stack(const std::vector<Layer>& layers, const Layer& norm, int rows, int depth,
+                      int last_rows = 0);
 
   // Each of these adds a step to every band.
 
   /// Applies the norm that comes before `layers`.
   NormResult normalise(const ChannelView& from, const StackedLayers& layers);
   ChannelView normalise(const PairTensor& from, const Layer& norm);
-  /// to = rows * weights', without the bias. Gives `to`.
-  ChannelView project(const ChannelView& rows, const StackedLayers& layers, const ChannelView& to);
+  /// Gives the partial gradients of the gains and the shifts, if it `trains`.
+  PartialSums normalise_back(const NormGradient& gradient, bool trains);
+  /// to = rows * weights'. Gives `to`.
+  ChannelView project(const ChannelView& rows, const StackedLayers& layers, const ChannelView& to,
+                      bool adds_bias = false);
   /// The same without rounding, since the gradient must use exactly the gates that the fused
   /// forward pass computed. The result goes into `spare` if that has the accumulator type.
   ChannelView project_gates(const ChannelView& rows, const StackedLayers& layers,
@@ -152,6 +162,10 @@ class Bands {
   void project_back(const ChannelView& grad, const StackedLayers& layers, const ChannelView& to);
   /// grad' * rows, with one part for each band.
   PartialSums sum_products(const ChannelView& grad, const ChannelView& rows);
+
+  /// Another family's problem, whose last operand moves by `band_bytes` a band.
+  void add_part(const std::string& op, const Operands& operands, const Options& options,
+                int64_t band_bytes = 0);
 
   void add(std::function<void(const Call&, const Band&)> step);
 
@@ -181,7 +195,7 @@ class Bands {
   Band band_;
   int count_;
   WorkspaceLayout workspace_;
-  int64_t scratch_bytes_ = 0;  // the GEMMs' own workspace, which they share
+  int64_t scratch_bytes_ = 0;  // the parts' own workspace, which they share
   std::vector<Step> stacks_;
   std::vector<std::function<void(const Call&, int band, char* scratch)>> steps_;
 };
@@ -190,7 +204,7 @@ class Bands {
 int bands_asked(const Arguments& arguments);
 
 struct StackParams {
-  static constexpr int kMaxLayers = 4;
+  static constexpr int kMaxLayers = 5;
 
   Layer layers[kMaxLayers], norm;
   StackedLayers to;
@@ -202,6 +216,14 @@ struct NormaliseParams {
   double eps;
 
   void bind(const Call& call) { normed.bind(call); }
+};
+
+struct NormGradParams : NormGradient {
+  Band band;
+  int warp_sets;
+  Address sums;  // (warp set, gains or shifts, channel), or absent. Summed over the bands
+
+  void bind(const Call& call) { bind_all(call, normed, upstream, prior_grad, residual, out, sums); }
 };
 
 struct GateParams {
@@ -216,6 +238,7 @@ struct GateParams {
 // The kernels, for a working type.
 const Entry& stack_entry(DType dtype);
 const Entry& normalise_entry(DType dtype, int width);
+const Entry& norm_grad_entry(DType dtype, int width);
 const Entry& gate_entry(DType dtype);
 
 }  // namespace cudakern::pairwise

@@ -18,6 +18,14 @@ struct Operand {
     return result;
   }
 
+  /// With a new mode of one index.
+  Operand with_mode_at(int place) const {
+    Operand result = *this;
+    result.tensor.shape.insert(result.tensor.shape.begin() + place, 1);
+    result.tensor.strides.insert(result.tensor.strides.begin() + place, 0);
+    return result;
+  }
+
   Operand written() const {
     Operand result = *this;
     result.tensor.written = true;

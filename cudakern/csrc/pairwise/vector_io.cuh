@@ -314,6 +314,22 @@ class GatingWarp {
   Real value_biases_[kThreadChannels], gate_biases_[kThreadChannels];
 };
 
+/// Adds up a warp's sums over its pairs. `to` is (part, kCount, padded channel), or absent.
+template <class Real, int kCount>
+__device__ void write_column_sums(const Address& to, int64_t part, int width, int channel,
+                                  const Real (&sums)[kCount][kThreadChannels]) {
+  if (!to.data) return;
+  int64_t pitch = round_up(width, kThreadChannels);
+  Real* own = reinterpret_cast<Real*>(to.data) + part * kCount * pitch + channel;
+#pragma unroll
+  for (int i = 0; i < kCount * kThreadChannels; ++i) {
+    Real sum = sums[i / kThreadChannels][i % kThreadChannels];
+    for (int step : {4, 8, 16}) sum += __shfl_xor_sync(~0u, sum, step);
+    if (threadIdx.x % 32 < 4 && channel < pitch)
+      own[i / kThreadChannels * pitch + i % kThreadChannels] = sum;
+  }
+}
+
 /// The entry of `kernel(Work{})` for a working type. Each caller's lambda has its own. Only with
 /// kHasF16 may that type be fp16.
 template <bool kHasF16 = false, class Kernel>

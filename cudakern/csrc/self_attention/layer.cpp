@@ -22,7 +22,7 @@ enum Slot {
   kBias,
   kGate,
   kOutput = kGate + 2,
-  kOut = kOutput + 2
+  kSaved = kOutput + 2
 };
 
 constexpr Requirement require{"self_attention"};
@@ -33,28 +33,40 @@ constexpr int kBandStep = 4;               // rows that the attention's blocks t
 
 struct Sizes : Numerics {
   PairModes modes;
-  int64_t items, n, c, h, heads;
+  int64_t items, rows, n, c, h, heads;
+  bool is_bias_given;
+  int out;  // its slot
 
   explicit Sizes(const Problem& problem) {
-    require(problem.tensors.size() == kOut + 1, "takes x, a mask, ten parameters and out");
+    out = problem.tensors.size() - 1;
+    require(out == kSaved || out == kSaved + 1,
+            "takes x, a mask, ten parameters, perhaps o, and out");
     Reader reader(problem, require);
     static_cast<Numerics&>(*this) = reader.numerics();
-    modes = reader.modes({kOut}, true, kMask);
+    modes = reader.modes({kSaved, out}, true, kMask);
     if (option(problem, "ending")) std::swap(modes.row, modes.column);
-    items = modes.item.extent, n = modes.row.extent, c = reader.tensor(kX).shape.back();
-    require(modes.column.extent == n && reader.tensor(kOut).shape.back() == c,
-            "x and out must be [..., N, N, C]");
+    items = modes.item.extent, rows = modes.row.extent, n = modes.column.extent,
+    c = reader.tensor(kX).shape.back();
     const Tensor &q = reader.tensor(kQ), &bias = reader.tensor(kBias);
-    require(
-        q.rank() == 2 && bias.rank() == 2 && bias.shape[0] > 0 && q.shape[0] % bias.shape[0] == 0,
-        "the weights of q and the bias must be [heads * D, C] and [heads, C]");
-    h = q.shape[0], heads = bias.shape[0];
+    is_bias_given = bias.rank() == 4;
+    require((rows == n || is_bias_given) && reader.tensor(out).shape.back() == c,
+            "x and out must be [..., N, N, C]");
+    heads = bias.rank() >= 2 ? bias.shape[is_bias_given] : 0;
+    require(q.rank() == 2 && heads > 0 && q.shape[0] % heads == 0,
+            "the weights of q and the bias must be [heads * D, C] and [heads, C]");
+    h = q.shape[0];
+    const Tensor& o = reader.tensor(kSaved);
+    require(!saves() || (o.dtype == dtype() && o.shape.back() == h && o.strides.back() == 1),
+            "o is unfit");
     reader.norm(kNorm, c), reader.layer(kGate, h, c), reader.layer(kOutput, c, h);
     for (int slot : {kQ, kK, kV, kBias}) {
       std::vector<int64_t> shape{slot == kBias ? heads : h, c};
+      if (slot == kBias && is_bias_given) shape = {items, heads, n, n};
       require(reader.tensor(slot).shape == shape, "a parameter's shape or dtype is unfit");
     }
   }
+
+  bool saves() const { return out != kSaved; }
 
   /// Of q, k or v.
   int64_t row_bytes() const { return items * n * h * dtype_bytes(dtype()); }
@@ -66,18 +78,23 @@ class Planner {
       : problem_(problem), delegate_(delegate), s_(problem), is_frugal_(option(problem, "frugal")) {
     if (bands == 0) {
       double x_bytes =
-          double(s_.items) * s_.n * s_.n * s_.c * dtype_bytes(problem.tensors[kX]->dtype);
+          double(s_.items) * s_.rows * s_.n * s_.c * dtype_bytes(problem.tensors[kX]->dtype);
       double most = std::max(kMaxBandRatio * x_bytes, kMinBandBytes);
-      bands = is_frugal_ ? std::min(std::ceil(3.0 * s_.n * s_.row_bytes() / most), kMaxBands) : 1;
+      bands =
+          is_frugal_ ? std::min(std::ceil(3.0 * s_.rows * s_.row_bytes() / most), kMaxBands) : 1;
     }
-    band_rows_ = std::min(round_up(ceil_div(s_.n, bands), kBandStep), s_.n);
+    band_rows_ = std::min(round_up(ceil_div(s_.rows, bands), kBandStep), s_.rows);
 
     // With one band, out is not written until k has been read.
     int64_t bytes = band_rows_ * s_.row_bytes();
-    bool holds_k = band_rows_ == s_.n && !is_frugal_ && s_.modes.outer.empty() &&
-                   dense_bytes(*problem.tensors[kOut]) >= bytes;
-    q_ = reserve(bytes), k_ = holds_k ? Address{kOut} : reserve(bytes), v_ = reserve(bytes);
-    o_ = s_.h / s_.heads <= attention::kMaxWidthInPlace ? q_ : reserve(bytes);
+    bool holds_k = band_rows_ == s_.rows && !is_frugal_ && s_.modes.outer.empty() &&
+                   dense_bytes(*problem.tensors[s_.out]) >= bytes;
+    q_ = reserve(bytes), k_ = holds_k ? Address{s_.out} : reserve(bytes), v_ = reserve(bytes);
+    o_ = s_.saves() || s_.h / s_.heads <= attention::kMaxWidthInPlace ? q_ : reserve(bytes);
+    if (s_.is_bias_given) {
+      bias_ = whole(kBias)->transposed(1, 2).transposed(2, 3);
+      return;
+    }
     DType real = s_.precision == Precision::f64 ? DType::f64 : DType::f32;
     int64_t plane = s_.n * s_.n;
     bias_ = {
@@ -86,10 +103,10 @@ class Planner {
   }
 
   Launches launches() {
-    if (band_rows_ < s_.n) project(0, s_.n, true, false);
-    for (int64_t first = 0; first < s_.n; first += band_rows_) {
-      int64_t rows = std::min(band_rows_, s_.n - first);
-      project(first, rows, rows == s_.n, true);
+    if (band_rows_ < s_.rows && !s_.is_bias_given) project(0, s_.n, true, false);
+    for (int64_t first = 0; first < s_.rows; first += band_rows_) {
+      int64_t rows = std::min(band_rows_, s_.rows - first);
+      project(first, rows, rows == s_.rows && !s_.is_bias_given, true);
       attend(first, rows);
       gate_and_project(first, rows);
     }
@@ -115,26 +132,26 @@ class Planner {
   }
 
   void attend(int64_t first, int64_t rows) {
-    int64_t width = s_.h / s_.heads, plane = s_.n * s_.n;
-    auto by_head = [&](Address at) {
-      Operand found = band(at, rows);
+    int64_t width = s_.h / s_.heads;
+    auto by_head = [&](Operand found) {
+      std::vector<int64_t> by = found.tensor.strides;
       found.tensor.shape = {s_.items, rows, s_.heads, s_.n, width};
-      found.tensor.strides = {rows * s_.n * s_.h, s_.n * s_.h, width, s_.h, 1};
+      found.tensor.strides = {by[0], by[1], width, by[2], 1};
       return found;
     };
-    Operand bias = bias_;
-    bias.tensor.shape = {s_.items, 1, s_.heads, s_.n, s_.n};
-    bias.tensor.strides = {s_.heads * plane, 0, plane, s_.n, 1};
+    Operand bias = bias_.transposed(2, 3).transposed(1, 2).with_mode_at(1);
     if (option(problem_, "transpose_bias")) bias = bias.transposed(3, 4);
     std::optional<Operand> mask;
-    if (problem_.tensors[kMask]) {
-      mask = pairs(kMask, first, rows);
-      auto& [dtype, shape, strides, alignment, written] = mask->tensor;
-      shape.insert(shape.begin() + 2, {1, 1}), strides.insert(strides.begin() + 2, {0, 0});
-    }
+    if (problem_.tensors[kMask]) mask = pairs(kMask, first, rows).with_mode_at(2).with_mode_at(2);
     parts_.emplace_back(
         delegate_, "attention",
-        Operands{by_head(q_), by_head(k_), by_head(v_), bias, mask, {}, by_head(o_).written()},
+        Operands{by_head(band(q_, rows)),
+                 by_head(band(k_, rows)),
+                 by_head(band(v_, rows)),
+                 bias,
+                 mask,
+                 {},
+                 by_head(values(first, rows)).written()},
         Options{
             {"scale", 1 / std::sqrt(double(width))}, {"tf32", s_.is_tf32}, {"frugal", is_frugal_}});
   }
@@ -153,8 +170,8 @@ class Planner {
                                  whole(kOutput),
                                  whole(kOutput + 1),
                                  {},
-                                 band(o_, rows),
-                                 pairs(kOut, first, rows)},
+                                 values(first, rows),
+                                 pairs(s_.out, first, rows)},
                         options);
   }
 
@@ -165,7 +182,7 @@ class Planner {
     return Operand{{slot}, *problem_.tensors[slot]};
   }
 
-  /// Some rows of x, the mask or out, as (item, row, column) and then any channels.
+  /// Some rows of x, the mask, o or out, as (item, row, column) and then any channels.
   Operand pairs(int slot, int64_t first, int64_t rows) const {
     const Tensor& own = *problem_.tensors[slot];
     const PairModes& modes = s_.modes;
@@ -178,8 +195,14 @@ class Planner {
     for (const Mode& mode : modes.outer) {
       part.alignment = alignment_after(part.alignment, mode.strides[slot]);
     }
-    if (slot != kMask) part.shape.push_back(s_.c), part.strides.push_back(own.strides.back());
+    if (slot != kMask)
+      part.shape.push_back(own.shape.back()), part.strides.push_back(own.strides.back());
     return {{slot, offset}, part};
+  }
+
+  Operand values(int64_t first, int64_t rows) const {
+    Operand found = s_.saves() ? pairs(kSaved, first, rows) : band(o_, rows);
+    return found.tensor.written = false, found;
   }
 
   /// A band of q, k, v or o.
@@ -199,7 +222,7 @@ class Planner {
   int64_t band_rows_;
   WorkspaceLayout workspace_;
   Address q_, k_, v_, o_;
-  Operand bias_;
+  Operand bias_;  // (item, row, column, head)
   std::vector<Part> parts_;
 };
 

@@ -5,11 +5,15 @@
 //   transition   x, o -> out
 //
 // Its tensors are x; the mask; the norm's weight and bias; the weights of q, k, v and the bias; a
-// weight and a bias for the gate and for the output; and out. The options are those of
+// weight and a bias for the gate and for the output; optionally a pair tensor that receives o,
+// for the backward pass; and out. The options are those of
 // pairwise/reader.hpp, and these flags:
 //   ending           exchanges the rows and the columns of x, the mask and out
 //   transpose_bias, residual
 //   frugal           run with low memory, and let out be x itself
+//
+// In place of its weight, the bias itself may be given, as [B, heads, N, N]. x is then any rows,
+// [B, R, N, C].
 //
 // Only the bias couples the rows. So once it is known, the rest can go by bands of rows, each of
 // which reads and writes only its own part of x. The run-time argument:

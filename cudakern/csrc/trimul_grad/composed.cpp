@@ -123,18 +123,13 @@ int64_t band_channels(const Gradient& g) {
 
 PartialGrads norm_backward(const Gradient& g, StageBands& bands, const NormResult& normed,
                            const ChannelView& upstream) {
-  int width = normed.from.width, pitch = normed.rows.padded(), warp_sets = bands.warp_sets(width);
-  Address sums =
-      g.needs_param_grads ? bands.reserve_reals(int64_t{warp_sets} * 2 * pitch) : Address{};
-  NormGradParams params{{}, warp_sets, normed, upstream, {}, {}, {}, sums};
+  NormGradient params{normed, upstream};
   if (g.scope == Scope::project) {
     params.prior_grad = {g.upstream}, params.residual = {g.residual_grad}, params.out = {g.out};
   } else {
     params.out = bands.planes(kAuxOutput);
   }
-  bands.launch(norm_grad_entry(bands.dtype(), width), warp_sets * warp_set_size(width), params,
-               kNormBlockWarps);
-  return {{sums, warp_sets, 2 * pitch}, {}, pitch};
+  return {bands.normalise_back(params, g.needs_param_grads), {}, normed.rows.padded()};
 }
 
 void g_out_backward(const Gradient& g, StageBands& bands, const ChannelView& grad,

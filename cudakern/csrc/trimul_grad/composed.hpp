@@ -41,17 +41,6 @@ struct GateGradParams {
   }
 };
 
-/// out = residual + the gradient of the norm's input, where its result's is upstream + prior_grad.
-struct NormGradParams {
-  Band band;
-  int warp_sets;
-  NormResult normed;
-  ChannelView upstream, prior_grad, residual, out;
-  Address sums;  // (warp set, gains or shifts, channel), or absent. Summed over the bands
-
-  void bind(const Call& call) { bind_all(call, normed, upstream, prior_grad, residual, out, sums); }
-};
-
 struct MaskGradParams {
   Band band;
   Address terms;
@@ -63,7 +52,6 @@ struct MaskGradParams {
 
 // The kernels, for a working type.
 const Entry& gate_grad_entry(DType dtype);
-const Entry& norm_grad_entry(DType dtype, int width);
 const Entry& mask_grad_entry(DType dtype);
 
 }  // namespace cudakern::trimul_grad

@@ -7,19 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cudakern.compat import allows_tf32
 from cudakern.dispatch import checks, foreign
+from cudakern.dispatch.autograd import is_nested
 from cudakern.dispatch.layout import Result
-from cudakern.dispatch.operator import Gradients
+from cudakern.dispatch.operator import Gradient, Gradients
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
+from cudakern.ops.attention import formula
+from cudakern.ops.attention.formula import RANK, TENSORS, Call, padded
 from cudakern.ops.pairwise import checks as pair_checks
 from cudakern.ops.pairwise.operator import Arithmetic, Pairwise, tuned_family
 from cudakern.ops.pairwise.precision import NARROW, update_dtype, uses_tf32
+from cudakern.selection.registry import Family, register_family
 
 _NAME = "triangle_attention"
-_MASKED_LOGIT = -1e9
-_RANK = 5
-_CHUNK_LOGITS = 1 << 27
-"""How many logits the formula holds at a time."""
+_SIZES = "batch", "rows", "queries", "keys"
 
 
 def triangle_attention(
@@ -52,23 +54,10 @@ def triangle_attention(
         if not isinstance(scale, (int, float, torch.SymFloat)) or isinstance(scale, bool):
             raise TypeError(f"{_NAME}: scale is {scale!r}; it must be a float or None")
         scale = float(scale)
-    result: Tensor = ATTENTION.call(q, k, v, bias, mask, kv_lengths, scale, None)
+    is_sharded = type(q) is not Tensor and checks.is_dtensor(q)
+    call = ATTENTION.call_sharded if is_sharded else ATTENTION.call
+    result: Tensor = call(q, k, v, bias, mask, kv_lengths, scale, None)
     return result
-
-
-class Call(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    bias: Tensor
-    mask: Tensor | None
-    kv_lengths: Tensor | None
-    scale: float | None
-    precision: str | None
-
-    @property
-    def factor(self) -> float:
-        return self.q.shape[-1] ** -0.5 if self.scale is None else self.scale
 
 
 class _Attention(Pairwise[Call]):
@@ -78,7 +67,7 @@ class _Attention(Pairwise[Call]):
         "float? scale, str? precision) -> Tensor"
     )
     Arguments = Call
-    family = tuned_family("attention", _NAME, "batch", "rows", "queries", "keys")
+    family = tuned_family("attention", _NAME, *_SIZES)
 
     def output(self, args: Call) -> Result:
         pair_checks.precision(_NAME, args.precision)
@@ -96,30 +85,84 @@ class _Attention(Pairwise[Call]):
         return Problem(inputs, (out,), options)
 
     def formula(self, args: Call, arithmetic: Arithmetic) -> Tensor:
-        chunks = [_attend(each, arithmetic) for _, each in _chunks(args)]
-        return (chunks[0] if len(chunks) == 1 else torch.cat(chunks, 1)).to(update_dtype(args))
+        return formula.attend(args, arithmetic)
 
     def backward(self, grad: Tensor, needed: PerArgument, saved: Call) -> Gradients:
-        """Chunk by chunk, since autograd would keep all of the logits."""
         needed = needed._replace(mask=False)
-        wide = saved.bias.to(torch.promote_types(saved.bias.dtype, torch.float32))
-        whole = super().backward
-        parts = [
-            whole(grad[:, rows], needed, each) for rows, each in _chunks(saved._replace(bias=wide))
-        ]
-        found: Gradients = {}
-        for name in parts[0]:
-            each: list[Any] = [part[name] for part in parts]
-            total = sum(each[1:], each[0]) if name == "bias" else torch.cat(each, 1)
-            found[name] = total.reshape(getattr(saved, name).shape).to(getattr(saved, name).dtype)
-        return found
+        if is_nested() or not (grad.numel() and saved.k.numel()):
+            return formula.gradients(self.composed, grad, needed, saved)
+        tensors = formula.with_five_dimensions(saved)[: self.tensor_count]
+        wanted = needed.k or needed.v, needed.bias
+        found = _GRADIENT.call(*tensors, grad, *wanted, *saved[self.tensor_count :])
+        return {name: x for name, x in zip(TENSORS, found, strict=False) if getattr(needed, name)}
 
 
-ATTENTION = _Attention()
+class _GradientCall(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor
+    mask: Tensor | None
+    kv_lengths: Tensor | None
+    grad: Tensor
+    wants_k_and_v: bool
+    wants_bias: bool
+    scale: float | None
+    precision: str | None
+
+    @property
+    def forward(self) -> Call:
+        return Call._make(getattr(self, name) for name in Call._fields)
+
+
+class _AttentionGradient(Gradient[_GradientCall]):
+    """Gives the gradients of q, k, v and the bias, each with five dimensions and none broadcast."""
+
+    name = f"{_NAME}_grad"
+    schema = (
+        "(Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? mask, Tensor? kv_lengths, "
+        "Tensor grad, bool wants_k_and_v, bool wants_bias, float? scale, str? precision) "
+        "-> (Tensor, Tensor, Tensor, Tensor)"
+    )
+    Arguments = _GradientCall
+    family = register_family(Family("attention_grad", (), _SIZES))
+    tf32_flags = staticmethod(allows_tf32)
+
+    def output(self, args: _GradientCall) -> Result:
+        checks.tensor_like(
+            self.name, "grad", args.grad, ATTENTION.output(args.forward), "q", args.q
+        )
+        return _gradient_of(args.q)
+
+    def aux_outputs(self, args: _GradientCall) -> list[Result | None]:
+        bias = Result(_shapes(padded(args.q.shape), args.k.shape[-2])["bias"], args.bias.dtype)
+        of_keys = [_gradient_of(x) if args.wants_k_and_v else None for x in (args.k, args.v)]
+        return [*of_keys, bias if args.wants_bias else None]
+
+    def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
+        """As in csrc/attention_grad/gradient.hpp."""
+        inputs, _, options, _ = ATTENTION.problem(views.forward, views.grad, ())
+        return Problem((*inputs, views.grad), (*aux, out), options)
+
+    def reference(self, args: _GradientCall) -> Any:
+        call = formula.with_five_dimensions(args.forward)
+        call = call._replace(bias=call.bias.expand(_shapes(call.q.shape, call.k.shape[-2])["bias"]))
+        needed = Call._make(name in TENSORS[:4] for name in Call._fields)
+        found = formula.gradients(ATTENTION.reference, args.grad, needed, call)
+        return [found[name] for name in TENSORS[:4]]
+
+
+def _gradient_of(tensor: Tensor) -> Result:
+    """The models' heads lie side by side. A gradient in that layout needs no copy afterwards."""
+    has_heads_inside = tensor.dim() > 2 and tensor.stride(-3) == tensor.shape[-1]
+    return Result(padded(tensor.shape), tensor.dtype, order=(4, 2, 3, 1, 0) * has_heads_inside)
+
+
+ATTENTION, _GRADIENT = _Attention(), _AttentionGradient()
 
 
 def _tensors(args: Any) -> Iterator[tuple[str, Any]]:
-    return zip(Call._fields[: ATTENTION.tensor_count], args, strict=False)
+    return zip(TENSORS, args, strict=False)
 
 
 def _shapes(q: tuple[int, ...], keys: int) -> pair_checks.Shapes:
@@ -131,10 +174,6 @@ def _shapes(q: tuple[int, ...], keys: int) -> pair_checks.Shapes:
         "mask": (batch, rows, 1, 1, keys),
         "kv_lengths": (batch, rows, 1, 1, 1),
     }
-
-
-def _padded(shape: Any) -> tuple[int, ...]:
-    return (*[1] * (_RANK - len(shape)), *shape)
 
 
 def _check_dtypes(args: Call) -> None:
@@ -153,14 +192,14 @@ def _check_dtypes(args: Call) -> None:
 def _checked_shape(args: Call) -> tuple[int, ...]:
     for name, form in (("q", "Q"), ("k", "K")):
         shape = tuple(getattr(args, name).shape)
-        if not 2 <= len(shape) <= _RANK or shape[-1] == 0:
+        if not 2 <= len(shape) <= RANK or shape[-1] == 0:
             raise ValueError(
                 f"{_NAME}: {name} has shape {shape}; it must be [B, R, heads, {form}, D], "
                 "with D from 1 up"
             )
-    shapes = _shapes(_padded(args.q.shape), args.k.shape[-2])
+    shapes = _shapes(padded(args.q.shape), args.k.shape[-2])
     for name, tensor in _tensors(args):
-        if name in ("k", "v") and _padded(tensor.shape) != shapes[name]:
+        if name in ("k", "v") and padded(tensor.shape) != shapes[name]:
             raise ValueError(
                 f"{_NAME}: {name} has shape {tuple(tensor.shape)}; with a q of shape "
                 f"{tuple(args.q.shape)} and K = {args.k.shape[-2]} it must be {shapes[name]}"
@@ -168,30 +207,3 @@ def _checked_shape(args: Call) -> tuple[int, ...]:
         if tensor is not None:
             checks.broadcasts(_NAME, name, tensor, shapes[name])
     return shapes["q"]
-
-
-def _chunks(args: Call) -> Iterator[tuple[slice, Call]]:
-    """The call for some rows at a time, with tensors of five dimensions."""
-    present = {name: x.reshape(_padded(x.shape)) for name, x in _tensors(args) if x is not None}
-    batch, rows, heads, queries, _ = present["q"].shape
-    row_logits = batch * heads * queries * args.k.shape[-2]
-    if type(rows * row_logits) is not int:  # a loop would fix a dynamic size
-        yield slice(None), args._replace(**present)
-        return
-    step = max(1, _CHUNK_LOGITS // max(1, row_logits))
-    for first in range(0, max(1, rows), step):
-        some = slice(first, first + step)
-        sliced = {name: x[:, some] for name, x in present.items() if x.shape[1] > 1}
-        yield some, args._replace(**present | sliced)
-
-
-def _attend(args: Call, arithmetic: Arithmetic) -> Tensor:
-    q, k, v = (each.to(arithmetic.dtype) for each in args[:3])
-    logits = arithmetic.multiply(q, k.mT, True) * args.factor + args.bias.to(arithmetic.wide)
-    if args.kv_lengths is not None:
-        is_past = torch.arange(k.shape[-2], device=k.device) >= args.kv_lengths
-        logits = logits.masked_fill(is_past, _MASKED_LOGIT)
-    if args.mask is not None:
-        logits = logits.masked_fill(args.mask == 0, _MASKED_LOGIT)
-    result = arithmetic.multiply(logits.softmax(-1).to(arithmetic.dtype), v)
-    return result if args.kv_lengths is None else result.masked_fill(args.kv_lengths <= 0, 0)

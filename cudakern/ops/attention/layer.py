@@ -1,16 +1,26 @@
 """`triangle_self_attention`: the whole layer, from its norm to its residual."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from cudakern.dispatch import checks, foreign
+from cudakern.dispatch.autograd import WithAuxOutputs, reads_aux_outputs
 from cudakern.dispatch.layout import Result
+from cudakern.dispatch.operator import Gradients
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
+from cudakern.ops.activation import ACTIVATIONS
 from cudakern.ops.attention.core import ATTENTION
 from cudakern.ops.pairwise import checks as pair_checks
-from cudakern.ops.pairwise.operator import Arithmetic, Pairwise
-from cudakern.ops.pairwise.precision import NARROW, native_options, precision_for, result_dtype
+from cudakern.ops.pairwise.layered import Layered, LayeredGradient
+from cudakern.ops.pairwise.operator import Arithmetic
+from cudakern.ops.pairwise.precision import (
+    NARROW,
+    native_options,
+    precision_for,
+    result_dtype,
+    update_dtype,
+)
 from cudakern.selection.registry import Family, register_family
 
 _NAME = "triangle_self_attention"
@@ -100,7 +110,7 @@ def parameter_shapes(c: int, h: int, heads: int) -> pair_checks.Shapes:
 _REQUIRED = tuple(f"{each}_weight" for each in ("q", "k", "v", "bias", "gate", "out"))
 
 
-class _SelfAttention(Pairwise[Call]):
+class _SelfAttention(Layered[Call]):
     name = _NAME
     schema = (
         "(Tensor x, Tensor? mask, Tensor? norm_weight, Tensor? norm_bias, Tensor q_weight, "
@@ -110,6 +120,7 @@ class _SelfAttention(Pairwise[Call]):
     )
     Arguments = Call
     family = register_family(Family.untuned("self_attention", _NAME))  # its parts are tuned
+    native_op, first_layers, last_layer = 2, ("q_", "k_", "v_", "gate_", "bias_"), "out_"
 
     def output(self, args: Call) -> Result:
         pair_checks.choice(_NAME, "node", args.node, *NODES)
@@ -140,12 +151,27 @@ class _SelfAttention(Pairwise[Call]):
             "transpose_bias": views.transpose_bias,
             "residual": views.residual,
             "frugal": views.frugal,
+            "activation": [*ACTIVATIONS].index("sigmoid"),
         }
         views = views._replace(mask=views.mask and views.mask.expanded(out.shape[:-1]))
-        return Problem(views[: self.tensor_count], (out,), options)
+        return Problem(views[: self.tensor_count], (*aux, out), options)
+
+    def call_or_overwrite(self, *arguments: Any) -> Tensor:
+        saves = not arguments[-1] and reads_aux_outputs(*arguments[: self.tensor_count])
+        if saves and not checks.is_dtensor(arguments[0]):
+            result: Tensor = _TRAINING.call(*arguments)[0]
+            return result
+        return super().call_or_overwrite(*arguments)
 
     def formula(self, args: Call, arithmetic: Arithmetic) -> Tensor:
-        shape, heads = args.x.shape, args.bias_weight.shape[0]
+        return self._with_values(args, arithmetic)[0]
+
+    def _bias(self, args: Call, z: Tensor, arithmetic: Arithmetic) -> Tensor:
+        return arithmetic.project(z, args.bias_weight).movedim(-1, 1)
+
+    def _with_values(self, args: Call, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
+        """The result, and o as [B, N, N, H]."""
+        shape = args.x.shape
 
         def along_rows(pairs: Tensor) -> Tensor:
             """[B, N, N, ...]. The same exchange takes the update back."""
@@ -155,11 +181,11 @@ class _SelfAttention(Pairwise[Call]):
             return along_rows(pairs.unsqueeze(0).flatten(0, len(shape) - 3))
 
         z = arithmetic.normalise(with_one_batch(args.x), args.norm_weight, args.norm_bias, args.eps)
+        bias = self._bias(args, z, arithmetic).unsqueeze(1)
         q, k, v = (
-            arithmetic.project(z, weight).unflatten(-1, (heads, -1)).transpose(2, 3)
+            arithmetic.project(z, weight).unflatten(-1, (bias.shape[2], -1)).transpose(2, 3)
             for weight in (args.q_weight, args.k_weight, args.v_weight)
         )
-        bias = arithmetic.project(z, args.bias_weight).movedim(-1, 1).unsqueeze(1)
         mask = args.mask
         if mask is not None:
             mask = with_one_batch(mask.expand(shape[:-1]))[:, :, None, None]
@@ -171,9 +197,56 @@ class _SelfAttention(Pairwise[Call]):
             else ATTENTION.reference(ATTENTION.named(core))
         )
         gate = arithmetic.project(z, args.gate_weight, args.gate_bias).sigmoid()
-        y = arithmetic.project(gate * o.transpose(2, 3).flatten(-2), args.out_weight, args.out_bias)
-        y = along_rows(y).reshape(shape)
-        return (args.x + y if args.residual else y).to(result_dtype(args))
+        o = o.transpose(2, 3).flatten(-2)
+        y = along_rows(arithmetic.project(gate * o, args.out_weight, args.out_bias)).reshape(shape)
+        return (args.x + y if args.residual else y).to(result_dtype(args)), along_rows(o)
 
 
-SELF_ATTENTION = _SelfAttention()
+class _Training(_SelfAttention):
+    """Also gives o, so that the backward pass need not attend again."""
+
+    name = f"{_NAME}_training"
+    schema = _SelfAttention.schema.replace("-> Tensor", "-> (Tensor, Tensor)")
+    frees_aux_outputs = True
+
+    def aux_outputs(self, args: Call) -> list[Result]:
+        return [Result((*args.x.shape[:-1], args.q_weight.shape[0]), update_dtype(args))]
+
+    def reference(self, args: Call) -> Any:
+        y, o = self._with_values(args, Arithmetic.of_reference(args.x))
+        return y, o.reshape(self.aux_outputs(args)[0].shape)
+
+    def backward(self, grad: Tensor, needed: PerArgument, saved: WithAuxOutputs) -> Gradients:
+        return self.gradients(grad, needed, saved.saved, saved.aux.pop())
+
+
+class _Rows(_Training):
+    """The starting node on some rows, [B, R, N, C], for a tensor that is sharded.
+
+    The bias comes from all the rows, so it is given as [B, heads, N, N], in `bias_weight`'s place.
+    """
+
+    name = f"{_NAME}_rows"
+    first_layers, given_bias = _SelfAttention.first_layers[:-1], "bias_weight"
+
+    def output(self, args: Call) -> Result:
+        x, bias = args.x, args.bias_weight
+        if x.dim() != 4 or bias.dim() != 4 or args.node != "starting" or args.frugal:
+            raise ValueError(f"{self.name}: it takes the starting node, and four dimensions")
+        items, _, n, c = x.shape
+        like = Result((items, bias.shape[1], n, n), bias.dtype)
+        checks.tensor_like(self.name, "the bias", bias, like, "x", x)
+        shapes = parameter_shapes(c, args.q_weight.shape[0], 0)
+        pair_checks.tensors(self.name, args, self.tensor_count, _REQUIRED)
+        pair_checks.parameter_shapes(
+            self.name, args, shapes | {"bias_weight": like.shape}, "this x"
+        )
+        return Result(tuple(x.shape), result_dtype(args))
+
+    def _bias(self, args: Call, z: Tensor, arithmetic: Arithmetic) -> Tensor:
+        return args.bias_weight
+
+
+SELF_ATTENTION, _TRAINING, ROWS = _SelfAttention(), _Training(), _Rows()
+SELF_ATTENTION.gradient = _TRAINING.gradient = LayeredGradient(SELF_ATTENTION)
+ROWS.gradient = LayeredGradient(ROWS)

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from cudakern.dispatch import foreign
+from cudakern.dispatch import checks, foreign
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
 from cudakern.ops.pairwise import checks as pair_checks
-from cudakern.ops.pairwise.operator import Arithmetic, Pairwise, tuned_family
+from cudakern.ops.pairwise.layered import Layered, LayeredGradient
+from cudakern.ops.pairwise.operator import Arithmetic, tuned_family
 from cudakern.ops.pairwise.precision import native_options, precision_for, update_dtype
 
 _NAME = "pair_bias"
@@ -33,7 +34,9 @@ def pair_bias(
     if type(eps) is not float:
         pair_checks.options(_NAME, eps)
     precision = precision_for(_NAME, precision, z)
-    result: Tensor = PAIR_BIAS.call(z, norm_weight, norm_bias, weight, bias, float(eps), precision)
+    is_sharded = type(z) is not Tensor and checks.is_dtensor(z)
+    call = PAIR_BIAS.call_sharded if is_sharded else PAIR_BIAS.call
+    result: Tensor = call(z, norm_weight, norm_bias, weight, bias, float(eps), precision)
     return result
 
 
@@ -47,7 +50,7 @@ class Call(NamedTuple):
     precision: str | None
 
 
-class _PairBias(Pairwise[Call]):
+class _PairBias(Layered[Call]):
     name = _NAME
     schema = (
         "(Tensor z, Tensor? norm_weight, Tensor? norm_bias, Tensor weight, Tensor? bias, "
@@ -55,6 +58,7 @@ class _PairBias(Pairwise[Call]):
     )
     Arguments = Call
     family = tuned_family("projection", _NAME, "pairs")
+    native_op, first_layers = 0, ("",)
 
     def output(self, args: Call) -> Result:
         pair_checks.options(_NAME, args.eps)
@@ -67,11 +71,14 @@ class _PairBias(Pairwise[Call]):
         pair_checks.parameter_shapes(_NAME, args, shapes, f"C = {c} and {heads} heads")
         return Result((*batch, heads, rows, columns), update_dtype(args))
 
+    def channels_last(self, result: View) -> View:
+        shape, strides = ((*x[:-3], *x[-2:], x[-3]) for x in (result.shape, result.strides))
+        return result._replace(shape=shape, strides=strides)
+
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
-        """As in csrc/projection/projection.hpp, whose outputs have their channels last."""
-        shape, strides = ((*x[:-3], *x[-2:], x[-3]) for x in (out.shape, out.strides))
-        out = out._replace(shape=shape, strides=strides)
-        return Problem(views[: self.tensor_count], (out,), native_options(views))
+        """As in csrc/projection/projection.hpp."""
+        written = [self.channels_last(out)]
+        return Problem(views[: self.tensor_count], written, native_options(views))
 
     def formula(self, args: Call, arithmetic: Arithmetic) -> Tensor:
         normal = arithmetic.normalise(args.z, args.norm_weight, args.norm_bias, args.eps)
@@ -80,3 +87,4 @@ class _PairBias(Pairwise[Call]):
 
 
 PAIR_BIAS = _PairBias()
+PAIR_BIAS.gradient = LayeredGradient(PAIR_BIAS)

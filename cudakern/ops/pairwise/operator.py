@@ -1,5 +1,6 @@
 """An op with one formula, which gives both its CPU result and its derivatives."""
 
+import importlib
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from cudakern.compat import allows_tf32
 from cudakern.dispatch import autocast, recompute
+from cudakern.dispatch.checks import is_dtensor
 from cudakern.dispatch.operator import Gradients, Operator
 from cudakern.dispatch.problem import Args, PerArgument
 from cudakern.ops.gemm import reference as gemm_reference
@@ -30,6 +32,10 @@ class Arithmetic(NamedTuple):
     dtype: torch.dtype
     on_kernels: bool
     """Whether the products are our ops, or PyTorch's."""
+
+    @classmethod
+    def of_reference(cls, x: Tensor) -> "Arithmetic":
+        return cls(torch.promote_types(x.dtype, torch.float32), False)
 
     @property
     def wide(self) -> torch.dtype:
@@ -73,9 +79,7 @@ class Pairwise(Operator[Args, Any]):
         return (*arguments[:index], NAMES[dtype], *arguments[index + 1 :])
 
     def reference(self, args: Args) -> Any:
-        return self.formula(
-            args, Arithmetic(torch.promote_types(args[0].dtype, torch.float32), False)
-        )
+        return self.formula(args, Arithmetic.of_reference(args[0]))
 
     def composed(self, args: Args) -> Tensor:
         """The op from differentiable pieces. Their products follow PyTorch's TF32 flag."""
@@ -89,7 +93,15 @@ class Pairwise(Operator[Args, Any]):
     def jvp(self, tangents: PerArgument, args: Args) -> Tensor:
         return recompute.jvp(self.composed, tangents, args)
 
+    def call_sharded(self, *arguments: Any) -> Tensor:
+        """For an input that is a DTensor."""
+        sharded: Any = importlib.import_module("cudakern.ops.pairwise.sharded.ops")  # it is slow
+        result: Tensor = sharded.call(self, arguments)
+        return result
+
     def call_or_overwrite(self, *arguments: Any) -> Tensor:
         """For an op whose last argument is `frugal`, which the public function calls `inplace`."""
+        if type(arguments[0]) is not Tensor and is_dtensor(arguments[0]):
+            return self.call_sharded(*arguments)
         result: Tensor = (self.call_in_place if arguments[-1] else self.call)(*arguments)
         return result

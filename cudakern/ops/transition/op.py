@@ -9,7 +9,8 @@ from cudakern.dispatch.layout import Result
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
 from cudakern.ops.activation import ACTIVATIONS
 from cudakern.ops.pairwise import checks as pair_checks
-from cudakern.ops.pairwise.operator import Arithmetic, Pairwise, tuned_family
+from cudakern.ops.pairwise.layered import Layered, LayeredGradient
+from cudakern.ops.pairwise.operator import Arithmetic, tuned_family
 from cudakern.ops.pairwise.precision import native_options, precision_for, result_dtype
 
 _NAME = "transition"
@@ -78,7 +79,7 @@ def parameter_shapes(c: int, h: int, out: int) -> pair_checks.Shapes:
     return pair_checks.with_biases(norm=(c,), up=(h, c), gate=(h, c), down=(out, h))
 
 
-class _Transition(Pairwise[Call]):
+class _Transition(Layered[Call]):
     name = _NAME
     schema = (
         "(Tensor x, Tensor? norm_weight, Tensor? norm_bias, Tensor up_weight, Tensor? up_bias, "
@@ -89,6 +90,7 @@ class _Transition(Pairwise[Call]):
     Arguments = Call
     family = tuned_family(_NAME, _NAME, "pairs")
     absent_tensors = 1  # the values that take the place of up(z) in triangle attention
+    native_op, first_layers, last_layer = 1, ("gate_", "up_"), "down_"
 
     def output(self, args: Call) -> Result:
         pair_checks.choice(_NAME, "activation", args.activation, *ACTIVATION_NAMES)
@@ -131,3 +133,4 @@ class _Transition(Pairwise[Call]):
 
 
 TRANSITION = _Transition()
+TRANSITION.gradient = LayeredGradient(TRANSITION)

@@ -12,7 +12,7 @@ from torch import Tensor
 from cudakern.dispatch.operator import Gradients
 from cudakern.dispatch.problem import PerArgument
 from cudakern.dispatch.replay import Results
-from cudakern.ops.pairwise.checks import Shapes
+from cudakern.ops.pairwise.layered import split_sums
 from cudakern.ops.trimul import stages
 from cudakern.ops.trimul.call import Call
 from cudakern.ops.trimul.product import product
@@ -81,7 +81,7 @@ def gradients(
     for names, sums in zip((stages.PROJECT_SUMS, stages.OUTPUT_STAGE_SUMS), all_sums, strict=True):
         if _trains(needed, names):
             shapes = stages.summed_shapes(call, names)
-            found |= _split(contraction.total(sums), shapes, call, needed)
+            found |= split_sums(contraction.total(sums), shapes, call, needed)
     return found
 
 
@@ -115,17 +115,3 @@ def _through_stages(
     grad_residual = grad if call.residual else None
     found = stages.project_grad(call, grad_z, grad_a, grad_b, grad_residual, trains, needed.mask)
     return (*found, sums)
-
-
-def _split(sums: Tensor, shapes: Shapes, call: Call, needed: PerArgument) -> Gradients:
-    """The parameters' gradients, from a stage's sums. One cast serves all those of a dtype."""
-    found: Gradients = {}
-    pieces = {}
-    for index, (name, shape) in enumerate(shapes.items()):
-        if getattr(needed, name):
-            dtype = getattr(call, name).dtype
-            if dtype not in pieces:
-                pieces[dtype] = sums.to(dtype).split_with_sizes([*map(math.prod, shapes.values())])
-            piece = pieces[dtype][index]
-            found[name] = piece.view(shape) if len(shape) > 1 else piece
-    return found

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cudakern import compat
 from cudakern.dispatch import checks
-from cudakern.dispatch.autograd import WithAuxOutputs, is_needed, is_nested
+from cudakern.dispatch.autograd import WithAuxOutputs, is_nested, reads_aux_outputs
 from cudakern.dispatch.launch import run_cached
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradients
@@ -95,13 +95,7 @@ UPDATE, TRAINING = _Trimul(), _Training()
 
 
 def should_save_planes(arguments: Sequence[Any]) -> bool:
-    """Only in bf16 are separate stages as fast as the whole op.
-
-    `torch.func` would not read the planes, and an exported program seldom trains.
-    """
-    x = arguments[0]
-    if not (isinstance(x, Tensor) and is_needed(*arguments[:TENSOR_COUNT])):
+    """Only in bf16 are separate stages as fast as the whole op."""
+    if not (isinstance(arguments[0], Tensor) and reads_aux_outputs(*arguments[:TENSOR_COUNT])):
         return False
-    dtype = UPDATE.named(UPDATE.autocast(arguments)).update_dtype
-    is_unread = compat.in_torch_func() or compat.is_exporting()
-    return dtype == torch.bfloat16 and not is_unread
+    return bool(UPDATE.named(UPDATE.autocast(arguments)).update_dtype == torch.bfloat16)

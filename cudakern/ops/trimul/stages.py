@@ -146,19 +146,11 @@ class _Stage(Gradient[Any]):
             expected["grad_residual"] = expected["grad"]
         for name, like in expected.items():
             if name in self._pair_inputs:
-                self._expect(name, getattr(args, name), like, call)
+                checks.tensor_like(self.name, name, getattr(args, name), like, "x", call.x)
         return self.results(call, args)[0]
 
     def aux_outputs(self, args: Any) -> Sequence[Result | None]:
         return self.results(_call_of(args), args)[1:]
-
-    def _expect(self, name: str, tensor: Tensor, like: Result, call: Call) -> None:
-        checks.typed_tensor(self.name, name, tensor, (like.dtype,))
-        checks.same_device(self.name, name, tensor, "x", call.x)
-        if tuple(tensor.shape) != like.shape:
-            raise ValueError(
-                f"{self.name}: {name} has shape {tuple(tensor.shape)}; it must be {like.shape}"
-            )
 
     def reference(self, args: Any) -> Any:
         _, rows, columns, _ = args.x.shape

@@ -168,6 +168,12 @@ class DropoutColumnwise(DropoutRowwise):
     shared = -2
 
 
+def get_dropout_mask(rate, z, training, by_columns):
+    rate *= training
+    kept = (torch.rand(z.shape[:2], device=z.device) >= rate) / (1 - rate)
+    return kept[:, None, :, None] if by_columns else kept[:, :, None, None]
+
+
 class BoltzPairformerLayer(nn.Module):
     def __init__(self, c_s, c):
         super().__init__()
@@ -175,13 +181,12 @@ class BoltzPairformerLayer(nn.Module):
         self.tri_att_start, self.tri_att_end = (BoltzTriangleAttention(c, x) for x in (True, False))
         self.transition_z, self.transition_s = BoltzTransition(c), BoltzTransition(c_s)
         self.pre_norm_s, self.s_post_norm = nn.LayerNorm(c_s), nn.Identity()
-        self.attention = BoltzAttentionPairBias(c_s, c)
+        self.attention, self.dropout = BoltzAttentionPairBias(c_s, c), 0.25
 
     def forward(self, s, z, mask, pair_mask, chunk_size_tri_attn=None, use_kernels=False):
-        rate = 0.25 if self.training else 0
         for layer in (self.tri_mul_out, self.tri_mul_in, self.tri_att_start, self.tri_att_end):
-            kept = (torch.rand(z.shape[:2], device=z.device) >= rate) / (1 - rate)
-            z = z + kept[..., None, None] * layer(z, pair_mask, use_kernels=use_kernels)
+            kept = get_dropout_mask(self.dropout, z, self.training, layer is self.tri_att_end)
+            z = z + kept * layer(z, pair_mask, use_kernels=use_kernels)
         z = z + self.transition_z(z)
         with torch.autocast("cuda", enabled=False):
             normal = self.pre_norm_s(s.float())

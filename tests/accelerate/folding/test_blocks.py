@@ -210,6 +210,25 @@ def test_gradients(block, training, device):
         assert wanted.any() and (result - wanted).norm() <= 1e-3 * wanted.norm()
 
 
+@each_block(
+    "like-boltz", "like-protenix", "like-openfold3", "boltz2-post", "protenix-t", "openfold3-f"
+)
+@pytest.mark.parametrize("training", [False, True])
+def test_with_gradients_the_block_is_still_ours(block, training):
+    """Only dropout's adds are left to PyTorch."""
+    (_, after), inputs = both_forms(block), tensors(block, "cpu")
+    with Recorder() as recorder:
+        after.train(training)(*inputs)
+    shape = 13, 13, block.width
+    passes = Counter(
+        op.name()
+        for op, args in recorder.calls
+        if args and getattr(args[0], "shape", ())[-3:] == shape and not op.is_view
+        if op.name().startswith("aten::") and not op.name().startswith("aten::new_")
+    )
+    assert passes == ({"aten::addcmul": 4} if training else {})
+
+
 @each_block("like", "esm")
 @torch.no_grad()
 def test_dropout_that_alone_is_in_training(block):

@@ -5,17 +5,16 @@ rank's rows of all planes for all rows of some planes, and another trades the pr
 rank sends then falls with the number of ranks, which it would not if b were gathered.
 """
 
-import functools
 import math
 from collections.abc import Iterable, Iterator
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cudakern.ops.pairwise.sharded.collectives import chunk, total
+from cudakern.ops.pairwise.sharded.placement import Sharding
 from cudakern.ops.trimul.backward import Contraction
 from cudakern.ops.trimul.call import Call
-from cudakern.ops.trimul.sharded.placement import Sharding, chunk
 from cudakern.ops.trimul.stages import padded, planes_of
 
 # The planes are sent in steps, which bounds the buffers. Smaller steps would be bound by latency.
@@ -62,12 +61,7 @@ class Exchange(Contraction):
         return self._to_own_rows(map(super().grad_b, grad_t, a))
 
     def total(self, sums: Tensor) -> Tensor:
-        """In the order of the ranks, whereas an all-reduce's order is the backend's choice."""
-        for group in self.sharding.groups:
-            parts = [torch.empty_like(sums) for _ in range(group.size())]
-            dist.all_gather(parts, sums, group)
-            sums = functools.reduce(Tensor.add_, parts)
-        return sums
+        return total(sums, self.sharding.groups)
 
     def _to_whole_planes(self, planes: Tensor) -> Iterator[Tensor]:
         return map(self._whole, self._steps(planes))

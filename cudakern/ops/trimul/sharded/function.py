@@ -7,20 +7,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from cudakern.dispatch.autograd import is_nested
+from cudakern.ops.pairwise.sharded.placement import Sharding, check_eager, placed_like
 from cudakern.ops.trimul import checks, stages
 from cudakern.ops.trimul.backward import gradients, with_one_batch
 from cudakern.ops.trimul.call import Call
 from cudakern.ops.trimul.sharded.exchange import Exchange
-from cudakern.ops.trimul.sharded.placement import Sharding, placed_like
 
 
 def _update_of_dtensor(call: Call) -> Tensor:
-    if torch.compiler.is_compiling():
-        raise NotImplementedError(
-            "trimul: x is a DTensor; to be exported it must be a plain tensor"
-        )
-    if call.frugal:
-        raise ValueError("trimul: inplace is True; it must be False when x is a DTensor")
+    check_eager("trimul", call)
     checks.arguments(call)
     result: Tensor = _ShardedTrimul.apply(*call)  # type: ignore[no-untyped-call]
     return result
@@ -34,7 +29,7 @@ class _ShardedTrimul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         given = Call(*arguments)
-        ctx.sharding, ctx.options = Sharding(given), given.options
+        ctx.sharding, ctx.options = Sharding("trimul", given), given.options
         ctx.save_for_backward(*given.tensors)
         local = ctx.sharding.local(given)
         call = with_one_batch(local)

@@ -1,10 +1,11 @@
-"""Train a small ESMFold2 pair stack to imitate another, until its loss has halved.
+"""Train a small stack of a folding model's blocks to imitate another, until its loss has halved.
 
-pip install transformers
-python examples/esmfold2_training.py [--residues N] [--width C] [--json FILE]
+pip install transformers; or for Boltz, pip install --no-deps -r requirements/models.txt
+python examples/pair_stack_training.py [--model M] [--residues N] [--width C] [--json FILE]
 
-It trains three copies on the same batches: in fp32, under bf16 autocast, and under autocast after
-`accelerate`. It fails if the last one's curve is over twice as far from the first as the second's.
+It trains three copies on the same batches, with the same dropout: in fp32, under bf16 autocast, and
+under autocast after `accelerate`. It fails if the last one's curve is over twice as far from the
+first as the second's.
 """
 
 import argparse
@@ -15,20 +16,40 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers.models.esmfold2.configuration_esmfold2 import EsmFold2Config
-from transformers.models.esmfold2.modeling_esmfold2 import EsmFold2PairUpdateStack
 
 import cudakern as ck
-from cudakern.bench import report
+from cudakern.bench import packages, report
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAYERS, MOST_STEPS, LEARNING_RATE = 2, 2000, 2e-3
 
 
+def esmfold2(width: int) -> torch.nn.Module:
+    module = packages.imported("transformers.models.esmfold2.modeling_esmfold2")
+    sizes = {"pairwise_hidden_size": width, "pair_transition_intermediate_size": 2 * width}
+    stack: torch.nn.Module = module.EsmFold2PairUpdateStack(module.EsmFold2Config(**sizes), LAYERS)
+    return stack
+
+
+class Boltz(torch.nn.Module):
+    """Its Pairformer, whose single track starts from the pairs and is added to them at the end."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        module = packages.imported("boltz.model.layers.pairformer")
+        self.stack = module.PairformerModule(width, width, LAYERS, 2, dropout=0.25, v2=True)
+
+    def forward(self, pairs: Tensor, mask: Tensor) -> Tensor:
+        singles, pairs = self.stack(pairs[:, 0], pairs, mask[:, 0], mask)
+        return pairs + singles[:, None]
+
+
+MODELS = {"esmfold2": esmfold2, "boltz": Boltz}
+
+
 @torch.no_grad()
-def pair_stack(width: int) -> torch.nn.Module:
-    config = EsmFold2Config(pairwise_hidden_size=width, pair_transition_intermediate_size=2 * width)
-    stack: torch.nn.Module = EsmFold2PairUpdateStack(config, LAYERS)
+def pair_stack(model: str, width: int) -> torch.nn.Module:
+    stack = MODELS[model](width)
     for module in stack.modules():
         if isinstance(module, torch.nn.Linear):
             module.weight.normal_(std=module.in_features**-0.5)
@@ -42,6 +63,7 @@ class Trainee:
         self.losses: list[float] = []
 
     def step(self, pairs: Tensor, mask: Tensor, target: Tensor) -> None:
+        torch.manual_seed(len(self.losses))
         with torch.autocast(DEVICE, torch.bfloat16, enabled=self.is_bf16):
             result = self.model(pairs, mask)
         loss = (result.float() - target).square().mean()
@@ -61,18 +83,19 @@ class Trainee:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="esmfold2")
     parser.add_argument("--residues", type=int, default=101 if DEVICE == "cuda" else 12)
     parser.add_argument("--width", type=int, default=128 if DEVICE == "cuda" else 32)
     parser.add_argument("--json", type=Path, help="write the figures to this file")
     options = parser.parse_args()
     n, width = options.residues, options.width
-    if min(n, width) < 2:
-        parser.error("--residues and --width must be 2 or more")
+    if min(n, width) < 2 or width % 2:
+        parser.error("--residues and --width must be 2 or more, and the width even")
 
     torch.manual_seed(0)
-    teacher, start = pair_stack(width), pair_stack(width)
+    teacher, start = pair_stack(options.model, width).eval(), pair_stack(options.model, width)
     fp32, eager = Trainee(copy.deepcopy(start), False), Trainee(copy.deepcopy(start), True)
-    ours = Trainee(ck.accelerate(start, only="trimul"), True)
+    ours = Trainee(ck.accelerate(start, only="folding"), True)
     is_residue = torch.arange(n, device=DEVICE) < n - n // 10  # the rest is padding
     mask = (is_residue[:, None] & is_residue)[None].float()
     while not (fp32.has_halved() and ours.has_halved()) and len(ours.losses) < MOST_STEPS:

@@ -1,27 +1,16 @@
-// The kernel that reduces the partial gradients of a stage's parameters: see sums.hpp.
+// The kernel that reduces the partial gradients of parameters: see sums.hpp.
 #include <utility>
 
 #include "core/aligned_vector.cuh"
 #include "core/overlap.cuh"
 #include "pairwise/access.cuh"
-#include "trimul_grad/sums.hpp"
+#include "pairwise/sums.hpp"
 
-namespace cudakern::trimul_grad {
+namespace cudakern::pairwise {
 namespace {
 
 constexpr int kWarps = 16;
 constexpr int kEach = 4;  // columns that a lane takes
-
-struct Total {
-  PartialGrads from;
-  int rows, depth;
-  Address matrix, biases;
-};
-
-struct Params {
-  Total totals[5];
-  int count;
-};
 
 template <class Real>
 __device__ Real* reals(const Address& address) {
@@ -30,13 +19,14 @@ __device__ Real* reals(const Address& address) {
 
 /// A block takes one row of one matrix, and its warps divide the parts.
 template <class Real>
-__global__ void __launch_bounds__(32 * kWarps) total_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(32 * kWarps)
+    total_kernel(const __grid_constant__ Totals::Params p) {
   using Some = AlignedVector<Real, kEach>;
   __shared__ Some columns[kWarps][32];
   __shared__ Real biases[kWarps];
   wait_for_previous_kernel();
   admit_next_kernel();
-  const Total& total = p.totals[blockIdx.x % p.count];
+  const Totals::Total& total = p.totals[blockIdx.x % p.count];
   const PartialGrads& from = total.from;
   int row = blockIdx.x / p.count, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   if (row >= total.rows) return;
@@ -74,37 +64,27 @@ __global__ void __launch_bounds__(32 * kWarps) total_kernel(const __grid_constan
 
 }  // namespace
 
-int64_t sums_size(const Gradient& g) {
-  if (g.scope == Scope::project) return 2 * g.c + 4 * g.h * (g.c + 1);
-  return 2 * g.h + g.c * (g.h + 1) + g.gate_width() * (g.c + 1);
+Totals::Totals(Address first, DType dtype, const PartialGrads& norm, int width)
+    : next_(first), dtype_(dtype) {
+  params_.totals[params_.count++] = {norm, 2, width, take(2 * width)};
 }
 
-Step finish_sums(const Gradient& g, const PartialGrads& norm,
-                 const std::vector<PartialGrads>& layers) {
-  bool is_f64 = g.precision == Precision::f64, is_project = g.scope == Scope::project;
-  int64_t bytes = is_f64 ? 8 : 4, taken = 0;
-  auto next = [&](int64_t count) {
-    return Address{kSums, std::exchange(taken, taken + count * bytes)};
-  };
-  int width = is_project ? g.c : g.h, max_rows = 2;
-  Params fixed{{{norm, 2, width, next(2 * width)}}, 1};
-  // The next layers, which have one shape. Their weights come before their biases.
-  auto add = [&](int count, int rows, int depth) {
-    int64_t size = int64_t{rows} * depth;
-    Address weights = next(count * size), biases = next(count * rows);
-    for (int i = 0; i < count; ++i, ++fixed.count) {
-      fixed.totals[fixed.count] = {layers[fixed.count - 1], rows, depth,
-                                   weights.after(i * size * bytes), biases.after(i * rows * bytes)};
-    }
-    max_rows = std::max(max_rows, rows);
-  };
-  if (is_project) {
-    add(2, g.h, g.c), add(2, g.h, g.c);
-  } else {
-    add(1, g.c, g.h), add(1, g.gate_width(), g.c);
+void Totals::add(const std::vector<PartialGrads>& layers, int rows, int depth) {
+  Total* added = params_.totals + params_.count;
+  for (const PartialGrads& each : layers) {
+    params_.totals[params_.count++] = {each, rows, depth, take(int64_t{rows} * depth)};
   }
+  for (size_t i = 0; i < layers.size(); ++i) added[i].biases = take(rows);
+}
 
-  return [=](const Call& call) {
+Address Totals::take(int64_t count) {
+  return std::exchange(next_, next_.after(count * dtype_bytes(dtype_)));
+}
+
+Step Totals::step() const {
+  int max_rows = 0;
+  for (const Total& each : params_.totals) max_rows = std::max(max_rows, each.rows);
+  return [max_rows, fixed = params_, is_f64 = dtype_ == DType::f64](const Call& call) {
     static const Entry entry_f32(total_kernel<float>), entry_f64(total_kernel<double>);
     Params p = fixed;
     for (Total& each : p.totals) {
@@ -115,4 +95,4 @@ Step finish_sums(const Gradient& g, const PartialGrads& norm,
   };
 }
 
-}  // namespace cudakern::trimul_grad
+}  // namespace cudakern::pairwise

@@ -11,29 +11,38 @@ from torch import Tensor
 
 from cudakern.bench import accuracy
 from cudakern.bench.case import Case, Inputs, Samples
-from cudakern.bench.trimul import eager
-from cudakern.bench.trimul.shape import Shape
 
 _MIN_CHECKED_VALUES = 1024  # on fewer values the accuracy rule is noise
 
 
-def case(shape: Shape, forward: Case) -> Case:
-    """The inputs are those of `forward`, and then the gradient of its result."""
+def case(
+    forward: Case,
+    in_pytorch: Callable[..., Tensor],
+    upstream: Callable[[Tensor], Tensor],
+    is_frozen: bool,
+    mask: int | None,
+    checked_inputs: Callable[[str], Inputs] | None = None,
+) -> Case:
+    """The inputs are those of `forward`, and then the gradient of its result.
 
-    def make_inputs(device: str) -> Inputs:
-        x, mask, *weights = forward.make_inputs(device)
-        for each in (x,) if "frozen" in shape.flags else (x, *weights):
-            if each is not None:
+    `upstream` makes that from the first input, and `mask` is the index of the one that needs no
+    gradient. If float64 would not fit, the check is on `checked_inputs`.
+    """
+
+    def with_upstream(inputs: Inputs) -> Inputs:
+        for index, each in enumerate(inputs[: 1 if is_frozen else None]):
+            if each is not None and index != mask:
                 each.requires_grad_()
-        return x, mask, *weights, torch.randn_like(x, dtype=shape.result_dtype)
+        return *inputs, upstream(inputs[0])
 
     def sample(*inputs: Any) -> Samples:
+        if checked_inputs:
+            inputs = (*with_upstream(checked_inputs(inputs[0].device.type)),)
         wide = [x if x is None else x.double().requires_grad_(x.requires_grad) for x in inputs]
-        in_pytorch = partial(_step, partial(eager.update, shape))
-        exact = in_pytorch(*wide)
+        exact = _step(in_pytorch, *wide)
         del wide
-        ways = [_step(forward.ours, *inputs), in_pytorch(*inputs), exact]
-        ways += [_step(forward.peer, *inputs)] if "cueq" in shape.flags else []
+        ways = [_step(forward.ours, *inputs), _step(in_pytorch, *inputs), exact]
+        ways += [_step(forward.peer, *inputs)] if forward.packages else []
         return _worst([Samples(*each) for each in zip(*ways, strict=True)])
 
     bind: Any = forward.bind
@@ -41,7 +50,7 @@ def case(shape: Shape, forward: Case) -> Case:
         forward,
         ours=partial(_step, forward.ours),
         peer=partial(_step, forward.peer),
-        make_inputs=make_inputs,
+        make_inputs=lambda device: with_upstream(forward.make_inputs(device)),
         bind=lambda *inputs: bind(*inputs[:-1]),
         sample=sample,
         is_one_call=False,

@@ -1,0 +1,115 @@
+// The lines that a warpgroup holds in registers, 64 positions of one row, and their gradients.
+//
+// A thread has two positions, as it has two queries in attention/softmax.cuh.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "attention_grad/fused.hpp"
+#include "core/prefetch.cuh"
+
+namespace cudakern::attention_grad {
+
+CUTLASS_DEVICE int warpgroup_thread() { return threadIdx.x % kWarpgroupThreads; }
+
+/// Within its warpgroup's tile.
+CUTLASS_DEVICE int own_position(int second) {
+  return warpgroup_thread() / 32 * 16 + threadIdx.x % 32 / 4 + 8 * second;
+}
+
+/// One warpgroup's tile of one row.
+struct Place {
+  Item item;
+  int row, tile;
+
+  CUTLASS_DEVICE int position(int second) const {
+    return tile * kTileQueries + own_position(second);
+  }
+
+  CUTLASS_DEVICE char* line(const HeadTensor& of, int position) const {
+    char* at = of.data + of.offset(item.batch, row, item.head, position);
+    __builtin_assume(__isGlobal(at));
+    return at;
+  }
+
+  CUTLASS_DEVICE bool has(const Params& p, Input input, int position) const {
+    return row < p.gradient.rows && position < p.positions(input);
+  }
+
+  /// Half of the warpgroup takes each input.
+  CUTLASS_DEVICE void prefetch(const Params& p, Input one, Input other) const {
+    int position = tile * kTileQueries + warpgroup_thread() % kTileQueries;
+    if (!has(p, one, position)) return;
+    bool is_first = warpgroup_thread() < kTileQueries;
+    prefetch_line(is_first ? line(p.input(one), position) : line(p.input(other), position));
+  }
+};
+
+/// A thread's first word in each of its two lines. Outside the tensor it takes the nearest line,
+/// whose results are dropped.
+struct LinePointers {
+  const char* starts[2];
+
+  CUTLASS_DEVICE LinePointers(const Params& p, Input input, Place place) {
+    place.row = min(place.row, p.gradient.rows - 1);
+    for (int i : {0, 1}) {
+      starts[i] = place.line(p.input(input), min(place.position(i), p.positions(input) - 1)) +
+                  threadIdx.x % 4 * 4;
+    }
+  }
+
+  CUTLASS_DEVICE void advance(int64_t bytes) { starts[0] += bytes, starts[1] += bytes; }
+};
+
+/// The A operand for all channels, as it is in memory. It is zero past the width.
+template <class Element, int kWidth>
+struct Held : cute::array<uint32_t, kWidth * sizeof(Element) / 8> {
+  Held() = default;
+
+  CUTLASS_DEVICE Held(const Params& p, const LinePointers& lines) {
+    int count = p.gradient.width * int(sizeof(Element)) / 4 - int(threadIdx.x % 4);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < this->size(); ++i) {
+      // Predicated in PTX, since the compiler would jump around the loads.
+      asm volatile("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p ld.global.u32 %0, [%1]; }"
+                   : "+r"((*this)[i] = 0)
+                   : "l"(lines.starts[i % 2] + i / 2 * 16), "r"(i / 2 * 4), "r"(count));
+    }
+  }
+};
+
+/// `pair(second, i)` gives the two channels that start at Gpu::channel_of(i).
+template <class Gpu, class Pair>
+CUTLASS_DEVICE void store_gradient(const Params& p, Input input, const HeadTensor& to,
+                                   const Place& place, Pair pair) {
+  auto store = [&](auto element) {
+    using Stored = decltype(element);
+    CUTLASS_PRAGMA_UNROLL
+    for (int second = 0; second < 2; ++second) {
+      auto* line = reinterpret_cast<Stored*>(place.line(to, place.position(second)));
+      int width = place.has(p, input, place.position(second)) ? p.gradient.width : 0;
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < Gpu::kWidth / 8; ++i) {
+        float2 own = pair(second, i);
+        auto rounded = AlignedVector<Stored, 2>::round({own.x, own.y});
+        if (int channel = Gpu::channel_of(i); channel < width) rounded.store(line + channel);
+      }
+    }
+  };
+  sizeof(typename Gpu::Element) == 4 || to.dtype == DType::f32 ? store(f32{})
+                                                               : store(typename Gpu::Element{});
+  __syncwarp();  // or ptxas takes the loop over items for divergent
+}
+
+/// A thread's share of a step of the packed bias, or of a part of its gradient.
+CUTLASS_DEVICE float4* step_in_memory(char* tile, int half) {
+  __builtin_assume(__isGlobal(tile));
+  return reinterpret_cast<float4*>(tile + half * (kBiasTileBytes / 2)) + warpgroup_thread();
+}
+
+/// The weight of a logit, before any factor.
+template <bool kIsNatural>
+CUTLASS_DEVICE float weight_of(float logit, float shift) {
+  return fast_exp2((logit - shift) * (kIsNatural ? kLog2E : 1));
+}
+
+}  // namespace cudakern::attention_grad

@@ -1,0 +1,23 @@
+// Generated from templates/attention_grad/mma.cu.j2 by `python -m codegen`. Do not edit.
+#include "attention_grad/fused.cuh"
+#include "attention_grad/sm80.cuh"
+
+namespace cudakern::attention_grad {
+
+struct attention_grad_mma_sm80_tf32_128x32x32_r1_s3 {
+  using Gpu = Sm80<f32, /*terms=*/1, /*D=*/32, /*rows=*/1>;
+};
+
+const Kernel& attention_grad_mma_sm80_tf32_128x32x32_r1_s3_kernel() {
+  return fused_kernel<attention_grad_mma_sm80_tf32_128x32x32_r1_s3, /*shared bytes=*/60800>();
+}
+
+struct attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3 {
+  using Gpu = Sm80<f32, /*terms=*/2, /*D=*/32, /*rows=*/1>;
+};
+
+const Kernel& attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3_kernel() {
+  return fused_kernel<attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3, /*shared bytes=*/44416>();
+}
+
+}  // namespace cudakern::attention_grad

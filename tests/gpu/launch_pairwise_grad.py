@@ -1,0 +1,62 @@
+"""Launches the backward passes of triangle attention, its layer, the transition and `pair_bias`.
+
+    python -m tests.gpu.launch_pairwise_grad [PART PARTS]
+
+It is a program to run under compute-sanitizer, as launch_pairwise is.
+"""
+
+import sys
+
+import torch
+
+import cudakern as ck
+from tests.fixtures.calls import tensors_of
+from tests.fixtures.variants import runs_here
+from tests.gpu.initcheck import plainly_stored_products
+from tests.pairwise.calls import random_call, without_extras
+from tests.pairwise.gradients import check_gradients, gradients
+from tests.pairwise.oracle import CORE, LAYER, PAIR_BIAS, TRANSITION
+from tests.pairwise.values import MASKS
+from tests.pairwise.variants import GRADIENT_VARIANTS, gradient_settings, sizes_for
+
+
+def _on_gpu(function, call, names, upstream):
+    moved = call | {name: each.cuda() for name, each in tensors_of(call).items()}
+    with ck.tuning("off"), plainly_stored_products():
+        return {name: x.cpu() for name, x in gradients(function, moved, names, upstream).items()}
+
+
+def _calls_of_core(variant):
+    """The last has more items than an H100 has SMs."""
+
+    def call(n, is_ragged, **sizes):
+        sizes |= sizes_for(variant, CORE, is_ragged)
+        return random_call(CORE, "cpu", gradient_settings(variant)[0], n, (), **sizes)
+
+    many = call(9, False, keys=70, rows=140, heads=2 if "_sm90_" in variant.name else 1)
+    yield without_extras(call(128, False, rows=2, heads=1))
+    yield call(37, True, keys=339)
+    yield many | {"mask": MASKS["some rows hidden"](many["mask"])}
+
+
+def _calls_of_layers():
+    for op in (LAYER, TRANSITION, PAIR_BIAS):
+        yield without_extras(random_call(op, "cpu", "bf16", 16, ()))
+        yield random_call(op, "cpu", "autocast-fp16", 11, width=100)
+
+
+def main(part=0, parts=1):
+    torch.manual_seed(0)
+    for variant in filter(
+        runs_here, [*GRADIENT_VARIANTS, *ck.variants("pairwise_grad")][part::parts]
+    ):
+        with ck.force(variant.name):
+            for call in (
+                _calls_of_layers() if variant.op == "pairwise_grad" else _calls_of_core(variant)
+            ):
+                check_gradients(call, variant.name, through=_on_gpu)
+        print(f"{variant.name}: all calls right", flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
