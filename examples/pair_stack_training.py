@@ -41,7 +41,7 @@ class Boltz(torch.nn.Module):
 
     def forward(self, pairs: Tensor, mask: Tensor) -> Tensor:
         singles, pairs = self.stack(pairs[:, 0], pairs, mask[:, 0], mask)
-        return pairs + singles[:, None]
+        return torch.add(pairs, singles[:, None])
 
 
 MODELS = {"esmfold2": esmfold2, "boltz": Boltz}

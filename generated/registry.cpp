@@ -31,17 +31,18 @@ namespace cudakern::attention_grad {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& attention_grad_plain_kernel();
 [[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4_kernel();
+[[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_bf16_64x64x32_r3_s5_kernel();
 [[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_bf16_128x64x64_r1_s4_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_bf16_128x32x32_r2_s3_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_bf16_128x32x64_r1_s3_kernel();
 [[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_f16_128x64x32_r2_s4_kernel();
+[[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_f16_64x64x32_r3_s5_kernel();
 [[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_f16_128x64x64_r1_s4_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_f16_128x32x32_r2_s3_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_f16_128x32x64_r1_s3_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32_128x32x32_r1_s3_kernel();
-[[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32_128x32x64_r1_s3_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3_kernel();
-[[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32x3_128x32x64_r1_s3_kernel();
+[[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32_128x32x64_r1_s3_kernel();
 }  // namespace cudakern::attention_grad
 
 namespace cudakern::batch_norm {
@@ -453,7 +454,9 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
       {"attention_grad_plain", "attention_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
        {128}, "plain", 1, 0, attention_grad::attention_grad_plain_kernel},
       {"attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4", "attention_grad", "sm90", {"bfloat16", "float32"},
-       {128, 64, 32}, "persistent", 4, 206848, attention_grad::attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4_kernel},
+       {128, 64, 32}, "persistent", 4, 210944, attention_grad::attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4_kernel},
+      {"attention_grad_wgmma_sm90_bf16_64x64x32_r3_s5", "attention_grad", "sm90", {"bfloat16", "float32"},
+       {64, 64, 32}, "persistent", 5, 222208, attention_grad::attention_grad_wgmma_sm90_bf16_64x64x32_r3_s5_kernel},
       {"attention_grad_wgmma_sm90_bf16_128x64x64_r1_s4", "attention_grad", "sm90", {"bfloat16", "float32"},
        {128, 64, 64}, "persistent", 4, 203776, attention_grad::attention_grad_wgmma_sm90_bf16_128x64x64_r1_s4_kernel},
       {"attention_grad_mma_sm80_bf16_128x32x32_r2_s3", "attention_grad", "portable", {"bfloat16", "float32"},
@@ -461,7 +464,9 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
       {"attention_grad_mma_sm80_bf16_128x32x64_r1_s3", "attention_grad", "portable", {"bfloat16", "float32"},
        {128, 32, 64}, "multistage", 3, 60800, attention_grad::attention_grad_mma_sm80_bf16_128x32x64_r1_s3_kernel},
       {"attention_grad_wgmma_sm90_f16_128x64x32_r2_s4", "attention_grad", "sm90", {"float16", "float32"},
-       {128, 64, 32}, "persistent", 4, 206848, attention_grad::attention_grad_wgmma_sm90_f16_128x64x32_r2_s4_kernel},
+       {128, 64, 32}, "persistent", 4, 210944, attention_grad::attention_grad_wgmma_sm90_f16_128x64x32_r2_s4_kernel},
+      {"attention_grad_wgmma_sm90_f16_64x64x32_r3_s5", "attention_grad", "sm90", {"float16", "float32"},
+       {64, 64, 32}, "persistent", 5, 222208, attention_grad::attention_grad_wgmma_sm90_f16_64x64x32_r3_s5_kernel},
       {"attention_grad_wgmma_sm90_f16_128x64x64_r1_s4", "attention_grad", "sm90", {"float16", "float32"},
        {128, 64, 64}, "persistent", 4, 203776, attention_grad::attention_grad_wgmma_sm90_f16_128x64x64_r1_s4_kernel},
       {"attention_grad_mma_sm80_f16_128x32x32_r2_s3", "attention_grad", "portable", {"float16", "float32"},
@@ -470,12 +475,10 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 32, 64}, "multistage", 3, 60800, attention_grad::attention_grad_mma_sm80_f16_128x32x64_r1_s3_kernel},
       {"attention_grad_mma_sm80_tf32_128x32x32_r1_s3", "attention_grad", "portable", {"float32"},
        {128, 32, 32}, "multistage", 3, 60800, attention_grad::attention_grad_mma_sm80_tf32_128x32x32_r1_s3_kernel},
-      {"attention_grad_mma_sm80_tf32_128x32x64_r1_s3", "attention_grad", "portable", {"float32"},
-       {128, 32, 64}, "multistage", 3, 68992, attention_grad::attention_grad_mma_sm80_tf32_128x32x64_r1_s3_kernel},
       {"attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3", "attention_grad", "portable", {"float32"},
        {128, 32, 32}, "multistage", 3, 44416, attention_grad::attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3_kernel},
-      {"attention_grad_mma_sm80_tf32x3_128x32x64_r1_s3", "attention_grad", "portable", {"float32"},
-       {128, 32, 64}, "multistage", 3, 68992, attention_grad::attention_grad_mma_sm80_tf32x3_128x32x64_r1_s3_kernel},
+      {"attention_grad_mma_sm80_tf32_128x32x64_r1_s3", "attention_grad", "portable", {"float32"},
+       {128, 32, 64}, "multistage", 3, 68992, attention_grad::attention_grad_mma_sm80_tf32_128x32x64_r1_s3_kernel},
       {"batch_norm_sweep", "batch_norm", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "sweep", 1, 0, batch_norm::batch_norm_sweep_kernel},
       {"batch_norm_cluster_sm90", "batch_norm", "sm90", {"bfloat16", "float16", "float32", "float64"},

@@ -8,6 +8,7 @@ from codegen.families.pairwise import BARRIER_BYTES, PRODUCTS, aligned
 
 NEEDS = (*PRODUCTS, "attention")
 STATISTICS_BYTES = 1024  # of a tile of queries
+RING_BYTES = 220 * 1024
 PATCH_STEP_BYTES = 128 * 32 * 4
 
 
@@ -21,37 +22,56 @@ class Fused(attention.Fused):
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
-        if self.query_tiles != 2:
-            yield "a block holds 128 positions"
-        if self.stages != type(self).stages:
-            yield "csrc/attention_grad fixes the stages"
-        if (needed := self.rows * (self.tile[2] + self._line_bytes // 4 + 14)) > 144:
-            yield f"its rows need about {needed} registers a thread, and the loop leaves 144"
+        if self.stages != self._stages:
+            yield f"it has {self._stages} stages"
+
+    @property
+    def _stages(self) -> int:
+        return type(self).stages
 
 
 @dataclass(frozen=True, kw_only=True)
 class Wgmma(Fused):
+    """`row_groups` warpgroups divide the rows of each 64 positions."""
+
     architecture = "sm90"
     template = "wgmma.cu.j2"
     kernel = "wgmma_sm90"
     keys = 64
 
     schedule: str = "persistent"
-    stages: int = 4
+    row_groups: int = 1
 
     @property
     def shared_bytes(self) -> int:
-        """The key pass's, as in csrc/attention_grad/rows_pass.cuh and sm90.cuh."""
-        held, streamed, _ = self.tile
-        stage = (
-            self.rows * (2 * streamed * self._line_bytes + STATISTICS_BYTES) + 4 * held * streamed
+        """The most of any pass, as in csrc/attention_grad/sm90.cuh."""
+        steps = 256 // self._line_bytes
+        of_bias = (64 * steps + 256) * self._line_bytes + 2 * STATISTICS_BYTES + 64 * steps
+        rings = (self._stage(128), 0), (self._stage(STATISTICS_BYTES), 0)
+        sizes = (
+            resident + min((RING_BYTES - resident) // stage, 8) * (stage + 2 * BARRIER_BYTES)
+            for stage, resident in (*rings, (aligned(of_bias), steps * PATCH_STEP_BYTES))
         )
-        return aligned(self.stages * (stage + 2 * BARRIER_BYTES) + 16 * self._line_bytes)
+        return aligned(max(sizes) + 16 * self._line_bytes)
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
+        consumers = self.query_tiles * self.row_groups
         if self.element == "f32":
             yield "wgmma transposes its operands only in 16 bits"
+        if consumers not in (2, 3) or self.rows % self.row_groups:
+            yield "a block has 2 or 3 consumer warpgroups, each with the same number of rows"
+        needed = self.rows // self.row_groups * (3 * self.tile[2] // 2 + 14) + 90
+        if needed > attention.REGISTERS[consumers]:
+            yield f"needs about {needed} registers a thread, of {attention.REGISTERS[consumers]}"
+
+    @property
+    def _stages(self) -> int:
+        return min(RING_BYTES // self._stage(STATISTICS_BYTES), 8)
+
+    def _stage(self, extra_bytes: int) -> int:
+        """Of the query pass or of the key pass."""
+        return aligned(self.rows * (128 * self._line_bytes + extra_bytes) + 256 * self.tile[0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +91,11 @@ class Mma(Fused):
         patch = max(256 // self._line_bytes // self.terms, 1) * PATCH_STEP_BYTES
         of_keys = self.stages * (self.rows * (lines + STATISTICS_BYTES) + 16)
         return max(of_keys, patch + self.stages * (lines + 128))
+
+    def faults(self) -> Iterator[str]:
+        yield from super().faults()
+        if self.query_tiles != 2:
+            yield "a block holds 128 positions"
 
 
 class Plain(attention.Plain):

@@ -6,19 +6,19 @@
 namespace cudakern::attention_grad {
 
 struct attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4 {
-  using Gpu = Sm90<bf16, /*D=*/32, /*rows=*/2>;
+  using Gpu = Sm90<bf16, /*D=*/32, /*tiles=*/2, /*row groups=*/1, /*rows of a warpgroup=*/2>;
 };
 
 const Kernel& attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4_kernel() {
-  return fused_kernel<attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4, /*shared bytes=*/206848>();
+  return fused_kernel<attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4, /*shared bytes=*/210944>();
 }
 
 struct attention_grad_wgmma_sm90_f16_128x64x32_r2_s4 {
-  using Gpu = Sm90<f16, /*D=*/32, /*rows=*/2>;
+  using Gpu = Sm90<f16, /*D=*/32, /*tiles=*/2, /*row groups=*/1, /*rows of a warpgroup=*/2>;
 };
 
 const Kernel& attention_grad_wgmma_sm90_f16_128x64x32_r2_s4_kernel() {
-  return fused_kernel<attention_grad_wgmma_sm90_f16_128x64x32_r2_s4, /*shared bytes=*/206848>();
+  return fused_kernel<attention_grad_wgmma_sm90_f16_128x64x32_r2_s4, /*shared bytes=*/210944>();
 }
 
 }  // namespace cudakern::attention_grad

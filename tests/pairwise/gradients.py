@@ -5,7 +5,7 @@ import contextlib
 import torch
 
 from cudakern.bench import cublas
-from tests.fixtures.calls import assert_accurate, tensors_of
+from tests.fixtures.calls import arithmetic_of, assert_accurate, tensors_of
 from tests.pairwise.oracle import CORE, describe, eager, exact, run
 
 _LEAST_JUDGED = 1024
@@ -34,7 +34,7 @@ def random_upstream(call):
 
 
 def check_gradients(call, note="", names=None, through=gradients):
-    """The accuracy rule. Those too small for it may be four times as far off as it allows."""
+    """The accuracy rule. It is noise on small tensors, which may be off by a few roundings more."""
     names, upstream = names or [*floats_of(call)], random_upstream(call)
     found = through(run, call, names, upstream)
     pytorchs = gradients(eager, call, names, upstream)
@@ -50,7 +50,7 @@ def check_gradients(call, note="", names=None, through=gradients):
             elif truth.numel() >= _LEAST_JUDGED:
                 assert_accurate(ours, theirs, truth, name)
             else:
-                rounding = max(torch.finfo(ours.dtype).eps, 2**-42) * truth.abs().max()
+                rounding = max(torch.finfo(ours.dtype).eps, _epsilon(call)) * truth.abs().max()
                 limit = 8 * (theirs - truth).abs().max() + 4 * rounding
                 assert error <= limit, f"{name} is off by {error}, of {limit}"
         except AssertionError as fault:
@@ -59,14 +59,23 @@ def check_gradients(call, note="", names=None, through=gradients):
     return found
 
 
+def _epsilon(call):
+    """Of the products' operands. Float64 has no wider reference."""
+    return (
+        2**-10
+        if call.get("precision") == "tf32"
+        else max(torch.finfo(arithmetic_of(call)).eps, 2**-42)
+    )
+
+
 def _cancelled(call, name, upstream, truth):
     """If a gradient of the core is far smaller than its terms, a few of their fp32 roundings.
 
     With all the weight on one key, PyTorch subtracts a number from itself, and so has no error.
     """
-    if call["op"] != CORE:
-        return None
     size = upstream.double().abs().max()
+    if call["op"] != CORE:  # a layer with one key
+        return None if truth.any() else 2**-16 * size
     if name != "v":
         size = size * call["v"].double().abs().max()
     if name in "qk":

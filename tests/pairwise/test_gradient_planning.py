@@ -32,12 +32,15 @@ def planned(op, card, setting, n=301, **keywords):
     return selection.choice.variant, {key.op for key in selection.part_keys()}
 
 
-@pytest.mark.parametrize(("card", "kind"), [("H100", "_sm90_"), ("A100", "_sm80_"), ("4090", "_sm80_")])
+@pytest.mark.parametrize(
+    ("card", "kind"), [("H100", "_sm90_"), ("A100", "_sm80_"), ("4090", "_sm80_")]
+)
 @pytest.mark.parametrize("width", [16, 24, 32, 48, 64])
 def test_the_core_runs_on_the_cards_own_tensor_cores(card, kind, width):
     for setting in ("bf16", "fp16"):
         assert kind in planned(CORE, card, setting, width=width)[0]
-    assert "_tf32x3_" in planned(CORE, card, "ieee", width=width)[0]
+    assert "_tf32_" in planned(CORE, card, "tf32", width=width)[0]
+    assert ("_tf32x3_" if width <= 32 else "_plain") in planned(CORE, card, "ieee", width=width)[0]
 
 
 def test_other_heads_are_left_to_the_catch_all():

@@ -59,10 +59,12 @@ def test_full_ragged_and_many_tiles(variant, forced):
 @each_variant
 def test_each_mask_and_kind_of_logits(variant, forced):
     call = call_for(variant, forced[0], 70, keys=300, rows=7, batch=())
+    overflows = {"large v"} if forced[0] == "fp16" else ()  # in PyTorch's dP
+    values = {name: change for name, change in VALUES[CORE].items() if name not in overflows}
     lengths = torch.tensor([0, 1, 31, 64, 65, 299, 301], device="cuda").view(7, 1, 1, 1)
     check_all(
         [
-            *((name, change(call)) for name, change in VALUES[CORE].items()),
+            *((name, change(call)) for name, change in values.items()),
             *((name, call | {"mask": MASKS[name](call["mask"])}) for name in [*MASKS][:9]),
             ("lengths", call | {"mask": None, "kv_lengths": lengths}),
             ("offsets in both", having(call, k=call["k"] + 5, v=call["v"] + 5)),

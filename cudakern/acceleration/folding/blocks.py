@@ -29,7 +29,7 @@ def _skip_dropout_masks(x: Tensor, count: int) -> None:
 
 
 def _by_rows(dropout: Callable[[Tensor], Tensor]) -> Dropout:
-    """From one that the rows share, and that the model applies to its transposed ending node too."""
+    """From one that rows share, which the model applies to its transposed ending node too."""
 
     def factors(_: Tensor, update: Tensor, is_ending: bool) -> Tensor:
         found = dropout(update.new_ones(*update.shape[:-3], 1, *update.shape[-2:]))

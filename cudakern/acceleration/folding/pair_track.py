@@ -30,7 +30,7 @@ _KINDS: dict[str, type[Accelerated]] = {
 }
 
 Dropout = Callable[[Tensor, Tensor, bool], Tensor]
-"""Draws the factors of a triangle update: from `z`, the update, and whether that is the ending node's."""
+"""Draws a triangle update's factors: from `z`, the update, and whether it is the ending node's."""
 
 
 class PairTrack(Flagged):

@@ -6,6 +6,7 @@
 
 #include "attention/softmax.cuh"
 #include "core/pairs.cuh"
+#include "cute/arch/copy_sm75.hpp"
 #include "cute/tensor.hpp"
 #include "cutlass/arch/barrier.h"
 
@@ -33,13 +34,27 @@ class WgmmaLines {
     cutlass::arch::fence_view_async_shared();
   }
 
-  /// The products of `held` with each line.
+  /// A warpgroup's 64 lines as the A operand.
+  static CUTLASS_DEVICE void load_held(uint32_t first, uint32_t* held) {
+    int line = threadIdx.x % kWarpgroupThreads / 32 * 16 + threadIdx.x % 16;
+    int swizzle = line * kLineBytes / 128 % (kLineBytes / 16);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kLineBytes / 32; ++i, held += 4) {
+      int vector = (2 * i + threadIdx.x / 16 % 2) ^ swizzle;
+      auto* from = static_cast<const cute::uint128_t*>(
+          __cvta_shared_to_generic(first + line * kLineBytes + 16 * vector));
+      cute::SM75_U32x4_LDSM_N::copy(*from, held[0], held[1], held[2], held[3]);
+    }
+  }
+
+  /// The products of `held` with each line, of one step or of two.
+  template <size_t kCount>
   static CUTLASS_DEVICE void multiply(const uint32_t* held, uint32_t first, int offset,
-                                      Logits& logits) {
+                                      cute::array<float, kCount>& logits) {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kLineBytes / 32; ++i) {
       wgmma<Major::K>(held + 4 * i, descriptor(first / 16 + (offset + 32 * i) / 16), logits.data(),
-                      i > 0, std::make_index_sequence<16>{});
+                      i > 0, std::make_index_sequence<kCount>{});
     }
   }
 

@@ -7,7 +7,6 @@
 
 #include "attention/fused.hpp"
 #include "attention/wgmma_ring.cuh"
-#include "cute/arch/copy_sm75.hpp"
 #include "pairwise/fragment.cuh"
 
 namespace cudakern::attention {
@@ -39,18 +38,9 @@ class WarpgroupRows {
   /// `stage` has the queries. `row` and `tile` count within the item.
   CUTLASS_DEVICE WarpgroupRows(const Params& p, Ring& ring, int stage, int row, int tile)
       : p_(p), ring_(ring), row_(row), tile_(tile), held_(stage), steps_(p.steps) {
-    int line = threadIdx.x % kWarpgroupThreads / 32 * 16 + threadIdx.x % 16;
-    int swizzle = line * Ring::kLineBytes / 128 % (Ring::kLineBytes / 16);
-    uint32_t first = ring.address(held_) + tile * Ring::kRowsBytes + row * Ring::kRowBytes +
-                     line * Ring::kLineBytes;
+    uint32_t first = ring.address(held_) + tile * Ring::kRowsBytes + row * Ring::kRowBytes;
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kRows * kDepthSteps; ++i) {
-      int vector = (i % kDepthSteps * 2 + threadIdx.x / 16 % 2) ^ swizzle;
-      auto* from = static_cast<const cute::uint128_t*>(
-          __cvta_shared_to_generic(first + i / kDepthSteps * Ring::kRowBytes + 16 * vector));
-      uint32_t* to = &q_[i / kDepthSteps][i % kDepthSteps * 4];
-      cute::SM75_U32x4_LDSM_N::copy(*from, to[0], to[1], to[2], to[3]);
-    }
+    for (int i = 0; i < kRows; ++i) Lines::load_held(first + i * Ring::kRowBytes, q_[i].data());
     cutlass::arch::fence_view_async_shared();  // TMA will overwrite what ldmatrix read
     if (!p.attention.is_masked()) return;
     auto* summaries = reinterpret_cast<const RowSummary*>(ring.mask(held_)) + row;

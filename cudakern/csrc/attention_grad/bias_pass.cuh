@@ -2,7 +2,8 @@
 // the rows of one split pass. Each thread keeps its share of the patch in shared memory, and of the
 // gradient in registers.
 //
-// A row's k and v come through the stages. Its q, dout and statistics are loaded a row ahead.
+// A row's k and v come through the stages. So do its queries on Hopper, where a stage is a whole
+// row. Elsewhere each thread loads its own, a row ahead.
 #pragma once
 
 #include "attention_grad/held.cuh"
@@ -12,23 +13,34 @@ namespace cudakern::attention_grad {
 
 template <class Gpu>
 class BiasPass {
-  static constexpr int kSteps = Gpu::kPatchSteps, kStageSteps = Gpu::kStageSteps;
-  static constexpr int kRowStages = kSteps / kStageSteps;
-  static_assert(kSteps % kStageSteps == 0, "a row takes whole stages");
+  static constexpr bool kStagesQueries = !Gpu::kIsPortable;
+  /// A product takes the steps of one load.
+  static constexpr int kSteps = Gpu::kPatchSteps, kLoadSteps = Gpu::kStageSteps;
+  static constexpr int kStageSteps = kStagesQueries ? kSteps : kLoadSteps;
+  static constexpr int kRowStages = kSteps / kStageSteps, kLoads = kStageSteps / kLoadSteps;
+  static constexpr int kLoadBytes = kLoadSteps * Gpu::kStepBytes;
+
+  struct StagedQueries {
+    alignas(Gpu::kAlignment) char queries[kPatchTiles][2][kLoadBytes];
+    QueryStatistics statistics[kPatchTiles];
+  };
+  struct Nothing {};
 
  public:
-  struct Stage {
-    alignas(Gpu::kAlignment) char lines[2][kStageSteps * Gpu::kStepBytes];
-    alignas(16) char mask[kMaskTileBytes];
+  static constexpr int kWarpgroups = kPatchTiles;
+
+  struct Stage : std::conditional_t<kStagesQueries, StagedQueries, Nothing> {
+    alignas(Gpu::kAlignment) char lines[kLoads][2][kLoadBytes];
+    alignas(16) char masks[kLoads][kMaskTileBytes];
   };
 
   struct Resident {
-    float4 bias[kBlockTiles][kSteps][4][kWarpgroupThreads];
+    float4 bias[kPatchTiles][kSteps][4][kWarpgroupThreads];
   };
 
   CUTLASS_DEVICE BiasPass(const Params& p, int index) : p_(p), item_(p.order.item(index, 1, 1)) {
     split_ = item_.row, first_step_ = item_.query_tile % p.key_patches * kSteps;
-    item_.row *= p.split_rows, item_.query_tile = item_.query_tile / p.key_patches * kBlockTiles;
+    item_.row *= p.split_rows, item_.query_tile = item_.query_tile / p.key_patches * kPatchTiles;
     rows_ = min(p.split_rows, p.gradient.rows - item_.row);
   }
 
@@ -36,17 +48,30 @@ class BiasPass {
 
   template <class Loader>
   CUTLASS_DEVICE void load(int index, Stage& stage, Loader& loader) const {
-    int row = item_.row + index / kRowStages, step = index % kRowStages * kStageSteps;
-    loader.lines(kK, item_, row, (first_step_ + step) * kStepKeys, stage.lines[0]);
-    loader.lines(kV, item_, row, (first_step_ + step) * kStepKeys, stage.lines[1]);
-    if (!p_.gradient.is_masked()) return;
-    loader.bytes(p_.tiles.mask_at(item_.batch, key_tile(step), row), stage.mask, kMaskTileBytes);
+    int row = item_.row + index / kRowStages;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      int step = index % kRowStages * kStageSteps + i * kLoadSteps;
+      loader.lines(kK, item_, row, (first_step_ + step) * kStepKeys, stage.lines[i][0]);
+      loader.lines(kV, item_, row, (first_step_ + step) * kStepKeys, stage.lines[i][1]);
+      if (!p_.gradient.is_masked()) continue;
+      loader.bytes(p_.tiles.mask_at(item_.batch, key_tile(step), row), stage.masks[i],
+                   kMaskTileBytes);
+    }
+    if constexpr (kStagesQueries) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kPatchTiles; ++i) {
+        loader.lines(kQ, item_, row, query_tile(i) * kTileQueries, stage.queries[i][0]);
+        loader.lines(kDout, item_, row, query_tile(i) * kTileQueries, stage.queries[i][1]);
+        loader.bytes(p_.statistics_at(item_, row, query_tile(i)), &stage.statistics[i],
+                     sizeof(QueryStatistics));
+      }
+    }
   }
 
   template <class Ring>
   CUTLASS_DEVICE void run(Ring& ring, int warpgroup) const {
-    Place place{item_, item_.row, item_.query_tile + warpgroup};
-    Logits sums[kSteps] = {};
+    Place place{item_, item_.row, query_tile(warpgroup)};
     auto& patch = ring.resident().bias[warpgroup];
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 4 * kSteps; ++i) {
@@ -55,37 +80,98 @@ class BiasPass {
     }
     __syncwarp();  // the compiler does not know that load_bias() reads it
 
-    QueryPointers pointers(p_, place);
-    Queries next(p_, pointers);
+    Logits sums[kSteps] = {};
+    Queries own, next;
+    if (!kStagesQueries) next = queries_in_memory(place);
     CUTLASS_PRAGMA_NO_UNROLL
     for (int row = 1; row <= rows_; ++row) {
-      Queries own = next;
-      own.q = Gpu::prepared(own.q), own.dout = Gpu::prepared(own.dout);
-      for (int i : {0, 1}) own.deltas[i] *= -own.factors[i];
-      if (row < rows_) pointers.advance(p_);
-      next = Queries(p_, pointers);
+      if (!kStagesQueries) {
+        own = next, place.row += row < rows_;
+        next = queries_in_memory(place);
+      }
       int stage;
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kSteps; ++i) {
-        if (i % kStageSteps == 0) stage = ring.acquire(*this);
-        uint32_t first = ring.address(stage), keys = first + i % kStageSteps * Gpu::kStepBytes;
-        Logits logits, grads;
+      for (int first = 0; first < kSteps; first += kLoadSteps) {
+        int load = first / kLoadSteps % kLoads;
+        if (load == 0) stage = ring.acquire(*this);
+        const Stage& staged = ring.stage(stage);
+        if constexpr (kStagesQueries) {
+          const auto& lines = staged.queries[warpgroup];
+          if (first == 0)
+            own = {Gpu::held_in(lines[0]), Gpu::held_in(lines[1]), staged.statistics[warpgroup]};
+        }
+        if (first == 0) own.prepare();
+        cute::array<float, 16 * kLoadSteps> logits, grads;
         Gpu::begin(own.q, own.dout);
-        Gpu::multiply_lines(own.q, keys, logits);
-        Gpu::multiply_lines(own.dout, keys + kStageSteps * Gpu::kStepBytes, grads);
+        Gpu::multiply_lines(own.q, cute::cast_smem_ptr_to_uint(staged.lines[load][0]), logits);
+        Gpu::multiply_lines(own.dout, cute::cast_smem_ptr_to_uint(staged.lines[load][1]), grads);
         Gpu::commit();
-        Logits bias = load_bias(cute::cast_smem_ptr_to_uint(&patch[i][0][warpgroup_thread()]));
-        MaskWords mask{~0u, ~0u, ~0u, ~0u};
-        if (p_.gradient.is_masked()) {
-          load_vector(mask, 0, first + offsetof(Stage, mask) + threadIdx.x % 4 * 32 + 16 * half(i));
+        MaskWords masks[kLoadSteps];
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kLoadSteps; ++i) {
+          masks[i] = {~0u, ~0u, ~0u, ~0u};
+          uint32_t mask = cute::cast_smem_ptr_to_uint(staged.masks[load]) + threadIdx.x % 4 * 32;
+          if (p_.gradient.is_masked()) load_vector(masks[i], 0, mask + 16 * half(first + i));
         }
         Gpu::wait(logits, grads);
-        if (i % kStageSteps == kStageSteps - 1) ring.release(stage);
-        add_bias(logits, p_.factor, bias);
-        own.add(logits, grads, mask, sums[i]);
+        if (load == kLoads - 1) ring.release(stage);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kLoadSteps; ++i) {
+          Logits bias =
+              load_bias(cute::cast_smem_ptr_to_uint(&patch[first + i][0][warpgroup_thread()]));
+          own.add(&logits[16 * i], p_.factor, bias, &grads[16 * i], masks[i], sums[first + i]);
+        }
+      }
+    }
+    if (place.tile == item_.query_tile + warpgroup) store(place, sums);
+  }
+
+ private:
+  /// A thread's two queries in one row.
+  struct Queries {
+    typename Gpu::Held q, dout;
+    PerQuery shifts, deltas, factors;
+
+    Queries() = default;
+
+    CUTLASS_DEVICE Queries(const typename Gpu::Held& q, const typename Gpu::Held& dout,
+                           const QueryStatistics& statistics)
+        : q(q), dout(dout) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        int index = QueryStatistics::index(own_position(0)) + QueryStatistics::index(8 * i);
+        shifts[i] = statistics.shifts[index], deltas[i] = statistics.deltas[index];
+        factors[i] = statistics.grad_factors[index];
       }
     }
 
+    /// Once their loads have arrived.
+    CUTLASS_DEVICE void prepare() {
+      q = Gpu::prepared(q), dout = Gpu::prepared(dout);
+      for (int i : {0, 1}) deltas[i] *= Gpu::kIsExact ? 1 : factors[i];
+    }
+
+    CUTLASS_DEVICE void add(const float* products, float factor, const Logits& bias,
+                            const float* grads, const MaskWords& mask, Logits& sums) const {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 16; ++i) {
+        int own = i / 2 % 2;
+        float weight = weight_of<Gpu::kIsExact>(products[i] * factor + bias[i], shifts[own]);
+        // The second form has one instruction fewer, and one rounding more.
+        float difference = Gpu::kIsExact ? (grads[i] - deltas[own]) * factors[own]
+                                         : grads[i] * factors[own] - deltas[own];
+        if (mask[i / 4] >> i % 2 * 31 & 1) sums[i] += weight * difference;
+      }
+    }
+  };
+
+  CUTLASS_DEVICE Queries queries_in_memory(const Place& place) const {
+    const QueryStatistics* statistics = p_.statistics_at(item_, place.row, place.tile);
+    __builtin_assume(__isGlobal(statistics));
+    return {{p_, kQ, place}, {p_, kDout, place}, *statistics};
+  }
+
+  CUTLASS_DEVICE void store(const Place& place, const Logits (&sums)[kSteps]) const {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kSteps; ++i) {
       if ((first_step_ + i) * kStepKeys >= p_.gradient.keys) break;
@@ -99,58 +185,14 @@ class BiasPass {
     }
   }
 
- private:
-  struct QueryPointers {
-    LinePointers q, dout;
-    const QueryStatistics* statistics;  // moved to this thread's first query
-
-    CUTLASS_DEVICE QueryPointers(const Params& p, const Place& place)
-        : q(p, kQ, place), dout(p, kDout, place) {
-      const float* first = p.statistics_at(place.item, place.row, place.tile)->shifts;
-      statistics =
-          reinterpret_cast<const QueryStatistics*>(first + QueryStatistics::index(own_position(0)));
-    }
-
-    /// To the next row.
-    CUTLASS_DEVICE void advance(const Params& p) {
-      q.advance(p.gradient.q.row), dout.advance(p.gradient.out.row);
-      statistics += p.tiles.query_tiles;
-    }
-  };
-
-  /// A thread's two queries in one row.
-  struct Queries {
-    typename Gpu::Held q, dout;
-    PerQuery shifts, deltas, factors;
-
-    CUTLASS_DEVICE Queries(const Params& p, const QueryPointers& own)
-        : q(p, own.q), dout(p, own.dout) {
-      __builtin_assume(__isGlobal(own.statistics));
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        int index = QueryStatistics::index(8 * i);
-        shifts[i] = own.statistics->shifts[index], deltas[i] = own.statistics->deltas[index];
-        factors[i] = own.statistics->grad_factors[index];
-      }
-    }
-
-    /// By now the deltas are times -factor.
-    CUTLASS_DEVICE void add(const Logits& logits, const Logits& grads, const MaskWords& mask,
-                            Logits& sums) const {
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 16; ++i) {
-        float weight = weight_of<Gpu::kIsExact>(logits[i], shifts[i / 2 % 2]);
-        float difference = grads[i] * factors[i / 2 % 2] + deltas[i / 2 % 2];
-        if (mask[i / 4] >> i % 2 * 31 & 1) sums[i] += weight * difference;
-      }
-    }
-  };
-
   CUTLASS_DEVICE int half(int step) const { return (kSteps % 2 ? first_step_ + step : step) % 2; }
 
-  /// The steps past the last tile repeat it, and their sums are dropped.
+  // Past the last tile, these repeat it, and the sums are dropped.
   CUTLASS_DEVICE int key_tile(int step) const {
     return min((first_step_ + step) / 2, p_.tiles.key_tiles - 1);
+  }
+  CUTLASS_DEVICE int query_tile(int warpgroup) const {
+    return min(item_.query_tile + warpgroup, p_.tiles.query_tiles - 1);
   }
 
   CUTLASS_DEVICE char* bias_at(int step, const Place& place) const {

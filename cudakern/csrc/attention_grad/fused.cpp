@@ -36,7 +36,7 @@ int FusedGradient::key_patches(const Gradient& g) const {
 int FusedGradient::best_splits(const Gradient& g, const Device& device) const {
   constexpr int kSplitRows = 8;
   int64_t patches =
-      int64_t{g.batch} * g.heads * key_patches(g) * ceil_div(g.queries, kBlockTiles * kTileQueries);
+      int64_t{g.batch} * g.heads * key_patches(g) * ceil_div(g.queries, kPatchTiles * kTileQueries);
   auto cost = [&](int splits) {
     return ceil_div(patches * splits, device.sm_count) * (ceil_div(g.rows, splits) + kSplitRows);
   };
@@ -64,13 +64,13 @@ Step FusedGradient::launch(Pass pass, const Params& fixed, const Device& device)
   return [=, shape = shape_](const Call& call) {
     Params p = fixed;
     p.bind(call);
-    auto streamed = pass == kKeyPass ? std::array{kQ, kDout} : std::array{kK, kV};
-    for (Input each : streamed) {
-      if (shape.is_portable) break;
+    for (Input each : {kQ, kK, kV, kDout}) {
+      bool is_held = pass == (each == kK || each == kV ? kKeyPass : kQueryPass);
+      if (shape.is_portable || is_held) continue;
       p.maps[each] = lines_map(p.gradient, p.input(each), p.positions(each),
                                {uint32_t(shape.width), kTileKeys, 1, 1, 1});
     }
-    shape.entries[pass]->launch({blocks, unsigned(shape.threads), 1, true}, &p, call);
+    shape.passes[pass].entry->launch({blocks, shape.passes[pass].threads, 1, true}, &p, call);
   };
 }
 
@@ -109,7 +109,8 @@ Launches FusedGradient::plan(const Problem& problem, const Device& device,
     p.splits = ceil_div(g.rows, p.split_rows), p.key_patches = key_patches(g);
     p.parts = reserve(p.splits * p.part_bytes());
     // Neighbouring blocks take the same rows, and find them in L2.
-    int patches = p.tiles.query_tiles / kBlockTiles * p.key_patches, heads = g.batch * g.heads;
+    int patches = ceil_div(p.tiles.query_tiles, kPatchTiles) * p.key_patches,
+        heads = g.batch * g.heads;
     if (int64_t{patches} * heads * p.splits > INT_MAX / 2) throw Refusal("needs fewer splits");
     p.order = {
         heads * patches * p.splits, patches * p.splits, patches, patches, patches, g.heads, -1};

@@ -12,40 +12,42 @@ namespace cudakern::attention_grad {
 /// What a ring's stages may take on Hopper.
 constexpr int kRingBytes = 220 * 1024;
 
-template <class Variant, Pass kPass, class Gpu = typename Variant::Gpu>
-using RingOf = typename Gpu::template Ring<
-    std::tuple_element_t<
-        kPass, std::tuple<RowsPass<Gpu, QueryRow<Gpu>>, RowsPass<Gpu, KeyRow<Gpu>>, BiasPass<Gpu>>>,
-    kRingBytes>;
+template <class Variant, Pass kPass>
+struct PassOf {
+  using Gpu = typename Variant::Gpu;
+  using Work = std::tuple_element_t<
+      kPass, std::tuple<RowsPass<Gpu, QueryRow<Gpu>>, RowsPass<Gpu, KeyRow<Gpu>>, BiasPass<Gpu>>>;
+  using Ring = typename Gpu::template Ring<Work, kRingBytes>;
+  static constexpr int kThreads = (Work::kWarpgroups + Gpu::kProducers) * kWarpgroupThreads;
+  static constexpr int kSharedBytes = sizeof(typename Ring::SharedStorage);
+};
 
 template <class Variant, Pass kPass>
-__global__ void __launch_bounds__(Variant::Gpu::kThreads, 1)
+__global__ void __launch_bounds__(PassOf<Variant, kPass>::kThreads, 1)
     pass_kernel(const __grid_constant__ Params p) {
-  using Ring = RingOf<Variant, kPass>;
+  using Ring = typename PassOf<Variant, kPass>::Ring;
   Ring(shared_memory<typename Ring::SharedStorage>()).run(p);
 }
 
 template <class Variant, Pass kPass>
-const Entry* entry_of() {
-  static const Entry entry(pass_kernel<Variant, kPass>,
-                           sizeof(typename RingOf<Variant, kPass>::SharedStorage));
-  return &entry;
+FusedGradient::Shape::Launch launch_of() {
+  static const Entry entry(pass_kernel<Variant, kPass>, PassOf<Variant, kPass>::kSharedBytes);
+  return {&entry, PassOf<Variant, kPass>::kThreads};
 }
 
 template <class Variant, int kSharedBytes>
 const Kernel& fused_kernel() {
   using Gpu = typename Variant::Gpu;
   static_assert(
-      std::max(sizeof(typename RingOf<Variant, kKeyPass>::SharedStorage),
-               sizeof(typename RingOf<Variant, kBiasPass>::SharedStorage)) == kSharedBytes,
+      std::max({PassOf<Variant, kQueryPass>::kSharedBytes, PassOf<Variant, kKeyPass>::kSharedBytes,
+                PassOf<Variant, kBiasPass>::kSharedBytes}) == kSharedBytes,
       "codegen's count of shared memory no longer matches the kernel");
   static const FusedGradient kernel(
       {{Gpu::kIsPortable, dtype_of<typename Gpu::Element>(), 1 + Gpu::kIsExact, Gpu::kWidth,
-        Gpu::kRows, kBlockTiles},
+        Gpu::kRows * Gpu::kRowGroups, Gpu::kTiles},
        Gpu::kPatchSteps,
-       Gpu::kThreads,
-       {entry_of<Variant, kQueryPass>(), entry_of<Variant, kKeyPass>(),
-        entry_of<Variant, kBiasPass>()}});
+       {launch_of<Variant, kQueryPass>(), launch_of<Variant, kKeyPass>(),
+        launch_of<Variant, kBiasPass>()}});
   return kernel;
 }
 

@@ -18,8 +18,8 @@ namespace cudakern::attention_grad {
 enum Pass { kQueryPass, kKeyPass, kBiasPass, kPasses };
 enum Input { kQ, kK, kV, kDout, kInputs };
 
-/// A block has this many warpgroups, each with a tile of 64 queries or keys.
-constexpr int kBlockTiles = 2;
+/// In the bias pass, a block has this many warpgroups, each with a tile of queries.
+constexpr int kPatchTiles = 2;
 
 /// What the other passes need of a tile of queries. A weight is 2^(logit - shift) times `factor`.
 ///
@@ -88,8 +88,10 @@ class FusedGradient : public Kernel {
  public:
   struct Shape : AttentionFormat {
     int patch_steps;  // of keys, in the bias pass
-    int threads;
-    const Entry* entries[kPasses];
+    struct Launch {
+      const Entry* entry;
+      unsigned threads;
+    } passes[kPasses];
   };
 
   explicit FusedGradient(const Shape& shape) : shape_(shape) {}

@@ -44,35 +44,26 @@ struct Place {
   }
 };
 
-/// A thread's first word in each of its two lines. Outside the tensor it takes the nearest line,
-/// whose results are dropped.
-struct LinePointers {
-  const char* starts[2];
-
-  CUTLASS_DEVICE LinePointers(const Params& p, Input input, Place place) {
-    place.row = min(place.row, p.gradient.rows - 1);
-    for (int i : {0, 1}) {
-      starts[i] = place.line(p.input(input), min(place.position(i), p.positions(input) - 1)) +
-                  threadIdx.x % 4 * 4;
-    }
-  }
-
-  CUTLASS_DEVICE void advance(int64_t bytes) { starts[0] += bytes, starts[1] += bytes; }
-};
-
-/// The A operand for all channels, as it is in memory. It is zero past the width.
+/// The A operand for all channels, as it is in memory. It is zero past the width. Outside the
+/// tensor it has the nearest line, whose results are dropped.
 template <class Element, int kWidth>
 struct Held : cute::array<uint32_t, kWidth * sizeof(Element) / 8> {
   Held() = default;
 
-  CUTLASS_DEVICE Held(const Params& p, const LinePointers& lines) {
+  CUTLASS_DEVICE Held(const Params& p, Input input, Place place) {
+    place.row = min(place.row, p.gradient.rows - 1);
+    const char* starts[2];
+    for (int i : {0, 1}) {
+      starts[i] = place.line(p.input(input), min(place.position(i), p.positions(input) - 1)) +
+                  threadIdx.x % 4 * 4;
+    }
     int count = p.gradient.width * int(sizeof(Element)) / 4 - int(threadIdx.x % 4);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < this->size(); ++i) {
       // Predicated in PTX, since the compiler would jump around the loads.
       asm volatile("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p ld.global.u32 %0, [%1]; }"
                    : "+r"((*this)[i] = 0)
-                   : "l"(lines.starts[i % 2] + i / 2 * 16), "r"(i / 2 * 4), "r"(count));
+                   : "l"(starts[i % 2] + i / 2 * 16), "r"(i / 2 * 4), "r"(count));
     }
   }
 };

@@ -41,7 +41,7 @@ class KeyRow {
   }
 
   CUTLASS_DEVICE void start(const Params& p, const Place& place) {
-    held[0] = Gpu::prepared({p, {p, kK, place}}), held[1] = Gpu::prepared({p, {p, kV, place}});
+    held[0] = Gpu::prepared({p, kK, place}), held[1] = Gpu::prepared({p, kV, place});
     for (int i : {0, 1}) is_masked_[i] = false;
     if (p.gradient.is_masked()) {
       int tile = min(place.tile, p.tiles.key_tiles - 1);

@@ -24,7 +24,7 @@ struct PlainParams {
 /// One row of one head.
 template <class Element>
 class Head {
-  using Real = Real<Element>;
+  using Real = std::conditional_t<sizeof(Element) == 2, float, double>;  // its sums are long
 
  public:
   struct Statistics {
@@ -153,7 +153,7 @@ class Plain : public Kernel {
       static const Entry entry(position_kernel<decltype(element)>);
       return &entry;
     });
-    int64_t heads = int64_t{g.batch} * g.heads, real_bytes = std::max(g.out.element_bytes, 4);
+    int64_t heads = int64_t{g.batch} * g.heads, real_bytes = g.out.element_bytes == 2 ? 4 : 8;
     std::vector<Step> steps;
     auto add = [&](Result result, int rows, int positions, int width) {
       int pieces = ceil_div(width, 32);

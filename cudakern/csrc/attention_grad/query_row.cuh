@@ -5,6 +5,9 @@
 //
 // Here those totals are of the rounded weights, so whatever the keys or the values have in common
 // still cancels. The other passes get totals in fp32.
+//
+// In 32 bits, PyTorch does not round dP before it subtracts delta. So there dP is taken about a
+// centre, which follows delta from step to step, as the mean does in Welford's method.
 #pragma once
 
 #include "attention_grad/held.cuh"
@@ -16,6 +19,7 @@ template <class Gpu>
 class QueryRow {
   static constexpr bool kIsExact = Gpu::kIsExact;
   static constexpr bool kIsHalf = std::is_same_v<typename Gpu::Element, f16>;
+  static constexpr bool kIsCentred = sizeof(typename Gpu::Element) == 4;
   /// A shift starts this far above the highest logit, and rises when a thread's weights in one step
   /// add up to more than kLimit. In fp16, that keeps p dP about as small as dP.
   static constexpr float kHeadroom = kIsHalf ? 3 : 0, kLimit = kIsHalf ? 2 : 256;
@@ -46,7 +50,7 @@ class QueryRow {
   CUTLASS_DEVICE void start(const Params& p, const Place& place) {
     RowSummary mask{INT_MAX, false};
     if (p.gradient.is_masked()) mask = *p.tiles.summary_at(place.item.batch, place.row);
-    held[0] = Gpu::prepared({p, {p, kQ, place}}), held[1] = Gpu::prepared({p, {p, kDout, place}});
+    held[0] = Gpu::prepared({p, kQ, place}), held[1] = Gpu::prepared({p, kDout, place});
     // A hidden row must not depend on its q, which the keys past the last one would read.
     if (mask.steps == 0) held[0] = {};
     first_masked_ = __reduce_min_sync(~0u, mask.has_holes ? 0 : mask.steps);
@@ -64,10 +68,11 @@ class QueryRow {
       added = exponentiate(logits, weights);
     }
     logits = weights;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 16; ++i) grads[i] *= weights[i];
-    PerQuery weighted = by_query(grads);
-    for (int i : {0, 1}) totals_[i] += added[i], weighted_[i] += weighted[i];
+    if constexpr (kIsCentred) move_centres(weights, added, grads);
+    for (int i : {0, 1}) totals_[i] += added[i];
+    grads = weighted(weights, grads);
+    added = by_query(grads);
+    for (int i : {0, 1}) weighted_[i] += added[i];
   }
 
   CUTLASS_DEVICE void finish(const Params& p, const Place& place) const {
@@ -93,7 +98,7 @@ class QueryRow {
       // Each lane of a quad writes one of the four.
       int field = threadIdx.x % 4;
       float own = field == 0                     ? shift
-                  : field == 1                   ? delta
+                  : field == 1                   ? centres_[i] + delta
                   : field == 3 && is_constant[i] ? 0
                                                  : factor;
       (&statistics.shifts)[field][QueryStatistics::index(own_position(i))] = is_inside ? own : 0;
@@ -133,6 +138,27 @@ class QueryRow {
     return by_query(weights);
   }
 
+  CUTLASS_DEVICE Logits weighted(const Logits& weights, Logits grads) const {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 16; ++i)
+      grads[i] = (kIsCentred ? grads[i] - centres_[i / 2 % 2] : grads[i]) * weights[i];
+    return grads;
+  }
+
+  /// Before the step's `weights`, whose sums are `own`, are added.
+  CUTLASS_DEVICE void move_centres(const Logits& weights, PerQuery own, const Logits& grads) {
+    PerQuery added = by_query(weighted(weights, grads)), moves;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      float total = fmaxf(sum_over_lanes<4>(totals_[i] + own[i]), FLT_MIN);
+      float centre = centres_[i] + sum_over_lanes<4>(weighted_[i] + added[i]) * reciprocal(total);
+      moves[i] = centre - centres_[i], centres_[i] = centre;
+      weighted_[i] -= moves[i] * totals_[i];
+    }
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < sums[0].size(); ++i) sums[0][i] -= moves[i / 2 % 2] * sums[1][i];
+  }
+
   CUTLASS_DEVICE void raise_shifts(const Logits& logits) {
     PerQuery peaks{logits[0], logits[2]}, factors;
     CUTLASS_PRAGMA_UNROLL
@@ -147,7 +173,7 @@ class QueryRow {
   }
 
   int first_masked_;  // the first step that may have a masked key
-  PerQuery shifts_{-FLT_MAX, -FLT_MAX}, totals_{}, weighted_{};
+  PerQuery shifts_{-FLT_MAX, -FLT_MAX}, totals_{}, weighted_{}, centres_{};
 };
 
 }  // namespace cudakern::attention_grad

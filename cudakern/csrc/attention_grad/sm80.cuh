@@ -20,7 +20,8 @@ struct Sm80 {
   static constexpr bool kIsPortable = true, kIsExact = kTerms == 2, kStagesBias = false;
   static constexpr int kStepBytes = kStepKeys * Products::kPitch, kStageSteps = 1, kAlignment = 16;
   static constexpr int kPatchSteps = cute::max(256 / kLineBytes / kTerms, 1);
-  static constexpr int kThreads = kBlockTiles * kWarpgroupThreads;
+  static constexpr int kTiles = kPatchTiles, kRowGroups = 1, kProducers = 0;
+  static constexpr int kThreads = kTiles * kWarpgroupThreads;
 
   using Held = attention_grad::Held<Element, kWidth>;
   using Weights = Logits;
@@ -124,6 +125,8 @@ struct Sm80 {
     CUTLASS_DEVICE uint32_t address(int stage) const {
       return cute::cast_smem_ptr_to_uint(shared_.stages) + stage * sizeof(Stage);
     }
+
+    CUTLASS_DEVICE const Stage& stage(int index) const { return shared_.stages[index]; }
 
     CUTLASS_DEVICE typename Pass::Resident& resident() const { return shared_; }
 

@@ -1,7 +1,7 @@
 // The passes' copies and products on Hopper, in 16 bits. attention_grad/sm80.cuh has the same
 // members.
 //
-// The kernel is persistent. One thread of a third warpgroup fills a ring of stages by TMA.
+// The kernel is persistent. One thread of the last warpgroup fills a ring of stages by TMA.
 #pragma once
 
 #include "attention/wgmma_lines.cuh"
@@ -14,15 +14,14 @@
 
 namespace cudakern::attention_grad {
 
-template <class Element_, int kWidth_, int kRows_>
+template <class Element_, int kWidth_, int kTiles_, int kRowGroups_, int kRows_>
 struct Sm90 {
   using Element = Element_;
   static constexpr int kWidth = kWidth_, kRows = kRows_, kLineBytes = kWidth * sizeof(Element);
   static constexpr bool kIsPortable = false, kIsExact = false, kStagesBias = true;
   static constexpr int kStepBytes = kStepKeys * kLineBytes, kStageSteps = 2, kAlignment = 1024;
   static constexpr int kPatchSteps = 256 / kLineBytes;
-  static constexpr int kConsumerThreads = kBlockTiles * kWarpgroupThreads;
-  static constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
+  static constexpr int kTiles = kTiles_, kRowGroups = kRowGroups_, kProducers = 1;
   static_assert(sizeof(Element) == 2, "wgmma transposes only 16-bit lines");
   using Lines = WgmmaLines<Element, kWidth>;
 
@@ -32,6 +31,14 @@ struct Sm90 {
   using Sums = cute::array<float, kWidth / 2 + 4 * kHasTotals>;
 
   static CUTLASS_DEVICE Held prepared(const Held& held) { return held; }
+
+  /// From a tile of lines in a stage.
+  static CUTLASS_DEVICE Held held_in(const char* lines) {
+    Held held;
+    Lines::load_held(cute::cast_smem_ptr_to_uint(lines), held.data());
+    cutlass::arch::fence_view_async_shared();  // TMA will overwrite what ldmatrix read
+    return held;
+  }
 
   static CUTLASS_DEVICE Weights weights_of(const Logits& exact) {
     Weights weights;
@@ -53,7 +60,10 @@ struct Sm90 {
     cute::warpgroup_wait<0>(), (pin(registers), ...);
   }
 
-  static CUTLASS_DEVICE void multiply_lines(const Held& held, uint32_t lines, Logits& logits) {
+  /// For one step, or for two.
+  template <size_t kCount>
+  static CUTLASS_DEVICE void multiply_lines(const Held& held, uint32_t lines,
+                                            cute::array<float, kCount>& logits) {
     Lines::multiply(held.data(), lines, 0, logits);
   }
 
@@ -78,6 +88,8 @@ struct Sm90 {
   template <class Pass, int kBytes>
   class Ring {
     using Stage = typename Pass::Stage;
+    static constexpr int kWarpgroups = Pass::kWarpgroups,
+                         kConsumerThreads = kWarpgroups * kWarpgroupThreads;
     static constexpr int kStages =
         cute::min(int((kBytes - sizeof(typename Pass::Resident)) / sizeof(Stage)), 8);
     static_assert(kStages >= 2, "a consumer holds two stages while it passes from one to the next");
@@ -102,11 +114,11 @@ struct Sm90 {
       wait_for_previous_kernel();
       admit_next_kernel();
       int warp = cutlass::canonical_warp_idx_sync();
-      if (warp >= 4 * kBlockTiles) {
-        cutlass::arch::warpgroup_reg_dealloc<40>();
-        if (warp == 4 * kBlockTiles && cute::elect_one_sync()) produce(p);
+      if (warp >= 4 * kWarpgroups) {
+        cutlass::arch::warpgroup_reg_dealloc<kWarpgroups == 2 ? 56 : 32>();
+        if (warp == 4 * kWarpgroups && cute::elect_one_sync()) produce(p);
       } else {
-        cutlass::arch::warpgroup_reg_alloc<232>();
+        cutlass::arch::warpgroup_reg_alloc<kWarpgroups == 2 ? 224 : 160>();
         CUTLASS_PRAGMA_NO_UNROLL
         for (int i = blockIdx.x; i < p.order.items; i += gridDim.x) Pass(p, i).run(*this, warp / 4);
       }
@@ -125,6 +137,8 @@ struct Sm90 {
     CUTLASS_DEVICE uint32_t address(int stage) const {
       return cute::cast_smem_ptr_to_uint(shared_.stages) + stage * sizeof(Stage);
     }
+
+    CUTLASS_DEVICE const Stage& stage(int index) const { return shared_.stages[index]; }
 
     CUTLASS_DEVICE typename Pass::Resident& resident() const { return shared_; }
 

@@ -19,7 +19,7 @@ struct HiddenParams {
   int width;
   ChannelView upstream, value_grad;
   PairTensor mask;
-  ChannelView gate, value, gate_grad, hidden;  // the gate is a band's matrix
+  ChannelView gate, value, gate_grad, hidden;
   Activation activation;
   Band band;
   int splits;

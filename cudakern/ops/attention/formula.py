@@ -40,8 +40,12 @@ def padded(shape: Any) -> tuple[int, ...]:
     return (*[1] * (RANK - len(shape)), *shape)
 
 
+def _tensors(args: Call) -> dict[str, Any]:
+    return {name: x for name, x in zip(TENSORS, args, strict=False) if x is not None}
+
+
 def with_five_dimensions(args: Call) -> Call:
-    given = {name: x for name, x in zip(TENSORS, args, strict=False) if x is not None}
+    given = _tensors(args)
     short = {name: x.reshape(padded(x.shape)) for name, x in given.items() if x.dim() < RANK}
     return args._replace(**short)
 
@@ -71,7 +75,7 @@ def gradients(
 def _chunks(args: Call) -> Iterator[tuple[slice, Call]]:
     """The call for some rows at a time, with tensors of five dimensions."""
     args = with_five_dimensions(args)
-    present = {name: x for name, x in zip(TENSORS, args, strict=False) if x is not None}
+    present = _tensors(args)
     batch, rows, heads, queries, _ = args.q.shape
     row_logits = batch * heads * queries * args.k.shape[-2]
     if type(rows * row_logits) is not int:  # a loop would fix a dynamic size

@@ -120,7 +120,8 @@ class _SelfAttention(Layered[Call]):
     )
     Arguments = Call
     family = register_family(Family.untuned("self_attention", _NAME))  # its parts are tuned
-    native_op, first_layers, last_layer = 2, ("q_", "k_", "v_", "gate_", "bias_"), "out_"
+    native_op, last_layer = 2, "out_"
+    first_layers: tuple[str, ...] = ("q_", "k_", "v_", "gate_", "bias_")
 
     def output(self, args: Call) -> Result:
         pair_checks.choice(_NAME, "node", args.node, *NODES)

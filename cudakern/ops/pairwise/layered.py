@@ -67,7 +67,7 @@ class Layered(Pairwise[Args]):
 
     def summed_shapes(self, args: Any) -> Shapes:
         """The parts of the sums. A layer has one for its bias, even if that is None."""
-        shapes = dict.fromkeys(("norm_weight", "norm_bias"), (args[0].shape[-1],))
+        shapes: Shapes = dict.fromkeys(("norm_weight", "norm_bias"), (args[0].shape[-1],))
         for layer in (*self.given_layers(args), *filter(None, [self.last_layer])):
             rows, depth = getattr(args, f"{layer}weight").shape
             shapes |= {f"{layer}weight": (rows, depth), f"{layer}bias": (rows,)}

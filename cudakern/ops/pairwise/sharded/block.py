@@ -17,7 +17,7 @@ class _Pairs(NamedTuple):
     z: Tensor
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def add_scaled(z: Tensor, update: Tensor, scale: Tensor) -> Tensor:
     """`z + update * scale`. A dropout mask spans the ranks, so all take the first one's."""
     sharding = Sharding(_NAME, _Pairs(z))
@@ -26,7 +26,7 @@ def add_scaled(z: Tensor, update: Tensor, scale: Tensor) -> Tensor:
     return placed_like(z, torch.addcmul(local(z), local(update), own))
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def whole_bias(*arguments: Any) -> Tensor:
     """`pair_bias` for the single track, which is not sharded, and which each rank computes."""
     args = PAIR_BIAS.named(arguments)

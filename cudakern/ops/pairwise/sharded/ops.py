@@ -16,7 +16,7 @@ from cudakern.ops.pairwise.sharded.placement import Sharding, check_eager, place
 from cudakern.ops.transition.op import TRANSITION
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def call(operator: Pairwise[Any], arguments: tuple[Any, ...]) -> Tensor:
     """Under `torch.compile` it breaks the graph, and runs as it is."""
     args = operator.named(operator.autocast(arguments))

@@ -37,9 +37,10 @@ class Sharding:
         sharded = [each for each in dims.values() if each is not None and each <= rows]
         if rows not in sharded or len(set(sharded)) != len(dims):
             raise ValueError(
-                f"{op}: {self._name} has placements {x.placements}; one dimension of the mesh must shard "
-                f"its rows, as Shard({x.dim() + rows}), and each other must replicate it or shard "
-                f"a batch dimension of its own. Call {self._name}.redistribute first"
+                f"{op}: {self._name} has placements {x.placements}; one dimension of the mesh "
+                f"must shard its rows, as Shard({x.dim() + rows}), and each other must replicate "
+                "it or shard a batch dimension of its own. "
+                f"Call {self._name}.redistribute first"
             )
         self._splits = [self._split(*pair) for pair in zip(dims, sharded, strict=True)]
         self.groups = [split.group for split in self._splits]
