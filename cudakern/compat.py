@@ -402,3 +402,9 @@ def watching_ops(note: Callable[[Any, Sequence[Any], Any], None]) -> Block:
 
 addmm_activation, int_mm, scaled_mm = torch._addmm_activation, torch._int_mm, torch._scaled_mm
 grouped_mm: Callable[..., Tensor] | None = getattr(torch, "_grouped_mm", None)
+
+
+def allowing_transforms() -> Any:
+    """For `torch.func` inside an op's kernel. A dispatch mode turns off the keys that it needs."""
+    autocast = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
+    return torch._C._ForceDispatchKeyGuard(_included_keys(), autocast)

@@ -30,12 +30,10 @@ namespace cudakern::attention {
 namespace cudakern::attention_grad {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& attention_grad_plain_kernel();
-[[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4_kernel();
 [[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_bf16_64x64x32_r3_s5_kernel();
 [[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_bf16_128x64x64_r1_s4_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_bf16_128x32x32_r2_s3_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_bf16_128x32x64_r1_s3_kernel();
-[[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_f16_128x64x32_r2_s4_kernel();
 [[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_f16_64x64x32_r3_s5_kernel();
 [[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_f16_128x64x64_r1_s4_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_f16_128x32x32_r2_s3_kernel();
@@ -453,8 +451,6 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 32, 64}, "multistage", 2, 86272, attention::attention_mma_sm80_tf32x3_64x32x64_r2_s2_kernel},
       {"attention_grad_plain", "attention_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
        {128}, "plain", 1, 0, attention_grad::attention_grad_plain_kernel},
-      {"attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4", "attention_grad", "sm90", {"bfloat16", "float32"},
-       {128, 64, 32}, "persistent", 4, 210944, attention_grad::attention_grad_wgmma_sm90_bf16_128x64x32_r2_s4_kernel},
       {"attention_grad_wgmma_sm90_bf16_64x64x32_r3_s5", "attention_grad", "sm90", {"bfloat16", "float32"},
        {64, 64, 32}, "persistent", 5, 222208, attention_grad::attention_grad_wgmma_sm90_bf16_64x64x32_r3_s5_kernel},
       {"attention_grad_wgmma_sm90_bf16_128x64x64_r1_s4", "attention_grad", "sm90", {"bfloat16", "float32"},
@@ -463,8 +459,6 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 32, 32}, "multistage", 3, 81280, attention_grad::attention_grad_mma_sm80_bf16_128x32x32_r2_s3_kernel},
       {"attention_grad_mma_sm80_bf16_128x32x64_r1_s3", "attention_grad", "portable", {"bfloat16", "float32"},
        {128, 32, 64}, "multistage", 3, 60800, attention_grad::attention_grad_mma_sm80_bf16_128x32x64_r1_s3_kernel},
-      {"attention_grad_wgmma_sm90_f16_128x64x32_r2_s4", "attention_grad", "sm90", {"float16", "float32"},
-       {128, 64, 32}, "persistent", 4, 210944, attention_grad::attention_grad_wgmma_sm90_f16_128x64x32_r2_s4_kernel},
       {"attention_grad_wgmma_sm90_f16_64x64x32_r3_s5", "attention_grad", "sm90", {"float16", "float32"},
        {64, 64, 32}, "persistent", 5, 222208, attention_grad::attention_grad_wgmma_sm90_f16_64x64x32_r3_s5_kernel},
       {"attention_grad_wgmma_sm90_f16_128x64x64_r1_s4", "attention_grad", "sm90", {"float16", "float32"},

@@ -74,11 +74,9 @@ def test_trimul(device, setting, gate, trains):
 
 @every_op
 def test_the_other_folding_ops(device, op):
-    """Their backward passes compute the formula again, which counts too."""
     call = random_call(op, device, n=5, width=16)
     call[input_name(call)].requires_grad_()
-    ours, peers = counts(pairwise.run, call), counts(pairwise.eager, call)
-    assert ours[:2] == peers[:2] and ours[2] >= peers[2] > 0
+    assert counts(pairwise.run, call) == counts(pairwise.eager, call)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])

@@ -41,7 +41,8 @@ def test_inference_and_training(device, name):
 
     inputs[0].requires_grad_()
     forward, backward, *_ = our_events(lambda: function(*inputs).sum().backward())
-    assert (forward.name, backward.name) == (event.name, f"{event.name}Backward")
+    trained = event.name + "_training" * (name == "triangle_self_attention")
+    assert (forward.name, backward.name) == (trained, f"{trained}Backward")
 
 
 def test_results_that_are_written_into_a_given_tensor(device):

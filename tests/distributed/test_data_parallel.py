@@ -58,7 +58,8 @@ def assert_moved_alike(model, start, trained, own=lambda whole: whole):
     for name, first in start.named_parameters():
         found = model.get_parameter(name)
         found = found.to_local() if hasattr(found, "to_local") else found
-        assert_same(found - own(first), own(trained.get_parameter(name) - first), name)
+        if own(first).numel():  # a rank may have none of a small weight
+            assert_same(found - own(first), own(trained.get_parameter(name) - first), name)
 
 
 @meshes(2, 3, gpu=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cudakern.compat import allows_tf32
+from cudakern.compat import allowing_transforms, allows_tf32
 from cudakern.dispatch import checks, foreign
 from cudakern.dispatch.autograd import is_nested
 from cudakern.dispatch.layout import Result
@@ -148,7 +148,8 @@ class _AttentionGradient(Gradient[_GradientCall]):
         call = formula.with_five_dimensions(args.forward)
         call = call._replace(bias=call.bias.expand(_shapes(call.q.shape, call.k.shape[-2])["bias"]))
         needed = Call._make(name in TENSORS[:4] for name in Call._fields)
-        found = formula.gradients(ATTENTION.reference, args.grad, needed, call)
+        with allowing_transforms():
+            found = formula.gradients(ATTENTION.reference, args.grad, needed, call)
         return [found[name] for name in TENSORS[:4]]
 
 

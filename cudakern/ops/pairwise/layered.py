@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.compat import allows_tf32
+from cudakern.compat import allowing_transforms, allows_tf32
 from cudakern.dispatch import checks, recompute
 from cudakern.dispatch.autograd import is_nested
 from cudakern.dispatch.layout import Result
@@ -143,7 +143,8 @@ class LayeredGradient(Gradient[Any]):
         first, bias = call._fields[0], self.forward.given_bias
         needed = call._make(name in (first, bias, *given) for name in call._fields)
         formula = partial(self.forward.formula, arithmetic=Arithmetic.of_reference(args[0]))
-        found: Any = recompute.backward(formula, args.grad, needed, call)
+        with allowing_transforms():
+            found: Any = recompute.backward(formula, args.grad, needed, call)
         parts = [found.get(name, args[0].new_zeros(x, dtype=wide)) for name, x in shapes.items()]
         return found[first], torch.cat([each.flatten() for each in parts]), found.get(bias)
 

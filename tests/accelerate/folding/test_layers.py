@@ -112,11 +112,10 @@ absent = pytest.mark.skipif(
 )
 
 
-def test_a_gradient_keeps_an_installed_kernel(installed):
+def test_an_installed_kernel_is_replaced_too(installed):
     _, after = before_and_after(like.BoltzTriangleAttention(16), only="folding")
     z, mask = inputs(16)
-    assert "triangle_self_attention" not in ops_of(lambda: after(z, mask, use_kernels=True))
-    assert "triangle_self_attention" in ops_of(lambda: after(z, mask))
+    assert ops_of(lambda: after(z, mask, use_kernels=True)) == {"triangle_self_attention_training"}
     with torch.no_grad():
         assert "triangle_self_attention" in ops_of(lambda: after(z, mask, use_kernels=True))
 
