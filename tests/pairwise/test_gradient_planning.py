@@ -2,6 +2,7 @@
 
 import pytest
 
+from cudakern.bench import cublas
 from cudakern.dispatch.operator import OPERATORS
 from cudakern.dispatch.problem import query_for
 from cudakern.selection import devices, selector
@@ -39,7 +40,8 @@ def planned(op, card, setting, n=301, **keywords):
 def test_the_core_runs_on_the_cards_own_tensor_cores(card, kind, width):
     for setting in ("bf16", "fp16"):
         assert kind in planned(CORE, card, setting, width=width)[0]
-    assert "_tf32_" in planned(CORE, card, "tf32", width=width)[0]
+    with cublas.tf32(True):
+        assert "_tf32_" in planned(CORE, card, "tf32", width=width)[0]
     assert ("_tf32x3_" if width <= 32 else "_plain") in planned(CORE, card, "ieee", width=width)[0]
 
 

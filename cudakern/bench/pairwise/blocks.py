@@ -97,9 +97,12 @@ def _step(model: Model, stack: nn.Module, kernels: bool, *inputs: Tensor) -> Any
     tracks = [each.detach().requires_grad_() for each in inputs[:2]]
     results = model.call(stack, kernels, *tracks, *inputs[2:])
     with torch.autocast(inputs[0].device.type, enabled=False):
-        upstream = [each.detach() for each in results]
-        leaves = [*tracks, *stack.parameters()]
-        return torch.autograd.grad(results, leaves, upstream, materialize_grads=True)
+        # Boltz's checkpoints are reentrant, which rules out autograd.grad.
+        torch.autograd.backward(results, [each.detach() for each in results])
+    leaves = [*tracks, *stack.parameters()]
+    grads = [torch.zeros_like(each) if each.grad is None else each.grad for each in leaves]
+    stack.zero_grad()
+    return grads
 
 
 def memory_row(case: Case) -> speed.Row:

@@ -58,7 +58,8 @@ SUITES = {
     ),
     "attention-training": _short_suite(
         "forward + backward of the core and the layer against cuEquivariance, device time",
-        _core("384 768 701 384,padded 384,d64 384,fp16 384,tf32 384,fp32", ",train,cueq")
+        _core("384 768 701 384,padded 384,d64 384,fp16 384,tf32", ",train,cueq")
+        + _core("384,fp32", ",train")  # cuEquivariance has no exact backward pass
         + _layer("384 768 768,ending 701,autocast,residual", ",train,cueq"),
     ),
     "transition-training": _short_suite(

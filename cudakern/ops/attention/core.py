@@ -156,7 +156,9 @@ class _AttentionGradient(Gradient[_GradientCall]):
 def _gradient_of(tensor: Tensor) -> Result:
     """The models' heads lie side by side. A gradient in that layout needs no copy afterwards."""
     has_heads_inside = tensor.dim() > 2 and tensor.stride(-3) == tensor.shape[-1]
-    return Result(padded(tensor.shape), tensor.dtype, order=(4, 2, 3, 1, 0) * has_heads_inside)
+    return Result(
+        padded(tensor.shape), tensor.dtype, order=(4, 2, 3, 1, 0) if has_heads_inside else ()
+    )
 
 
 ATTENTION, _GRADIENT = _Attention(), _AttentionGradient()
