@@ -89,3 +89,10 @@ def test_tune_stores_the_layers_parts():
     assert {each.source for each in case.ask(ck.explain, case.make_inputs("cuda")).parts} == {
         "cache"
     }
+
+
+@pytest.mark.parametrize("kind", ["attention", "attention-layer", "transition", "pair-bias"])
+def test_a_training_step_is_checked_against_float64(kind):
+    case = cases.case(f"{kind}:12,train")
+    verdict = judge(*case.sample(*case.make_inputs("cpu"))[:3])
+    assert verdict.accurate and verdict.error > 0
