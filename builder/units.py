@@ -72,8 +72,11 @@ def kernel_units(request: Request) -> list[Unit]:
         code = f"-gencode=arch=compute_{target.capability}a,code=sm_{target.capability}a"
         flags[f"sm{target.capability}"] = (*FLAGS, code)
 
+    def unit_of(source: Path, architecture: str, op: str | None, tuned: bool = False) -> Unit:
+        return Unit(source, flags[architecture] if source.suffix == ".cu" else FLAGS, op, tuned)
+
     units = [
-        Unit(GENERATED / entry["path"], flags[entry["architecture"]], entry["op"], entry["tuned"])
+        unit_of(GENERATED / entry["path"], entry["architecture"], entry["op"], entry["tuned"])
         for entry in manifest()
         if entry["op"] in request.ops
         and entry["architecture"] in flags
@@ -81,8 +84,8 @@ def kernel_units(request: Request) -> list[Unit]:
     ]
     for folder in (*(CSRC / op for op in request.ops), CSRC / "core", *SKELETONS):
         op = folder.name if folder.name in request.ops else None
-        units += [Unit(source, flags["portable"], op) for source in sorted(folder.glob("*.cu"))]
-        units += [Unit(source, FLAGS, op) for source in sorted(folder.glob("*.cpp"))]
+        sources = *sorted(folder.glob("*.cu")), *sorted(folder.glob("*.cpp"))
+        units += [unit_of(source, "portable", op) for source in sources]
     return [*units, Unit(GENERATED / "registry.cpp", FLAGS)]
 
 

@@ -13,7 +13,8 @@ def emit(templates: Path, variants: list[Variant]) -> dict[str, str]:
     jinja = environment(templates)
     groups: dict[str, list[Variant]] = defaultdict(list)
     for variant in variants:
-        groups[f"{variant.op}/{variant.file_stem}.cu"].append(variant)
+        suffix = Path(variant.template).suffixes[0]  # .cpp, without kernels, compiles faster
+        groups[f"{variant.op}/{variant.file_stem}{suffix}"].append(variant)
 
     def source(template: str, members: list[Variant]) -> str:
         text = render(jinja, template, variants=members, dtype_names=DTYPE_NAMES)

@@ -413,8 +413,15 @@ const std::vector<cudakern::Family>& cudakern::families() {
 }
 
 const std::vector<cudakern::Variant>& cudakern::variants() {
-  // name, op, architecture, dtypes, tile, schedule, stages, bytes of shared memory, kernel
-  static const std::vector<Variant> table = {
+  // Constants, since the compiler is slow on so many constructors of strings.
+  static const struct {
+    const char *name, *op, *architecture;
+    std::initializer_list<const char*> dtypes;
+    std::initializer_list<int> tile;
+    const char* schedule;
+    int stages, shared_bytes;
+    const Kernel& (*kernel)();
+  } rows[] = {
       {"activation_grad_pointwise", "activation_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "pointwise", 1, 0, activation_grad::activation_grad_pointwise_kernel},
       {"attention_plain", "attention", "portable", {"bfloat16", "float16", "float32", "float64"},
@@ -1074,5 +1081,13 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
       {"trimul_grad_wgmma_sm90_bf16_64x256_sliced", "trimul_grad", "sm90", {"bfloat16", "float32"},
        {64, 256}, "sliced", 1, 214016, trimul_grad::trimul_grad_wgmma_sm90_bf16_64x256_sliced_kernel},
   };
+  static const std::vector<Variant> table = [] {
+    std::vector<Variant> found;
+    for (const auto& row : rows) {
+      found.push_back({row.name, row.op, row.architecture, {row.dtypes.begin(), row.dtypes.end()},
+                       row.tile, row.schedule, row.stages, row.shared_bytes, row.kernel});
+    }
+    return found;
+  }();
   return table;
 }

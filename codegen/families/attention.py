@@ -140,7 +140,7 @@ class Mma(Fused):
 @dataclass(frozen=True, kw_only=True)
 class Plain(Streaming):
     op = "attention"
-    template = "plain.cu.j2"
+    template = "plain.cpp.j2"
     needs = NEEDS
     threads = 128
 

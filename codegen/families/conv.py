@@ -241,7 +241,7 @@ class CatchAll(_Conv):
     """A catch-all on the CUDA cores. `schedule` is "direct" or "tile"."""
 
     architecture = "portable"
-    template = "catch_all.cu.j2"
+    template = "catch_all.cpp.j2"
     kernel = "catch_all"
     tuned = False
 
@@ -268,7 +268,7 @@ class Matmul(_Conv):
     """Hands a convolution with one tap to the matmul family, if that is built."""
 
     architecture = "portable"
-    template = "catch_all.cu.j2"
+    template = "catch_all.cpp.j2"
     kernel = "matmul"
     tuned = False
 

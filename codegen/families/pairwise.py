@@ -113,7 +113,7 @@ class Portable:
 class Composed(Streaming):
     """A family's catch-all, which hands its products to other families."""
 
-    template = "composed.cu.j2"
+    template = "composed.cpp.j2"
     needs = NEEDS
     threads = 128
 

@@ -10,7 +10,7 @@ class Compiled(Streaming):
     """Launches a kernel that `cudakern.pointwise` compiled at run time."""
 
     op = "pointwise"
-    template = "compiled.cu.j2"
+    template = "compiled.cpp.j2"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ class Streaming(Variant):
     """`schedule` names the kernel. `tile` is the threads of a block, which the kernel fixes."""
 
     architecture = "portable"
-    template = "streaming.cu.j2"
+    template = "streaming.cpp.j2"
     tuned = False
     threads: ClassVar[int] = 256
 

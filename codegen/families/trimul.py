@@ -129,7 +129,7 @@ class Plain(Variant):
 
     op = "trimul"
     architecture = "portable"
-    template = "plain.cu.j2"
+    template = "plain.cpp.j2"
     tuned = False
     needs = NEEDS
 

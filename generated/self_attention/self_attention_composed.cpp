@@ -1,4 +1,4 @@
-// Generated from templates/self_attention/composed.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/self_attention/composed.cpp.j2 by `python -m codegen`. Do not edit.
 #include "self_attention/layer.hpp"
 
 namespace cudakern::self_attention {

@@ -1,4 +1,4 @@
-// Generated from templates/trimul/plain.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/trimul/plain.cpp.j2 by `python -m codegen`. Do not edit.
 #include "trimul/plain.hpp"
 
 namespace cudakern::trimul {

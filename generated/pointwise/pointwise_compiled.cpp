@@ -1,4 +1,4 @@
-// Generated from templates/pointwise/compiled.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/pointwise/compiled.cpp.j2 by `python -m codegen`. Do not edit.
 #include "pointwise/map.hpp"
 
 namespace cudakern::pointwise {

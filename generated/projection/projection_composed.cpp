@@ -1,4 +1,4 @@
-// Generated from templates/projection/composed.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/projection/composed.cpp.j2 by `python -m codegen`. Do not edit.
 #include "projection/projection.hpp"
 
 namespace cudakern::projection {

@@ -1,4 +1,4 @@
-// Generated from templates/attention/plain.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/attention/plain.cpp.j2 by `python -m codegen`. Do not edit.
 #include "attention/attention.hpp"
 
 namespace cudakern::attention {

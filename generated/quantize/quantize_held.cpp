@@ -1,4 +1,4 @@
-// Generated from templates/quantize/streaming.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/quantize/streaming.cpp.j2 by `python -m codegen`. Do not edit.
 #include "quantize/quantization.hpp"
 
 namespace cudakern::quantize {

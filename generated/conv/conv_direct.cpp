@@ -1,4 +1,4 @@
-// Generated from templates/conv/catch_all.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/conv/catch_all.cpp.j2 by `python -m codegen`. Do not edit.
 #include "conv/catch_all.hpp"
 
 namespace cudakern::conv {

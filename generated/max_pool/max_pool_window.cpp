@@ -1,4 +1,4 @@
-// Generated from templates/max_pool/streaming.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/max_pool/streaming.cpp.j2 by `python -m codegen`. Do not edit.
 #include "max_pool/pool.hpp"
 
 namespace cudakern::max_pool {

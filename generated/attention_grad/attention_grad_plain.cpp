@@ -1,4 +1,4 @@
-// Generated from templates/attention_grad/plain.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/attention_grad/plain.cpp.j2 by `python -m codegen`. Do not edit.
 #include "attention_grad/gradient.hpp"
 
 namespace cudakern::attention_grad {

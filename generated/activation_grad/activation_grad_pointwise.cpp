@@ -1,4 +1,4 @@
-// Generated from templates/activation_grad/streaming.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/activation_grad/streaming.cpp.j2 by `python -m codegen`. Do not edit.
 #include "activation_grad/gradient.hpp"
 
 namespace cudakern::activation_grad {

@@ -1,4 +1,4 @@
-// Generated from templates/trimul_grad/streaming.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/trimul_grad/streaming.cpp.j2 by `python -m codegen`. Do not edit.
 #include "trimul_grad/composed.hpp"
 
 namespace cudakern::trimul_grad {

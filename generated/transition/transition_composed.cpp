@@ -1,4 +1,4 @@
-// Generated from templates/transition/composed.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/transition/composed.cpp.j2 by `python -m codegen`. Do not edit.
 #include "transition/transition.hpp"
 
 namespace cudakern::transition {

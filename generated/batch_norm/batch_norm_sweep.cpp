@@ -1,4 +1,4 @@
-// Generated from templates/batch_norm/streaming.cu.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/batch_norm/streaming.cpp.j2 by `python -m codegen`. Do not edit.
 #include "batch_norm/norm.hpp"
 
 namespace cudakern::batch_norm {
