@@ -43,7 +43,10 @@ class Toolkit:
     @property
     def command(self) -> list[str]:
         quiet = "-Wno-deprecated-gpu-targets"  # CUDA 12.9 warns of its default, on .cpp files too
-        return [str(self.nvcc), quiet, "-ccbin", self.host_compiler, "-isystem", str(self.cutlass)]
+        # A quarter smaller. Not all of CUDA 12's drivers can read it.
+        small = ["--compress-mode=size"] * (int(self.version.partition(".")[0]) >= 13)
+        host = "-ccbin", self.host_compiler
+        return [str(self.nvcc), quiet, *small, *host, "-isystem", str(self.cutlass)]
 
 
 def find_toolkit() -> Toolkit:

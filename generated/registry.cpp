@@ -39,8 +39,9 @@ namespace cudakern::attention_grad {
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_f16_128x32x32_r2_s3_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_f16_128x32x64_r1_s3_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32_128x32x32_r1_s3_kernel();
-[[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32_128x32x64_r1_s3_kernel();
+[[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3_kernel();
+[[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32x3_128x32x64_r1_s3_kernel();
 }  // namespace cudakern::attention_grad
 
 namespace cudakern::batch_norm {
@@ -278,6 +279,14 @@ namespace cudakern::max_pool {
 namespace cudakern::pairwise_grad {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& pairwise_grad_composed_kernel();
+[[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_bf16_64x128_w3_s10_kernel();
+[[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_bf16_64x128_w2_s10_kernel();
+[[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_bf16_64x256_w2_s5_kernel();
+[[gnu::weak]] const Kernel& pairwise_grad_mma_sm80_bf16_64x128_w2_s4_kernel();
+[[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_f16_64x128_w3_s10_kernel();
+[[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_f16_64x128_w2_s10_kernel();
+[[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_f16_64x256_w2_s5_kernel();
+[[gnu::weak]] const Kernel& pairwise_grad_mma_sm80_f16_64x128_w2_s4_kernel();
 }  // namespace cudakern::pairwise_grad
 
 namespace cudakern::pointwise {
@@ -389,6 +398,12 @@ namespace cudakern::trimul_grad {
 [[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_bf16_64x64_held_kernel();
 [[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_bf16_64x128_held_kernel();
 [[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_bf16_64x256_sliced_kernel();
+[[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_f16_64x128_w3_s8_kernel();
+[[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_f16_64x128_w2_s8_kernel();
+[[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_bf16_64x256_w2_s5_kernel();
+[[gnu::weak]] const Kernel& trimul_grad_mma_sm80_bf16_64x128_w2_s4_kernel();
+[[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_f16_64x256_w2_s5_kernel();
+[[gnu::weak]] const Kernel& trimul_grad_mma_sm80_f16_64x128_w2_s4_kernel();
 }  // namespace cudakern::trimul_grad
 
 const std::vector<cudakern::Family>& cudakern::families() {
@@ -476,10 +491,12 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 32, 64}, "multistage", 3, 60800, attention_grad::attention_grad_mma_sm80_f16_128x32x64_r1_s3_kernel},
       {"attention_grad_mma_sm80_tf32_128x32x32_r1_s3", "attention_grad", "portable", {"float32"},
        {128, 32, 32}, "multistage", 3, 60800, attention_grad::attention_grad_mma_sm80_tf32_128x32x32_r1_s3_kernel},
-      {"attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3", "attention_grad", "portable", {"float32"},
-       {128, 32, 32}, "multistage", 3, 44416, attention_grad::attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3_kernel},
       {"attention_grad_mma_sm80_tf32_128x32x64_r1_s3", "attention_grad", "portable", {"float32"},
        {128, 32, 64}, "multistage", 3, 68992, attention_grad::attention_grad_mma_sm80_tf32_128x32x64_r1_s3_kernel},
+      {"attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3", "attention_grad", "portable", {"float32"},
+       {128, 32, 32}, "multistage", 3, 44416, attention_grad::attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3_kernel},
+      {"attention_grad_mma_sm80_tf32x3_128x32x64_r1_s3", "attention_grad", "portable", {"float32"},
+       {128, 32, 64}, "multistage", 3, 68992, attention_grad::attention_grad_mma_sm80_tf32x3_128x32x64_r1_s3_kernel},
       {"batch_norm_sweep", "batch_norm", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "sweep", 1, 0, batch_norm::batch_norm_sweep_kernel},
       {"batch_norm_cluster_sm90", "batch_norm", "sm90", {"bfloat16", "float16", "float32", "float64"},
@@ -914,6 +931,22 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {256}, "window", 1, 0, max_pool::max_pool_window_kernel},
       {"pairwise_grad_composed", "pairwise_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
        {128}, "composed", 1, 0, pairwise_grad::pairwise_grad_composed_kernel},
+      {"pairwise_grad_wgmma_sm90_bf16_64x128_w3_s10", "pairwise_grad", "sm90", {"bfloat16", "float32"},
+       {64, 128}, "fused", 10, 171008, pairwise_grad::pairwise_grad_wgmma_sm90_bf16_64x128_w3_s10_kernel},
+      {"pairwise_grad_wgmma_sm90_bf16_64x128_w2_s10", "pairwise_grad", "sm90", {"bfloat16", "float32"},
+       {64, 128}, "fused", 10, 171008, pairwise_grad::pairwise_grad_wgmma_sm90_bf16_64x128_w2_s10_kernel},
+      {"pairwise_grad_wgmma_sm90_bf16_64x256_w2_s5", "pairwise_grad", "sm90", {"bfloat16", "float32"},
+       {64, 256}, "fused", 5, 168960, pairwise_grad::pairwise_grad_wgmma_sm90_bf16_64x256_w2_s5_kernel},
+      {"pairwise_grad_mma_sm80_bf16_64x128_w2_s4", "pairwise_grad", "portable", {"bfloat16", "float32"},
+       {64, 128}, "fused", 4, 69632, pairwise_grad::pairwise_grad_mma_sm80_bf16_64x128_w2_s4_kernel},
+      {"pairwise_grad_wgmma_sm90_f16_64x128_w3_s10", "pairwise_grad", "sm90", {"float16", "float32"},
+       {64, 128}, "fused", 10, 176128, pairwise_grad::pairwise_grad_wgmma_sm90_f16_64x128_w3_s10_kernel},
+      {"pairwise_grad_wgmma_sm90_f16_64x128_w2_s10", "pairwise_grad", "sm90", {"float16", "float32"},
+       {64, 128}, "fused", 10, 176128, pairwise_grad::pairwise_grad_wgmma_sm90_f16_64x128_w2_s10_kernel},
+      {"pairwise_grad_wgmma_sm90_f16_64x256_w2_s5", "pairwise_grad", "sm90", {"float16", "float32"},
+       {64, 256}, "fused", 5, 172032, pairwise_grad::pairwise_grad_wgmma_sm90_f16_64x256_w2_s5_kernel},
+      {"pairwise_grad_mma_sm80_f16_64x128_w2_s4", "pairwise_grad", "portable", {"float16", "float32"},
+       {64, 128}, "fused", 4, 71680, pairwise_grad::pairwise_grad_mma_sm80_f16_64x128_w2_s4_kernel},
       {"pointwise_map_bf16", "pointwise", "portable", {"bfloat16"},
        {256}, "map", 1, 0, pointwise::pointwise_map_bf16_kernel},
       {"pointwise_mix_bf16", "pointwise", "portable", {"bfloat16"},
@@ -1080,6 +1113,18 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 128}, "held", 1, 232448, trimul_grad::trimul_grad_wgmma_sm90_bf16_64x128_held_kernel},
       {"trimul_grad_wgmma_sm90_bf16_64x256_sliced", "trimul_grad", "sm90", {"bfloat16", "float32"},
        {64, 256}, "sliced", 1, 214016, trimul_grad::trimul_grad_wgmma_sm90_bf16_64x256_sliced_kernel},
+      {"trimul_grad_wgmma_sm90_f16_64x128_w3_s8", "trimul_grad", "sm90", {"float16", "float32"},
+       {64, 128}, "streamed", 8, 141312, trimul_grad::trimul_grad_wgmma_sm90_f16_64x128_w3_s8_kernel},
+      {"trimul_grad_wgmma_sm90_f16_64x128_w2_s8", "trimul_grad", "sm90", {"float16", "float32"},
+       {64, 128}, "streamed", 8, 141312, trimul_grad::trimul_grad_wgmma_sm90_f16_64x128_w2_s8_kernel},
+      {"trimul_grad_wgmma_sm90_bf16_64x256_w2_s5", "trimul_grad", "sm90", {"bfloat16", "float32"},
+       {64, 256}, "streamed", 5, 168960, trimul_grad::trimul_grad_wgmma_sm90_bf16_64x256_w2_s5_kernel},
+      {"trimul_grad_mma_sm80_bf16_64x128_w2_s4", "trimul_grad", "portable", {"bfloat16", "float32"},
+       {64, 128}, "streamed", 4, 69632, trimul_grad::trimul_grad_mma_sm80_bf16_64x128_w2_s4_kernel},
+      {"trimul_grad_wgmma_sm90_f16_64x256_w2_s5", "trimul_grad", "sm90", {"float16", "float32"},
+       {64, 256}, "streamed", 5, 172032, trimul_grad::trimul_grad_wgmma_sm90_f16_64x256_w2_s5_kernel},
+      {"trimul_grad_mma_sm80_f16_64x128_w2_s4", "trimul_grad", "portable", {"float16", "float32"},
+       {64, 128}, "streamed", 4, 71680, trimul_grad::trimul_grad_mma_sm80_f16_64x128_w2_s4_kernel},
   };
   static const std::vector<Variant> table = [] {
     std::vector<Variant> found;

@@ -22,6 +22,7 @@ SLAB_BYTES = 8192
 CONSTANT_BYTES = 512
 ENTRY_BYTES = 8
 BARRIER_BYTES = 8
+COUNTER_BYTES = 8  # with its padding
 
 
 def register_limit(warpgroups: int) -> int:
@@ -99,6 +100,40 @@ class OneStage(Stages):
             yield "the tile must be (64, C), with C a multiple of 64"
         if self.warpgroups not in range(1, 9):
             yield "a block has 1 to 8 warpgroups"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ring(OneStage):
+    """`stages` pieces of the weights are in shared memory at a time."""
+
+    @property
+    def shape(self) -> str:
+        return f"{super().shape}_s{self.stages}"
+
+    @property
+    def registers(self) -> int:
+        """About what a thread holds."""
+        raise NotImplementedError
+
+    @property
+    def parked_bytes(self) -> int:
+        """Of accumulators that wait in shared memory."""
+        return 0
+
+    @property
+    def shared_bytes(self) -> int:
+        """As in csrc/pairwise/ring.cuh."""
+        c, scales = self.tile[1], 64 * ENTRY_BYTES * (self.element == "f16")
+        piece, table = self.step_bytes(64 if self.terms > 1 else c), c * ENTRY_BYTES
+        stage = piece + scales + 2 * BARRIER_BYTES + COUNTER_BYTES
+        return aligned(self.stages * stage + table * (self.terms == 1) + self.parked_bytes)
+
+    def faults(self) -> Iterator[str]:
+        yield from super().faults()
+        if self.stages < 2:
+            yield "the ring needs at least 2 stages"
+        if self.registers >= (limit := register_limit(self.warpgroups)):
+            yield f"rows and accumulators need {self.registers} registers a thread, of {limit}"
 
 
 class Portable:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from codegen.families import pairwise, pairwise_grad
 from codegen.families.streaming import Streaming
 from codegen.variant import Variant
 
@@ -62,10 +63,25 @@ class Sliced(Wgmma):
             yield 'the schedule must be "sliced", and the tile (64, 256)'
 
 
+@dataclass(frozen=True, kw_only=True)
+class Streamed(pairwise_grad.Wgmma):
+    """One launch for each stage. The tile is (pairs, the largest C and H)."""
+
+    op = "trimul_grad"
+    template = "streamed.cu.j2"
+    needs = NEEDS
+
+    schedule: str = "streamed"
+
+
+class Mma(pairwise.Portable, Streamed):
+    pass
+
+
 class Composed(Streaming):
     op = "trimul_grad"
     needs = NEEDS
     threads = 128
 
 
-KINDS = {"wgmma": Wgmma, "sliced": Sliced, "composed": Composed}
+KINDS = {"wgmma": Wgmma, "sliced": Sliced, "streamed": Streamed, "mma": Mma, "composed": Composed}

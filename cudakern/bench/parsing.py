@@ -8,7 +8,7 @@ from cudakern.bench.conv import batch_norm, max_pool
 from cudakern.bench.conv import cases as conv
 from cudakern.bench.conv import shape as conv_shape
 from cudakern.bench.gemm import dense, grouped, llama, quantize, scaled
-from cudakern.bench.pairwise import blocks
+from cudakern.bench.pairwise import blocks, own_block
 from cudakern.bench.pairwise import cases as pairwise
 from cudakern.bench.pointwise import cases as pointwise
 from cudakern.bench.suite import texts
@@ -25,6 +25,7 @@ PARSERS: dict[str, Callable[[str], Case | list[Case]]] = {
     trimul_shape.GRAMMAR: trimul.case,
     **pairwise.PARSERS,
     blocks.GRAMMAR: blocks.case,
+    own_block.GRAMMAR: own_block.case,
     conv_shape.GRAMMAR: conv.case,
     batch_norm.GRAMMAR: batch_norm.case,
     max_pool.GRAMMAR: max_pool.case,

@@ -38,7 +38,7 @@ def case(
     def sample(*inputs: Any) -> Samples:
         if checked_inputs:
             inputs = (*with_upstream(checked_inputs(inputs[0].device.type)),)
-        wide = [x if x is None else _widened(x) for x in inputs]
+        wide = [x if x is None else widened(x) for x in inputs]
         exact = _step(in_pytorch, *wide)
         del wide
         ways = [_step(forward.ours, *inputs), _step(in_pytorch, *inputs), exact]
@@ -57,7 +57,7 @@ def case(
     )
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
 
 

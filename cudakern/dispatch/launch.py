@@ -198,6 +198,7 @@ def _select(operator: Plannable[Any], arguments: Sequence[Any], out: Tensor | No
         raise ValueError(f"{operator.name}: an input's memory has been freed")
     addresses = [0 if each is None else each.data_ptr() for each in inputs]
     addresses += [0] * (operator.absent_tensors + len(outputs))  # autotuning has its own outputs
+    addresses = operator.arrange(addresses, operator.named(arguments))
     selection = select(query, settings.current(), addresses)
     keys = frozenset([query.key, *selection.part_keys()])
     plan, is_final, waiting = selection.plan, selection.final and is_reusable, selection.waiting

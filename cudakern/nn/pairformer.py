@@ -117,13 +117,12 @@ class PairformerBlock(PairwiseLayer):
         """In training, one dropout mask serves the whole of the dimension `shared`."""
         if not (self.training and self.dropout):
             return layer(z, mask, residual=True)
-        update = layer(z, mask)
-        shape = [*update.shape]
-        shape[shared] = 1
+        checks.typed_tensor(_NAME, "z", z, checks.FLOATS)
+        shape = [1 if dim == shared else size for dim, size in enumerate(z.shape, -z.dim())]
         kept = F.dropout(torch.ones(shape, dtype=z.dtype, device=z.device), self.dropout)
         if checks.is_dtensor(z):
-            return _sharded().add_scaled(z, update, kept)
-        return torch.addcmul(z, update, kept)
+            _sharded().share(kept, z)
+        return layer(z, mask, residual=True, dropout_mask=kept)
 
     def _check_single(self, s: Any, z: Tensor, mask: Tensor | None) -> None:
         for name, tensor in (("s", s), ("z", z)):

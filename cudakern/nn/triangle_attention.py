@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cudakern.nn.pairwise import Device, PairwiseLayer
 from cudakern.ops.attention.layer import NODES, SELF_ATTENTION, parameter_shapes
-from cudakern.ops.pairwise import checks
+from cudakern.ops.pairwise import checks, dropout
 from cudakern.ops.pairwise.precision import precision_for, precision_named
 
 _OP = SELF_ATTENTION.name
@@ -57,9 +57,14 @@ class TriangleAttention(PairwiseLayer):
         *,
         residual: bool = False,
         inplace: bool = False,
+        dropout_mask: Tensor | None = None,
     ) -> Tensor:
-        """The update of `x` [..., N, N, width]. The options are those of the function."""
+        """The update of `x` [..., N, N, width]. The options are those of the function.
+
+        With `residual`, a `dropout_mask` that broadcasts to `x` multiplies the update.
+        """
         checks.options(_OP, self.eps, residual=residual, inplace=inplace)
         options: Any = self.node, self.transpose_bias, float(self.eps)
         options += precision_for(_OP, self.precision, x), residual, inplace
-        return SELF_ATTENTION.call_or_overwrite(x, mask, *self._weights(), *options)
+        dropout_mask = dropout.prepared(_OP, dropout_mask, x, residual, inplace)
+        return SELF_ATTENTION.call_or_overwrite(x, mask, *self._weights(), dropout_mask, *options)

@@ -51,7 +51,11 @@ class TriangleMultiplication(PairwiseLayer):
         *,
         residual: bool = False,
         inplace: bool = False,
+        dropout_mask: Tensor | None = None,
     ) -> Tensor:
-        """The update of `x` [..., N, N, width]. The options are those of `cudakern.trimul`."""
+        """The update of `x` [..., N, N, width]. The options are those of `cudakern.trimul`.
+
+        With `residual`, a `dropout_mask` that broadcasts to `x` multiplies the update.
+        """
         options = self.direction, self.eps, self.precision, self.gate, residual, inplace
-        return update(x, mask, (*self._weights(), *_NO_B_WEIGHTS), *options)
+        return update(x, mask, (*self._weights(), *_NO_B_WEIGHTS), *options, dropout_mask)

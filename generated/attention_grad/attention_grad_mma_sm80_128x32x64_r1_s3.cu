@@ -28,4 +28,12 @@ const Kernel& attention_grad_mma_sm80_tf32_128x32x64_r1_s3_kernel() {
   return fused_kernel<attention_grad_mma_sm80_tf32_128x32x64_r1_s3, /*shared bytes=*/68992>();
 }
 
+struct attention_grad_mma_sm80_tf32x3_128x32x64_r1_s3 {
+  using Gpu = Sm80<f32, /*terms=*/2, /*D=*/64, /*rows=*/1>;
+};
+
+const Kernel& attention_grad_mma_sm80_tf32x3_128x32x64_r1_s3_kernel() {
+  return fused_kernel<attention_grad_mma_sm80_tf32x3_128x32x64_r1_s3, /*shared bytes=*/68992>();
+}
+
 }  // namespace cudakern::attention_grad

@@ -6,10 +6,10 @@ import subprocess
 import pytest
 
 import cudakern as ck
-from cudakern.bench import memory, packages, speed, timing
+from cudakern.bench import memory, packages, sharded, speed, timing
 from cudakern.bench.accuracy import check_case
 from cudakern.bench.suites import SUITES, suites_named
-from cudakern.bench.trimul import cases, sharded
+from cudakern.bench.trimul import cases
 from cudakern.cli import main
 from cudakern.selection import devices
 from tests.fixtures.processes import ROOT

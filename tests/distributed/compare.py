@@ -5,7 +5,7 @@ import functools
 import torch
 from torch.distributed.tensor import DTensor, Shard
 
-from cudakern.bench.trimul.ranks import distributed, own_part
+from cudakern.bench.ranks import distributed, own_part
 from tests.trimul import oracle
 
 

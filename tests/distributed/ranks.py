@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import cudakern as ck
-from cudakern.bench.trimul.ranks import join
+from cudakern.bench.ranks import join
 
 _SECONDS = 150
 

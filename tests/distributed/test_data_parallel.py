@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import cudakern as ck
 from cudakern.acceleration.folding import Accelerated
 from cudakern.bench.pairwise.models import randomised
-from cudakern.bench.trimul.ranks import distributed, own_part
+from cudakern.bench.ranks import distributed, own_part
 from tests.accelerate.folding import stand_in_blocks, stand_ins
 from tests.accelerate.folding.models import assert_same, inputs
 from tests.distributed.ranks import meshes, on_each_rank

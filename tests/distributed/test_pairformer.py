@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cudakern as ck
 from cudakern.bench.pairwise.models import randomised
-from cudakern.bench.trimul.ranks import distributed, own_part
+from cudakern.bench.ranks import distributed, own_part
 from tests.distributed.compare import local
 from tests.distributed.ranks import meshes, on_each_rank
 from tests.fixtures.calls import assert_accurate, input_name

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from cudakern.bench.trimul.ranks import distributed, own_part
+from cudakern.bench.ranks import distributed, own_part
 from cudakern.ops.trimul.sharded import exchange
 from tests.distributed.compare import by_rows, check, local, placed, results, small_call
 from tests.distributed.ranks import meshes, on_each_rank

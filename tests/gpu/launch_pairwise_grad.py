@@ -13,11 +13,16 @@ import cudakern as ck
 from tests.fixtures.calls import tensors_of
 from tests.fixtures.variants import runs_here
 from tests.gpu.initcheck import plainly_stored_products
-from tests.pairwise.calls import random_call, without_extras
+from tests.pairwise.calls import random_call, with_dropout, without_extras
 from tests.pairwise.gradients import check_gradients, gradients
 from tests.pairwise.oracle import CORE, LAYER, PAIR_BIAS, TRANSITION
 from tests.pairwise.values import MASKS
-from tests.pairwise.variants import GRADIENT_VARIANTS, gradient_settings, sizes_for
+from tests.pairwise.variants import (
+    GRADIENT_VARIANTS,
+    LAYER_GRADIENT_VARIANTS,
+    gradient_settings,
+    sizes_for,
+)
 
 
 def _on_gpu(function, call, names, upstream):
@@ -39,20 +44,24 @@ def _calls_of_core(variant):
     yield many | {"mask": MASKS["some rows hidden"](many["mask"])}
 
 
-def _calls_of_layers():
+def _calls_of_layers(variant):
+    """The last has more tiles than an H100 has SMs, so that a ring of weights goes round."""
+    settings = gradient_settings(variant)
     for op in (LAYER, TRANSITION, PAIR_BIAS):
-        yield without_extras(random_call(op, "cpu", "bf16", 16, ()))
-        yield random_call(op, "cpu", "autocast-fp16", 11, width=100)
+        yield without_extras(random_call(op, "cpu", settings[0], 16, (), **sizes_for(variant, op)))
+        ragged = random_call(op, "cpu", settings[-1], 11, **sizes_for(variant, op, True))
+        yield with_dropout(ragged)["by rows"] if op == LAYER else ragged
+    yield random_call(TRANSITION, "cpu", settings[0], 95, (), width=16, hidden=136)
 
 
 def main(part=0, parts=1):
     torch.manual_seed(0)
-    for variant in filter(
-        runs_here, [*GRADIENT_VARIANTS, *ck.variants("pairwise_grad")][part::parts]
-    ):
+    for variant in filter(runs_here, [*GRADIENT_VARIANTS, *LAYER_GRADIENT_VARIANTS][part::parts]):
         with ck.force(variant.name):
             for call in (
-                _calls_of_layers() if variant.op == "pairwise_grad" else _calls_of_core(variant)
+                _calls_of_layers(variant)
+                if variant.op == "pairwise_grad"
+                else _calls_of_core(variant)
             ):
                 check_gradients(call, variant.name, through=_on_gpu)
         print(f"{variant.name}: all calls right", flush=True)

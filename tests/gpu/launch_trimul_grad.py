@@ -1,5 +1,7 @@
 """Launches the stages of trimul's backward pass: a program to run under compute-sanitizer."""
 
+import sys
+
 import torch
 
 import cudakern as ck
@@ -26,6 +28,7 @@ COMPOSED_CALLS = [
 
 def launch(tested, setting, sizes, kind, keywords, bands):
     widths = tested.widths.get(kind, (16, 24))
+    setting = tested.setting(setting)
     stages = [Stage.random(name, "cpu", setting, sizes, *widths, **keywords) for name in STAGES]
     forced = tested.forced(arguments=f"bands={bands}" if tested.has_bands else "")
     with ck.tuning("off"), initcheck.plainly_stored_products(), forced:
@@ -34,9 +37,9 @@ def launch(tested, setting, sizes, kind, keywords, bands):
         stage.assert_right({name: each.cpu() for name, each in found.items()})
 
 
-def main():
+def main(part=0, parts=1):
     torch.manual_seed(0)
-    for variant in VARIANTS:
+    for variant in VARIANTS[part::parts]:
         if runs_here(variant):
             tested = BackwardVariant(variant)
             calls = CALLS if tested.is_fused else CALLS + COMPOSED_CALLS
@@ -48,4 +51,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

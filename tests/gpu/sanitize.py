@@ -46,9 +46,10 @@ class Outcome(NamedTuple):
 def programs():
     """Modules of tests.gpu with their arguments. Each prints "NAME: ... right" for a variant."""
     parts = [(str(part), str(_PARTS)) for part in range(_PARTS)]
-    divided = ("conv", "matmul", "conv_repairs", "trimul", "pairwise", "pairwise_grad")
+    divided = ("conv", "matmul", "conv_repairs", "trimul", "trimul_grad")
+    divided += ("pairwise", "pairwise_grad")
     return [
-        *((f"launch_{name}",) for name in ("trimul_grad", "pointwise", "rows", "runtime")),
+        *((f"launch_{name}",) for name in ("pointwise", "rows", "runtime")),
         *((f"launch_{name}", *part) for name in divided for part in parts),
     ]
 

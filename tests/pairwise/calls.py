@@ -40,6 +40,20 @@ def without_extras(call):
     }
 
 
+def with_dropout(call):
+    """The call of a triangle layer with each model's kind of dropout mask, and a residual."""
+    x = call["x"]
+    *batch, rows, n, c = x.shape
+    shapes = {
+        "by rows": (*batch, 1, n, c),
+        "by columns": (rows, 1, c),
+        "whole rows": (*batch, rows, 1, 1),
+    }
+    kept = {name: torch.rand(shape, device=x.device) < 0.75 for name, shape in shapes.items()}
+    masks = {name: guarded_copy(each.to(x.dtype) * 1.25) for name, each in kept.items()}
+    return {name: call | {"dropout_mask": each, "residual": True} for name, each in masks.items()}
+
+
 def _core(n, batch, /, width=32, heads=2, rows=3, keys=None, **rest):
     (b,), keys = batch or (1,), n if keys is None else keys
     shapes = {"q": (b, rows, heads, n, width)} | dict.fromkeys("kv", (b, rows, heads, keys, width))

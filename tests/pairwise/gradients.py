@@ -13,7 +13,9 @@ _LEAST_JUDGED = 1024
 
 def floats_of(call):
     given = tensors_of(call).items()
-    return {name: each for name, each in given if name not in ("mask", "kv_lengths")}
+    return {
+        name: each for name, each in given if name not in ("mask", "kv_lengths", "dropout_mask")
+    }
 
 
 def gradients(function, call, names, upstream):
@@ -57,6 +59,17 @@ def check_gradients(call, note="", names=None, through=gradients):
             faults.append(str(fault))
     assert not faults, "\n".join([f"{note}: {describe(call)}", *faults])
     return found
+
+
+def check_all(calls, names=None):
+    """For pairs of a note and a call. It reports every one that fails."""
+    faults = []
+    for note, call in calls:
+        try:
+            check_gradients(call, note, names)
+        except AssertionError as fault:
+            faults.append(str(fault))
+    assert not faults, "\n".join(faults)
 
 
 def _epsilon(call):

@@ -12,7 +12,13 @@ import torch.nn.functional as F
 import cudakern as ck
 from cudakern.bench import cublas
 from tests.fixtures.activations import ACTIVATIONS
-from tests.fixtures.calls import arithmetic_of, assert_accurate, input_name, tensors_of
+from tests.fixtures.calls import (
+    arithmetic_of,
+    assert_accurate,
+    call_with_parameters,
+    input_name,
+    tensors_of,
+)
 from tests.fixtures.rounding import straight_through_tf32, with_gradient_in_tf32
 
 CORE, LAYER, TRANSITION, PAIR_BIAS = OPS = (
@@ -34,7 +40,15 @@ def run(call, through=lambda function, *args, **keywords: function(*args, **keyw
             autocast = torch.bfloat16 if precision == "bfloat16" else autocast
         if autocast:
             stack.enter_context(torch.autocast(x.device.type, autocast))
-        return through(getattr(ck, op), x, **keywords)
+        return through(_layer if "dropout_mask" in call else getattr(ck, op), x, **keywords)
+
+
+def _layer(x, node="starting", transpose_bias=False, precision=None, **keywords):
+    """Only the module takes a dropout mask."""
+    layer = ck.nn.TriangleAttention(
+        1, node=node, transpose_bias=transpose_bias, precision=precision, device="meta"
+    )
+    return call_with_parameters(layer, x, keywords)
 
 
 class Exact:
@@ -110,6 +124,7 @@ def formula(call, steps):
         y = project(steps.rounded(hidden * project(z, "up_")) if is_gated else hidden, "down_")
         if call.get("mask") is not None:
             y = y * call["mask"][..., None].to(y.dtype)
+    y = y * call["dropout_mask"] if "dropout_mask" in call else y
     return x + y if call.get("residual") else y
 
 

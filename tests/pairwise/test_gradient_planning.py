@@ -11,7 +11,7 @@ from tests.fixtures.recorder import Recorder
 from tests.fixtures.variants import needs_all
 from tests.pairwise.calls import every_op, random_call
 from tests.pairwise.gradients import floats_of, gradients, random_upstream
-from tests.pairwise.oracle import CORE, LAYER, run
+from tests.pairwise.oracle import CORE, LAYER, PAIR_BIAS, TRANSITION, run
 
 pytestmark = needs_all
 
@@ -42,7 +42,7 @@ def test_the_core_runs_on_the_cards_own_tensor_cores(card, kind, width):
         assert kind in planned(CORE, card, setting, width=width)[0]
     with cublas.tf32(True):
         assert "_tf32_" in planned(CORE, card, "tf32", width=width)[0]
-    assert ("_tf32x3_" if width <= 32 else "_plain") in planned(CORE, card, "ieee", width=width)[0]
+    assert "_tf32x3_" in planned(CORE, card, "ieee", width=width)[0]
 
 
 def test_other_heads_are_left_to_the_catch_all():
@@ -54,4 +54,23 @@ def test_other_heads_are_left_to_the_catch_all():
 @pytest.mark.parametrize("setting", ["bf16", "fp16", "mixed", "tf32", "ieee", "fp64"])
 def test_each_op_is_one_call_whose_layer_does_not_attend_again(op, setting):
     _, parts = planned(op, "H100", setting, 37)
-    assert parts == (set() if op == CORE else {"matmul", *["attention_grad"] * (op == LAYER)})
+    own = {"attention_grad"} if op == LAYER else set()
+    assert parts - {"projection"} == (set() if op == CORE else {"matmul", *own})
+
+
+@pytest.mark.parametrize("op", [LAYER, TRANSITION, PAIR_BIAS])
+@pytest.mark.parametrize("setting", ["bf16", "fp16", "tf32", "bfloat16"])
+def test_the_models_layers_are_fused(op, setting):
+    for card, width, kind in (("H100", 128, "wgmma"), ("H100", 256, "wgmma"), ("4090", 128, "mma")):
+        name = planned(op, card, setting, width=width)[0]
+        assert name.startswith(f"pairwise_grad_{kind}_") and f"_64x{width}_" in name
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{"setting": "ieee"}, {"width": 264}, {"width": 100}, {"activation": "gelu"}],
+    ids=str,
+)
+def test_other_layers_are_composed(keywords):
+    name, _ = planned(TRANSITION, "H100", **{"setting": "bf16"} | keywords)
+    assert name == "pairwise_grad_composed"

@@ -11,7 +11,13 @@ from tests.fixtures.calls import ARITHMETICS, SETTINGS, having, input_name
 from tests.fixtures.recorder import Recorder
 from tests.fixtures.variants import runs_here
 from tests.pairwise.calls import every_op, random_call, without_extras
-from tests.pairwise.gradients import check_gradients, floats_of, gradients, random_upstream
+from tests.pairwise.gradients import (
+    check_all,
+    check_gradients,
+    floats_of,
+    gradients,
+    random_upstream,
+)
 from tests.pairwise.oracle import CORE, LAYER, PAIR_BIAS, TRANSITION, run
 from tests.pairwise.test_results import SIZES
 from tests.pairwise.values import MASKS, VALUES
@@ -33,17 +39,6 @@ def forced(variant, poisoned):
 
 def call_for(variant, setting, n, is_ragged=False, **keywords):
     return random_call(CORE, "cuda", setting, n, **sizes_for(variant, CORE, is_ragged) | keywords)
-
-
-def check_all(calls):
-    """Reports every one that fails."""
-    faults = []
-    for note, call in calls:
-        try:
-            check_gradients(call, note)
-        except AssertionError as fault:
-            faults.append(str(fault))
-    assert not faults, "\n".join(faults)
 
 
 @on_gpu
@@ -134,14 +129,6 @@ def test_each_activation(activation, gated):
     for setting in (*ARITHMETICS, "fp64"):
         call = random_call(TRANSITION, "cuda", setting, 19, **options)
         check_gradients(call | {"norm_weight": call["norm_weight"] * 3})
-
-
-@on_gpu
-@pytest.mark.parametrize("op", [TRANSITION, PAIR_BIAS])
-@pytest.mark.parametrize("bands", [2, 7])
-def test_each_number_of_bands(op, bands, poisoned):
-    with ck.force(f"pairwise_grad_composed bands={bands}"):
-        check_gradients(random_call(op, "cuda", n=61))
 
 
 @pytest.mark.parametrize("op", [LAYER, TRANSITION, PAIR_BIAS])

@@ -1,12 +1,19 @@
 """The calls that each variant of the four ops accepts."""
 
+import contextlib
+
+import pytest
+
 import cudakern as ck
 from tests.fixtures.calls import SETTINGS
+from tests.fixtures.selections import recording_selections
+from tests.fixtures.variants import runs_here
 from tests.pairwise.calls import random_call
 from tests.pairwise.oracle import CORE, LAYER, OPS, PAIR_BIAS, TRANSITION, run
 
 VARIANTS = [variant for op in OPS for variant in ck.variants(op)]
 GRADIENT_VARIANTS = ck.variants("attention_grad")
+LAYER_GRADIENT_VARIANTS = ck.variants("pairwise_grad")
 _OPS = {
     "attention": [CORE],
     "self_attention": [LAYER],
@@ -53,11 +60,21 @@ def modes_of(variant, device="cuda"):
     ]
 
 
+@contextlib.contextmanager
+def forced_gradient(variant, arguments=""):
+    """Fails unless it ran. On autograd's thread, a forced variant that refuses gives way."""
+    if not runs_here(variant):
+        pytest.skip("needs a Hopper GPU")
+    with recording_selections() as chosen, ck.force(f"{variant.name} {arguments}".strip()):
+        yield
+    assert {each for each in chosen if each[0].startswith(variant.op)} == {(variant.name, "forced")}
+
+
 def gradient_settings(variant):
-    """Those that a variant of the core's backward pass takes."""
+    """Those that a variant of a backward pass takes."""
     by_arithmetic = {
         "bf16": ["bf16", "autocast-bf16"],
-        "f16": ["fp16", "autocast-fp16"],
+        "f16": ["fp16", "autocast-fp16", *["tf32"] * (variant.op == "pairwise_grad")],
         "tf32": ["tf32"],
         "tf32x3": ["ieee"],
     }

@@ -15,7 +15,8 @@ _FEWEST = 1024
 
 
 def differentiable(call):
-    return [name for name, each in tensors_of(call).items() if each.is_floating_point()]
+    floats = [name for name, each in tensors_of(call).items() if each.is_floating_point()]
+    return [name for name in floats if name != "dropout_mask"]
 
 
 def float_mask(call, dtype=None):

@@ -12,6 +12,7 @@ from tests.fixtures.variants import runs_here
 
 VARIANTS = ck.variants("trimul_grad")
 SERVED = ("bf16", "autocast-bf16", "mixed")
+_IN_FP16 = dict(zip(SERVED, ("fp16", "autocast-fp16", "tf32"), strict=True))
 
 
 class BackwardVariant(NamedTuple):
@@ -29,6 +30,10 @@ class BackwardVariant(NamedTuple):
             return {"full": (64, 64), "wide": (165, 29), "tall": (20, 45)}
         w = self.variant.tile[1]
         return {"full": (w, w), "wide": (w - 8, w // 2 + 6), "tall": (w // 2 + 8, w - 2)}
+
+    def setting(self, name):
+        """One of `SERVED`, or its counterpart for a variant with fp16 operands."""
+        return _IN_FP16[name] if self.variant and "_f16_" in self.variant.name else name
 
     @property
     def is_fused(self):

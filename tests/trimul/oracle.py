@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import cudakern as ck
-from tests.fixtures.calls import SETTINGS, assert_accurate, tensors_of
+from tests.fixtures.calls import SETTINGS, assert_accurate, call_with_parameters, tensors_of
 from tests.fixtures.guards import guarded_copy
 from tests.fixtures.rounding import straight_through_tf32, with_gradient_in_tf32
 
@@ -52,6 +52,14 @@ def run(call, function=ck.trimul):
         return function(**keywords)
 
 
+def through_layer(x, direction="outgoing", gate="output", precision=None, **keywords):
+    """Only the module takes a dropout mask."""
+    layer = ck.nn.TriangleMultiplication(
+        1, 1, direction, gate=gate, precision=precision, device="meta"
+    )
+    return call_with_parameters(layer, x, keywords)
+
+
 def exact(call):
     """The formula, written out in float64."""
     return exact_steps(call)["result"]
@@ -77,6 +85,7 @@ def exact_steps(call):
     gate = project(z, "g_out").sigmoid()
     is_hidden = call.get("gate") == "hidden"
     y = project(gate * t, "p_out") if is_hidden else gate * project(t, "p_out")
+    y = y * p.get("dropout_mask", 1)
     return steps | {"result": p["x"] + y if call.get("residual") else y}
 
 
@@ -117,6 +126,7 @@ def eager(call, wide_sums=False):
         gate = project(z, "g_out").sigmoid()
         is_hidden = call.get("gate") == "hidden"
         y = project(gate * t, "p_out") if is_hidden else gate * project(t, "p_out")
+    y = y * call["dropout_mask"] if "dropout_mask" in call else y
     y = x + y if call.get("residual") else y
     return y.to(x.dtype) if call.get("inplace") else y
 

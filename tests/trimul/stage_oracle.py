@@ -10,6 +10,7 @@ from cudakern.dispatch.operator import OPERATORS
 from cudakern.ops.trimul.call import PARAMETER_NAMES, Call
 from tests.fixtures.calls import tensors_of
 from tests.fixtures.guards import guarded_copy
+from tests.fixtures.rounding import straight_through_tf32, with_gradient_in_tf32
 from tests.trimul.backward_oracle import assert_each_accurate, float_mask, upstream_for
 from tests.trimul.oracle import PARAMETERS, describe, random_call
 
@@ -82,6 +83,7 @@ class Stage(NamedTuple):
         )
         flags = {"emit_grad": [self.trains], "project_grad": [self.trains, self.wants_mask]}
         inputs = [call[name] for name in _INPUTS[self.name]]
+        inputs += [call.get("dropout_mask")] * self.name.startswith("emit")
         if self.name == "project_grad" and not whole.residual:
             inputs[-1] = None
         return (*whole.tensors, *inputs, *flags.get(self.name, ()), *whole.options)
@@ -131,7 +133,10 @@ class Stage(NamedTuple):
             return F.layer_norm(v.to(wide), v.shape[-1:], *affine, call.get("eps", 1e-5)).to(dtype)
 
         def project(v, layer):
-            return F.linear(v, p[f"{layer}_weight"].to(dtype), p[f"{layer}_bias"].to(dtype))
+            weight, bias = p[f"{layer}_weight"].to(dtype), p[f"{layer}_bias"].to(dtype)
+            if call.get("precision") != "tf32" or dtype != torch.float32:
+                return F.linear(v, weight, bias)
+            return with_gradient_in_tf32(F.linear(*map(straight_through_tf32, (v, weight)))) + bias
 
         z = norm(p["x"], "norm_in")
         if self.name.startswith("project"):
@@ -144,6 +149,7 @@ class Stage(NamedTuple):
             n, gate = norm(p["t"], "norm_out"), project(z, "g_out").sigmoid()
             is_hidden = call.get("gate") == "hidden"
             y = project(gate * n, "p_out") if is_hidden else gate * project(n, "p_out")
+            y = y * given["dropout_mask"] if "dropout_mask" in call else y
             results = {"y": p["x"] + y if call.get("residual") else y}
             upstream, leaves = ("grad",), {"dz": z, "dt": p["t"]}
         if self.name not in _SUMMED:

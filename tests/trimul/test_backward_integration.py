@@ -25,7 +25,17 @@ pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 def test_opcheck_of_the_op_that_keeps_its_planes(device):
     call = training_call(device, n=5, c=16, h=8)
     tensors = [call[name].requires_grad_() for name in ("x", "mask", *PARAMETERS)]
-    arguments = *tensors, *[None] * 4, "incoming", 1e-5, None, "output", False, False
+    arguments = (
+        *tensors,
+        *[None] * 4,
+        torch.rand_like(call["x"][:, :1]),
+        "incoming",
+        1e-5,
+        None,
+        "output",
+        False,
+        False,
+    )
     results = torch.library.opcheck(torch.ops.cudakern.trimul_training.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

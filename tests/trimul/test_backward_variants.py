@@ -37,7 +37,9 @@ SHAPES = {
 
 def call_for(tested, setting="bf16", shape="wide", **keywords):
     n, batch, widths = SHAPES.get(shape, shape)
-    call = random_call(tested.device, setting, n, *tested.widths[widths], batch, **keywords)
+    call = random_call(
+        tested.device, tested.setting(setting), n, *tested.widths[widths], batch, **keywords
+    )
     return call | {"mask": float_mask(call)}
 
 
@@ -84,7 +86,7 @@ def test_items_of_a_few_pixels(tested, setting, n, items):
 @every_variant
 @pytest.mark.parametrize("widths", [(8, 34), (48, 6), (16, 16)])
 def test_widths_far_under_the_tiles(tested, widths):
-    check_forced(tested, random_call(tested.device, "bf16", 33, *widths))
+    check_forced(tested, random_call(tested.device, tested.setting("bf16"), 33, *widths))
 
 
 @every_variant

@@ -7,6 +7,7 @@ import cudakern as ck
 from cudakern.dispatch.problem import query_for
 from cudakern.selection import devices
 from tests.fixtures.selections import recording_selections
+from tests.pairwise.calls import with_dropout
 from tests.trimul.backward_variants import SERVED, every_variant
 from tests.trimul.oracle import GATES
 from tests.trimul.stage_oracle import STAGES, Stage
@@ -41,20 +42,23 @@ def test_the_gradients_stages(tested, setting, shape, name):
     sizes, widths = SHAPES[shape]
     for trains in (True, False):
         wants_mask = residual = trains == (shape in ("full", "tall", "many"))
-        arguments = tested.device, setting, sizes, *tested.widths[widths], trains, wants_mask
-        stage = Stage.random(name, *arguments, residual=residual)
+        arguments = tested.setting(setting), sizes, *tested.widths[widths], trains, wants_mask
+        stage = Stage.random(name, tested.device, *arguments, residual=residual)
         with tested.forced():
             found = stage.run()
         stage.assert_right(found, note=f"trains={trains}")
 
 
-@pytest.mark.parametrize("setting", [*SERVED[:2], "fp16", "ieee"])
+@pytest.mark.parametrize("setting", [*SERVED[:2], "fp16", "tf32", "ieee"])
 @pytest.mark.parametrize("widths", [(64, 64), (128, 128), (256, 256), (104, 70), (40, 61)], ids=str)
 @pytest.mark.parametrize("name", STAGES[:2])
 def test_the_forward_stages_on_each_variant_that_offers(device, setting, widths, name):
     for sizes, gate in [((2, 19, 45), "output"), ((1, 80, 16), "hidden")]:
         options = {"gate": gate, "residual": gate == "output"}
         stage = Stage.random(name, device, setting, sizes, *widths, **options)
+        stage = (
+            stage._replace(call=with_dropout(stage.call)["by rows"]) if gate == "output" else stage
+        )
         expected = stage.expected()
         stage.assert_right(stage.run(), expected)
         if device == "cpu":

@@ -11,6 +11,7 @@ from cudakern.acceleration.folding.layouts import Layout, Parts
 from cudakern.dispatch import autocast
 from cudakern.nn.single_attention import single_attention
 from cudakern.ops.attention.layer import SELF_ATTENTION
+from cudakern.ops.pairwise import dropout
 from cudakern.ops.trimul.masks import broadcasts
 
 _LEAST_INF = 1e4
@@ -60,9 +61,11 @@ def attend(
     transpose_bias: bool,
     residual: bool = False,
     inplace: bool = False,
+    dropout_mask: Tensor | None = None,
 ) -> Tensor:
+    dropout_mask = dropout.prepared(SELF_ATTENTION.name, dropout_mask, x, residual, inplace)
     options = node, transpose_bias, parts.eps, None, residual, inplace
-    return SELF_ATTENTION.call_or_overwrite(x, mask, *parts.weights, *options)
+    return SELF_ATTENTION.call_or_overwrite(x, mask, *parts.weights, dropout_mask, *options)
 
 
 class PairBiased(_Attention):

@@ -14,6 +14,7 @@ from cudakern.acceleration.folding.pair_track import MULTIPLICATIONS, TRIANGLES,
 from cudakern.acceleration.folding.single_track import OpenFold3Block, add_attention, add_transition
 from cudakern.acceleration.folding.trimul import takes_cuequivariance
 from cudakern.compat import children_of
+from cudakern.dispatch import autocast
 from cudakern.nn.single_attention import single_attention
 
 
@@ -31,8 +32,8 @@ def _skip_dropout_masks(x: Tensor, count: int) -> None:
 def _by_rows(dropout: Callable[[Tensor], Tensor]) -> Dropout:
     """From one that rows share, which the model applies to its transposed ending node too."""
 
-    def factors(_: Tensor, update: Tensor, is_ending: bool) -> Tensor:
-        found = dropout(update.new_ones(*update.shape[:-3], 1, *update.shape[-2:]))
+    def factors(z: Tensor, is_ending: bool) -> Tensor:
+        found = dropout(z.new_ones(*z.shape[:-3], 1, *z.shape[-2:], dtype=autocast.dtype_for(z)))
         return found.transpose(-2, -3) if is_ending else found
 
     return factors
@@ -47,7 +48,7 @@ class _Boltz(PairTrack):
         draw, rate = type(self)._dropout_function, vars(self).get("dropout")
         if draw is None or rate is None:
             return None
-        return lambda z, _, is_ending: draw(rate, z, True, is_ending)
+        return lambda z, is_ending: draw(rate, z, True, is_ending)
 
     def _update_pairs(self, parts: Parts, z: Tensor, mask: Tensor, is_own: bool = False) -> Tensor:
         if not self.training:

@@ -29,8 +29,8 @@ _KINDS: dict[str, type[Accelerated]] = {
     **dict.fromkeys(MULTIPLICATIONS, AnyTrimul),
 }
 
-Dropout = Callable[[Tensor, Tensor, bool], Tensor]
-"""Draws a triangle update's factors: from `z`, the update, and whether it is the ending node's."""
+Dropout = Callable[[Tensor, bool], Tensor]
+"""Draws a triangle update's dropout mask, from `z` and whether the update is the ending node."""
 
 
 class PairTrack(Flagged):
@@ -176,10 +176,11 @@ def _transposes_bias(ending: Parts) -> bool:
 def _train_triangles(parts: Parts, z: Tensor, mask: Tensor | None, dropout: Dropout) -> Tensor:
     for name in TRIANGLES:
         own, is_ending = parts.sublayers[name], name == TRIANGLES[-1]
+        kept = dropout(z, is_ending)
         if name in MULTIPLICATIONS:
-            found = update(z, mask, own.weights, own.sublayers[""]._direction, own.eps)
+            direction = own.sublayers[""]._direction
+            z = update(z, mask, own.weights, direction, own.eps, residual=True, dropout_mask=kept)
         else:
-            node = "ending" if is_ending else "starting"
-            found = attend(z, mask, own, node, is_ending and _transposes_bias(own))
-        z = torch.addcmul(z, found, dropout(z, found, is_ending))
+            node, transposes = "ending" if is_ending else "starting", _transposes_bias(own)
+            z = attend(z, mask, own, node, is_ending and transposes, True, dropout_mask=kept)
     return z

@@ -9,8 +9,10 @@ import functools
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cudakern.acceleration.convert import accelerate
@@ -27,7 +29,8 @@ GRAMMAR = f"pairformer:{'|'.join(MODELS)},N[,portable][,train]"
 _BLOCKS = 2
 """The second gets the first's result, as in a whole stack. Times are for one."""
 _CHECKED_LENGTH = 200
-_FAMILIES = ("attention", "projection", "transition", "trimul", "matmul", "attention_grad")
+_FAMILIES: tuple[str, ...] = ("attention", "projection", "transition", "trimul", "matmul")
+_FAMILIES += ("attention_grad", "pairwise_grad", "trimul_grad")
 
 
 def portable_variants() -> list[str]:
@@ -59,7 +62,9 @@ def case(text: str) -> Case:
 
         def result(function: Any, inputs: Inputs = inputs) -> Tensor:
             torch.manual_seed(0)  # for dropout
-            return torch.cat([x.flatten() for x in function(*(each.clone() for each in inputs))])
+            with mock.patch.object(F, "dropout", partial(_dropout_in_fp32, F.dropout)):
+                found = function(*(each.clone() for each in inputs))
+            return torch.cat([each.flatten() for each in found])
 
         with precisions.global_state("fp32", device):
             wide = partial(call, copy.deepcopy(own).float(), False)
@@ -89,6 +94,12 @@ def case(text: str) -> Case:
         measure=_wall_row,
         is_one_call=False,
     )
+
+
+def _dropout_in_fp32(dropout: Any, x: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    """On a GPU, the elements that one seed drops depend on their dtype."""
+    found: Tensor = dropout(x.float(), *args, **keywords)
+    return found.to(x.dtype)
 
 
 @torch.enable_grad()

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cudakern.bench import bandwidth, parsing, speed, timing
+from cudakern.bench import bandwidth, parsing, sharded, speed, timing
 from cudakern.bench.figures import SPEED, largest, lowest, mean, summary
 from cudakern.bench.pairwise import blocks
 from cudakern.bench.suite import Suite
@@ -65,6 +65,7 @@ SUITES = {
     "transition-training": _short_suite(
         "forward + backward of the transition and pair_bias against eager PyTorch, device time",
         _transition("384 384,autocast,residual 384,frozen 384,tf32 384,fp32 384,c256", ",train")
+        + _transition("384,relu 384,c64", ",train")
         + _pair_bias("384 384,autocast", ",train"),
     ),
     "pairformer": Suite(
@@ -91,6 +92,9 @@ SUITES = {
     ),
     "pairformer-training-memory": _memory_suite(
         "the peak memory of those steps, in sizes of z", _blocks(_TRUNKS, ",384,train ,640,train")
+    ),
+    "pairformer-sharded": sharded.suite(
+        "block", parsing.cases("384 384,train 401,train", prefix="pairformer-block:")
     ),
     "pairformer-portable": Suite(
         "a block on the portable variants against the same with cuEquivariance, wall time",

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import partial
 
-from cudakern.bench import memory, parsing, speed
+from cudakern.bench import memory, parsing, sharded, speed
 from cudakern.bench.figures import SPEED, largest, mean, reduced, summary
 from cudakern.bench.speed import Row
 from cudakern.bench.suite import Suite, texts
-from cudakern.bench.trimul import cases, layer, leaderboard, sharded
+from cudakern.bench.trimul import cases, layer, leaderboard
 from cudakern.bench.trimul.shape import Shape
 
 _texts = partial(texts, "trimul:")
@@ -138,13 +138,7 @@ SUITES = {
         "loop time",
         _cases("701 768,incoming 768,frozen 768,fp16 768,tf32", ",train,cueq"),
     ),
-    "trimul-training-sharded": Suite(
-        "peak memory of each of two ranks against the unsharded call, in sizes of the whole x",
-        _cases("768 768,train 701,incoming,train"),
-        sharded.row,
-        summary(largest_share_of_whole=largest("share_of_whole")),
-        plotted="share_of_whole",
-    ),
+    "trimul-training-sharded": sharded.suite("call", _cases("768 768,train 701,incoming,train")),
 }
 
 DEMO = _cases("384 301,64,incoming,fp16,bias 384,tf32")

@@ -76,16 +76,16 @@ struct MmaProducts {
     bits = {rounded(bits.x), rounded(bits.y), rounded(bits.z), rounded(bits.w)};
   }
 
-  /// The products of `held` with each of a step's lines.
-  template <int kCount>
-  static CUTLASS_DEVICE void multiply_lines(const Held (&held)[kCount], uint32_t lines,
+  /// The products of `held` with each of a step's lines, or with their first channels.
+  template <int kCount, int kSteps>
+  static CUTLASS_DEVICE void multiply_lines(const Operand (&held)[kCount][kSteps], uint32_t lines,
                                             Logits (&logits)[kCount]) {
     uint32_t first = lines + (lane() / 16 * 8 + lane() % 8) * kPitch + lane() / 8 % 2 * kBytes;
     Logits small[kCount] = {};
     CUTLASS_PRAGMA_UNROLL
     for (Logits& each : logits) each = {};
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 2 * kDepthSteps; ++i) {
+    for (int i = 0; i < 2 * kSteps; ++i) {
       Operand keys;
       sm80::load_block<false>(first + i % 2 * 16 * kPitch + i / 2 * sm80::kStepBytes,
                               keys.terms[0]);

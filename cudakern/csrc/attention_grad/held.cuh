@@ -44,28 +44,52 @@ struct Place {
   }
 };
 
-/// The A operand for all channels, as it is in memory. It is zero past the width. Outside the
-/// tensor it has the nearest line, whose results are dropped.
+/// Where a thread's share of the A operand is in memory. It is zero past the width. Outside the
+/// tensor it has a nearby line, whose results are dropped.
+template <class Element>
+class OwnLines {
+ public:
+  OwnLines() = default;
+
+  CUTLASS_DEVICE void fill(uint32_t) { count_ = 0; }
+
+  CUTLASS_DEVICE OwnLines(const Params& p, Input input, Place place) {
+    place.row = min(place.row, p.gradient.rows - 1);
+    first_ = place.line(p.input(input), min(place.position(0), p.positions(input) - 1)) +
+             threadIdx.x % 4 * 4;
+    has_second_ = place.position(1) < p.positions(input), stride_ = &p.input(input).position;
+    count_ = p.gradient.width * int(sizeof(Element)) / 4 - int(threadIdx.x % 4);
+  }
+
+  /// For kBytes of each line, from byte `first` on.
+  template <int kBytes>
+  CUTLASS_DEVICE auto load(int first = 0) const {
+    cute::array<uint32_t, kBytes / 8> words;
+    const char* starts[] = {first_ + first, first_ + first + (has_second_ ? 8 * *stride_ : 0)};
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < words.size(); ++i) {
+      // Predicated in PTX, since the compiler would jump around the loads.
+      asm volatile("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p ld.global.u32 %0, [%1]; }"
+                   : "+r"(words[i] = 0)
+                   : "l"(starts[i % 2] + i / 2 * 16), "r"(i / 2 * 4),
+                     "r"(count_ - first / 4));
+    }
+    return words;
+  }
+
+ private:
+  const char* first_;
+  const int64_t* stride_;
+  int count_;
+  bool has_second_;
+};
+
+/// The same in registers.
 template <class Element, int kWidth>
 struct Held : cute::array<uint32_t, kWidth * sizeof(Element) / 8> {
   Held() = default;
-
-  CUTLASS_DEVICE Held(const Params& p, Input input, Place place) {
-    place.row = min(place.row, p.gradient.rows - 1);
-    const char* starts[2];
-    for (int i : {0, 1}) {
-      starts[i] = place.line(p.input(input), min(place.position(i), p.positions(input) - 1)) +
-                  threadIdx.x % 4 * 4;
-    }
-    int count = p.gradient.width * int(sizeof(Element)) / 4 - int(threadIdx.x % 4);
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < this->size(); ++i) {
-      // Predicated in PTX, since the compiler would jump around the loads.
-      asm volatile("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p ld.global.u32 %0, [%1]; }"
-                   : "+r"((*this)[i] = 0)
-                   : "l"(starts[i % 2] + i / 2 * 16), "r"(i / 2 * 4), "r"(count));
-    }
-  }
+  CUTLASS_DEVICE Held(const Params& p, Input input, const Place& place)
+      : Held::array(OwnLines<Element>(p, input, place).template load<kWidth * sizeof(Element)>()) {}
 };
 
 /// `pair(second, i)` gives the two channels that start at Gpu::channel_of(i).

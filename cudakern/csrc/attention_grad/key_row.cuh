@@ -29,13 +29,13 @@ class KeyRow {
     return p.statistics_at(item, row, tile);
   }
 
+  static CUTLASS_DEVICE int extra_offset() { return threadIdx.x % 4 * 8 * sizeof(float); }
+
   static CUTLASS_DEVICE Columns load_extra(uint32_t first, int half) {
     Columns columns;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 4; ++i) {
-      load_vector(
-          columns, i,
-          first + 4 * (i / 2 * kTileQueries + half * kStepKeys + threadIdx.x % 4 * 8 + i % 2 * 4));
+      load_vector(columns, i, first + 4 * (i / 2 * kTileQueries + half * kStepKeys + i % 2 * 4));
     }
     return columns;
   }
@@ -59,9 +59,10 @@ class KeyRow {
     sums[0] = {}, sums[1] = {};
   }
 
-  /// Turns the logits into P, and dP into dS.
+  /// The weights are dS and P. `grads` is dP.
   CUTLASS_DEVICE void weigh(Logits& logits, Logits& grads, const Columns& usual, uint32_t extra,
-                            int step) const {
+                            int step, typename Gpu::Weights (&weights)[2]) const {
+    auto round = [&] { weights[0] = Gpu::weights_of(grads), weights[1] = Gpu::weights_of(logits); };
     if (__builtin_expect(is_flagged_, kIsExact)) {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 16; ++i) {
@@ -72,8 +73,11 @@ class KeyRow {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 16; ++i)
         logits[i] *= factors[column(i)], grads[i] *= factors[8 + column(i)];
+      round();
     } else {
       differentiate(logits, grads, usual);
+      round();
+      if constexpr (!Gpu::kIsPortable) Gpu::keep(weights[0], weights[1]);
     }
   }
 

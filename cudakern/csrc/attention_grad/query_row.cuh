@@ -40,10 +40,12 @@ class QueryRow {
     return p.gradient.is_masked() ? p.tiles.mask_at(item.batch, tile, row) : nullptr;
   }
 
+  static CUTLASS_DEVICE int extra_offset() { return threadIdx.x % 4 * 32; }
+
   /// It is not used if there is no mask.
   static CUTLASS_DEVICE MaskWords load_extra(uint32_t extra, int half) {
     MaskWords mask;
-    load_vector(mask, 0, extra + threadIdx.x % 4 * 32 + 16 * half);
+    load_vector(mask, 0, extra + 16 * half);
     return mask;
   }
 
@@ -52,27 +54,33 @@ class QueryRow {
     if (p.gradient.is_masked()) mask = *p.tiles.summary_at(place.item.batch, place.row);
     held[0] = Gpu::prepared({p, kQ, place}), held[1] = Gpu::prepared({p, kDout, place});
     // A hidden row must not depend on its q, which the keys past the last one would read.
-    if (mask.steps == 0) held[0] = {};
+    if (mask.steps == 0) held[0].fill(0);
     first_masked_ = __reduce_min_sync(~0u, mask.has_holes ? 0 : mask.steps);
     sums[0] = {}, sums[1] = {};
   }
 
-  /// Turns the logits into p, and dP into p dP.
-  CUTLASS_DEVICE void weigh(Logits& logits, Logits& grads, const MaskWords& mask, uint32_t,
-                            int step) {
+  /// The weights are p dP and p. `grads` is dP.
+  CUTLASS_DEVICE void weigh(Logits& logits, const Logits& grads, const MaskWords& mask, uint32_t,
+                            int step, typename Gpu::Weights (&weights)[2]) {
     if (step >= first_masked_) apply_mask<kIsExact>(logits, mask);
-    Logits weights;
-    PerQuery added = exponentiate(logits, weights);
-    if (__builtin_expect(__any_sync(~0u, fmaxf(added[0], added[1]) > kLimit), false)) {
-      raise_shifts(logits);
-      added = exponentiate(logits, weights);
-    }
-    logits = weights;
-    if constexpr (kIsCentred) move_centres(weights, added, grads);
-    for (int i : {0, 1}) totals_[i] += added[i];
-    grads = weighted(weights, grads);
-    added = by_query(grads);
-    for (int i : {0, 1}) weighted_[i] += added[i];
+    Logits powers;
+    PerQuery added, added_products;
+    auto round = [&] {
+      Logits products = weighted(powers, grads);
+      added_products = by_query(products);
+      weights[0] = Gpu::weights_of(products), weights[1] = Gpu::weights_of(powers);
+    };
+    // Where the registers allow it, the shifts are checked last, so all else overlaps.
+    auto attempt = [&] {
+      added = exponentiate(logits, powers);
+      if constexpr (!Gpu::kIsPortable) round(), Gpu::keep(weights[0], weights[1]);
+    };
+    attempt();
+    if (__builtin_expect(__any_sync(~0u, fmaxf(added[0], added[1]) > kLimit), false))
+      raise_shifts(logits), attempt();
+    if constexpr (kIsCentred) move_centres(powers, added, grads);
+    if constexpr (Gpu::kIsPortable) round();
+    for (int i : {0, 1}) totals_[i] += added[i], weighted_[i] += added_products[i];
   }
 
   CUTLASS_DEVICE void finish(const Params& p, const Place& place) const {
@@ -140,8 +148,11 @@ class QueryRow {
 
   CUTLASS_DEVICE Logits weighted(const Logits& weights, Logits grads) const {
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 16; ++i)
+    for (int i = 0; i < 16; ++i) {
       grads[i] = (kIsCentred ? grads[i] - centres_[i / 2 % 2] : grads[i]) * weights[i];
+      // Two terms miss the last bit. Delta must miss it too, for what the keys share to cancel.
+      if (kIsExact) grads[i] = __uint_as_float(__float_as_uint(grads[i]) & ~1u);
+    }
     return grads;
   }
 

@@ -14,6 +14,7 @@ namespace cudakern::attention_grad {
 
 template <class Gpu, class Row>
 class RowsPass {
+  using Extra = typename Row::Extra;
   /// The warpgroups divide a block's tiles, and then its rows. Each has kRows of those.
   static constexpr int kTiles = Gpu::kTiles, kBlockRows = Gpu::kRows * Gpu::kRowGroups;
   static constexpr int kRows = Gpu::kRows, kStageSteps = Gpu::kStageSteps;
@@ -26,7 +27,7 @@ class RowsPass {
   struct Stage {
     alignas(Gpu::kAlignment) char lines[kBlockRows][2][kStageSteps * Gpu::kStepBytes];
     alignas(16) char bias[Gpu::kStagesBias ? kTiles * kBiasTileBytes : 16];
-    typename Row::Extra extras[kBlockRows];
+    Extra extras[kBlockRows];
   };
 
   struct Resident {};
@@ -57,54 +58,68 @@ class RowsPass {
     for (int i = 0; i < kRows; ++i) rows[i].start(p_, place(item_, i, warpgroup));
     prefetch_next(warpgroup);
 
+    int tile = warpgroup % kTiles, first_row = warpgroup / kTiles * kRows, count = steps();
+    // Within a stage.
+    uint32_t own_bias = kept(tile * kBiasTileBytes + warpgroup_thread() * 16);
+    uint32_t own_extra = kept(first_row * sizeof(Extra) + Row::extra_offset());
     typename Gpu::Weights weights[2] = {};
-    int stage = ring.acquire(*this), previous = -1;
-    int tile = warpgroup % kTiles, first_row = warpgroup / kTiles * kRows;
-    // The step that the last row's weights are for.
-    uint32_t waiting = lines(ring.address(stage), first_row, 0);
-    auto add_weighted = [&](int row, uint32_t step) {
-      Gpu::add_weighted(weights[0], lines(step, row, 0), ring.ones(), rows[row].sums[0]);
-      Gpu::add_weighted(weights[1], lines(step, row, Row::kSecondSum), ring.ones(),
+    auto add_weighted = [&](int row, uint32_t first, int step) {
+      Gpu::begin(rows[row].sums[0], rows[row].sums[1], weights[0], weights[1]);
+      Gpu::add_weighted(weights[0], first, lines(row, 0, step), ring.ones(), rows[row].sums[0]);
+      Gpu::add_weighted(weights[1], first, lines(row, Row::kSecondSum, step), ring.ones(),
                         rows[row].sums[1]);
     };
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int step = 0; step < steps(); ++step) {
-      if (step > 0 && step % kStageSteps == 0) previous = stage, stage = ring.acquire(*this);
-      uint32_t first = ring.address(stage),
-               own = lines(first, first_row, 0) + step % kStageSteps * Gpu::kStepBytes;
+
+    int stage = ring.acquire(*this), previous = -1;
+    // The last row's weights are for the last step of these lines.
+    uint32_t waiting = ring.address(stage) + lines(first_row, 0, 0);
+    auto take_step = [&](int step, int in_stage) {
+      uint32_t first = ring.address(stage), own = first + lines(first_row, 0, 0);
+      int half = kStageSteps == 2 ? in_stage : step % 2;
       Logits bias;
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kRows; ++i) {
+        // These loads would otherwise queue behind the products' reads of shared memory.
+        if (Gpu::kStagesBias && i == 0)
+          bias = load_bias(first + own_bias + offsetof(Stage, bias) + half * (kBiasTileBytes / 2));
+        uint32_t extra = first + own_extra + offsetof(Stage, extras) + i * sizeof(Extra);
+        decltype(Row::load_extra(extra, half)) loaded;
+        if (Gpu::kStagesBias) loaded = Row::load_extra(extra, half);
+
         int before = (i + kRows - 1) % kRows;
-        Logits logits, grads;
-        Gpu::begin(rows[before].sums[0], rows[before].sums[1], weights[0], weights[1]);
-        add_weighted(before, i > 0 ? own : waiting);
+        bool is_first = i == 0 && in_stage == 0;
+        add_weighted(before, is_first ? waiting : own,
+                     is_first ? kStageSteps - 1 : in_stage - (i == 0));
         if (kLoadsEarly && i == 0) bias = bias_in_memory(step, tile);
-        Gpu::multiply_lines(rows[i].held[0], lines(own, i, 0), logits);
-        Gpu::multiply_lines(rows[i].held[1], lines(own, i, 1), grads);
+        Logits logits, grads;
+        Gpu::multiply_lines(rows[i].held[0], own, lines(i, 0, in_stage), logits);
+        Gpu::multiply_lines(rows[i].held[1], own, lines(i, 1, in_stage), grads);
         Gpu::commit();
         if (Gpu::kIsExact && i == 0) bias = bias_in_memory(step, tile);
-        if (Gpu::kStagesBias && i == 0) {
-          bias = load_bias(first + offsetof(Stage, bias) + tile * kBiasTileBytes +
-                           step % 2 * (kBiasTileBytes / 2) + warpgroup_thread() * 16);
-        }
-        uint32_t extra =
-            first + offsetof(Stage, extras) + (first_row + i) * sizeof(typename Row::Extra);
-        auto loaded = Row::load_extra(extra, step % 2);
+        if (!Gpu::kStagesBias) loaded = Row::load_extra(extra, half);
         Gpu::wait(logits, grads, rows[before].sums[0], rows[before].sums[1], weights[0],
                   weights[1]);
-        if (i == 0 && step > 0 && step % kStageSteps == 0) ring.release(previous);
+        if (is_first && previous >= 0) ring.release(previous);
 
         add_bias(logits, p_.factor, bias);
-        rows[i].weigh(logits, grads, loaded, extra, step);
-        weights[0] = Gpu::weights_of(grads), weights[1] = Gpu::weights_of(logits);
+        rows[i].weigh(logits, grads, loaded, extra, step, weights);
       }
-      waiting = own;
+      if (in_stage == kStageSteps - 1) waiting = own;
+    };
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int step = 0;; previous = stage, stage = ring.acquire(*this)) {
+      take_step(step++, 0);
+      if (kStageSteps == 2) {
+        if (step == count) {
+          waiting = ring.address(stage) + lines(first_row, 0, -1);
+          break;
+        }
+        take_step(step++, 1);
+      }
+      if (step == count) break;
     }
-    Row& last = rows[kRows - 1];
-    Gpu::begin(last.sums[0], last.sums[1], weights[0], weights[1]);
-    add_weighted(kRows - 1, waiting);
-    Gpu::commit(), Gpu::wait(last.sums[0], last.sums[1]);
+    add_weighted(kRows - 1, waiting, kStageSteps - 1);
+    Gpu::commit(), Gpu::wait(rows[kRows - 1].sums[0], rows[kRows - 1].sums[1]);
     ring.release(stage);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kRows; ++i) rows[i].finish(p_, place(recomputed_item(), i, warpgroup));
@@ -127,8 +142,14 @@ class RowsPass {
             item.query_tile + warpgroup % kTiles};
   }
 
-  static CUTLASS_DEVICE uint32_t lines(uint32_t step, int row, int operand) {
-    return step + (2 * row + operand) * kStageSteps * Gpu::kStepBytes;
+  /// Within a stage.
+  static CUTLASS_DEVICE constexpr int lines(int row, int operand, int step) {
+    return ((2 * row + operand) * kStageSteps + step) * Gpu::kStepBytes;
+  }
+
+  /// The shuffle keeps it in a register, or each turn would compute it again.
+  static CUTLASS_DEVICE uint32_t kept(uint32_t offset) {
+    return Gpu::kIsPortable ? offset : __shfl_sync(~0u, offset, threadIdx.x);
   }
 
   CUTLASS_DEVICE char* bias_at(int streamed, int tile) const {

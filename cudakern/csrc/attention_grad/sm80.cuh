@@ -23,14 +23,18 @@ struct Sm80 {
   static constexpr int kTiles = kPatchTiles, kRowGroups = 1, kProducers = 0;
   static constexpr int kThreads = kTiles * kWarpgroupThreads;
 
-  using Held = attention_grad::Held<Element, kWidth>;
+  /// The widest exact operands do not fit beside their sums, so each product reads them from L1.
+  using Held = std::conditional_t<kIsExact && (kWidth > 32), OwnLines<Element>,
+                                  attention_grad::Held<Element, kWidth>>;
   using Weights = Logits;
   template <bool kHasTotals>
   using Sums = cute::array<float, kWidth / 2 + 4 * kHasTotals>;
 
   static CUTLASS_DEVICE Held prepared(Held held) {
-    CUTLASS_PRAGMA_UNROLL
-    for (uint32_t& word : held) word = Products::rounded(word);
+    if constexpr (Products::kIsTf32) {
+      CUTLASS_PRAGMA_UNROLL
+      for (uint32_t& word : held) word = Products::rounded(word);
+    }
     return held;
   }
 
@@ -46,25 +50,40 @@ struct Sm80 {
   template <class... Registers>
   static CUTLASS_DEVICE void begin(Registers&...) {}
   static CUTLASS_DEVICE void commit() {}
+  static CUTLASS_DEVICE void finish_reads() {}
   template <class... Registers>
   static CUTLASS_DEVICE void wait(Registers&...) {}
 
-  static CUTLASS_DEVICE void multiply_lines(const Held& held, uint32_t lines, Logits& logits) {
-    typename Products::Held operands[1];
+  template <size_t kCount>
+  static CUTLASS_DEVICE void multiply_lines(const cute::array<uint32_t, kCount>& held,
+                                            uint32_t first, int offset, Logits& logits) {
+    typename Products::Operand operands[1][kCount / 4];
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < held.size(); ++i) {
+    for (int i = 0; i < kCount; ++i) {
       uint32_t& word = operands[0][i / 4].terms[0][i % 4] = held[i];
       if (kIsExact) asm volatile("" : "+r"(word));  // there are no registers to keep both terms
       if (i % 4 == 3) operands[0][i / 4].split();
     }
-    Products::multiply_lines(operands, lines, reinterpret_cast<Logits(&)[1]>(logits));
+    Products::multiply_lines(operands, first + offset, reinterpret_cast<Logits(&)[1]>(logits));
     end_product();
   }
 
+  static CUTLASS_DEVICE void multiply_lines(const OwnLines<Element>& held, uint32_t first,
+                                            int offset, Logits& logits) {
+    logits = {};
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int bytes = 0; bytes < kLineBytes; bytes += kLineBytes / 2) {
+      Logits part;
+      multiply_lines(held.template load<kLineBytes / 2>(bytes), first + bytes, offset, part);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 16; ++i) logits[i] += part[i];
+    }
+  }
+
   template <size_t kCount>
-  static CUTLASS_DEVICE void add_weighted(const Weights& weights, uint32_t lines, uint32_t,
-                                          cute::array<float, kCount>& sums) {
-    Products::add_weighted(reinterpret_cast<const Logits(&)[1]>(weights), lines,
+  static CUTLASS_DEVICE void add_weighted(const Weights& weights, uint32_t first, int offset,
+                                          uint32_t, cute::array<float, kCount>& sums) {
+    Products::add_weighted(reinterpret_cast<const Logits(&)[1]>(weights), first + offset,
                            reinterpret_cast<typename Products::Sums(&)[1]>(sums));
     if constexpr (kCount > kWidth / 2) Products::add_up(weights, &sums[kWidth / 2]);
     end_product();

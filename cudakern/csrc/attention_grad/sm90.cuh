@@ -36,15 +36,23 @@ struct Sm90 {
   static CUTLASS_DEVICE Held held_in(const char* lines) {
     Held held;
     Lines::load_held(cute::cast_smem_ptr_to_uint(lines), held.data());
-    cutlass::arch::fence_view_async_shared();  // TMA will overwrite what ldmatrix read
     return held;
   }
+
+  /// Before TMA may overwrite what ldmatrix read.
+  static CUTLASS_DEVICE void finish_reads() { cutlass::arch::fence_view_async_shared(); }
 
   static CUTLASS_DEVICE Weights weights_of(const Logits& exact) {
     Weights weights;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 8; ++i) weights[i] = round_pair<Element>(exact[2 * i], exact[2 * i + 1]);
     return weights;
+  }
+
+  /// Keeps the registers' computation before this point, where it fills the exponentials' gaps.
+  template <class... Registers>
+  static CUTLASS_DEVICE void keep(Registers&... registers) {
+    (pin(registers), ...);
   }
 
   /// The products come between begin() and commit(). Their registers are given here and to wait().
@@ -60,17 +68,17 @@ struct Sm90 {
     cute::warpgroup_wait<0>(), (pin(registers), ...);
   }
 
-  /// For one step, or for two.
+  /// For one step, or for two. The lines start a constant `offset` after `first`.
   template <size_t kCount>
-  static CUTLASS_DEVICE void multiply_lines(const Held& held, uint32_t lines,
+  static CUTLASS_DEVICE void multiply_lines(const Held& held, uint32_t first, int offset,
                                             cute::array<float, kCount>& logits) {
-    Lines::multiply(held.data(), lines, 0, logits);
+    Lines::multiply(held.data(), first, offset, logits);
   }
 
   template <size_t kCount>
-  static CUTLASS_DEVICE void add_weighted(const Weights& weights, uint32_t lines, uint32_t ones,
-                                          cute::array<float, kCount>& sums) {
-    Lines::add_weighted(weights.data(), lines, 0, ones, sums);
+  static CUTLASS_DEVICE void add_weighted(const Weights& weights, uint32_t first, int offset,
+                                          uint32_t ones, cute::array<float, kCount>& sums) {
+    Lines::add_weighted(weights.data(), first, offset, ones, sums);
   }
 
   static CUTLASS_DEVICE int channel_of(int pair) { return 8 * pair + threadIdx.x % 4 * 2; }
@@ -105,8 +113,9 @@ struct Sm90 {
     CUTLASS_DEVICE explicit Ring(SharedStorage& shared) : shared_(shared) {}
 
     CUTLASS_DEVICE void run(const Params& p) {
-      if (threadIdx.x < kStages) {
-        shared_.full[threadIdx.x].init(1), shared_.empty[threadIdx.x].init(kConsumerThreads);
+      if (threadIdx.x == 0) {
+        for (auto& each : shared_.full) each.init(1);
+        for (auto& each : shared_.empty) each.init(kConsumerThreads);
         cutlass::arch::fence_barrier_init();
       }
       Lines::fill_with_ones(shared_.ones);
@@ -148,19 +157,27 @@ struct Sm90 {
     struct Loader {
       const Params& p;
       uint64_t* full;
-      int count = 0;
 
       /// TMA gives zeros outside the tensor.
       CUTLASS_DEVICE void lines(Input input, const Item& item, int row, int position, char* to) {
         cute::SM90_TMA_LOAD_5D::copy(&p.maps[input], full, sm90::kEvictNormal, to, 0, position,
                                      item.head, row, item.batch);
-        count += kStageSteps * kStepBytes;
       }
 
       CUTLASS_DEVICE void bytes(const void* from, void* to, int bytes) {
         cute::SM90_BULK_COPY_G2S::copy(from, full, to, bytes);
-        count += bytes;
       }
+    };
+
+    /// A barrier is told of its bytes before their copies start.
+    struct Counter {
+      int count = 0;
+
+      CUTLASS_DEVICE void lines(Input, const Item&, int, int, char*) {
+        count += kStageSteps * kStepBytes;
+      }
+
+      CUTLASS_DEVICE void bytes(const void*, void*, int bytes) { count += bytes; }
     };
 
     CUTLASS_DEVICE void produce(const Params& p) {
@@ -170,9 +187,11 @@ struct Sm90 {
         CUTLASS_PRAGMA_NO_UNROLL
         for (int i = 0; i < pass.stages(); ++i, advance()) {
           shared_.empty[stage_].wait(phase_ ^ 1);
+          Counter counter;
+          pass.load(i, shared_.stages[stage_], counter);
+          shared_.full[stage_].arrive_and_expect_tx(counter.count);
           Loader loader{p, reinterpret_cast<uint64_t*>(&shared_.full[stage_])};
           pass.load(i, shared_.stages[stage_], loader);
-          shared_.full[stage_].arrive_and_expect_tx(loader.count);
         }
       }
     }

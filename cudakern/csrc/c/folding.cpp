@@ -99,7 +99,7 @@ cudakern_status cudakern_plan_triangle_attention(cudakern_plan** plan,
 cudakern_status cudakern_plan_triangle_self_attention(
     cudakern_plan** plan, const cudakern_gpu* described,
     const DLTensor* const tensors[CUDAKERN_SELF_ATTENTION_TENSORS], double eps, unsigned flags) {
-  constexpr size_t kSlots = CUDAKERN_SELF_ATTENTION_TENSORS;
+  constexpr size_t kSlots = CUDAKERN_SELF_ATTENTION_TENSORS + 1;  // with no dropout mask
   return plan_op(__func__, plan, described, "self_attention", kSlots, [&](Request& request) {
     check_flags(flags, kUpdateFlags | CUDAKERN_ENDING_NODE | CUDAKERN_TRANSPOSE_BIAS);
     take_pairwise(request,
@@ -127,7 +127,7 @@ cudakern_status cudakern_plan_triangle_self_attention(
 cudakern_status cudakern_plan_transition(cudakern_plan** plan, const cudakern_gpu* described,
                                          const DLTensor* const tensors[CUDAKERN_TRANSITION_TENSORS],
                                          double eps, int activation, unsigned flags) {
-  constexpr size_t kSlots = CUDAKERN_TRANSITION_TENSORS + 1;  // the core's values stay absent
+  constexpr size_t kSlots = CUDAKERN_TRANSITION_TENSORS + 2;  // with no values or dropout mask
   return plan_op(__func__, plan, described, "transition", kSlots, [&](Request& request) {
     check_flags(flags, kUpdateFlags);
     request.set_activation(activation);

@@ -87,6 +87,11 @@ ChannelView Bands::matrix(int width, DType dtype) {
   return {{{first, dtype, bytes}, 0, 0, pitch, bytes, width}, ChannelView::Kind::band};
 }
 
+ChannelView Bands::aligned_matrix(int width) {
+  ChannelView found = matrix(round_up(width, 64));
+  return found.width = width, found;
+}
+
 int Bands::splits(int width) const {
   int64_t slots = sm_count_ * kBandWarps * gating_blocks_per_sm(dtype_bytes(dtype_)) /
                   ceil_div(width, kGroupChannels);
@@ -95,22 +100,30 @@ int Bands::splits(int width) const {
 
 StackedLayers Bands::stack(const std::vector<Layer>& layers, const Layer& norm, int rows, int depth,
                            int last_rows) {
-  StackParams fixed{{},
-                    norm,
-                    {{},
-                     dtype_,
-                     {},
-                     reserve_reals(2 * padded(depth)),
-                     int(layers.size()),
-                     rows,
-                     depth,
-                     last_rows ? last_rows : rows}};
+  StackedLayers to{
+      {}, dtype_, {}, {}, int(layers.size()), rows, depth, last_rows ? last_rows : rows};
+  return add_stack({norm, to, false}, layers);
+}
+
+Linear Bands::stack_transposed(const std::vector<Layer>& layers, int rows, int depth,
+                               int last_rows) {
+  StackedLayers to{{}, dtype_, {}, {}, int(layers.size()), rows, depth, last_rows};
+  int bytes = dtype_bytes(dtype_);
+  Matrix weight{{add_stack({{}, to, true}, layers).weights, dtype_, bytes},
+                int64_t{to.height()} * bytes,
+                bytes};
+  return {{weight}, depth, to.height()};
+}
+
+StackedLayers Bands::add_stack(StackParams fixed, const std::vector<Layer>& layers) {
+  int depth = fixed.to.depth;
+  fixed.to.affine = reserve_reals(2 * padded(depth));
   std::copy(layers.begin(), layers.end(), fixed.layers);
   int64_t height = fixed.to.height(), bytes = dtype_bytes(real());
   fixed.to.weights =
       Address::in_workspace(workspace_.reserve(height * padded(depth) * dtype_bytes(dtype_)));
   fixed.to.biases = {{reserve_reals(height), real(), int(bytes)}, bytes, 0};
-  stacks_.push_back([=, &entry = stack_entry(dtype_)](const Call& call) {
+  add_before([=, &entry = stack_entry(dtype_)](const Call& call) {
     StackParams p = fixed;
     for (Layer& layer : p.layers) layer.bind(call);
     bind_all(call, p.norm, p.to.weights, p.to.biases, p.to.affine);
@@ -179,10 +192,18 @@ ChannelView Bands::activate(const ChannelView& rows, const std::vector<Linear>& 
   return to;
 }
 
-void Bands::apply(const Gating& gating, const ChannelView& residual, const ChannelView& out) {
+void Bands::apply(const Gating& gating, const ChannelView& residual, const ChannelView& out,
+                  const ChannelView& dropout) {
   int each = splits(gating.width);
   launch(gate_entry(dtype_), each * ceil_div(gating.width, kGroupChannels),
-         GateParams{{}, each, gating, residual, out});
+         GateParams{{}, each, gating, residual, out, dropout});
+}
+
+ChannelView Bands::dropped(const ChannelView& grad, const PairTensor& dropout) {
+  if (dropout.slot == Address::kAbsent) return grad;
+  ChannelView found = matrix(grad.width);
+  apply({grad.width}, grad, found), apply({grad.width, found}, {}, found, {dropout});
+  return found;
 }
 
 ChannelView Bands::project(const ChannelView& rows, const StackedLayers& layers,
@@ -239,7 +260,7 @@ void Bands::add_part(const std::string& op, const Operands& operands, const Opti
 
 Launches Bands::finish(Step last) {
   int64_t scratch = workspace_.reserve(scratch_bytes_);
-  auto enqueue = [=, first = in_order(stacks_), steps = steps_, count = count_](const Call& call) {
+  auto enqueue = [=, first = in_order(before_), steps = steps_, count = count_](const Call& call) {
     first(call);
     for (int band = 0; band < count; ++band) {
       for (const auto& step : steps) step(call, band, call.workspace + scratch);

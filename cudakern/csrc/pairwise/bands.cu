@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(kThreads) stack_kernel(const __grid_constant__
   for (int i = threadIdx.x % 32; i < pitch; i += 32) {
     Real weight =
         is_real && i < p.to.depth ? read<Real>(weights, row * weights.row + i * weights.column) : 0;
-    reinterpret_cast<Work*>(p.to.weights.data)[int64_t{line} * pitch + i] = Work(weight);
+    int64_t at = p.transposes ? int64_t{i} * p.to.height() + line : int64_t{line} * pitch + i;
+    reinterpret_cast<Work*>(p.to.weights.data)[at] = Work(weight);
     if (line > 0) continue;
     const auto& [gains, shifts] = p.norm;
     Real* affine = reinterpret_cast<Real*>(p.to.affine.data) + i;
@@ -86,7 +87,9 @@ __global__ void __launch_bounds__(kThreads, gating_blocks_per_sm(sizeof(Work)))
     Cursor<Work> cursor(p.band, warp_tile);
     auto inputs = warp.fetch(cursor);
     ThreadTile<Work> elements = cursor.read(p.residual, warp.channel);
+    ThreadTile<Work> factors = cursor.read(p.dropout, warp.channel);
     warp.for_each(inputs, [&](int second, int i, auto terms) {
+      if (p.dropout.data) terms.mask *= factors[second][i];
       elements[second][i] += terms.mask * terms.gate_value * terms.value;
     });
     cursor.write(p.out, warp.channel, elements);

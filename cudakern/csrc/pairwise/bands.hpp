@@ -93,7 +93,7 @@ struct StackedLayers {
   Address affine;  // of the norm before them: its padded gains, and then its shifts
   int layers, rows, depth, last_rows;
 
-  int height() const {
+  CUTLASS_HOST_DEVICE int height() const {
     return (layers - 1) * round_up(rows, kThreadChannels) + round_up(last_rows, kThreadChannels);
   }
   Matrix bias(int layer) const;
@@ -110,6 +110,15 @@ struct Gating {
   PairTensor mask;
 
   void bind(const Call& call) { bind_all(call, value, value_bias, gate, gate_bias, mask); }
+};
+
+struct StackParams {
+  static constexpr int kMaxLayers = 5;
+
+  Layer norm;
+  StackedLayers to;
+  bool transposes;
+  Layer layers[kMaxLayers];
 };
 
 class Bands {
@@ -130,6 +139,8 @@ class Bands {
   Address reserve_reals(int64_t count);
   ChannelView matrix(int width, DType dtype);
   ChannelView matrix(int width) { return matrix(width, dtype_); }
+  /// One whose rows start at cache lines.
+  ChannelView aligned_matrix(int width);
 
   /// How many warps divide a band's pairs in a gating kernel, for each group of `width` channels.
   int splits(int width) const;
@@ -137,6 +148,10 @@ class Bands {
   /// Adds a step that copies the layers into the workspace, once, before the first band.
   StackedLayers stack(const std::vector<Layer>& layers, const Layer& norm, int rows, int depth,
                       int last_rows = 0);
+
+  /// The transpose of such a stack, as one layer. Its K is the stack's height.
+  Linear stack_transposed(const std::vector<Layer>& layers, int rows, int depth, int last_rows);
+  void add_before(Step step) { before_.push_back(std::move(step)); }
 
   // Each of these adds a step to every band.
 
@@ -156,8 +171,11 @@ class Bands {
   /// the weights in place if the matmul family takes their types.
   ChannelView activate(const ChannelView& rows, const std::vector<Linear>& layers,
                        Activation::Kind activation = Activation::none);
-  /// out = residual + the gating
-  void apply(const Gating& gating, const ChannelView& residual, const ChannelView& out);
+  /// out = residual + the gating, times the dropout mask
+  void apply(const Gating& gating, const ChannelView& residual, const ChannelView& out,
+             const ChannelView& dropout = {});
+  /// `grad` times a dropout mask, if there is one.
+  ChannelView dropped(const ChannelView& grad, const PairTensor& dropout);
   /// to = grad * weights
   void project_back(const ChannelView& grad, const StackedLayers& layers, const ChannelView& to);
   /// grad' * rows, with one part for each band.
@@ -185,6 +203,7 @@ class Bands {
   Launches finish(Step last = {});
 
  private:
+  StackedLayers add_stack(StackParams fixed, const std::vector<Layer>& layers);
   /// The operands and options are the matmul family's. The output moves by `band_bytes` a band.
   void multiply(Operands operands, int64_t band_bytes = 0, Options options = {});
 
@@ -196,19 +215,12 @@ class Bands {
   int count_;
   WorkspaceLayout workspace_;
   int64_t scratch_bytes_ = 0;  // the parts' own workspace, which they share
-  std::vector<Step> stacks_;
+  std::vector<Step> before_;
   std::vector<std::function<void(const Call&, int band, char* scratch)>> steps_;
 };
 
 /// The run-time argument "bands", which is a composed variant's only one.
 int bands_asked(const Arguments& arguments);
-
-struct StackParams {
-  static constexpr int kMaxLayers = 5;
-
-  Layer layers[kMaxLayers], norm;
-  StackedLayers to;
-};
 
 struct NormaliseParams {
   Band band;
@@ -230,9 +242,9 @@ struct GateParams {
   Band band;
   int splits;
   Gating gating;
-  ChannelView residual, out;
+  ChannelView residual, out, dropout;
 
-  void bind(const Call& call) { bind_all(call, gating, residual, out); }
+  void bind(const Call& call) { bind_all(call, gating, residual, out, dropout); }
 };
 
 // The kernels, for a working type.

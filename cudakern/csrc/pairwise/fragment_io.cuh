@@ -21,6 +21,12 @@ struct PairPointers {
       : pairs(of),
         starts{of.data + coord.offset<uint32_t>(grid, of, pair_in_warp(0)),
                of.data + coord.offset<uint32_t>(grid, of, pair_in_warp(1))} {}
+
+  /// In a band's matrix, from the warp's first pair.
+  CUTLASS_DEVICE PairPointers(const PairTensor& of, unsigned first) : pairs(of) {
+    for (int i : {0, 1})
+      starts[i] = of.data + uint64_t{first + pair_in_warp(i)} * uint32_t(of.column);
+  }
 };
 
 // These accesses are predicated in PTX, since the compiler would turn some of the guards into
@@ -268,6 +274,22 @@ CUTLASS_DEVICE void add_residual(const PairTensor& residual, const Grid& grid,
     Fragment own = load_fragment(access, PairPointers(residual, grid, coord), step);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * kVec2s; ++i) values[i] += own[i];
+  });
+}
+
+/// Multiplies the steps from `first` on by a dropout mask, which may be absent.
+template <class Element, size_t kCount>
+CUTLASS_DEVICE void apply_dropout(const PairTensor& dropout, const Grid& grid,
+                                  const PairCoord& coord, int first, Slabs<kCount>& values) {
+  if (__builtin_expect(!dropout.data, true)) return;
+  with_access<Element, false>(dropout, [&](auto access) {
+    PairPointers pointers(dropout, grid, coord);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 4 * kCount; ++i) {
+      Group factors = access.widen(access.fetch(pointers, i % 2, 2 * first + i / 2));
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < 8; ++j) values[i / 4][fragment_index(i % 2, i / 2 % 2, j)] *= factors[j];
+    }
   });
 }
 

@@ -128,7 +128,8 @@ __device__ void pack_row(const Pack& pack, const Packing& p, int index) {
   float bias = row < p.rows ? pending.value(b) : 0, factor = 1;
   if (kIsScaled && p.unscale >= 0 && row < p.rows) {
     // Few values will be larger than this.
-    Scale of_planes((4 << Scale::kChannelExponent) * peak * sqrtf(norm.width) + fabsf(bias));
+    float size = (4 << Scale::kChannelExponent) * peak * sqrtf(norm.width) + fabsf(bias);
+    Scale of_planes(pack.scales_planes ? size : 1 << Scale::kTopExponent);
     const NormPacking& of_t = pack.norms[Pack::kOfT];
     unscales_at(of_t, position_at(row, of_t.run))[p.unscale] = of_planes.inverse;
     factor = of_planes.factor;
@@ -152,6 +153,8 @@ __device__ void pack_norm(const NormPacking& norm) {
         is_padding         ? float2{}
         : norm.only_scales ? float2{factor, 1}
                            : float2{gain * factor, shift * factor};
+    if (auto* unscaled = reinterpret_cast<float2*>(norm.unscaled_table.data))
+      unscaled[position] = is_padding ? float2{} : float2{gain, shift};
     if (norm.has_unscales && is_padding) {
       *reinterpret_cast<float2*>(unscales_at(norm, position)) = {};
     }
@@ -160,7 +163,7 @@ __device__ void pack_norm(const NormPacking& norm) {
 
 template <class Element, int kWarps>
 __global__ void __launch_bounds__(32 * kWarps, 1) pack_kernel(const __grid_constant__ Pack pack) {
-  constexpr int kNorms = 2, kThreads = 32 * kWarps;
+  constexpr int kNorms = Pack::kNorms, kThreads = 32 * kWarps;
   wait_for_previous_kernel();
   admit_next_kernel();
   if constexpr (std::is_same_v<Element, f16>) {
@@ -187,7 +190,7 @@ void Pack::enqueue(const Call& call) const {
     bind_all(call, p.layer, p.panel);
     rows = std::max(rows, p.panel.steps * p.step_rows);
   }
-  for (NormPacking& norm : pack.norms) bind_all(call, norm.layer, norm.table);
+  for (NormPacking& norm : pack.norms) bind_all(call, norm.layer, norm.table, norm.unscaled_table);
   pack.cleared.bind(call);
   int64_t blocks =
       std::max<int64_t>(std::size(norms) + rows / warps * kPackings,

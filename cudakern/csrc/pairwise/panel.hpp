@@ -71,6 +71,7 @@ struct NormPacking {
   bool has_unscales = false;
   /// There is no norm, and the gains only scale the channels. The table then has (scale, 1).
   bool only_scales = false;
+  Address unscaled_table;  // may be absent. It has the norm's own gains and shifts
 };
 
 /// How one projection is packed into a panel.
@@ -85,15 +86,16 @@ struct Packing {
 };
 
 struct Pack {
-  static constexpr int kPackings = 6, kOfX = 0, kOfT = 1;
+  static constexpr int kNorms = 4, kPackings = 6, kOfX = 0, kOfT = 1;
 
   DType dtype;
   int terms;
-  NormPacking norms[2];
+  NormPacking norms[kNorms];
   Packing packings[kPackings];
 
   Address cleared;  // see peaks.hpp
   int64_t cleared_bytes = 0;
+  bool scales_planes = true;
 
   void enqueue(const Call& call) const;
 };

@@ -128,6 +128,7 @@ PairModes Reader::modes(const std::vector<int>& others, bool keeps_sides, int ma
   };
   add(0, rank);
   for (int slot : others) {
+    if (!problem_.tensors[slot]) continue;
     const Tensor& own = tensor(slot);
     require_(own.rank() == x.rank() &&
                  std::equal(x.shape.begin(), x.shape.end() - 1, own.shape.begin()) &&

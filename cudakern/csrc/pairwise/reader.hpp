@@ -61,8 +61,9 @@ class Reader {
   Layer layer(int slot, int64_t rows, int64_t depth) const;
   Linear linear(int slot, int64_t depth) const;
 
-  /// For x and `others`, which have its shape but for their channels. `mask` has no channels, and
-  /// may broadcast. Unless `keeps_sides`, x may have any rank, and its modes are arranged freely.
+  /// For x and `others`, which are absent or have its shape but for their channels. `mask` has no
+  /// channels, and may broadcast. Unless `keeps_sides`, x may have any rank, and its modes are
+  /// arranged freely.
   PairModes modes(const std::vector<int>& others, bool keeps_sides,
                   int mask = Address::kAbsent) const;
 

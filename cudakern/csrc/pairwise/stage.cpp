@@ -35,6 +35,12 @@ void OperandFormat::check(const PairTensor& pairs, bool needs_vectors) const {
   if (!pairs.vectors) throw Refusal("needs contiguous channels, in aligned runs of 16 bytes");
 }
 
+void OperandFormat::check_dropout(const PairTensor& dropout, const PairTensor& of) const {
+  if (dropout.slot == Address::kAbsent) return;
+  check(dropout, true);
+  if (dropout.dtype != of.dtype) throw Refusal("needs a dropout mask of the result's dtype");
+}
+
 PairTensor OperandFormat::accessed(PairTensor pairs) const {
   pairs.vectors &= pairs.dtype == dtype || pairs.dtype == DType::f32;
   return pairs;

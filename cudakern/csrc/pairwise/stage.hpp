@@ -36,6 +36,8 @@ struct OperandFormat {
   /// Throws Refusal unless a stage can address these pairs and, if `needs_vectors`, move them in
   /// vectors.
   void check(const PairTensor& pairs, bool needs_vectors) const;
+  /// Throws Refusal unless a dropout mask is absent, or can be read as the tensor that it is for.
+  void check_dropout(const PairTensor& dropout, const PairTensor& of) const;
   /// The stages have vectors only for fp32 and their own 16-bit type.
   PairTensor accessed(PairTensor pairs) const;
 
@@ -58,6 +60,10 @@ struct Depth {
 
   Panel reserve(WorkspaceLayout& workspace, int steps, const std::vector<Layer>& layers) const;
 };
+
+/// Gives `scales` the reciprocal of each column's largest finite magnitude as its gains. So the
+/// hidden channels are scaled by what they add to the output. The step comes before the pack.
+Step column_gains(const Linear& layer, NormPacking& scales, WorkspaceLayout& workspace);
 
 struct StageKernel {
   const Entry* entry;

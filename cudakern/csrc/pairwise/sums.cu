@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   Real bias = 0;
 #pragma unroll 4
   for (int i = threadIdx.x; i < from.biases.count; i += blockDim.x) {
-    bias += reals<Real>(from.biases.first)[i * from.biases.stride + line];
+    bias += reals<Real>(from.biases.first)[i * from.biases.stride + line * from.bias_pitch];
   }
 
   for (int first = 0; first < from.pitch; first += 32 * kEach) {

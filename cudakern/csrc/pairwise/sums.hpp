@@ -12,6 +12,7 @@ struct PartialGrads {
   PartialSums matrices, biases;
   int pitch;  // a multiple of 4
   int row_run = kNaturalRun, depth_run = kNaturalRun;
+  int bias_pitch = 1;
 };
 
 /// The totals follow each other from `first` on, in fp32 or fp64.

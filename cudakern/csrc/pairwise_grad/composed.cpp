@@ -1,13 +1,8 @@
 // Plans pairwise_grad_composed. It computes the norm and the first layers again, and keeps those
 // layers side by side, so that one GEMM gives all their weights' gradients and another the norm's.
-//
-// Its run-time argument:
-//   bands   the number of bands of pairs; 0 is the fewest that keep the workspace small
-#include <cmath>
-
 #include "core/composite.hpp"
-#include "pairwise/sums.hpp"
-#include "pairwise_grad/gradient.hpp"
+#include "pairwise/cost.hpp"
+#include "pairwise_grad/attention.hpp"
 #include "pairwise_grad/hidden.hpp"
 
 namespace cudakern::pairwise_grad {
@@ -35,13 +30,12 @@ class Backward {
     if (!g_.trains) return bands_.finish();
 
     int pitch = normed.rows.padded();
-    Totals totals({kSums}, bands_.real(), {of_norm, {}, pitch}, g_.x.width);
+    std::vector<PartialGrads> of_first;
     for (int i = 0; i < count; ++i) {
-      totals.add({{products, biases_[i], pitch}}, g_.first[i].rows, g_.x.width);
+      of_first.push_back({products, biases_[i], pitch});
       products.first = after(products.first, round_up(h_, kThreadChannels) * pitch);
     }
-    if (g_.last.rows) totals.add({of_last_}, g_.last.rows, h_);
-    return bands_.finish(totals.step());
+    return bands_.finish(finish_sums(g_, {of_norm, {}, pitch}, of_first, of_last_));
   }
 
  private:
@@ -66,51 +60,27 @@ class Backward {
   }
 
   ChannelView attention(const ChannelView& rows) {
-    enum First { kQ, kK, kV, kGate, kBias };
-    int heads = g_.heads;
     ChannelView all = first_layers(rows), grads = layers_matrix(), gate = all.part(kGate, h_);
-    auto of_bias = [&](const ChannelView& matrix) {
-      ChannelView found = matrix.part(kBias, h_);
-      return found.width = heads, found;
-    };
-    ChannelView bias{}, bias_grad{};
-    if (!g_.bias) {
-      bias = planes(heads), bias_grad = planes(heads);
-      bands_.apply({heads, of_bias(all)}, {}, bias);
-    }
-    Operands inputs{by_head(all.part(kQ, h_)),
-                    by_head(all.part(kK, h_)),
-                    by_head(all.part(kV, h_)),
-                    as_bias(g_.bias, bias),
-                    mask(),
-                    {}};
-    auto add_part = [&](const char* op, const Operands& rest) {
-      Operands operands = inputs;
-      operands.insert(operands.end(), rest.begin(), rest.end());
-      bands_.add_part(op, operands,
-                      {{"scale", 1 / std::sqrt(double(h_ / heads))}, {"tf32", g_.is_tf32}});
-    };
-
+    AttentionParts parts(g_, bands_, all);
+    parts.take_bias();
     ChannelView o{g_.values};
     if (o.slot == Address::kAbsent) {
       o = grads.part(kGate, h_);
-      clear_padding(o), add_part("attention", {by_head(o).written()});
+      clear_padding(o), parts.attend(o);
     }
     // o's gradient takes the place of the gates.
     HiddenParams gating{h_, {}, gate, {}, gate, o, grads.part(kGate, h_), {}, g_.activation};
     biases_[kGate] = last_layer({}, gating).of_gate;
     clear_padding(grads.part(0, 3 * round_up(h_, kThreadChannels)));
-    auto result = [&](First layer) { return by_head(grads.part(layer, h_)).written(); };
-    add_part("attention_grad", {by_head(gate), result(kK), result(kV),
-                                as_bias(g_.bias_grad, bias_grad).written(), result(kQ)});
-    if (!g_.bias) bands_.apply({heads}, bias_grad, of_bias(grads));
+    parts.differentiate(gate, grads);
     return grads;
   }
 
   /// Goes from dy back through the last layer, and through the `step` that made its input.
   ColumnSums last_layer(const PairTensor& mask, HiddenParams step) {
     ChannelView dy = bands_.matrix(g_.dy.width), hidden = bands_.matrix(h_);
-    PartialSums biases = hidden_step({g_.dy.width, {g_.dy}, dy, mask}).of_value;
+    PartialSums biases =
+        hidden_step({g_.dy.width, bands_.dropped({g_.dy}, g_.dropout), dy, mask}).of_value;
     bands_.project_back(dy, bands_.stack({g_.last}, {}, g_.last.rows, h_), hidden);
     step.upstream = hidden, step.hidden = g_.trains ? hidden : ChannelView{};
     ColumnSums sums = hidden_step(step);
@@ -135,65 +105,11 @@ class Backward {
     if (!is_dense || h_ % kThreadChannels) hidden_step({matrix.width, {}, matrix}, false);
   }
 
-  /// Its rows start at cache lines.
-  ChannelView layers_matrix() {
-    ChannelView found = bands_.matrix(round_up(stacked_.height(), 64));
-    return found.width = stacked_.height(), found;
-  }
+  ChannelView layers_matrix() { return bands_.aligned_matrix(stacked_.height()); }
 
   ChannelView first_layers(const ChannelView& rows) {
     bool is_biased = std::any_of(g_.first.begin(), g_.first.end(), std::mem_fn(&Layer::is_biased));
     return bands_.project(rows, stacked_, layers_matrix(), is_biased);
-  }
-
-  /// A pair tensor of (item, channel, row, column).
-  ChannelView planes(int width) {
-    int64_t n = g_.modes.row.extent;
-    int bytes = dtype_bytes(bands_.real());
-    Address first = bands_.reserve_reals(g_.modes.item.extent * width * n * n);
-    return {{{first, bands_.real(), bytes},
-             width * n * n * bytes,
-             n * bytes,
-             bytes,
-             n * n * bytes,
-             width}};
-  }
-
-  // The attention family's views.
-
-  Operand by_head(const ChannelView& matrix) const {
-    Window window = g_.modes.window();
-    int64_t heads = g_.heads, width = h_ / heads, pitch = matrix.column / matrix.element_bytes;
-    return {matrix,
-            {matrix.dtype,
-             {window.items, window.rows, heads, window.columns, width},
-             {window.plane() * pitch, window.pitch * pitch, width, pitch, 1},
-             16,
-             false}};
-  }
-
-  Operand as_bias(const std::optional<Operand>& given, const ChannelView& planes) const {
-    int64_t n = g_.modes.column.extent, heads = g_.heads;
-    Operand own{planes,
-                {planes.dtype,
-                 {g_.modes.item.extent, heads, n, n},
-                 {heads * n * n, n * n, n, 1},
-                 16,
-                 false}};
-    Operand found = given.value_or(own).with_mode_at(1);
-    return g_.transposes_bias ? found.transposed(3, 4) : found;
-  }
-
-  std::optional<Operand> mask() const {
-    const PairTensor& own = g_.mask;
-    if (own.slot == Address::kAbsent) return std::nullopt;
-    int bytes = own.element_bytes;
-    return Operand{own,
-                   {own.dtype,
-                    {g_.modes.item.extent, g_.modes.row.extent, 1, 1, g_.modes.column.extent},
-                    {own.item / bytes, own.row / bytes, 0, 0, own.column / bytes},
-                    bytes,
-                    false}};
   }
 
   Address after(Address first, int64_t reals) const {
@@ -215,17 +131,17 @@ class ComposedGradient : public Composite {
     return {{{"bands", 0}}};
   }
 
-  /// It is the only variant.
-  double estimate(const Problem&, const Device&, const Arguments&) const override { return 0; }
+  double estimate(const Problem& problem, const Device& device, const Arguments&) const override {
+    Gradient g = analyse(problem);
+    double channels = 20 * g.x.width + 8 * (g.first_channels() + g.last.depth);
+    double bytes = channels * dtype_bytes(g.dtype()) * g.modes.window().tiles() * kTilePairs;
+    return 10 * kLaunchUs + 1e6 * bytes / device.bytes_per_second;
+  }
 
   Composition compose(const Problem& problem, const Device& device, const Arguments& arguments,
                       const Delegate& delegate) const override {
     Gradient g = analyse(problem);
-    int count = bands_asked(arguments);
-    if (g.op == Op::self_attention && count > 1) throw Refusal("takes attention in one band");
-    int64_t h = g.first[0].rows, channels = g.x.width + g.dy.width + (g.first.size() + 1) * h;
-    Bands bands(g.modes.window(), g, g.dtype(), device, delegate, channels, 2 * g.x.width,
-                g.op == Op::self_attention ? 1 : count);
+    Bands bands = bands_for(g, device, arguments, delegate);
     return {Backward(g, bands).launches()};
   }
 };

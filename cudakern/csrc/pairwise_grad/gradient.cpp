@@ -1,4 +1,5 @@
-// Checks a pairwise_grad problem's tensors, and reads them into a Gradient.
+// Checks a pairwise_grad problem's tensors, and reads them into a Gradient, and has what its
+// variants share.
 #include "pairwise_grad/gradient.hpp"
 
 namespace cudakern::pairwise_grad {
@@ -33,22 +34,27 @@ int64_t sums_size(const Gradient& g) {
 
 }  // namespace
 
+int64_t Gradient::first_channels() const {
+  int64_t channels = 0;
+  for (const Linear& layer : first) channels += round_up(layer.rows, kThreadChannels);
+  return channels;
+}
+
 Gradient analyse(const Problem& problem) {
   const auto& tensors = problem.tensors;
-  require(tensors.size() == kDx + 1,
-          "takes x, a mask, seven layers, dy, o, a bias and three results");
+  require(tensors.size() == kDx + 1 && tensors[kDy] && tensors[kDx],
+          "takes x, a mask, seven layers, dy, a dropout mask, o, a bias and three results");
   Reader reader(problem, require);
   double op = option(problem, "op");
   require((op == 0 || op == 1 || op == 2) && reader.tensor(kX).rank() <= 4,
           "takes an op from 0 to 2, and an x of at most four dimensions");
 
   Gradient g{reader.numerics(), Op(op)};
-  std::vector<int> others{kDy, kDx};
-  if (tensors[kValues]) others.push_back(kValues);
-  g.modes = reader.modes(others, g.op == Op::self_attention, kMask);
+  g.modes = reader.modes({kDy, kDropout, kValues, kDx}, g.op == Op::self_attention, kMask);
   if (option(problem, "ending")) std::swap(g.modes.row, g.modes.column);
   g.x = reader.pairs(g.modes, kX), g.mask = reader.mask(g.modes, kMask);
   g.dy = reader.pairs(g.modes, kDy), g.values = reader.pairs(g.modes, kValues);
+  g.dropout = reader.pairs(g.modes, kDropout);
   g.dx = reader.pairs(g.modes, kDx), g.norm = reader.norm(kNorm, g.x.width);
   for (int slot = kFirst; slot < kLast && (slot == kFirst || tensors[slot]); slot += 2) {
     g.first.push_back(reader.linear(slot, g.x.width));
@@ -64,6 +70,8 @@ Gradient analyse(const Problem& problem) {
   }
 
   check_layers(g);
+  require(!tensors[kDropout] || (g.op != Op::pair_bias && g.dropout.width == g.dy.width),
+          "the dropout mask is unfit");
   bool is_f64 = g.precision == Precision::f64;
   require(g.dx.dtype == g.x.dtype && g.dx.width == g.x.width &&
               (!g.residual || g.dy.width == g.x.width),
@@ -76,6 +84,24 @@ Gradient analyse(const Problem& problem) {
                tensors[kSums]->is_dense() && tensors[kSums]->shape == std::vector{sums_size(g)}),
           "sums is unfit");
   return g;
+}
+
+Bands bands_for(const Gradient& g, const Device& device, const Arguments& arguments,
+                const Delegate& delegate) {
+  bool is_attention = g.op == Op::self_attention;
+  int count = bands_asked(arguments);
+  if (is_attention && count > 1) throw Refusal("takes attention in one band");
+  int64_t channels = g.x.width + g.dy.width + g.first_channels() + g.last.depth;
+  return {g.modes.window(), g,        g.dtype(),     device,
+          delegate,         channels, 4 * g.x.width, is_attention ? 1 : count};
+}
+
+Step finish_sums(const Gradient& g, const PartialGrads& norm,
+                 const std::vector<PartialGrads>& first, const PartialGrads& last) {
+  Totals totals({kSums}, g.precision == Precision::f64 ? DType::f64 : DType::f32, norm, g.x.width);
+  for (size_t i = 0; i < first.size(); ++i) totals.add({first[i]}, g.first[i].rows, g.x.width);
+  if (g.last.rows) totals.add({last}, g.last.rows, g.last.depth);
+  return totals.step();
 }
 
 Traits traits(const Problem& problem) {

@@ -6,16 +6,16 @@
 //   2      self-attention    q, k, v, gate, b    the attention     out
 //
 // Its tensors are x, of at most four dimensions; the mask; a weight and a bias for the norm, for
-// each of five first layers, and for the last; dy, with its channels last; o, which is the
-// attention's result if the forward pass saved it; and the attention's bias, if that takes the
-// place of b. The results are sums?, that bias's gradient?, and dx.
+// each of five first layers, and for the last; dy, with its channels last; a dropout mask of its
+// shape; o, which is the attention's result if the forward pass saved it; and the attention's bias,
+// if that takes the place of b. The results are sums?, that bias's gradient?, and dx.
 //
 // `sums` has the gradients of the norm and of each layer that is given: its weight's, and then its
 // bias's. It is fp32, or fp64 if x is. The other options are those of the op's own family.
 #pragma once
 
 #include "core/activation.hpp"
-#include "pairwise/part.hpp"
+#include "pairwise/sums.hpp"
 
 namespace cudakern::pairwise_grad {
 
@@ -31,6 +31,7 @@ enum Slot {
   kFirst = kNorm + 2,
   kLast = kFirst + 2 * kMaxFirstLayers,
   kDy = kLast + 2,
+  kDropout,
   kValues,
   kBias,
   kSums,
@@ -43,12 +44,15 @@ struct Gradient : Numerics {
   PairModes modes;
   int heads;
   std::optional<Operand> bias, bias_grad;  // if it is given
-  PairTensor x, mask, dy, values, dx;
+  PairTensor x, mask, dy, dropout, values, dx;
   Layer norm;
   std::vector<Linear> first;
   Linear last;  // it has no rows if there is none
   Activation activation;
   bool residual, transposes_bias, trains;
+
+  /// Of the first layers side by side, each with its padding.
+  int64_t first_channels() const;
 };
 
 /// Throws std::invalid_argument if the tensors do not make one.
@@ -56,7 +60,16 @@ Gradient analyse(const Problem& problem);
 
 Traits traits(const Problem& problem);
 
-/// It runs on the matmul family's GEMMs, band by band. Attention takes one band.
+/// By the run-time argument of every variant:
+///   bands   their number; 0 is the fewest that keep the workspace small. Attention takes one
+Bands bands_for(const Gradient& g, const Device& device, const Arguments& arguments,
+                const Delegate& delegate);
+
+/// Adds up the partial gradients into `sums`.
+Step finish_sums(const Gradient& g, const PartialGrads& norm,
+                 const std::vector<PartialGrads>& first, const PartialGrads& last);
+
+/// The catch-all, which runs on the matmul family's GEMMs.
 const Kernel& composed_kernel();
 
 }  // namespace cudakern::pairwise_grad

@@ -46,7 +46,8 @@ Projection analyse(const Problem& problem) {
   for (int i = 0; i < count; ++i) {
     p.layers.push_back(reader.linear(kFirstLayer + 2 * i, p.x.width));
     p.outputs.push_back(reader.pairs(p.modes, slots[i]));
-    require(p.outputs[i].width == p.layers[i].rows, "an output must have its layer's channels");
+    require(problem.tensors[slots[i]] && p.outputs[i].width == p.layers[i].rows,
+            "an output must have its layer's channels");
   }
   return p;
 }

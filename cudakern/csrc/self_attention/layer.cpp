@@ -22,7 +22,8 @@ enum Slot {
   kBias,
   kGate,
   kOutput = kGate + 2,
-  kSaved = kOutput + 2
+  kDropout = kOutput + 2,
+  kSaved
 };
 
 constexpr Requirement require{"self_attention"};
@@ -40,10 +41,10 @@ struct Sizes : Numerics {
   explicit Sizes(const Problem& problem) {
     out = problem.tensors.size() - 1;
     require(out == kSaved || out == kSaved + 1,
-            "takes x, a mask, ten parameters, perhaps o, and out");
+            "takes x, a mask, ten parameters, a dropout mask, perhaps o, and out");
     Reader reader(problem, require);
     static_cast<Numerics&>(*this) = reader.numerics();
-    modes = reader.modes({kSaved, out}, true, kMask);
+    modes = reader.modes({kDropout, kSaved, out}, true, kMask);
     if (option(problem, "ending")) std::swap(modes.row, modes.column);
     items = modes.item.extent, rows = modes.row.extent, n = modes.column.extent,
     c = reader.tensor(kX).shape.back();
@@ -159,6 +160,8 @@ class Planner {
   void gate_and_project(int64_t first, int64_t rows) {
     Options options = problem_.options;
     options["activation"] = Activation::sigmoid;
+    std::optional<Operand> dropout;
+    if (problem_.tensors[kDropout]) dropout = pairs(kDropout, first, rows);
     parts_.emplace_back(delegate_, "transition",
                         Operands{pairs(kX, first, rows),
                                  whole(kNorm),
@@ -171,6 +174,7 @@ class Planner {
                                  whole(kOutput + 1),
                                  {},
                                  values(first, rows),
+                                 dropout,
                                  pairs(s_.out, first, rows)},
                         options);
   }
@@ -182,7 +186,7 @@ class Planner {
     return Operand{{slot}, *problem_.tensors[slot]};
   }
 
-  /// Some rows of x, the mask, o or out, as (item, row, column) and then any channels.
+  /// Some rows of x, a mask, o or out, as (item, row, column) and then any channels.
   Operand pairs(int slot, int64_t first, int64_t rows) const {
     const Tensor& own = *problem_.tensors[slot];
     const PairModes& modes = s_.modes;

@@ -5,7 +5,8 @@
 //   transition   x, o -> out
 //
 // Its tensors are x; the mask; the norm's weight and bias; the weights of q, k, v and the bias; a
-// weight and a bias for the gate and for the output; optionally a pair tensor that receives o,
+// weight and a bias for the gate and for the output; a dropout mask of x's shape, which multiplies
+// the update, or none; optionally a pair tensor that receives o,
 // for the backward pass; and out. The options are those of
 // pairwise/reader.hpp, and these flags:
 //   ending           exchanges the rows and the columns of x, the mask and out

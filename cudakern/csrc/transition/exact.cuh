@@ -5,10 +5,12 @@
 // leaves the last one for its caller to release.
 #pragma once
 
+#include "pairwise/down_product.cuh"
 #include "pairwise/terms.cuh"
-#include "transition/down_product.cuh"
 
 namespace cudakern::transition {
+
+using namespace pairwise;
 
 template <class Math, int kWidth>
 class ExactRows {

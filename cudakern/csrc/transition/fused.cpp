@@ -18,6 +18,7 @@ Transition FusedTransition::accepted(const Problem& problem) const {
   if (t.has_values() && t.values.dtype != t.dtype())
     throw Refusal("needs values of the precision's dtype");
   if (t.residual && t.x.dtype != t.out.dtype) throw Refusal("needs a residual of out's dtype");
+  shape_.check_dropout(t.dropout, t.out);
   if (t.modes.window().tiles() * t.down.depth >> 32)
     throw Refusal("needs under 2^38 hidden values");
   return t;
@@ -54,6 +55,7 @@ Launches FusedTransition::plan(const Problem& problem, const Device& device,
                t.x,
                t.mask,
                t.values,
+               t.dropout,
                t.residual ? t.x : PairTensor{},
                t.out,
                float(t.eps),
@@ -75,15 +77,11 @@ Launches FusedTransition::plan(const Problem& problem, const Device& device,
   }
 
   std::vector<Step> steps;
-  if (shape_.is_scaled()) {
-    Address gains = Address::in_workspace(workspace.reserve(h * sizeof(float)));
-    pack.norms[1].layer.weight = {{gains, DType::f32, sizeof(float)}, sizeof(float), 0};
-    steps.push_back(column_gains(t.down, gains));
-  }
+  if (shape_.is_scaled()) steps.push_back(column_gains(t.down, pack.norms[1], workspace));
   steps.push_back([pack](const Call& call) { pack.enqueue(call); });
   steps.push_back(t.modes.repeated([fixed, stage = shape_.stage](const Call& call) {
     Params p = fixed;
-    bind_all(call, p.x, p.mask, p.values, p.residual, p.out, p.first, p.down);
+    bind_all(call, p.x, p.mask, p.values, p.dropout, p.residual, p.out, p.first, p.down);
     stage.launch(p, call, true);
   }));
   return {workspace.bytes(), in_order(std::move(steps))};

@@ -2,14 +2,16 @@
 //
 // A warpgroup holds a tile's normalised rows and its output accumulators. For each chunk of 64
 // hidden channels it runs the first layer, activates and rounds the result, and multiplies that by
-// down. While one warpgroup activates, the others use the tensor cores. ring.cuh has the weights.
+// down. While one warpgroup activates, the others use the tensor cores. pairwise/ring.cuh has the
+// weights.
 #pragma once
 
 #include "core/activation.cuh"
 #include "core/overlap.cuh"
+#include "pairwise/ring.cuh"
 #include "pairwise/stage.cuh"
 #include "transition/exact.cuh"
-#include "transition/ring.cuh"
+#include "transition/fused.hpp"
 
 namespace cudakern::transition {
 
@@ -43,6 +45,20 @@ CUTLASS_DEVICE void apply_activation(const Activation& activation, Hidden& value
   }
 }
 
+/// As in fused.hpp.
+struct PieceOrder {
+  using Params = transition::Params;
+
+  template <class Loader>
+  static CUTLASS_DEVICE void load(const Params& p, int piece, Loader loader) {
+    int part, pieces = p.chunk_pieces.divisor - Loader::kStepPieces;
+    p.chunk_pieces(loader.chunk, part, piece);
+    if (part >= pieces) return loader.slabs(p.down, part - pieces);
+    loader.scales = &p.down;
+    loader.step(p.first, loader.chunk * pieces + part);
+  }
+};
+
 /// kWidth is the most channels of x and of out that it takes.
 template <class Math_, int kWidth_, int kWarpgroups_, int kStages_>
 struct TransitionStage {
@@ -50,7 +66,7 @@ struct TransitionStage {
   using Element = typename Math::Element;
   using Params = transition::Params;
   static constexpr int kWidth = kWidth_, kWarpgroups = kWarpgroups_, kStages = kStages_;
-  using Ring = WeightRing<Math, kWidth, kStages, 4 * kWarpgroups>;
+  using Ring = WeightRing<Math, kWidth, kStages, 4 * kWarpgroups, PieceOrder>;
   static constexpr int kPanelBytes = Ring::kPanelBytes;
 
   static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
@@ -78,8 +94,7 @@ struct TransitionStage {
       transform(p, scheduler, ring, shared);
       scheduler.tile = scheduler.next();
     }
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = rounds * p.tile_pieces.divisor; i > 0; --i) ring.acquire(), ring.release();
+    ring.skip(rounds);
   }
 
  private:
@@ -148,6 +163,7 @@ struct TransitionStage {
       Slabs<kCount> sums;
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kCount; ++i) sums[i] = down.result(first + i);
+      apply_dropout<Element>(p.dropout, grid, coord, first, sums);
       if (p.residual.data) {
         with_access<Element, false>(p.residual, [&](auto access) {
           auto x = load_slabs<kCount>(access, PairPointers(p.residual, grid, coord), NoOp{}, first);

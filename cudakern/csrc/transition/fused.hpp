@@ -12,7 +12,7 @@ namespace cudakern::transition {
 /// fp32, each slab is a piece.
 struct Params {
   Partition partition;
-  PairTensor x, mask, values, residual, out;
+  PairTensor x, mask, values, dropout, residual, out;
   float eps;
   Activation activation;
   Panel first;
@@ -43,9 +43,5 @@ class FusedTransition : public Kernel {
 
   Shape shape_;
 };
-
-/// Writes the reciprocal of each column's largest finite magnitude. With these as their gains, the
-/// hidden channels are scaled by what they add to the output.
-Step column_gains(const Linear& layer, Address gains);
 
 }  // namespace cudakern::transition

@@ -6,7 +6,8 @@
 namespace cudakern::transition {
 namespace {
 
-constexpr int kNorm = 1, kUp = 3, kGate = 5, kDown = 7, kMask = 9, kValues = 10, kOut = 11;
+constexpr int kNorm = 1, kUp = 3, kGate = 5, kDown = 7, kMask = 9, kValues = 10, kDropout = 11,
+              kOut = 12;
 constexpr Requirement require{"transition"};
 
 class ComposedTransition : public Composed {
@@ -22,7 +23,7 @@ class ComposedTransition : public Composed {
         t.has_values() ? gated_values(t, bands)
                        : bands.activate(bands.normalise(t.x, t.norm), t.first, t.activation.kind);
     bands.apply({t.out.width, bands.activate(hidden, {t.down}), {}, {}, {}, t.mask},
-                t.residual ? ChannelView{t.x} : ChannelView{}, {t.out});
+                t.residual ? ChannelView{t.x} : ChannelView{}, {t.out}, {t.dropout});
   }
 
   static ChannelView gated_values(const Transition& t, Bands& bands) {
@@ -40,15 +41,15 @@ class ComposedTransition : public Composed {
 
 Transition analyse(const Problem& problem) {
   const auto& tensors = problem.tensors;
-  require(tensors.size() == kOut + 1,
-          "takes x, four layers' weights and biases, a mask, values and out");
+  require(tensors.size() == kOut + 1 && tensors[kOut],
+          "takes x, four layers' weights and biases, a mask, values, a dropout mask and out");
   Reader reader(problem, require);
   bool has_values = tensors[kValues].has_value();
-  std::vector<int> others = has_values ? std::vector{kValues, kOut} : std::vector{kOut};
 
-  Transition t{reader.numerics(), reader.modes(others, false, kMask)};
+  Transition t{reader.numerics(), reader.modes({kValues, kDropout, kOut}, false, kMask)};
   t.x = reader.pairs(t.modes, 0), t.out = reader.pairs(t.modes, kOut);
   t.mask = reader.mask(t.modes, kMask), t.values = reader.pairs(t.modes, kValues);
+  t.dropout = reader.pairs(t.modes, kDropout);
   t.norm = reader.norm(kNorm, t.x.width);
   t.activation = Activation::of(problem), t.residual = option(problem, "residual");
   if (tensors[kGate] || has_values) t.first.push_back(reader.linear(kGate, t.x.width));
@@ -58,6 +59,7 @@ Transition analyse(const Problem& problem) {
   require((has_values ? t.values.width : t.first.back().rows) == h, "the hidden widths differ");
   require(t.down.rows == t.out.width && (!t.residual || t.out.width == t.x.width),
           "out must have down's channels, and with a residual x's");
+  require(!tensors[kDropout] || t.dropout.width == t.out.width, "the dropout mask is unfit");
   require(!has_values || (!tensors[kUp] && t.activation.kind == Activation::sigmoid),
           "values take the place of up, and go with a sigmoid");
   return t;

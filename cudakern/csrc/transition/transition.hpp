@@ -1,12 +1,13 @@
-// The transition family: out = [x +] mask * down(hidden). z is LayerNorm(x), and hidden is one of
+// The transition family: out = [x +] mask * dropout * down(hidden). z is LayerNorm(x), and hidden
+// is one of
 //
 //   activation(up(z))               with no gate
 //   activation(gate(z)) * up(z)
 //   sigmoid(gate(z)) * values       with no up: the last stage of an attention layer
 //
 // Its tensors are x; a weight and a bias for each of the norm, up, gate and down; the mask; values;
-// and out, which may be x itself. The options are those of pairwise/reader.hpp, "activation",
-// "residual", and "frugal", which says that memory is short.
+// the dropout mask, with out's shape; and out, which may be x itself. The options are those of
+// pairwise/reader.hpp, "activation", "residual", and "frugal", which says that memory is short.
 #pragma once
 
 #include "core/activation.hpp"
@@ -18,7 +19,7 @@ using namespace pairwise;
 
 struct Transition : Numerics {
   PairModes modes;
-  PairTensor x, mask, values, out;
+  PairTensor x, mask, values, dropout, out;
   Layer norm;
   std::vector<Linear> first;  // the layer that is activated, and then up if that is the gate
   Linear down;

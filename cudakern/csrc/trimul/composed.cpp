@@ -45,7 +45,7 @@ Launches compose_stage(const Update& u, const Device& device, const Arguments& a
   StageBands bands(u, device, arguments, delegate, channels);
   if (is_project) {
     ProjectLayers layers(bands);
-    bands.apply(layers.gatings[0], {}, bands.planes(kStageOut));
+    bands.apply(layers.gatings[0], {}, bands.planes(kStageA));
     bands.apply(layers.gatings[1], {}, bands.planes(kStagePlanes));
     return bands.finish();
   }
@@ -56,7 +56,7 @@ Launches compose_stage(const Update& u, const Device& device, const Arguments& a
     ChannelView output = bands.project(layers.spare, layers.p_out, bands.matrix(u.c));
     last = {int(u.c), output, layers.p_out.bias(0)};
   }
-  bands.apply(last, u.residual ? ChannelView{u.x} : ChannelView{}, {u.out});
+  bands.apply(last, u.residual ? ChannelView{u.x} : ChannelView{}, {u.out}, {u.dropout});
   return bands.finish();
 }
 

@@ -206,7 +206,9 @@ struct OutputStage {
     CUTLASS_PRAGMA_NO_UNROLL
     for (int i = 0; i < steps; ++i) {
       int step = weights.range.first + i;
-      Fragment values = values_of(i);
+      Slabs<1> update{values_of(i)};
+      apply_dropout<Element>(p.dropout, grid, coord, step, update);
+      Fragment& values = update[0];
       add_residual<Element, kIsStreamed>(p.residual, grid, coord, step, values);
       PairPointers out =
           kIsStreamed ? PairPointers(p.out, grid, coord) : held;  // streaming has no registers left

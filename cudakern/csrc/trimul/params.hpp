@@ -16,6 +16,7 @@ struct PlaneParams {
   int64_t plane_bytes, term_bytes[2];
   int channels, steps;  // of each
   int cached_channels;  // the others are stored as evict-first
+  bool is_wide;         // in fp32, for a stage that runs alone
 };
 
 /// The gate of the output or of t, if the project stage stores it.
@@ -41,7 +42,7 @@ struct ProjectParams {
 struct OutputParams {
   CUtensorMap t_map;  // (pair, channel, item)
   Partition partition;
-  PairTensor t, x, residual, out;
+  PairTensor t, x, dropout, residual, out;
   float eps;
   Panel panel, gate_panel;
   StoredGate gates;

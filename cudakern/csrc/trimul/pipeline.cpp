@@ -86,8 +86,8 @@ Launches one_stage(const Update& u, const Stages& made, WorkspaceLayout& workspa
   Window all = full_window(u);
   std::vector<Step> steps{made.prepare()};
   if (u.scope == Scope::project) {
-    int64_t bytes = all.items * u.h * all.plane() * dtype_bytes(DType::bf16);
-    steps.push_back(made.project(all, {{kStagePlanes}, bytes}, {{kStageOut}, bytes}, {}));
+    int64_t bytes = all.items * u.h * all.plane() * dtype_bytes(working_dtype(u));
+    steps.push_back(made.project(all, {{kStagePlanes}, bytes}, {{kStageA}, bytes}, {}));
   } else {
     int64_t gate_bytes = all.tiles() * kTilePairs * made.storage().gate_bytes;
     Address gates = Address::in_workspace(workspace.reserve(gate_bytes));

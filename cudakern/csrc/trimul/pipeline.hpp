@@ -15,8 +15,8 @@
 // contraction. If t's type is wider than x's, a large call lets t overwrite the full operand: it
 // contracts a few planes at a time, each time up to the first plane that it has yet to read.
 //
-// A stage that runs alone has its planes among the call's tensors. It must be in bf16, whose planes
-// have no scales.
+// A stage that runs alone has its planes among the call's tensors. They have no scales, so where
+// the operands are fp16 they are fp32.
 //
 // Every variant has this run-time argument:
 //   transpose   1 reads x by columns, which turns one direction into the other. A variant

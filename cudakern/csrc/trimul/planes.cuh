@@ -11,6 +11,25 @@
 
 namespace cudakern::trimul {
 
+/// In fp32, directly from the registers: eight lanes fill a sector. `step` is as in write().
+CUTLASS_DEVICE void write_wide_planes(const PlaneParams& p, const PairCoord& coord,
+                                      const cute::array<float, kVec2s>& products, int step) {
+  bool is_banded = step >= p.steps;
+  int channel = (step - (is_banded ? p.steps : 0)) * kStepChannels + position_of(0);
+  char* at = (is_banded ? p.banded.data : p.full.data) +
+             (int64_t{coord.item} * p.channels + channel) * p.plane_bytes +
+             int64_t{coord.pair + pair_in_warp(0)} * sizeof(float);
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < kVec2s / 2; ++i) {
+    asm volatile(
+        "{ .reg .pred p; setp.gt.s32 p, %3, %4; @p st.global.f32 [%0], %1;"
+        "@p st.global.f32 [%0 + 32], %2; }" ::"l"(at),
+        "f"(products[fragment_index(0, 0, i)]), "f"(products[fragment_index(1, 0, i)]),
+        "r"(p.channels - channel), "r"(i / 2 * 8 + i % 2));
+    at += (i % 2 ? 7 : 1) * p.plane_bytes;
+  }
+}
+
 template <class Gpu>
 class PlaneWriter {
   static constexpr int kLineBytes = kTilePairs * 2, kLineThreads = kLineBytes / sizeof(uint4);

@@ -116,6 +116,10 @@ struct ProjectStage {
       int tile = scheduler.tile;
       if (kWidth == 0)
         asm volatile("" : "+r"(tile));  // recompute its coordinates, to save registers
+      if (p.planes.is_wide) {
+        asm volatile("" : "+r"(tile));
+        return write_wide_planes(p.planes, scheduler.coord(tile), products, step_of_planes);
+      }
       RowPeaks peaks = peaks_of(p, scheduler.coord(tile));
       int first = step_of_planes * kStepChannels;
       __builtin_expect(p.is_rerun, false) ? fit_to_peaks(peaks, first, products)

@@ -42,9 +42,6 @@ struct Sizes {
  private:
   static void check(const Shape& shape, const Update& u) {
     shape.check(u.precision);
-    if (u.scope != Scope::all && shape.is_scaled()) {
-      throw Refusal("does not run a stage alone, since it scales the planes");
-    }
     if (u.c > shape.c || u.h > shape.h) {
       throw Refusal("takes C up to " + std::to_string(shape.c) + " and H up to " +
                     std::to_string(shape.h));
@@ -52,6 +49,7 @@ struct Sizes {
     if (u.out.dtype == DType::f64) throw Refusal("does not write float64");
     shape.check(u.mask, false);
     for (const PairTensor& pairs : {u.x, u.out}) shape.check(pairs, !shape.streams_t);
+    shape.check_dropout(u.dropout, u.out);
     if (shape.streams_t) return;
     if (u.h % 2) throw Refusal("needs an even H");
     if (u.residual && u.x.dtype != u.out.dtype) throw Refusal("needs a residual of out's dtype");
@@ -79,7 +77,7 @@ class ResidentStages : public Stages {
     x_panel_ = s.x.reserve(workspace, 2 * s.operand_steps + s.gate_steps,
                            {u_.a.value, u_.a.gate, u_.b.value, u_.b.gate, u_.g_out});
     t_panel_ = s.t.reserve(workspace, s.output_steps, {u_.p_out});
-    if (shape.is_scaled()) {
+    if (scales_planes()) {
       int pitch = 2 * s.operand_steps * kStepChannels;
       int64_t table_bytes = u_.items * u_.n * pitch * sizeof(float);
       auto table = Address::in_workspace(workspace.reserve(peaks_bytes_ = table_bytes + 16));
@@ -98,6 +96,7 @@ class ResidentStages : public Stages {
     int c = u_.c, h = u_.h, steps = sizes_.operand_steps;
     Pack pack{shape_.dtype, shape_.terms};
     pack.cleared = peaks_.table, pack.cleared_bytes = peaks_bytes_;
+    pack.scales_planes = scales_planes();
     pack.norms[Pack::kOfX] = {u_.norm_in, c, u_.x.run, sizes_.x.positions, x_panel_.table};
     pack.norms[Pack::kOfT] = {u_.norm_out,       h, t_run(), sizes_.t.positions, t_panel_.table,
                               shape_.is_scaled()};
@@ -117,7 +116,7 @@ class ResidentStages : public Stages {
 
   Step project(const Window& window, Planes full, Planes banded, Address gates) const override {
     Step first = project_launch(window, full, banded, gates, false);
-    if (!shape_.is_scaled() || !(full.term_bytes || banded.term_bytes)) return first;
+    if (!scales_planes() || !(full.term_bytes || banded.term_bytes)) return first;
     return in_order({first, project_launch(window, full, banded, {}, true)});
   }
 
@@ -127,7 +126,7 @@ class ResidentStages : public Stages {
 
   Step output(const Window& window, Address t, Address gates) const override {
     Step last = output_launch(window, t, gates);
-    if (!shape_.is_scaled()) return last;
+    if (!scales_planes()) return last;
     return in_order({unscale_rows(peaks_, window, u_.h, t, device_), last});
   }
 
@@ -178,7 +177,8 @@ class ResidentStages : public Stages {
       fixed.partition.rotations = parts;
 
     // The contraction starts with the first channels, so those are the ones to keep in L2.
-    int64_t plane_bytes = window.plane() * dtype_bytes(shape_.dtype);
+    bool is_wide = shape_.is_scaled() && !scales_planes();
+    int64_t plane_bytes = window.plane() * dtype_bytes(is_wide ? DType::f32 : shape_.dtype);
     int64_t channel_bytes = 2 * shape_.terms * window.items * plane_bytes;
     int64_t cached = cached_ ? kUsableL2 * device_.l2_bytes / channel_bytes : u_.h;
     fixed.planes = {full.first,
@@ -187,10 +187,11 @@ class ResidentStages : public Stages {
                     {full.term_bytes, banded.term_bytes},
                     int(u_.h),
                     sizes_.operand_steps,
-                    int(std::min(cached, u_.h))};
+                    int(std::min(cached, u_.h)),
+                    is_wide};
     // Blocks that start one by one, as SMs become free, are not placed on SMs in the usual order. A
     // large contraction is then up to 40% slower, so only a small one may launch early.
-    fixed.launches_next_early = cached_ == 2 || !has_banded || (shape_.is_scaled() && !is_rerun);
+    fixed.launches_next_early = cached_ == 2 || !has_banded || (scales_planes() && !is_rerun);
 
     return [=, shape = shape_](const Call& call) {
       ProjectParams p = fixed;
@@ -205,7 +206,7 @@ class ResidentStages : public Stages {
     fixed.partition = Partition::of(window, output_parts_, device_);
     fixed.t = window.planes(t, storage().t, u_.h);
     fixed.t.run = t_run();
-    fixed.x = window.crop(u_.x), fixed.out = window.crop(u_.out);
+    fixed.x = window.crop(u_.x), fixed.out = window.crop(u_.out), fixed.dropout = u_.dropout;
     if (u_.residual) {
       fixed.residual = fixed.x;
       fixed.residual.vectors &= fixed.x.run == fixed.out.run;
@@ -231,12 +232,13 @@ class ResidentStages : public Stages {
 
     return [=, shape = shape_, has_map = buffers_t() && !shape_.is_portable](const Call& call) {
       OutputParams p = fixed;
-      bind_all(call, p.t, p.x, p.residual, p.out, p.panel, p.gate_panel, p.gates.stored);
+      bind_all(call, p.t, p.x, p.dropout, p.residual, p.out, p.panel, p.gate_panel, p.gates.stored);
       if (has_map) p.t_map = map.encode(p.t.data);
       shape.output.launch(p, call, !shape.is_portable && !is_alone);
     };
   }
 
+  bool scales_planes() const { return shape_.is_scaled() && u_.scope == Scope::all; }
   bool buffers_t() const { return !shape_.streams_t && !shape_.is_scaled(); }
 
   /// ldmatrix gives t's channels in their own order.

@@ -69,17 +69,20 @@ Update Update::transposed() const {
 
 Update analyse(const Problem& problem) {
   bool is_stage = option(problem, "stage") != 0;
-  require(problem.tensors.size() == size_t(kTensors + is_stage),
+  bool is_project = option(problem, "stage") == double(Scope::project);
+  require(int(problem.tensors.size()) == 1 + (is_project ? kStageA
+                                              : is_stage ? kStageOut
+                                                         : kOut),
           "takes x, a mask, eight layers' weights and biases, and out");
   if (!is_stage) {
     Update u = read_update(problem, kOut);
     require(u.rows == u.n, "x and out must be [..., N, N, C]");
     return u;
   }
-  bool is_project = option(problem, "stage") == double(Scope::project);
   Update u = analyse_stage(problem, is_project ? kX : kStageOut);
   check_planes(problem, u, kStagePlanes);
-  if (is_project) check_planes(problem, u, kStageOut);
+  if (is_project) check_planes(problem, u, kStageA);
+  if (!is_project) u.dropout = stage_pair_tensor(problem, kStageDropout);
   return u;
 }
 
@@ -97,7 +100,8 @@ Update analyse_stage(const Problem& problem, int out_slot) {
 
 PairTensor stage_pair_tensor(const Problem& problem, int slot) {
   const auto& tensor = problem.tensors[slot];
-  require(tensor && tensor->shape == problem.tensors[kX]->shape, "a gradient must have x's shape");
+  require(!tensor || tensor->shape == problem.tensors[kX]->shape,
+          "a gradient or a dropout mask must have x's shape");
   Reader reader(problem, require);
   return reader.pairs(reader.modes({slot}, true), slot);
 }

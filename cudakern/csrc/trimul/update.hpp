@@ -8,8 +8,9 @@
 //
 // The option `stage` asks for the project stage (1) or the output stage (2) alone, on any rows of a
 // pair tensor: x is then [B, R, N, C]. In the place of out, the project stage has b and a, and the
-// output stage has t and out. a, b and t are dense planes, [B, H, R, N], with R and N rounded up to
-// multiples of 16. Tuning keys call the output stage "emit".
+// output stage has t, a dropout mask? of x's shape, which multiplies the update, and out. a, b and
+// t are dense planes, [B, H, R, N], with R and N rounded up to multiples of 16. Tuning keys call
+// the output stage "emit".
 #pragma once
 
 #include "pairwise/reader.hpp"
@@ -19,7 +20,7 @@ namespace cudakern::trimul {
 using namespace pairwise;
 
 constexpr int kX = 0, kMask = 1, kOut = 18, kTensors = 19;
-constexpr int kStagePlanes = 18, kStageOut = 19;
+constexpr int kStagePlanes = 18, kStageA = 19, kStageDropout = 19, kStageOut = 20;
 
 /// The stages that a call runs.
 enum class Scope { all, project, output };
@@ -32,7 +33,7 @@ struct Branch {
 struct Update : Numerics {
   Scope scope;
   int64_t items, rows, n, c, h;
-  PairTensor x, mask, out;
+  PairTensor x, mask, dropout, out;
   PairModes modes;
   Layer norm_in, norm_out, p_out, g_out;
   Branch a, b;
@@ -54,7 +55,7 @@ Update analyse(const Problem& problem);
 /// The same for a stage's x, mask and parameters, where `out_slot` has a tensor of x's shape.
 Update analyse_stage(const Problem& problem, int out_slot);
 
-/// Another tensor of x's shape, in a stage.
+/// Another tensor of x's shape, in a stage. It may be absent.
 PairTensor stage_pair_tensor(const Problem& problem, int slot);
 
 /// Throws std::invalid_argument unless `slot` has a stage's planes.

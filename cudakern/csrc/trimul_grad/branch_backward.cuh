@@ -10,8 +10,8 @@
 #pragma once
 
 #include "core/warpgroups.cuh"
+#include "pairwise/norm_backward.cuh"
 #include "sm80/copy.cuh"
-#include "trimul_grad/norm_grad.cuh"
 #include "trimul_grad/weight_grad.cuh"
 
 namespace cudakern::trimul_grad {
@@ -155,13 +155,20 @@ class BranchBackward {
       typename Access::Bits bits[2 * kGroups];
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 2 * kGroups; ++i) bits[i] = Access::fetch(pointers, i % 2, i / 2);
-      auto narrow = [](const typename Access::Bits& of) {
-        return Access::kRun == 8 ? of[0] : Vectors<bf16>::narrow(Access::widen(of).data());
+      auto narrow = [&](int i) {
+        if (Access::kRun == 8 && !p_.dropout.data) return bits[i][0];
+        Group values = Access::widen(bits[i]);
+        if (p_.dropout.data) {
+          Group factors = Access::widen(Access::fetch({p_.dropout, p_.grid, at}, i % 2, i / 2));
+          CUTLASS_PRAGMA_UNROLL
+          for (int j = 0; j < 8; ++j) values[j] *= factors[j];
+        }
+        return Vectors<bf16>::narrow(values.data());
       };
       SharedFragment own(buffers().grads[kValue]);
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 2 * kGroups; i += 2) {
-        uint4 one = narrow(bits[i]), other = narrow(bits[i + 1]);
+        uint4 one = narrow(i), other = narrow(i + 1);
         uint32_t packed[] = {one.x, other.x, one.y, other.y, one.z, other.z, one.w, other.w};
         for (int j : {0, 4}) own.store(4 * i + j, packed + j);
       }

@@ -39,7 +39,7 @@ class Backward {
   Step output_stage() {
     OutputLayers layers(bands_, kPlanes);
     const Gating& gating = layers.gating;
-    ChannelView dy{g_.upstream}, hidden = bands_.matrix(g_.h);
+    ChannelView dy = bands_.dropped({g_.upstream}, g_.dropout), hidden = bands_.matrix(g_.h);
     ChannelView output = g_.hidden_gate ? bands_.matrix(g_.c) : gating.value;  // p_out's gradient
     Sums sums;
     PartialGrads p_out;

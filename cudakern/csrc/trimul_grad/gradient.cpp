@@ -18,7 +18,8 @@ bool is_dense(const std::optional<Tensor>& tensor, DType dtype, const std::vecto
 
 Gradient analyse(const Problem& problem) {
   const auto& tensors = problem.tensors;
-  require(tensors.size() == kXGrad + 1, "takes a stage's inputs, four more, and three results");
+  require(tensors.size() == kXGrad + 1 && tensors[kUpstream],
+          "takes a stage's inputs, four more, and three results");
   Gradient g{analyse_stage(problem, kXGrad), stage_pair_tensor(problem, kUpstream)};
   bool is_project = g.scope == Scope::project;
   require(g.out.dtype == g.x.dtype, "dx must have the dtype of x");
@@ -34,6 +35,7 @@ Gradient analyse(const Problem& problem) {
     g.residual_grad = stage_pair_tensor(problem, kResidualGrad);
     require(is_project && suits_dy(g.residual_grad.dtype), "the residual's gradient is unfit");
   }
+  if (!is_project) g.dropout = stage_pair_tensor(problem, kDropout);
   check_planes(problem, g, kPlanes);
   check_planes(problem, g, is_project ? kPlanes + 1 : kAuxOutput);
 

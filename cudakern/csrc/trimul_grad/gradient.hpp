@@ -3,7 +3,7 @@
 // Its options and first tensors are those of the stage in trimul/update.hpp. The others are:
 //
 //   stage     inputs                     results
-//   output    dy, t, none, none          dt, sums?, dz
+//   output    dy, t, dropout?, none      dt, sums?, dz
 //   project   dz, da, db, residual?      dmask?, sums?, dx
 //
 // z is norm_in's result. The output stage gives its term of dz, in x's dtype. The project stage
@@ -21,8 +21,8 @@ namespace cudakern::trimul_grad {
 
 using namespace trimul;
 
-constexpr int kUpstream = 18, kPlanes = 19, kResidualGrad = 21, kAuxOutput = 22, kSums = 23,
-              kXGrad = 24;
+constexpr int kUpstream = 18, kPlanes = 19, kDropout = 20, kResidualGrad = 21, kAuxOutput = 22,
+              kSums = 23, kXGrad = 24;
 
 /// The two projections of a branch, which is sigmoid(gate) * value: a, b, or the output.
 enum Projection { kValue, kGate };

@@ -16,6 +16,7 @@ void Held::check(const Gradient& g) const {
     if (pairs.dtype == DType::f16) throw Refusal("takes bfloat16 or float32, not float16");
     if (!pairs.vectors) throw Refusal("needs contiguous channels, in aligned runs of 16 bytes");
   }
+  OperandFormat{false, DType::bf16, 1}.check_dropout(g.dropout, g.upstream);
   if (dy.dtype != g.x.dtype && (g.scope == Scope::project || g.x.dtype == DType::bf16)) {
     throw Refusal("needs a gradient of x's dtype");
   }
@@ -68,7 +69,7 @@ Launches Held::plan(const Problem& problem, const Device& device, const Argument
     // The padding of t has no variance, and must stay finite where eps is 0.
     fixed.eps = g.eps, fixed.t_eps = std::max<float>(g.eps, 2 * FLT_MIN);
     if (is_output) {
-      fixed.dy = g.upstream;
+      fixed.dy = g.upstream, fixed.dropout = g.dropout;
       fixed.t.width = h, fixed.t.run = kNaturalRun;
     } else {
       fixed.is_last = branch == 1;
@@ -102,7 +103,7 @@ Launches Held::plan(const Problem& problem, const Device& device, const Argument
     }
     steps.push_back([=](const Call& call) {
       BranchParams p = fixed;
-      bind_all(call, p.x, p.mask, p.dy, p.prior_grad, p.residual, p.out, p.mask_grad,
+      bind_all(call, p.x, p.mask, p.dy, p.dropout, p.prior_grad, p.residual, p.out, p.mask_grad,
                p.panels[kValue], p.panels[kGate], p.products, p.biases, p.norm_sums);
       p.planes_map = map.encode(call.tensors[kPlanes + branch]);
       if (is_output) p.dt_map = map.encode(call.tensors[kAuxOutput]);

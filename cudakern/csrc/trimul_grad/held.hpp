@@ -14,7 +14,7 @@ namespace cudakern::trimul_grad {
 struct BranchParams {
   CUtensorMap planes_map, dt_map;  // (pair, channel, item); the planes are da, db or t
   Grid grid;
-  PairTensor x, t, mask, dy, prior_grad, residual, out,
+  PairTensor x, t, mask, dy, dropout, prior_grad, residual, out,
       mask_grad;  // those that are absent have no width
   bool is_last;   // of the project stage's two branches
   bool is_biased;

@@ -12,6 +12,7 @@ constexpr int kBytes = 2;  // of bf16
 void check(const Gradient& g) {
   check_wgmma(g, kSliceDepth);
   if (g.scope != Scope::output) return;
+  if (g.dropout.slot != Address::kAbsent) throw Refusal("takes no dropout mask");
   if (g.upstream.dtype == DType::f16) throw Refusal("takes bfloat16 or float32, not float16");
   if (!g.upstream.vectors) throw Refusal("needs contiguous channels, in aligned runs of 16 bytes");
 }

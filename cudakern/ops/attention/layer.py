@@ -12,6 +12,7 @@ from cudakern.dispatch.problem import PerArgument, Problem, View, Views
 from cudakern.ops.activation import ACTIVATIONS
 from cudakern.ops.attention.core import ATTENTION
 from cudakern.ops.pairwise import checks as pair_checks
+from cudakern.ops.pairwise import dropout
 from cudakern.ops.pairwise.layered import Layered, LayeredGradient
 from cudakern.ops.pairwise.operator import Arithmetic
 from cudakern.ops.pairwise.precision import (
@@ -70,7 +71,7 @@ def triangle_self_attention(
         pair_checks.options(_NAME, eps, **flags)
     return SELF_ATTENTION.call_or_overwrite(
         *(x, mask, norm_weight, norm_bias, q_weight, k_weight, v_weight, bias_weight),
-        *(gate_weight, gate_bias, out_weight, out_bias, node, transpose_bias, float(eps)),
+        *(gate_weight, gate_bias, out_weight, out_bias, None, node, transpose_bias, float(eps)),
         *(precision_for(_NAME, precision, x), residual, inplace),
     )
 
@@ -88,6 +89,7 @@ class Call(NamedTuple):
     gate_bias: Tensor | None
     out_weight: Tensor
     out_bias: Tensor | None
+    dropout_mask: Tensor | None
     node: str
     transpose_bias: bool
     eps: float
@@ -115,8 +117,9 @@ class _SelfAttention(Layered[Call]):
     schema = (
         "(Tensor x, Tensor? mask, Tensor? norm_weight, Tensor? norm_bias, Tensor q_weight, "
         "Tensor k_weight, Tensor v_weight, Tensor bias_weight, Tensor gate_weight, "
-        "Tensor? gate_bias, Tensor out_weight, Tensor? out_bias, str node, bool transpose_bias, "
-        "float eps, str? precision, bool residual, bool frugal) -> Tensor"
+        "Tensor? gate_bias, Tensor out_weight, Tensor? out_bias, Tensor? dropout_mask, str node, "
+        "bool transpose_bias, float eps, str? precision, bool residual, bool frugal) "
+        "-> Tensor"
     )
     Arguments = Call
     family = register_family(Family.untuned("self_attention", _NAME))  # its parts are tuned
@@ -133,6 +136,7 @@ class _SelfAttention(Layered[Call]):
         pair_checks.input_shape(_NAME, "x", args.x, "[..., N, N, C]", is_square)
         if args.mask is not None:
             checks.broadcasts(_NAME, "mask", args.mask, shape[:-1])
+        dropout.check(_NAME, args)
         c = shape[-1]
         h = pair_checks.rows_of(_NAME, args, "q_weight", "H", c)
         heads = pair_checks.rows_of(_NAME, args, "bias_weight", "heads", c)
@@ -154,7 +158,8 @@ class _SelfAttention(Layered[Call]):
             "frugal": views.frugal,
             "activation": [*ACTIVATIONS].index("sigmoid"),
         }
-        views = views._replace(mask=views.mask and views.mask.expanded(out.shape[:-1]))
+        mask = views.mask and views.mask.expanded(out.shape[:-1])
+        views = dropout.expanded(views)._replace(mask=mask)
         return Problem(views[: self.tensor_count], (*aux, out), options)
 
     def call_or_overwrite(self, *arguments: Any) -> Tensor:
@@ -200,6 +205,7 @@ class _SelfAttention(Layered[Call]):
         gate = arithmetic.project(z, args.gate_weight, args.gate_bias).sigmoid()
         o = o.transpose(2, 3).flatten(-2)
         y = along_rows(arithmetic.project(gate * o, args.out_weight, args.out_bias)).reshape(shape)
+        y = y if args.dropout_mask is None else y * args.dropout_mask
         return (args.x + y if args.residual else y).to(result_dtype(args)), along_rows(o)
 
 
@@ -239,6 +245,7 @@ class _Rows(_Training):
         checks.tensor_like(self.name, "the bias", bias, like, "x", x)
         shapes = parameter_shapes(c, args.q_weight.shape[0], 0)
         pair_checks.tensors(self.name, args, self.tensor_count, _REQUIRED)
+        dropout.check(self.name, args)
         pair_checks.parameter_shapes(
             self.name, args, shapes | {"bias_weight": like.shape}, "this x"
         )

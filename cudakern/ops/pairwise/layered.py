@@ -14,11 +14,12 @@ from cudakern.dispatch.autograd import is_nested
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradient, Gradients
 from cudakern.dispatch.problem import Args, PerArgument, Problem, View, Views
+from cudakern.ops.pairwise import dropout
 from cudakern.ops.pairwise.checks import Shapes
 from cudakern.ops.pairwise.operator import Arithmetic, Pairwise
 from cudakern.selection.registry import Family, register_family
 
-_FAMILY = register_family(Family.untuned("pairwise_grad"))  # its parts are tuned
+_FAMILY = register_family(Family("pairwise_grad", (), ("pairs",)))
 _MOST_DIMS, _MOST_FIRST_LAYERS = 4, 5
 _KINDS = "weight", "bias"
 
@@ -43,7 +44,8 @@ class Layered(Pairwise[Args]):
     def gradients(
         self, grad: Tensor, needed: PerArgument, args: Any, values: Tensor | None
     ) -> Gradients:
-        if is_nested() or getattr(needed, "mask", False) or not args[0].numel():
+        needs_mask = getattr(needed, "mask", False) or getattr(needed, "dropout_mask", False)
+        if is_nested() or needs_mask or not args[0].numel():
             return recompute.backward(self.composed, grad, needed, args)
         x, shapes = args[0], self.summed_shapes(args)
         if (extra := x.dim() - _MOST_DIMS) > 0:
@@ -76,9 +78,11 @@ class Layered(Pairwise[Args]):
 
 def _with_one_batch(args: Any) -> Any:
     x, extra = args[0], args[0].dim() - _MOST_DIMS
-    flat = {args._fields[0]: x.flatten(0, extra)}
+    flat: dict[str, Any] = {args._fields[0]: x.flatten(0, extra)}
     if (mask := getattr(args, "mask", None)) is not None:
         flat["mask"] = mask.expand(x.shape[:-1]).flatten(0, extra)
+    if getattr(args, "dropout_mask", None) is not None:
+        flat["dropout_mask"] = dropout.with_one_batch(args.dropout_mask, x)
     return args._replace(**flat)
 
 
@@ -159,16 +163,11 @@ class LayeredGradient(Gradient[Any]):
         names = [
             f"{layer}{kind}" for layer in (*layers, self.forward.last_layer) for kind in _KINDS
         ]
-        return [
-            each[0],
-            *(
-                getattr(each, x, None)
-                for x in ("mask", *names, "grad", "values", self.forward.given_bias)
-            ),
-        ]
+        names = ["mask", *names, "grad", "dropout_mask", "values", self.forward.given_bias]
+        return [each[0], *(getattr(each, name, None) for name in names)]
 
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
         options = self.forward.problem(self._call_of(views), views.grad, ()).options
         options = {**options, "op": self.forward.native_op}
-        inputs = self._inputs(views._replace(grad=self.forward.channels_last(views.grad)), views)
-        return Problem(inputs, (*aux, out), options)
+        views = dropout.expanded(views)._replace(grad=self.forward.channels_last(views.grad))
+        return Problem(self._inputs(views, views), (*aux, out), options)

@@ -89,7 +89,7 @@ class _Transition(Layered[Call]):
     )
     Arguments = Call
     family = tuned_family(_NAME, _NAME, "pairs")
-    absent_tensors = 1  # the values that take the place of up(z) in triangle attention
+    absent_tensors = 2  # triangle attention's values and dropout mask
     native_op, first_layers, last_layer = 1, ("gate_", "up_"), "down_"
 
     def output(self, args: Call) -> Result:
@@ -116,7 +116,7 @@ class _Transition(Layered[Call]):
             "residual": views.residual,
             "frugal": views.frugal,
         }
-        return Problem((*views[: self.tensor_count], None), (out,), options)
+        return Problem((*views[: self.tensor_count], None, None), (out,), options)
 
     def formula(self, args: Call, arithmetic: Arithmetic) -> Tensor:
         z = arithmetic.normalise(args.x, args.norm_weight, args.norm_bias, args.eps)

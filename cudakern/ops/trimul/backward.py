@@ -12,6 +12,7 @@ from torch import Tensor
 from cudakern.dispatch.operator import Gradients
 from cudakern.dispatch.problem import PerArgument
 from cudakern.dispatch.replay import Results
+from cudakern.ops.pairwise import dropout
 from cudakern.ops.pairwise.layered import split_sums
 from cudakern.ops.trimul import stages
 from cudakern.ops.trimul.call import Call
@@ -62,6 +63,7 @@ def gradients(
     grad: Tensor,
     needed: PerArgument,
     contraction: Contraction,
+    dropout_mask: Tensor | None = None,
     planes: list[Tensor] | None = None,
 ) -> Gradients:
     """The `needed` gradients. `planes` holds a, b and t if they were saved, and is emptied."""
@@ -69,7 +71,8 @@ def gradients(
     if call is not given:
         grad = grad.reshape(call.x.shape)
 
-    results: Any = _through_stages(call, grad, needed, contraction, planes)
+    dropout_mask = dropout.with_one_batch(dropout_mask, given.x)
+    results: Any = _through_stages(call, grad, needed, contraction, dropout_mask, planes)
     grad_x, grad_mask, *all_sums = results
 
     found: Gradients = {}
@@ -90,7 +93,12 @@ def _trains(needed: PerArgument, names: Sequence[str]) -> bool:
 
 
 def _through_stages(
-    call: Call, grad: Tensor, needed: Any, contraction: Contraction, planes: list[Tensor] | None
+    call: Call,
+    grad: Tensor,
+    needed: Any,
+    contraction: Contraction,
+    dropout_mask: Tensor | None,
+    planes: list[Tensor] | None,
 ) -> Results:
     """The gradients of x and the mask, and the sums of `project` and of the output stage."""
     if planes:
@@ -102,7 +110,7 @@ def _through_stages(
         b = contraction.operand(b)
         t = contraction.forward(a, b)
     trains = _trains(needed, stages.OUTPUT_STAGE_SUMS)
-    grad_z, grad_t, sums = stages.output_stage_grad(call, grad, t, trains)
+    grad_z, grad_t, sums = stages.output_stage_grad(call, grad, t, dropout_mask, trains)
     del t
     trains = _trains(needed, stages.PROJECT_SUMS)
     if not (needed.x or needed.mask or trains):

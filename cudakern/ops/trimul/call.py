@@ -85,6 +85,16 @@ SCHEMA = (
 )
 
 
+def schema_with(*inputs: str) -> tuple[str, ...]:
+    """Further arguments stand between the weights and the options."""
+    return *SCHEMA[:TENSOR_COUNT], *inputs, *SCHEMA[TENSOR_COUNT:]
+
+
+def call_of(args: Any) -> Call:
+    """From the record of an op that has further arguments."""
+    return Call._make(getattr(args, name) for name in Call._fields)
+
+
 def parameter_shapes(c: int, h: int, gate: str, is_separate: bool = False) -> Shapes:
     """By name, in `Call`'s order. If `is_separate`, a and b each have projections of their own."""
     projection = (h if is_separate else 2 * h, c)

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from cudakern.dispatch import checks, foreign
+from cudakern.dispatch.autograd import reads_aux_outputs
+from cudakern.ops.pairwise import dropout
 from cudakern.ops.pairwise.precision import precision_for
 from cudakern.ops.trimul import checks as trimul_checks
 from cudakern.ops.trimul import masks
 from cudakern.ops.trimul.call import Call
-from cudakern.ops.trimul.operators import TRAINING, UPDATE, should_save_planes
+from cudakern.ops.trimul.operators import TRAINING, UPDATE
 
 
 def trimul(
@@ -73,22 +75,25 @@ def update(
     gate: str = "output",
     residual: bool = False,
     inplace: bool = False,
+    dropout_mask: Tensor | None = None,
 ) -> Tensor:
     """`trimul` for layers, with `weights` in `Call`'s order, so a and b may each have their own."""
     kinds = type(direction), type(eps), type(gate), type(residual), type(inplace)
     if kinds != (str, float, str, bool, bool):  # the op checks their values
         trimul_checks.options(direction, eps, gate, residual=residual, inplace=inplace)
     options = direction, float(eps), precision_for("trimul", precision, x), gate, residual, inplace
-    arguments = x, masks.reshaped_for(mask, x), *weights, *options
+    tensors = x, masks.reshaped_for(mask, x), *weights
+    if dropout_mask is not None:
+        dropout_mask = dropout.prepared("trimul", dropout_mask, x, residual, inplace)
     result: Tensor
     if type(x) is not Tensor and checks.is_dtensor(x):
         from cudakern.ops.trimul.sharded import function  # noqa: PLC0415  # slow to import
 
-        result = function.update(Call(*UPDATE.autocast(arguments)))
+        result = function.update(Call(*UPDATE.autocast((*tensors, *options))), dropout_mask)
     elif inplace:
-        result = UPDATE.call_in_place(*arguments)
-    elif torch.is_grad_enabled() and should_save_planes(arguments):
-        result = TRAINING.call(*arguments)[0]
+        result = UPDATE.call_in_place(*tensors, *options)
+    elif dropout_mask is not None or (torch.is_grad_enabled() and reads_aux_outputs(*tensors)):
+        result = TRAINING.call(*tensors, dropout_mask, *options)[0]
     else:
-        result = UPDATE.call(*arguments)
+        result = UPDATE.call(*tensors, *options)
     return result

@@ -1,24 +1,25 @@
 """The two registered ops of `trimul`: one for any call, and one that saves a, b and t."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cudakern import compat
 from cudakern.dispatch import checks
-from cudakern.dispatch.autograd import WithAuxOutputs, is_nested, reads_aux_outputs
+from cudakern.dispatch.autograd import WithAuxOutputs, is_nested
 from cudakern.dispatch.launch import run_cached
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradients
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
 from cudakern.dispatch.replay import Recorder
+from cudakern.ops.pairwise import dropout
 from cudakern.ops.pairwise.operator import Arithmetic, Pairwise
 from cudakern.ops.trimul import checks as trimul_checks
 from cudakern.ops.trimul import reference, stages
 from cudakern.ops.trimul.backward import Contraction, gradients, with_one_batch
-from cudakern.ops.trimul.call import SCHEMA, TENSOR_COUNT, Call
+from cudakern.ops.trimul.call import SCHEMA, TENSOR_COUNT, Call, call_of, schema_with
 
 
 class _Trimul(Pairwise[Call]):
@@ -37,13 +38,10 @@ class _Trimul(Pairwise[Call]):
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
         return Problem(views.tensors, (out,), views.native_options())
 
-    def backward(
-        self, grad: Tensor, needed: PerArgument, saved: Call | WithAuxOutputs
-    ) -> Gradients:
-        call, planes = saved if isinstance(saved, WithAuxOutputs) else (saved, None)
+    def backward(self, grad: Tensor, needed: PerArgument, saved: Call) -> Gradients:
         if is_nested():
-            return super().backward(grad, needed, call)
-        return gradients(call, grad, needed, Contraction(call), planes)
+            return super().backward(grad, needed, saved)
+        return gradients(saved, grad, needed, Contraction(saved))
 
     def vmap(self, dims: PerArgument, call: Call) -> Any:
         batched = {
@@ -61,41 +59,61 @@ class _Trimul(Pairwise[Call]):
         return self.call(*call._replace(x=batched.get("x", call.x).expand(size, *shape))), 0
 
 
-class _Training(_Trimul):
+_FIELDS = [*Call.__annotations__.items()]
+_FIELDS.insert(TENSOR_COUNT, ("dropout_mask", Tensor | None))
+
+
+class _Training(Pairwise[Any]):
     """Runs the stages separately, and also gives a, b and t, so that the backward pass has them."""
 
     name = "trimul_training"
-    schema = f"({', '.join(SCHEMA)}) -> (Tensor, Tensor, Tensor, Tensor)"
+    schema = (
+        f"({', '.join(schema_with('Tensor? dropout_mask'))}) -> (Tensor, Tensor, Tensor, Tensor)"
+    )
+    Arguments = NamedTuple("TrainingArguments", _FIELDS)  # type: ignore[misc]
+    family = stages.FORWARD
     frees_aux_outputs = True
 
-    def aux_outputs(self, call: Call) -> Sequence[Result | None]:
-        return [stages.planes_of(call)] * 3
+    def output(self, args: Any) -> Result:
+        result = UPDATE.output(call_of(args))
+        dropout.check("trimul", args)
+        return result
 
-    def reference(self, call: Call) -> Any:
+    def aux_outputs(self, args: Any) -> Sequence[Result | None]:
+        return [stages.planes_of(call_of(args))] * 3
+
+    def formula(self, args: Any, arithmetic: Arithmetic) -> Tensor:
+        return reference.trimul(call_of(args), arithmetic, args.dropout_mask)
+
+    def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
+        return UPDATE.problem(call_of(views), out, ())
+
+    def reference(self, args: Any) -> Any:
         """y, a, b and t. This runs within an op's kernel, where autograd must see nothing."""
+        call = call_of(args)
         with torch.no_grad(), compat.set_forward_grad_enabled(False):
             flat = with_one_batch(call)
             a, b = stages.project(flat)
             t = Contraction(flat).forward(a, b)
-            y = stages.output_stage(flat, t)
+            y = stages.output_stage(flat, t, dropout.with_one_batch(args.dropout_mask, call.x))
         if flat is not call:
             y.resize_(call.x.shape)  # autograd would forbid in-place changes to a view
         return y, a, b, t
+
+    def backward(self, grad: Tensor, needed: PerArgument, saved: WithAuxOutputs) -> Gradients:
+        args, planes = saved
+        if is_nested() or needed.dropout_mask:
+            return super().backward(grad, needed, args)
+        call = call_of(args)
+        return gradients(call, grad, needed, Contraction(call), args.dropout_mask, planes)
 
     def _launch(self, arguments: tuple[Any, ...], *_: Any) -> Any:
         """On CUDA tensors, the reference's stages are kernels."""
         if (found := run_cached(self, arguments)) is not NotImplemented:
             return found
         self.check(arguments)
-        call, options = self.named(arguments), arguments[TENSOR_COUNT:]
-        return Recorder.record(self, [*call[:TENSOR_COUNT]], lambda: self.reference(call), *options)
+        args, count = self.named(arguments), self.tensor_count
+        return Recorder.record(self, [*args[:count]], lambda: self.reference(args), *args[count:])
 
 
 UPDATE, TRAINING = _Trimul(), _Training()
-
-
-def should_save_planes(arguments: Sequence[Any]) -> bool:
-    """Only in bf16 are separate stages as fast as the whole op."""
-    if not (isinstance(arguments[0], Tensor) and reads_aux_outputs(*arguments[:TENSOR_COUNT])):
-        return False
-    return bool(UPDATE.named(UPDATE.autocast(arguments)).update_dtype == torch.bfloat16)

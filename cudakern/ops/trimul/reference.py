@@ -7,7 +7,7 @@ from cudakern.ops.pairwise.operator import Arithmetic
 from cudakern.ops.trimul.call import Call
 
 
-def trimul(call: Call, arithmetic: Arithmetic) -> Tensor:
+def trimul(call: Call, arithmetic: Arithmetic, dropout_mask: Tensor | None = None) -> Tensor:
     x, mask, dtype = call.x, call.mask, arithmetic.dtype
 
     def normalise(rows: Tensor, name: str) -> Tensor:
@@ -31,4 +31,5 @@ def trimul(call: Call, arithmetic: Arithmetic) -> Tensor:
     t = normalise(t.movedim(-3, -1), "norm_out")
     g = project(z, "g_out").sigmoid()
     y = g * project(t, "p_out") if call.gate == "output" else project(g * t, "p_out")
+    y = y if dropout_mask is None else y * dropout_mask
     return (x + y if call.residual else y).to(call.result_dtype)

@@ -25,11 +25,12 @@ from cudakern.dispatch.launch import launch
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.operator import Gradient
 from cudakern.dispatch.problem import ALIGNMENT, PerArgument, Problem, View, Views
+from cudakern.ops.pairwise import dropout
 from cudakern.ops.pairwise.checks import Shapes
 from cudakern.ops.pairwise.operator import tuned_family
 from cudakern.ops.trimul import checks as trimul_checks
 from cudakern.ops.trimul import stage_reference as reference
-from cudakern.ops.trimul.call import SCHEMA, TENSOR_COUNT, Call, parameter_shapes
+from cudakern.ops.trimul.call import TENSOR_COUNT, Call, call_of, parameter_shapes, schema_with
 from cudakern.ops.trimul.product import operand_dtype
 from cudakern.selection.registry import Family, register_family
 
@@ -88,6 +89,10 @@ def _as_planes(pairs: Tensor) -> Tensor:
     return planes
 
 
+def _dropped(pairs: Tensor, args: Any) -> Tensor:
+    return pairs if args.dropout_mask is None else pairs * args.dropout_mask
+
+
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([each.flatten() for each in tensors])
 
@@ -103,20 +108,16 @@ def _vectorisable(tensor: Tensor, may_have_gaps: bool) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _call_of(args: Any) -> Call:
-    return Call._make(getattr(args, name) for name in Call._fields)
-
-
 class _Stage(Gradient[Any]):
     tf32_flags = staticmethod(allows_tf32)
     inputs: tuple[str, ...] = ()
-    """Its own arguments in the schema, which stand between the weights and the options."""
+    """Its own arguments in the schema."""
     returns = "(Tensor, Tensor, Tensor)"
     native_stage: int
     """As in its family's header."""
 
     def __init__(self) -> None:
-        arguments = *SCHEMA[:TENSOR_COUNT], *self.inputs, *SCHEMA[TENSOR_COUNT:]
+        arguments = schema_with(*self.inputs)
         self.schema = f"({', '.join(arguments)}) -> {self.returns}"
         fields = [each.split()[1] for each in arguments]
         self.Arguments = namedtuple("StageArguments", fields)  # type: ignore[misc]
@@ -137,8 +138,10 @@ class _Stage(Gradient[Any]):
         """The results, from inputs that are widened, with planes in the shape of x."""
 
     def output(self, args: Any) -> Any:
-        call = _call_of(args)
+        call = call_of(args)
         trimul_checks.arguments(call, is_stage=True)
+        if "dropout_mask" in self._pair_inputs:
+            dropout.check(self.name, args)
         expected = dict.fromkeys(_PLANE_INPUTS, planes_of(call))
         expected["grad_z"] = _pairs(call, call.x.dtype)
         expected["grad"] = _pairs(call, call.result_dtype)
@@ -150,7 +153,7 @@ class _Stage(Gradient[Any]):
         return self.results(call, args)[0]
 
     def aux_outputs(self, args: Any) -> Sequence[Result | None]:
-        return self.results(_call_of(args), args)[1:]
+        return self.results(call_of(args), args)[1:]
 
     def reference(self, args: Any) -> Any:
         _, rows, columns, _ = args.x.shape
@@ -160,11 +163,11 @@ class _Stage(Gradient[Any]):
                 if name in _PLANE_INPUTS:
                     tensor = tensor[:, :, :rows, :columns].movedim(1, -1)
                 args = args._replace(**{name: tensor.to(wide).contiguous()})
-        return self.compute(_call_of(args), args)
+        return self.compute(call_of(args), args)
 
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
-        inputs = (*views[: self.tensor_count], *[None] * self.absent_tensors)
-        options = _call_of(views).native_options()
+        inputs = (*dropout.expanded(views)[: self.tensor_count], *[None] * self.absent_tensors)
+        options = call_of(views).native_options()
         options |= {"stage": self.native_stage, "incoming": False, "frugal": False}
         return Problem(inputs, (*aux, out), options)
 
@@ -194,7 +197,7 @@ class _Project(_Stage):
 
 class _OutputStage(_Stage):
     name = "trimul_emit"
-    inputs, returns = ("Tensor t",), "Tensor"
+    inputs, returns = ("Tensor t", "Tensor? dropout_mask"), "Tensor"
     family = FORWARD
     native_stage = 2
 
@@ -202,7 +205,7 @@ class _OutputStage(_Stage):
         return [_pairs(call, call.result_dtype)]
 
     def compute(self, call: Call, args: Any) -> Any:
-        y = reference.OutputStage(call, args.t).out
+        y = _dropped(reference.OutputStage(call, args.t).out, args)
         return call.x + y if call.residual else y
 
 
@@ -210,10 +213,10 @@ class _OutputStageGrad(_Stage):
     """Gives this stage's share of z's gradient, t's gradient, and if it `trains`, the sums."""
 
     name = "trimul_emit_grad"
-    inputs = ("Tensor grad", "Tensor t", "bool trains")
+    inputs = ("Tensor grad", "Tensor t", "Tensor? dropout_mask", "bool trains")
     family = BACKWARD
     native_stage = 2
-    absent_tensors = 2
+    absent_tensors = 1
 
     def results(self, call: Call, args: Any) -> Sequence[Result | None]:
         sums = _sums(call, OUTPUT_STAGE_SUMS) if args.trains else None
@@ -221,7 +224,7 @@ class _OutputStageGrad(_Stage):
 
     def compute(self, call: Call, args: Any) -> Any:
         stage = reference.OutputStage(call, args.t)
-        grad_z, grad_t, sums = stage.backward(args.grad)
+        grad_z, grad_t, sums = stage.backward(_dropped(args.grad, args))
         return grad_z, _as_planes(grad_t), _joined(sums)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cudakern.ops.attention.pair_bias import PAIR_BIAS
 from cudakern.ops.pairwise.sharded import collectives
-from cudakern.ops.pairwise.sharded.placement import Sharding, local, placed_like
+from cudakern.ops.pairwise.sharded.placement import Sharding
 
 _NAME = "PairformerBlock"
 
@@ -18,12 +18,9 @@ class _Pairs(NamedTuple):
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def add_scaled(z: Tensor, update: Tensor, scale: Tensor) -> Tensor:
-    """`z + update * scale`. A dropout mask spans the ranks, so all take the first one's."""
-    sharding = Sharding(_NAME, _Pairs(z))
-    dist.broadcast(scale, group=sharding.row_group, group_src=0)
-    own = sharding.own_part(scale)
-    return placed_like(z, torch.addcmul(local(z), local(update), own))
+def share(dropout_mask: Tensor, z: Tensor) -> None:
+    """A dropout mask spans the ranks, so all take the first one's."""
+    dist.broadcast(dropout_mask, group=Sharding(_NAME, _Pairs(z)).row_group, group_src=0)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

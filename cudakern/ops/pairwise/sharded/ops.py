@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 from cudakern.ops.attention import formula, layer
 from cudakern.ops.attention.core import ATTENTION
 from cudakern.ops.attention.pair_bias import PAIR_BIAS
+from cudakern.ops.pairwise import dropout
 from cudakern.ops.pairwise.operator import Pairwise
 from cudakern.ops.pairwise.sharded import collectives
 from cudakern.ops.pairwise.sharded.placement import Sharding, check_eager, placed_like
@@ -57,14 +58,18 @@ def _self_attention(args: Any, shape: tuple[int, ...]) -> Tensor:
     x = own.x.unsqueeze(0).flatten(0, -4)
     mask = None if own.mask is None else own.mask.detach().expand(own.x.shape[:-1])
     mask = None if mask is None else mask.reshape(x.shape[:-1])
+    dropout_mask = args.dropout_mask
     if args.node == "ending":
+        dropout_mask = None if dropout_mask is None else dropout_mask.transpose(-3, -2)
         x = collectives.transposed(x, group)
         if mask is not None:
             mask = collectives.transposed((mask != 0)[..., None].byte(), group)[..., 0]
     options = own.eps, own.precision
     bias = PAIR_BIAS.call(x, own.norm_weight, own.norm_bias, own.bias_weight, None, *options)
     bias = collectives.gathered(bias, n, group)
-    y = layer.ROWS.call(*own._replace(x=x, mask=mask, bias_weight=bias, node="starting"))[0]
+    dropout_mask = dropout.with_one_batch(sharding.own_part(dropout_mask), own.x)
+    rows = own._replace(x=x, mask=mask, bias_weight=bias, dropout_mask=dropout_mask)
+    y = layer.ROWS.call(*rows._replace(node="starting"))[0]
     if args.node == "ending":
         y = collectives.transposed(y, group)
     return placed_like(args.x, y.reshape(own.x.shape), shape)

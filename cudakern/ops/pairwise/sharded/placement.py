@@ -70,8 +70,10 @@ class Sharding:
                 own[name] = self._own_pairs(x, *shared([local(x)], groups))
         return args._make(own.values())
 
-    def own_part(self, whole: Tensor) -> Tensor:
+    def own_part(self, whole: Tensor | None) -> Tensor | None:
         """Of a plain tensor that has x's dimensions, and may broadcast."""
+        if whole is None:
+            return None
         for split in self._splits:
             if whole.shape[split.dim] == self.shape[split.dim]:
                 whole = whole.narrow(split.dim, split.own.start, len(split.own))

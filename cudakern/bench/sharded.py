@@ -2,18 +2,28 @@
 
 import multiprocessing
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cudakern.bench import accuracy, memory
+from cudakern.bench import accuracy, memory, parsing, training
 from cudakern.bench.case import Case
+from cudakern.bench.figures import largest, summary
 from cudakern.bench.speed import Row
-from cudakern.bench.trimul import cases
+from cudakern.bench.suite import Suite
 
 _RANKS = 2
+
+
+def suite(subject: str, cases: Sequence[Case]) -> Suite:
+    about = (
+        f"peak memory of each of two ranks against the unsharded {subject}, in sizes of all of x"
+    )
+    figures = summary(largest_share_of_whole=largest("share_of_whole"))
+    return Suite(about, cases, row, figures, plotted="share_of_whole")
 
 
 def row(case: Case) -> Row:
@@ -29,9 +39,9 @@ def row(case: Case) -> Row:
 def _rank(text: str, store: str, rank: int) -> Row:
     from torch.distributed.tensor import Shard  # noqa: PLC0415  # slow to import
 
-    from cudakern.bench.trimul import ranks  # noqa: PLC0415
+    from cudakern.bench import ranks  # noqa: PLC0415
 
-    mesh, rows, case = ranks.join(store, rank, _RANKS, "cuda"), Shard(1), cases.case(text)
+    mesh, rows, case = ranks.join(store, rank, _RANKS, "cuda"), Shard(1), parsing.parse(text)[0]
     torch.manual_seed(0)
 
     def first(found: Any) -> Any:
@@ -45,7 +55,7 @@ def _rank(text: str, store: str, rank: int) -> Row:
         whole = case.make_inputs("cuda")
         parts = [sharded(x) if x is not None and x.dim() > 2 else x for x in whole]
         own, peers = memory.peak(case.ours, parts), memory.peak(case.ours, whole)
-        wide = [x if x is None else x.double().requires_grad_(x.requires_grad) for x in whole]
+        wide = [x if x is None else training.widened(x) for x in whole]
         expected = (ranks.own_part(first(case.peer(*x)), mesh, rows) for x in (whole, wide))
         verdict = accuracy.judge(first(case.ours(*parts)).to_local(), *expected)
     torch.distributed.destroy_process_group()

@@ -8,16 +8,17 @@
 
 #include "cute/arch/cluster_sm90.hpp"
 #include "pairwise/resident.cuh"
-#include "transition/fused.hpp"
 
-namespace cudakern::transition {
+namespace cudakern::pairwise {
 
-template <class Math, int kWidth, int kStages, int kWarps>
+/// `Order::load(p, piece, loader)` names one of a tile's pieces. Its Params have their number,
+/// `tile_pieces`, and the panel `first`, with x's table.
+template <class Math, int kWidth, int kStages, int kWarps, class Order>
 class WeightRing {
   using Gpu = typename Math::Gpu;
+  using Params = typename Order::Params;
   static constexpr bool kIsExact = Math::kTerms > 1;
   static constexpr int kSlabs = kIsExact ? 1 : kWidth / kSlabChannels;  // of a piece
-  static constexpr int kStepPieces = kWidth / kSlabChannels / kSlabs;
   static constexpr int kTermsBytes = Math::kTerms * kSlabBytes, kPieceBytes = kSlabs * kTermsBytes;
   static constexpr int kEntries = kIsExact ? 0 : kWidth;  // of x's table
   static constexpr int kScaleBytes = Math::kIsScaled ? kSlabChannels * kEntryBytes : 0;
@@ -73,8 +74,14 @@ class WeightRing {
     return stage_;
   }
 
-  /// The scales of the chunk to which the acquired piece belongs.
+  /// The scales that came with the acquired piece.
   CUTLASS_DEVICE const char* scales() const { return scales_of(stage_); }
+
+  /// For a warpgroup that has no tiles left.
+  CUTLASS_DEVICE void skip(int tiles) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = tiles * p_.tile_pieces.divisor; i > 0; --i) acquire(), release();
+  }
 
   /// The warp's MMAs on the piece must have finished.
   CUTLASS_DEVICE void release() {
@@ -114,31 +121,48 @@ class WeightRing {
     return shared_.panel + kStages * kPieceBytes + stage * kScaleBytes;
   }
 
-  CUTLASS_DEVICE void load(int piece, int stage) const {
-    auto& full = shared_.full[stage];
-    if (piece < total_) {
-      int chunk, part;
-      p_.chunk_pieces(chunk, part, p_.tile_pieces.rem(piece));
-      char* matrices = shared_.panel + stage * kPieceBytes;
-      int pieces = p_.chunk_pieces.divisor - kStepPieces, index = chunk * pieces + part;
-      if (part < pieces) {
-        Gpu::expect(full, kPieceBytes + kConstantBytes + kScaleBytes);
-        Gpu::copy(p_.first.matrices.data + index * kPieceBytes, matrices, kPieceBytes, full);
-        Gpu::copy(p_.first.constants.data + index / kStepPieces * kConstantBytes,
-                  weights.constants(stage), kConstantBytes, full);
-        if (kScaleBytes) {
-          Gpu::copy(p_.down.table.data + chunk * kScaleBytes, scales_of(stage), kScaleBytes, full);
-        }
-      } else {
-        Gpu::expect(full, kPieceBytes);
-        CUTLASS_PRAGMA_NO_UNROLL
-        for (int i = 0; i < kSlabs; ++i) {
-          int step = kIsExact ? part - pieces : i;
-          Gpu::copy(p_.down.matrices.data + step * p_.down.step_bytes + chunk * kTermsBytes,
-                    matrices + i * kTermsBytes, kTermsBytes, full);
-        }
+  /// Starts a piece's copies. With `scales`, it also gets that panel's scales for the `chunk`.
+  struct Loader {
+    static constexpr int kStepPieces = kWidth / kSlabChannels / kSlabs;
+
+    const WeightRing& ring;
+    int stage, chunk = 0;
+    const Panel* scales = nullptr;
+
+    /// A piece of a panel whose K is kWidth.
+    CUTLASS_DEVICE void step(const Panel& panel, int piece) const {
+      begin(kConstantBytes);
+      copy(panel.matrices.data + piece * kPieceBytes, matrices(), kPieceBytes);
+      copy(panel.constants.data + piece / kStepPieces * kConstantBytes,
+           ring.weights.constants(stage), kConstantBytes);
+    }
+
+    /// The chunk's slab of each step of a panel, or in exact fp32 that of step `only`.
+    CUTLASS_DEVICE void slabs(const Panel& panel, int only = 0) const {
+      begin(0);
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int i = 0; i < kSlabs; ++i) {
+        copy(panel.matrices.data + (kIsExact ? only : i) * panel.step_bytes + chunk * kTermsBytes,
+             matrices() + i * kTermsBytes, kTermsBytes);
       }
     }
+
+   private:
+    CUTLASS_DEVICE void begin(int bytes) const {
+      Gpu::expect(ring.shared_.full[stage], kPieceBytes + bytes + (scales ? kScaleBytes : 0));
+      if (kScaleBytes && scales)
+        copy(scales->table.data + chunk * kScaleBytes, ring.scales_of(stage), kScaleBytes);
+    }
+
+    CUTLASS_DEVICE char* matrices() const { return ring.shared_.panel + stage * kPieceBytes; }
+
+    CUTLASS_DEVICE void copy(const char* from, char* to, int bytes) const {
+      Gpu::copy(from, to, bytes, ring.shared_.full[stage]);
+    }
+  };
+
+  CUTLASS_DEVICE void load(int piece, int stage) const {
+    if (piece < total_) Order::load(p_, p_.tile_pieces.rem(piece), Loader{*this, stage});
     Gpu::commit_copies();
   }
 
@@ -149,4 +173,4 @@ class WeightRing {
   int earlier_releases_ = 0;  // of the stage that it released last; in one lane
 };
 
-}  // namespace cudakern::transition
+}  // namespace cudakern::pairwise

@@ -1,14 +1,13 @@
-// The transition's second layer: its A operand for one chunk, and its accumulators.
+// A product whose K is hidden channels, which come a chunk of 64 at a time: the transition's second
+// layer, or a backward pass through first layers. It has one chunk's A operand, and the totals.
 //
-// In fp16, each hidden channel has a scale from down's weights. Each pair has one too, which falls
+// In fp16, each hidden channel has a scale from the weights. Each pair has one too, which falls
 // whenever a value would not fit, and takes the sums so far with it.
 #pragma once
 
 #include "pairwise/held_rows.cuh"
 
-namespace cudakern::transition {
-
-using namespace pairwise;
+namespace cudakern::pairwise {
 
 /// A thread's share of 32 hidden channels: half of a fragment.
 using Hidden = cute::array<float, kVec2s>;
@@ -18,19 +17,23 @@ CUTLASS_DEVICE const char* constants_in_memory(const Panel& panel, int step) {
   return panel.constants.data + step * kConstantBytes;
 }
 
+/// kThreads is 0 if no rows are held meanwhile.
 template <class Math, int kWidth, int kThreads>
 class DownProduct {
   using Element = typename Math::Element;
   static constexpr int kVectors = kVec2s / 2;  // of four floats, in a fragment
   /// The widest rows leave too few registers for the first layer. So between chunks, this much of
   /// the first accumulator waits in shared memory.
-  static constexpr int kParked = !is_wide(kWidth) ? 0 : Math::Gpu::kIsPortable ? 6 : kVectors;
+  static constexpr int kParked = !is_wide(kWidth) || !kThreads ? 0
+                                 : Math::Gpu::kIsPortable      ? 6
+                                                               : kVectors;
 
  public:
   static constexpr int kSteps = kWidth / kStepColumns;
   using Parked = float4[cute::max(kParked * kThreads, 1)];
 
-  CUTLASS_DEVICE DownProduct(const Panel& panel, Parked& parked) : panel_(panel), parked_(parked) {
+  CUTLASS_DEVICE DownProduct(const Panel& panel, float4* parked = nullptr)
+      : panel_(panel), parked_(parked) {
     if (!Math::kIsScaled && panel.is_biased) {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kSteps; ++i) totals_[i] = biases(constants_in_memory(panel, i));
@@ -47,11 +50,20 @@ class DownProduct {
     }
   }
 
+  /// The same from each pair's vector of bf16.
+  CUTLASS_DEVICE void set(int half, const uint4& one, const uint4& other) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kVec2s / 2; ++i)
+      packed_[half * kVec2s / 2 + i] = (&(i % 2 ? other : one).x)[i / 2];
+  }
+
   /// Acquires the next piece.
   template <class Ring>
   CUTLASS_DEVICE void multiply(const Ring& ring) {
-    const ResidentWeights<Math>& weights = ring.weights;
-    int stage = ring.acquire();
+    multiply(ring.weights, ring.acquire());
+  }
+
+  CUTLASS_DEVICE void multiply(const ResidentWeights<Math>& weights, int stage) {
     unpark();
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kSteps; ++i) Math::Gpu::pin(totals_[i]);
@@ -128,10 +140,10 @@ class DownProduct {
   }
 
   const Panel& panel_;
-  Parked& parked_;
+  float4* parked_;
   alignas(16) Slabs<kSteps> totals_{};
   uint32_t packed_[kVec2s];
   PerPair scales_{0x1p126f, 0x1p126f};
 };
 
-}  // namespace cudakern::transition
+}  // namespace cudakern::pairwise

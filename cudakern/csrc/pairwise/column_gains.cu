@@ -1,9 +1,9 @@
-// The kernel of column_gains(), in fused.hpp. A warp takes a column.
+// The kernel of column_gains(), in stage.hpp. A warp takes a column.
 #include "core/overlap.cuh"
 #include "pairwise/access.cuh"
-#include "transition/fused.hpp"
+#include "pairwise/stage.hpp"
 
-namespace cudakern::transition {
+namespace cudakern::pairwise {
 namespace {
 
 constexpr int kWarps = 8;
@@ -31,7 +31,9 @@ __global__ void __launch_bounds__(32 * kWarps) gains_kernel(const __grid_constan
 
 }  // namespace
 
-Step column_gains(const Linear& layer, Address gains) {
+Step column_gains(const Linear& layer, NormPacking& scales, WorkspaceLayout& workspace) {
+  Address gains = Address::in_workspace(workspace.reserve(layer.depth * sizeof(float)));
+  scales.layer.weight = {{gains, DType::f32, sizeof(float)}, sizeof(float), 0};
   return [=](const Call& call) {
     static const Entry entry(gains_kernel);
     GainParams p{layer, gains};
@@ -40,4 +42,4 @@ Step column_gains(const Linear& layer, Address gains) {
   };
 }
 
-}  // namespace cudakern::transition
+}  // namespace cudakern::pairwise

@@ -2,9 +2,8 @@
 #pragma once
 
 #include "pairwise/norm.cuh"
-#include "trimul_grad/tiles.cuh"
 
-namespace cudakern::trimul_grad {
+namespace cudakern::pairwise {
 
 /// A group of each of a thread's two pairs.
 using Groups = cute::array<Group, 2>;
@@ -14,6 +13,8 @@ class NormGrad {
   static constexpr int kGroups = kWidth / 32;
 
  public:
+  using Grad = cute::array<float, kWidth / 2>;
+
   /// `sums` is (warp, gains or shifts, position), or absent.
   CUTLASS_DEVICE NormGrad(NormTable table, const Address& sums) : table_(table), sums_(sums) {}
 
@@ -27,7 +28,7 @@ class NormGrad {
     Normaliser normaliser;
     PerPair shifts, slopes;  // the two means, times -s
 
-    CUTLASS_DEVICE Groups finish(const Accumulator<kWidth>& grad, int group, Groups input) const {
+    CUTLASS_DEVICE Groups finish(const Grad& grad, int group, Groups input) const {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 16; ++i) {
         int second = i / 8;
@@ -44,7 +45,7 @@ class NormGrad {
   /// Both passes normalise that again, in fp32. The gradient may cancel along the channels, and a
   /// rounded copy would then leave only error.
   template <class Read>
-  CUTLASS_DEVICE Means measure(Accumulator<kWidth>& grad, const Normaliser& normaliser, int width,
+  CUTLASS_DEVICE Means measure(Grad& grad, const Normaliser& normaliser, int width,
                                Read read) const {
     PerPair shifts{}, slopes{};
     CUTLASS_PRAGMA_UNROLL
@@ -95,4 +96,4 @@ class NormGrad {
   const Address& sums_;
 };
 
-}  // namespace cudakern::trimul_grad
+}  // namespace cudakern::pairwise
