@@ -38,6 +38,7 @@ namespace cudakern::attention_grad {
 [[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_f16_128x64x64_r1_s4_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_f16_128x32x32_r2_s3_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_f16_128x32x64_r1_s3_kernel();
+[[gnu::weak]] const Kernel& attention_grad_wgmma_sm90_bf16_64x64x32_r3_s4_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32_128x32x32_r1_s3_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32_128x32x64_r1_s3_kernel();
 [[gnu::weak]] const Kernel& attention_grad_mma_sm80_tf32x3_128x32x32_r1_s3_kernel();
@@ -279,12 +280,11 @@ namespace cudakern::max_pool {
 namespace cudakern::pairwise_grad {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& pairwise_grad_composed_kernel();
+[[gnu::weak]] const Kernel& pairwise_grad_simt_kernel();
 [[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_bf16_64x128_w3_s10_kernel();
-[[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_bf16_64x128_w2_s10_kernel();
+[[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_f16_64x128_w2_s10_kernel();
 [[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_bf16_64x256_w2_s5_kernel();
 [[gnu::weak]] const Kernel& pairwise_grad_mma_sm80_bf16_64x128_w2_s4_kernel();
-[[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_f16_64x128_w3_s10_kernel();
-[[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_f16_64x128_w2_s10_kernel();
 [[gnu::weak]] const Kernel& pairwise_grad_wgmma_sm90_f16_64x256_w2_s5_kernel();
 [[gnu::weak]] const Kernel& pairwise_grad_mma_sm80_f16_64x128_w2_s4_kernel();
 }  // namespace cudakern::pairwise_grad
@@ -399,10 +399,8 @@ namespace cudakern::trimul_grad {
 [[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_bf16_64x128_held_kernel();
 [[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_bf16_64x256_sliced_kernel();
 [[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_f16_64x128_w3_s8_kernel();
-[[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_f16_64x128_w2_s8_kernel();
-[[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_bf16_64x256_w2_s5_kernel();
-[[gnu::weak]] const Kernel& trimul_grad_mma_sm80_bf16_64x128_w2_s4_kernel();
 [[gnu::weak]] const Kernel& trimul_grad_wgmma_sm90_f16_64x256_w2_s5_kernel();
+[[gnu::weak]] const Kernel& trimul_grad_mma_sm80_bf16_64x128_w2_s4_kernel();
 [[gnu::weak]] const Kernel& trimul_grad_mma_sm80_f16_64x128_w2_s4_kernel();
 }  // namespace cudakern::trimul_grad
 
@@ -489,6 +487,8 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 32, 32}, "multistage", 3, 81280, attention_grad::attention_grad_mma_sm80_f16_128x32x32_r2_s3_kernel},
       {"attention_grad_mma_sm80_f16_128x32x64_r1_s3", "attention_grad", "portable", {"float16", "float32"},
        {128, 32, 64}, "multistage", 3, 60800, attention_grad::attention_grad_mma_sm80_f16_128x32x64_r1_s3_kernel},
+      {"attention_grad_wgmma_sm90_bf16_64x64x32_r3_s4", "attention_grad", "sm90", {"bfloat16", "float32"},
+       {64, 64, 32}, "persistent", 4, 228352, attention_grad::attention_grad_wgmma_sm90_bf16_64x64x32_r3_s4_kernel},
       {"attention_grad_mma_sm80_tf32_128x32x32_r1_s3", "attention_grad", "portable", {"float32"},
        {128, 32, 32}, "multistage", 3, 60800, attention_grad::attention_grad_mma_sm80_tf32_128x32x32_r1_s3_kernel},
       {"attention_grad_mma_sm80_tf32_128x32x64_r1_s3", "attention_grad", "portable", {"float32"},
@@ -931,22 +931,20 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {256}, "window", 1, 0, max_pool::max_pool_window_kernel},
       {"pairwise_grad_composed", "pairwise_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
        {128}, "composed", 1, 0, pairwise_grad::pairwise_grad_composed_kernel},
+      {"pairwise_grad_simt", "pairwise_grad", "portable", {"bfloat16", "float16", "float32"},
+       {256}, "simt", 1, 0, pairwise_grad::pairwise_grad_simt_kernel},
       {"pairwise_grad_wgmma_sm90_bf16_64x128_w3_s10", "pairwise_grad", "sm90", {"bfloat16", "float32"},
-       {64, 128}, "fused", 10, 171008, pairwise_grad::pairwise_grad_wgmma_sm90_bf16_64x128_w3_s10_kernel},
-      {"pairwise_grad_wgmma_sm90_bf16_64x128_w2_s10", "pairwise_grad", "sm90", {"bfloat16", "float32"},
-       {64, 128}, "fused", 10, 171008, pairwise_grad::pairwise_grad_wgmma_sm90_bf16_64x128_w2_s10_kernel},
-      {"pairwise_grad_wgmma_sm90_bf16_64x256_w2_s5", "pairwise_grad", "sm90", {"bfloat16", "float32"},
-       {64, 256}, "fused", 5, 168960, pairwise_grad::pairwise_grad_wgmma_sm90_bf16_64x256_w2_s5_kernel},
-      {"pairwise_grad_mma_sm80_bf16_64x128_w2_s4", "pairwise_grad", "portable", {"bfloat16", "float32"},
-       {64, 128}, "fused", 4, 69632, pairwise_grad::pairwise_grad_mma_sm80_bf16_64x128_w2_s4_kernel},
-      {"pairwise_grad_wgmma_sm90_f16_64x128_w3_s10", "pairwise_grad", "sm90", {"float16", "float32"},
-       {64, 128}, "fused", 10, 176128, pairwise_grad::pairwise_grad_wgmma_sm90_f16_64x128_w3_s10_kernel},
+       {64, 128}, "fused", 10, 183296, pairwise_grad::pairwise_grad_wgmma_sm90_bf16_64x128_w3_s10_kernel},
       {"pairwise_grad_wgmma_sm90_f16_64x128_w2_s10", "pairwise_grad", "sm90", {"float16", "float32"},
-       {64, 128}, "fused", 10, 176128, pairwise_grad::pairwise_grad_wgmma_sm90_f16_64x128_w2_s10_kernel},
+       {64, 128}, "fused", 10, 184320, pairwise_grad::pairwise_grad_wgmma_sm90_f16_64x128_w2_s10_kernel},
+      {"pairwise_grad_wgmma_sm90_bf16_64x256_w2_s5", "pairwise_grad", "sm90", {"bfloat16", "float32"},
+       {64, 256}, "fused", 5, 177152, pairwise_grad::pairwise_grad_wgmma_sm90_bf16_64x256_w2_s5_kernel},
+      {"pairwise_grad_mma_sm80_bf16_64x128_w2_s4", "pairwise_grad", "portable", {"bfloat16", "float32"},
+       {64, 128}, "fused", 4, 77824, pairwise_grad::pairwise_grad_mma_sm80_bf16_64x128_w2_s4_kernel},
       {"pairwise_grad_wgmma_sm90_f16_64x256_w2_s5", "pairwise_grad", "sm90", {"float16", "float32"},
-       {64, 256}, "fused", 5, 172032, pairwise_grad::pairwise_grad_wgmma_sm90_f16_64x256_w2_s5_kernel},
+       {64, 256}, "fused", 5, 180224, pairwise_grad::pairwise_grad_wgmma_sm90_f16_64x256_w2_s5_kernel},
       {"pairwise_grad_mma_sm80_f16_64x128_w2_s4", "pairwise_grad", "portable", {"float16", "float32"},
-       {64, 128}, "fused", 4, 71680, pairwise_grad::pairwise_grad_mma_sm80_f16_64x128_w2_s4_kernel},
+       {64, 128}, "fused", 4, 79872, pairwise_grad::pairwise_grad_mma_sm80_f16_64x128_w2_s4_kernel},
       {"pointwise_map_bf16", "pointwise", "portable", {"bfloat16"},
        {256}, "map", 1, 0, pointwise::pointwise_map_bf16_kernel},
       {"pointwise_mix_bf16", "pointwise", "portable", {"bfloat16"},
@@ -1114,17 +1112,13 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
       {"trimul_grad_wgmma_sm90_bf16_64x256_sliced", "trimul_grad", "sm90", {"bfloat16", "float32"},
        {64, 256}, "sliced", 1, 214016, trimul_grad::trimul_grad_wgmma_sm90_bf16_64x256_sliced_kernel},
       {"trimul_grad_wgmma_sm90_f16_64x128_w3_s8", "trimul_grad", "sm90", {"float16", "float32"},
-       {64, 128}, "streamed", 8, 141312, trimul_grad::trimul_grad_wgmma_sm90_f16_64x128_w3_s8_kernel},
-      {"trimul_grad_wgmma_sm90_f16_64x128_w2_s8", "trimul_grad", "sm90", {"float16", "float32"},
-       {64, 128}, "streamed", 8, 141312, trimul_grad::trimul_grad_wgmma_sm90_f16_64x128_w2_s8_kernel},
-      {"trimul_grad_wgmma_sm90_bf16_64x256_w2_s5", "trimul_grad", "sm90", {"bfloat16", "float32"},
-       {64, 256}, "streamed", 5, 168960, trimul_grad::trimul_grad_wgmma_sm90_bf16_64x256_w2_s5_kernel},
-      {"trimul_grad_mma_sm80_bf16_64x128_w2_s4", "trimul_grad", "portable", {"bfloat16", "float32"},
-       {64, 128}, "streamed", 4, 69632, trimul_grad::trimul_grad_mma_sm80_bf16_64x128_w2_s4_kernel},
+       {64, 128}, "streamed", 8, 153600, trimul_grad::trimul_grad_wgmma_sm90_f16_64x128_w3_s8_kernel},
       {"trimul_grad_wgmma_sm90_f16_64x256_w2_s5", "trimul_grad", "sm90", {"float16", "float32"},
-       {64, 256}, "streamed", 5, 172032, trimul_grad::trimul_grad_wgmma_sm90_f16_64x256_w2_s5_kernel},
+       {64, 256}, "streamed", 5, 180224, trimul_grad::trimul_grad_wgmma_sm90_f16_64x256_w2_s5_kernel},
+      {"trimul_grad_mma_sm80_bf16_64x128_w2_s4", "trimul_grad", "portable", {"bfloat16", "float32"},
+       {64, 128}, "streamed", 4, 77824, trimul_grad::trimul_grad_mma_sm80_bf16_64x128_w2_s4_kernel},
       {"trimul_grad_mma_sm80_f16_64x128_w2_s4", "trimul_grad", "portable", {"float16", "float32"},
-       {64, 128}, "streamed", 4, 71680, trimul_grad::trimul_grad_mma_sm80_f16_64x128_w2_s4_kernel},
+       {64, 128}, "streamed", 4, 79872, trimul_grad::trimul_grad_mma_sm80_f16_64x128_w2_s4_kernel},
   };
   static const std::vector<Variant> table = [] {
     std::vector<Variant> found;

@@ -8,7 +8,7 @@ from codegen.families.pairwise import BARRIER_BYTES, PRODUCTS, aligned
 
 NEEDS = (*PRODUCTS, "attention")
 STATISTICS_BYTES = 1024  # of a tile of queries
-RING_BYTES = 220 * 1024
+RING_BYTES = 221 * 1024
 PATCH_STEP_BYTES = 128 * 32 * 4
 
 
@@ -41,13 +41,15 @@ class Wgmma(Fused):
 
     schedule: str = "persistent"
     row_groups: int = 1
+    passes: int = 3
+    """With 2, the key pass sums the bias's gradient."""
 
     @property
     def shared_bytes(self) -> int:
         """The most of any pass, as in csrc/attention_grad/sm90.cuh."""
         steps = 256 // self._line_bytes
         of_bias = (64 * steps + 256) * self._line_bytes + 2 * STATISTICS_BYTES + 64 * steps
-        rings = (self._stage(128), 0), (self._stage(STATISTICS_BYTES), 0)
+        rings = (self._stage(128), 0), (self._stage(STATISTICS_BYTES), self._summed_bytes)
         sizes = (
             resident + min((RING_BYTES - resident) // stage, 8) * (stage + 2 * BARRIER_BYTES)
             for stage, resident in (*rings, (aligned(of_bias), steps * PATCH_STEP_BYTES))
@@ -61,13 +63,25 @@ class Wgmma(Fused):
             yield "wgmma transposes its operands only in 16 bits"
         if consumers not in (2, 3) or self.rows % self.row_groups:
             yield "a block has 2 or 3 consumer warpgroups, each with the same number of rows"
+        if self.passes != 3 and (self.passes, self.element, self.rows, consumers) != (
+            2,
+            "bf16",
+            3,
+            3,
+        ):
+            yield "it has 3 passes, or 2 in bf16 with a warpgroup for each of 3 rows"
         needed = self.rows // self.row_groups * (3 * self.tile[2] // 2 + 14) + 90
         if needed > attention.REGISTERS[consumers]:
             yield f"needs about {needed} registers a thread, of {attention.REGISTERS[consumers]}"
 
     @property
     def _stages(self) -> int:
-        return min(RING_BYTES // self._stage(STATISTICS_BYTES), 8)
+        return min((RING_BYTES - self._summed_bytes) // self._stage(STATISTICS_BYTES), 8)
+
+    @property
+    def _summed_bytes(self) -> int:
+        """As in csrc/attention_grad/bias_sums.cuh, whose barriers take the last KB."""
+        return (2 * self.rows * 64 * 64 * 2 + 1024) * (self.passes == 2)
 
     def _stage(self, extra_bytes: int) -> int:
         """Of the query pass or of the key pass."""

@@ -117,8 +117,8 @@ class Ring(OneStage):
 
     @property
     def parked_bytes(self) -> int:
-        """Of accumulators that wait in shared memory."""
-        return 0
+        """Of values that wait in shared memory."""
+        raise NotImplementedError
 
     @property
     def shared_bytes(self) -> int:

@@ -6,7 +6,7 @@
 namespace cudakern::attention_grad {
 
 struct attention_grad_wgmma_sm90_bf16_128x64x64_r1_s4 {
-  using Gpu = Sm90<bf16, /*D=*/64, /*tiles=*/2, /*row groups=*/1, /*rows of a warpgroup=*/1>;
+  using Gpu = Sm90<bf16, /*D=*/64, /*tiles=*/2, /*row groups=*/1, /*rows of a warpgroup=*/1, /*passes=*/3>;
 };
 
 const Kernel& attention_grad_wgmma_sm90_bf16_128x64x64_r1_s4_kernel() {
@@ -14,7 +14,7 @@ const Kernel& attention_grad_wgmma_sm90_bf16_128x64x64_r1_s4_kernel() {
 }
 
 struct attention_grad_wgmma_sm90_f16_128x64x64_r1_s4 {
-  using Gpu = Sm90<f16, /*D=*/64, /*tiles=*/2, /*row groups=*/1, /*rows of a warpgroup=*/1>;
+  using Gpu = Sm90<f16, /*D=*/64, /*tiles=*/2, /*row groups=*/1, /*rows of a warpgroup=*/1, /*passes=*/3>;
 };
 
 const Kernel& attention_grad_wgmma_sm90_f16_128x64x64_r1_s4_kernel() {

@@ -6,7 +6,7 @@
 namespace cudakern::attention_grad {
 
 struct attention_grad_wgmma_sm90_bf16_64x64x32_r3_s5 {
-  using Gpu = Sm90<bf16, /*D=*/32, /*tiles=*/1, /*row groups=*/3, /*rows of a warpgroup=*/1>;
+  using Gpu = Sm90<bf16, /*D=*/32, /*tiles=*/1, /*row groups=*/3, /*rows of a warpgroup=*/1, /*passes=*/3>;
 };
 
 const Kernel& attention_grad_wgmma_sm90_bf16_64x64x32_r3_s5_kernel() {
@@ -14,7 +14,7 @@ const Kernel& attention_grad_wgmma_sm90_bf16_64x64x32_r3_s5_kernel() {
 }
 
 struct attention_grad_wgmma_sm90_f16_64x64x32_r3_s5 {
-  using Gpu = Sm90<f16, /*D=*/32, /*tiles=*/1, /*row groups=*/3, /*rows of a warpgroup=*/1>;
+  using Gpu = Sm90<f16, /*D=*/32, /*tiles=*/1, /*row groups=*/3, /*rows of a warpgroup=*/1, /*passes=*/3>;
 };
 
 const Kernel& attention_grad_wgmma_sm90_f16_64x64x32_r3_s5_kernel() {

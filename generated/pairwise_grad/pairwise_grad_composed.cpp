@@ -1,4 +1,4 @@
-// Generated from templates/pairwise_grad/composed.cpp.j2 by `python -m codegen`. Do not edit.
+// Generated from templates/pairwise_grad/streaming.cpp.j2 by `python -m codegen`. Do not edit.
 #include "pairwise_grad/gradient.hpp"
 
 namespace cudakern::pairwise_grad {

@@ -10,7 +10,7 @@ struct pairwise_grad_mma_sm80_bf16_64x128_w2_s4 {
 };
 
 const Kernel& pairwise_grad_mma_sm80_bf16_64x128_w2_s4_kernel() {
-  return fused_kernel<pairwise_grad_mma_sm80_bf16_64x128_w2_s4, /*shared bytes=*/69632>();
+  return fused_kernel<pairwise_grad_mma_sm80_bf16_64x128_w2_s4, /*shared bytes=*/77824>();
 }
 
 struct pairwise_grad_mma_sm80_f16_64x128_w2_s4 {
@@ -19,7 +19,7 @@ struct pairwise_grad_mma_sm80_f16_64x128_w2_s4 {
 };
 
 const Kernel& pairwise_grad_mma_sm80_f16_64x128_w2_s4_kernel() {
-  return fused_kernel<pairwise_grad_mma_sm80_f16_64x128_w2_s4, /*shared bytes=*/71680>();
+  return fused_kernel<pairwise_grad_mma_sm80_f16_64x128_w2_s4, /*shared bytes=*/79872>();
 }
 
 }  // namespace cudakern::pairwise_grad

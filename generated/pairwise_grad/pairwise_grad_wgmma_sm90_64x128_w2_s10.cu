@@ -4,22 +4,13 @@
 
 namespace cudakern::pairwise_grad {
 
-struct pairwise_grad_wgmma_sm90_bf16_64x128_w2_s10 {
-  using Math = Arithmetic<Sm90, bf16, /*terms=*/1>;
-  using Tile = LayerBackward<Math, /*C=*/128, /*warpgroups=*/2, /*stages=*/10>;
-};
-
-const Kernel& pairwise_grad_wgmma_sm90_bf16_64x128_w2_s10_kernel() {
-  return fused_kernel<pairwise_grad_wgmma_sm90_bf16_64x128_w2_s10, /*shared bytes=*/171008>();
-}
-
 struct pairwise_grad_wgmma_sm90_f16_64x128_w2_s10 {
   using Math = Arithmetic<Sm90, f16, /*terms=*/1>;
   using Tile = LayerBackward<Math, /*C=*/128, /*warpgroups=*/2, /*stages=*/10>;
 };
 
 const Kernel& pairwise_grad_wgmma_sm90_f16_64x128_w2_s10_kernel() {
-  return fused_kernel<pairwise_grad_wgmma_sm90_f16_64x128_w2_s10, /*shared bytes=*/176128>();
+  return fused_kernel<pairwise_grad_wgmma_sm90_f16_64x128_w2_s10, /*shared bytes=*/184320>();
 }
 
 }  // namespace cudakern::pairwise_grad

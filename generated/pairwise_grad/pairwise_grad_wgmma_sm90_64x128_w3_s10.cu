@@ -10,16 +10,7 @@ struct pairwise_grad_wgmma_sm90_bf16_64x128_w3_s10 {
 };
 
 const Kernel& pairwise_grad_wgmma_sm90_bf16_64x128_w3_s10_kernel() {
-  return fused_kernel<pairwise_grad_wgmma_sm90_bf16_64x128_w3_s10, /*shared bytes=*/171008>();
-}
-
-struct pairwise_grad_wgmma_sm90_f16_64x128_w3_s10 {
-  using Math = Arithmetic<Sm90, f16, /*terms=*/1>;
-  using Tile = LayerBackward<Math, /*C=*/128, /*warpgroups=*/3, /*stages=*/10>;
-};
-
-const Kernel& pairwise_grad_wgmma_sm90_f16_64x128_w3_s10_kernel() {
-  return fused_kernel<pairwise_grad_wgmma_sm90_f16_64x128_w3_s10, /*shared bytes=*/176128>();
+  return fused_kernel<pairwise_grad_wgmma_sm90_bf16_64x128_w3_s10, /*shared bytes=*/183296>();
 }
 
 }  // namespace cudakern::pairwise_grad

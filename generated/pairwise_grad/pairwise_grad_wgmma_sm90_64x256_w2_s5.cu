@@ -10,7 +10,7 @@ struct pairwise_grad_wgmma_sm90_bf16_64x256_w2_s5 {
 };
 
 const Kernel& pairwise_grad_wgmma_sm90_bf16_64x256_w2_s5_kernel() {
-  return fused_kernel<pairwise_grad_wgmma_sm90_bf16_64x256_w2_s5, /*shared bytes=*/168960>();
+  return fused_kernel<pairwise_grad_wgmma_sm90_bf16_64x256_w2_s5, /*shared bytes=*/177152>();
 }
 
 struct pairwise_grad_wgmma_sm90_f16_64x256_w2_s5 {
@@ -19,7 +19,7 @@ struct pairwise_grad_wgmma_sm90_f16_64x256_w2_s5 {
 };
 
 const Kernel& pairwise_grad_wgmma_sm90_f16_64x256_w2_s5_kernel() {
-  return fused_kernel<pairwise_grad_wgmma_sm90_f16_64x256_w2_s5, /*shared bytes=*/172032>();
+  return fused_kernel<pairwise_grad_wgmma_sm90_f16_64x256_w2_s5, /*shared bytes=*/180224>();
 }
 
 }  // namespace cudakern::pairwise_grad

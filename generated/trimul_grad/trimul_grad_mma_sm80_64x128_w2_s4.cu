@@ -11,7 +11,7 @@ struct trimul_grad_mma_sm80_bf16_64x128_w2_s4 {
 };
 
 const Kernel& trimul_grad_mma_sm80_bf16_64x128_w2_s4_kernel() {
-  return streamed_kernel<trimul_grad_mma_sm80_bf16_64x128_w2_s4, /*shared bytes=*/69632>();
+  return streamed_kernel<trimul_grad_mma_sm80_bf16_64x128_w2_s4, /*shared bytes=*/77824>();
 }
 
 struct trimul_grad_mma_sm80_f16_64x128_w2_s4 {
@@ -21,7 +21,7 @@ struct trimul_grad_mma_sm80_f16_64x128_w2_s4 {
 };
 
 const Kernel& trimul_grad_mma_sm80_f16_64x128_w2_s4_kernel() {
-  return streamed_kernel<trimul_grad_mma_sm80_f16_64x128_w2_s4, /*shared bytes=*/71680>();
+  return streamed_kernel<trimul_grad_mma_sm80_f16_64x128_w2_s4, /*shared bytes=*/79872>();
 }
 
 }  // namespace cudakern::trimul_grad

@@ -11,7 +11,7 @@ struct trimul_grad_wgmma_sm90_f16_64x128_w3_s8 {
 };
 
 const Kernel& trimul_grad_wgmma_sm90_f16_64x128_w3_s8_kernel() {
-  return streamed_kernel<trimul_grad_wgmma_sm90_f16_64x128_w3_s8, /*shared bytes=*/141312>();
+  return streamed_kernel<trimul_grad_wgmma_sm90_f16_64x128_w3_s8, /*shared bytes=*/153600>();
 }
 
 }  // namespace cudakern::trimul_grad

@@ -4,16 +4,6 @@
 
 namespace cudakern::trimul_grad {
 
-struct trimul_grad_wgmma_sm90_bf16_64x256_w2_s5 {
-  using Math = Arithmetic<Sm90, bf16, /*terms=*/1>;
-  using Project = ProjectBackward<Math, /*C=*/256, /*warpgroups=*/2, /*stages=*/5>;
-  using Output = OutputBackward<Math, /*C and H=*/256, /*warpgroups=*/2, /*stages=*/5>;
-};
-
-const Kernel& trimul_grad_wgmma_sm90_bf16_64x256_w2_s5_kernel() {
-  return streamed_kernel<trimul_grad_wgmma_sm90_bf16_64x256_w2_s5, /*shared bytes=*/168960>();
-}
-
 struct trimul_grad_wgmma_sm90_f16_64x256_w2_s5 {
   using Math = Arithmetic<Sm90, f16, /*terms=*/1>;
   using Project = ProjectBackward<Math, /*C=*/256, /*warpgroups=*/2, /*stages=*/5>;
@@ -21,7 +11,7 @@ struct trimul_grad_wgmma_sm90_f16_64x256_w2_s5 {
 };
 
 const Kernel& trimul_grad_wgmma_sm90_f16_64x256_w2_s5_kernel() {
-  return streamed_kernel<trimul_grad_wgmma_sm90_f16_64x256_w2_s5, /*shared bytes=*/172032>();
+  return streamed_kernel<trimul_grad_wgmma_sm90_f16_64x256_w2_s5, /*shared bytes=*/180224>();
 }
 
 }  // namespace cudakern::trimul_grad

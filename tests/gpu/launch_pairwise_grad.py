@@ -15,12 +15,13 @@ from tests.fixtures.variants import runs_here
 from tests.gpu.initcheck import plainly_stored_products
 from tests.pairwise.calls import random_call, with_dropout, without_extras
 from tests.pairwise.gradients import check_gradients, gradients
-from tests.pairwise.oracle import CORE, LAYER, PAIR_BIAS, TRANSITION
+from tests.pairwise.oracle import CORE, LAYER, TRANSITION
 from tests.pairwise.values import MASKS
 from tests.pairwise.variants import (
     GRADIENT_VARIANTS,
     LAYER_GRADIENT_VARIANTS,
     gradient_settings,
+    ops_of_gradient,
     sizes_for,
 )
 
@@ -47,11 +48,12 @@ def _calls_of_core(variant):
 def _calls_of_layers(variant):
     """The last has more tiles than an H100 has SMs, so that a ring of weights goes round."""
     settings = gradient_settings(variant)
-    for op in (LAYER, TRANSITION, PAIR_BIAS):
+    for op in ops_of_gradient(variant):
         yield without_extras(random_call(op, "cpu", settings[0], 16, (), **sizes_for(variant, op)))
         ragged = random_call(op, "cpu", settings[-1], 11, **sizes_for(variant, op, True))
         yield with_dropout(ragged)["by rows"] if op == LAYER else ragged
-    yield random_call(TRANSITION, "cpu", settings[0], 95, (), width=16, hidden=136)
+    if TRANSITION in ops_of_gradient(variant):
+        yield random_call(TRANSITION, "cpu", settings[0], 95, (), width=16, hidden=136)
 
 
 def main(part=0, parts=1):

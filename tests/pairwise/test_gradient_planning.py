@@ -55,10 +55,11 @@ def test_other_heads_are_left_to_the_catch_all():
 def test_each_op_is_one_call_whose_layer_does_not_attend_again(op, setting):
     _, parts = planned(op, "H100", setting, 37)
     own = {"attention_grad"} if op == LAYER else set()
-    assert parts - {"projection"} == (set() if op == CORE else {"matmul", *own})
+    has_none = op == CORE or (op == PAIR_BIAS and setting != "fp64")
+    assert parts - {"projection"} == (set() if has_none else {"matmul", *own})
 
 
-@pytest.mark.parametrize("op", [LAYER, TRANSITION, PAIR_BIAS])
+@pytest.mark.parametrize("op", [LAYER, TRANSITION])
 @pytest.mark.parametrize("setting", ["bf16", "fp16", "tf32", "bfloat16"])
 def test_the_models_layers_are_fused(op, setting):
     for card, width, kind in (("H100", 128, "wgmma"), ("H100", 256, "wgmma"), ("4090", 128, "mma")):

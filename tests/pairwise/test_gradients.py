@@ -73,12 +73,13 @@ def test_any_splits_and_any_subset_give_the_same_bits_each_time(variant, forced)
     call = call_for(variant, forced[0], 100, rows=41, batch=())
     names, upstream = [*floats_of(call)], random_upstream(call)
     expected = gradients(run, call, names, upstream)
-    for some in (names, *([name] for name in names)):
+    takes_all = variant.name.endswith("_r3_s4")  # it has two passes
+    for some in (names, *([name] for name in names if not takes_all)):
         for name, found in gradients(run, call, some, upstream).items():
             assert torch.equal(found, expected[name]), some
     for splits in (1, 3, 64) * ("_sm" in variant.name):
         with ck.force(f"{variant.name} splits={splits}"):
-            check_gradients(call, names=["bias"])
+            check_gradients(call, names=names if takes_all else ["bias"])
 
 
 @every_op
@@ -139,6 +140,13 @@ def test_frozen_weights_get_no_sums_and_any_rank_is_taken(target, op):
     (arguments,) = (args for each, args in recorder.calls if each.name() == f"cudakern::{op}_grad")
     assert next(each for each in arguments if isinstance(each, bool)) is False
     check_gradients(call)
+
+
+@on_gpu
+@every_op
+def test_autotuning(op):
+    with ck.tuning("full"):
+        check_gradients(random_call(op, "cuda", n=43))
 
 
 @on_gpu

@@ -12,15 +12,21 @@ from tests.pairwise.variants import (
     LAYER_GRADIENT_VARIANTS,
     forced_gradient,
     gradient_settings,
+    is_tiled,
+    ops_of_gradient,
     sizes_for,
 )
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.usefixtures("untuned", "poisoned"),
-    pytest.mark.parametrize("variant", LAYER_GRADIENT_VARIANTS, ids=lambda each: each.name),
-]
-each_op = pytest.mark.parametrize("op", [LAYER, TRANSITION, PAIR_BIAS])
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("untuned", "poisoned")]
+
+
+def each_variant(*ops):
+    """With each of these ops that it takes."""
+    pairs = [(v, op) for v in LAYER_GRADIENT_VARIANTS for op in ops_of_gradient(v) if op in ops]
+    return pytest.mark.parametrize(("variant", "op"), pairs, ids=lambda x: getattr(x, "name", x))
+
+
+each_op = each_variant(LAYER, TRANSITION, PAIR_BIAS)
 
 
 def call_for(variant, op, setting, n=37, is_ragged=False, **keywords):
@@ -44,7 +50,8 @@ def test_full_ragged_and_many_tiles(variant, op):
         check_forced(variant, calls.items())
 
 
-def test_the_transitions_forms(variant):
+@each_variant(TRANSITION)
+def test_the_transitions_forms(variant, op):
     forms = {
         "relu": {"gated": False, "activation": "relu", "masked": True, "residual": True},
         "relu6": {"gated": False, "activation": "relu6", "hidden": 61},
@@ -52,26 +59,29 @@ def test_the_transitions_forms(variant):
         "a lower last layer": {"height": 24},
     }
     for setting in gradient_settings(variant):
-        calls = {name: call_for(variant, TRANSITION, setting, **x) for name, x in forms.items()}
+        calls = {name: call_for(variant, op, setting, **x) for name, x in forms.items()}
         check_forced(variant, (calls | {"relu6": scaled(calls["relu6"], up=4)}).items())
 
 
 @pytest.mark.parametrize("node", ["starting", "ending"])
-def test_dropout(variant, node):
+@each_variant(LAYER)
+def test_dropout(variant, op, node):
     for setting in gradient_settings(variant):
-        call = call_for(variant, LAYER, setting, node=node, transpose_bias=node == "ending")
+        call = call_for(variant, op, setting, node=node, transpose_bias=node == "ending")
         check_forced(variant, with_dropout(call).items())
 
 
 @each_op
 def test_values_like_a_trained_models(variant, op):
     """Those with the range of fp32."""
-    setting = "tf32" if "_f16_" in variant.name else "autocast-bf16"
+    setting = (
+        "tf32" if "_f16_" in variant.name else "autocast-bf16" if is_tiled(variant) else "ieee"
+    )
     call = call_for(variant, op, setting, batch=())
     check_forced(variant, ((name, change(call)) for name, change in VALUES[op].items()))
 
 
-@pytest.mark.parametrize("op", [LAYER, TRANSITION])
+@each_variant(LAYER, TRANSITION)
 def test_the_zeros_of_a_fresh_model_get_their_gradients(variant, op):
     last = "out_weight" if op == LAYER else "down_weight"
     for setting in gradient_settings(variant):
@@ -81,7 +91,7 @@ def test_the_zeros_of_a_fresh_model_get_their_gradients(variant, op):
                 check_all([(name, having(call, **{name: call[name] * 0}))], [name])
 
 
-@pytest.mark.parametrize("op", [TRANSITION, PAIR_BIAS])
+@each_variant(TRANSITION)
 @pytest.mark.parametrize("bands", [2, 7])
 def test_each_number_of_bands(variant, op, bands):
     call = call_for(variant, op, gradient_settings(variant)[0], 61)

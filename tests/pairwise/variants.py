@@ -29,6 +29,7 @@ def is_tiled(variant):
 def sizes_for(variant, op, is_ragged=False):
     """Widths that fill its tile, or that leave it ragged. A catch-all takes any."""
     width = variant.tile[-1] if is_tiled(variant) else 32 if op == CORE else 64
+    width = 128 if variant.schedule == "simt" else width
     if op == CORE:
         return {"width": width - 8 * is_ragged}
     if op == LAYER:
@@ -70,6 +71,10 @@ def forced_gradient(variant, arguments=""):
     assert {each for each in chosen if each[0].startswith(variant.op)} == {(variant.name, "forced")}
 
 
+def ops_of_gradient(variant):
+    return [PAIR_BIAS] if variant.schedule == "simt" else [LAYER, TRANSITION, PAIR_BIAS]
+
+
 def gradient_settings(variant):
     """Those that a variant of a backward pass takes."""
     by_arithmetic = {
@@ -78,6 +83,8 @@ def gradient_settings(variant):
         "tf32": ["tf32"],
         "tf32x3": ["ieee"],
     }
+    if variant.schedule == "simt":
+        return ["ieee", "bf16", "fp16", "autocast-bf16"]
     return (
         by_arithmetic[variant.name.split("_")[4]] if is_tiled(variant) else ["ieee", "bf16", "fp64"]
     )

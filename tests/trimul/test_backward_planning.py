@@ -8,7 +8,7 @@ from cudakern.dispatch.problem import query_for
 from cudakern.selection import devices, selector
 from cudakern.selection.choice import Choice
 from cudakern.selection.settings import Settings
-from tests.fixtures.variants import needs_wgmma
+from tests.fixtures.variants import needs_all, needs_wgmma
 from tests.trimul.stage_oracle import STAGES, Stage
 
 pytestmark = pytest.mark.skipif(not ck.variants("trimul_grad"), reason="needs trimul's kernels")
@@ -42,10 +42,9 @@ def test_bf16_is_fused_on_hopper(stage, setting):
 @pytest.mark.parametrize(
     ("stage", "keywords", "reason"),
     [
-        ("project_grad", {"setting": "fp16"}, "computes to bf16"),
-        ("project_grad", {"setting": "tf32"}, "computes to bf16"),
+        ("project_grad", {"setting": "ieee"}, "computes to bf16"),
         ("project_grad", {"c": 264}, "up to 128"),
-        ("project_grad", {"h": 264}, "up to 128"),
+        ("emit_grad", {"h": 264}, "up to 128"),
         ("emit_grad", {"c": 100}, "aligned"),
         ("emit_grad", {"gate": "hidden"}, "hidden gate"),
     ],
@@ -68,6 +67,15 @@ def test_what_the_fused_variant_refuses_is_composed(stage, keywords, reason):
 def test_other_widths_up_to_256_are_sliced(stage, keywords, reason):
     assert reason in query_of(stage, **keywords).refusals[HELD]
     assert selection_of(stage, **keywords).choice.variant == SLICED
+
+
+@needs_all
+@both_stages
+@pytest.mark.parametrize("setting", ["fp16", "tf32"])
+@pytest.mark.parametrize("width", [128, 256])
+def test_fp16_and_tf32_are_fused_on_hopper(stage, setting, width):
+    name = selection_of(stage, setting, width, width).choice.variant
+    assert name.startswith(f"trimul_grad_wgmma_sm90_f16_64x{width}_")
 
 
 @pytest.mark.skipif(not ck.variants() or native.build().starter, reason="needs every variant")

@@ -110,10 +110,17 @@ def _step(model: Model, stack: nn.Module, kernels: bool, *inputs: Tensor) -> Any
     with torch.autocast(inputs[0].device.type, enabled=False):
         # Boltz's checkpoints are reentrant, which rules out autograd.grad.
         torch.autograd.backward(results, [each.detach() for each in results])
-    leaves = [*tracks, *stack.parameters()]
+    leaves = [*tracks, *_parameters_of(stack)]
     grads = [torch.zeros_like(each) if each.grad is None else each.grad for each in leaves]
-    stack.zero_grad()
+    for each in leaves:
+        each.grad = None
     return grads
+
+
+@functools.lru_cache(maxsize=4)
+def _parameters_of(stack: nn.Module) -> list[nn.Parameter]:
+    """An optimiser lists them once, too."""
+    return [*stack.parameters()]
 
 
 def memory_row(case: Case) -> speed.Row:

@@ -28,6 +28,7 @@ class BiasPass {
 
  public:
   static constexpr int kWarpgroups = kPatchTiles;
+  static constexpr bool kSumsBias = false;  // not as the key pass does
 
   struct Stage : std::conditional_t<kStagesQueries, StagedQueries, Nothing> {
     alignas(Gpu::kAlignment) char lines[kLoads][2][kLoadBytes];
@@ -43,6 +44,8 @@ class BiasPass {
     item_.row *= p.split_rows, item_.query_tile = item_.query_tile / p.key_patches * kPatchTiles;
     rows_ = min(p.split_rows, p.gradient.rows - item_.row);
   }
+
+  CUTLASS_DEVICE bool next() { return false; }
 
   CUTLASS_DEVICE int stages() const { return rows_ * kRowStages; }
 
@@ -101,29 +104,27 @@ class BiasPass {
             own = {Gpu::held_in(lines[0]), Gpu::held_in(lines[1]), staged.statistics[warpgroup]};
         }
         if (first == 0) own.prepare();
-        MaskWords masks[kLoadSteps];
-        Logits biases[kLoadSteps];
-        auto load_step = [&](int i) {
-          masks[i] = {~0u, ~0u, ~0u, ~0u};
-          uint32_t mask = cute::cast_smem_ptr_to_uint(staged.masks[load]) + threadIdx.x % 4 * 32;
-          if (p_.gradient.is_masked()) load_vector(masks[i], 0, mask + 16 * half(first + i));
-          biases[i] =
-              load_bias(cute::cast_smem_ptr_to_uint(&patch[first + i][0][warpgroup_thread()]));
-        };
-        // They would otherwise queue behind the products' reads of shared memory.
-        if constexpr (kStagesQueries) load_step(0), load_step(1);
         cute::array<float, 16 * kLoadSteps> logits, grads;
         uint32_t lines = cute::cast_smem_ptr_to_uint(staged.lines);
         Gpu::begin(own.q, own.dout);
         Gpu::multiply_lines(own.q, lines, 2 * load * kLoadBytes, logits);
         Gpu::multiply_lines(own.dout, lines, (2 * load + 1) * kLoadBytes, grads);
         Gpu::commit();
-        if constexpr (!kStagesQueries) load_step(0);
-        Gpu::wait(logits, grads);
-        if (load == kLoads - 1) Gpu::finish_reads(), ring.release(stage);
+        MaskWords masks[kLoadSteps];
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < kLoadSteps; ++i)
-          own.add(&logits[16 * i], p_.factor, biases[i], &grads[16 * i], masks[i], sums[first + i]);
+        for (int i = 0; i < kLoadSteps; ++i) {
+          masks[i] = {~0u, ~0u, ~0u, ~0u};
+          uint32_t mask = cute::cast_smem_ptr_to_uint(staged.masks[load]) + threadIdx.x % 4 * 32;
+          if (p_.gradient.is_masked()) load_vector(masks[i], 0, mask + 16 * half(first + i));
+        }
+        Gpu::wait(logits, grads);
+        if (load == kLoads - 1) ring.release(stage);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kLoadSteps; ++i) {
+          Logits bias =
+              load_bias(cute::cast_smem_ptr_to_uint(&patch[first + i][0][warpgroup_thread()]));
+          own.add(&logits[16 * i], p_.factor, bias, &grads[16 * i], masks[i], sums[first + i]);
+        }
       }
     }
     if (place.tile == item_.query_tile + warpgroup) store(place, sums);

@@ -16,35 +16,41 @@ Attention transposed(Attention a) {
   return a;
 }
 
+/// Divides the rows into splits of whole `groups`, each with `patches` items for each head.
+///
+/// More splits fill the last wave better. Each costs a few rows' time, to store and sum its part.
+void split_rows(Params& p, int patches, int group, int splits, const Device& device) {
+  constexpr int kSplitRows = 8;
+  const Gradient& g = p.gradient;
+  int heads = g.batch * g.heads;
+  auto rows_of = [&](int count) { return round_up(ceil_div(g.rows, count), group); };
+  auto cost = [&](int count) {
+    return ceil_div(int64_t{patches} * heads * count, device.sm_count) *
+           (rows_of(count) + kSplitRows);
+  };
+  int best = 1;
+  for (int count = 2; count <= std::min(kMaxSplits, g.rows / kSplitRows); ++count) {
+    if (cost(count) < cost(best)) best = count;
+  }
+  p.split_rows = rows_of(splits ? splits : best), p.splits = ceil_div(g.rows, p.split_rows);
+  if (int64_t{patches} * heads * p.splits > INT_MAX / 2) throw Refusal("needs fewer splits");
+  // Neighbouring blocks take the same rows, and find them in L2.
+  p.order = {
+      heads * patches * p.splits, patches * p.splits, patches, patches, patches, g.heads, -1};
+}
+
 }  // namespace
 
 Gradient FusedGradient::accepted(const Problem& problem) const {
   Gradient g = analyse(problem);
   shape_.check(g), shape_.check(transposed(g));
+  if (!shape_.has_bias_pass() && !(g.needs_keys() && g.needs_bias())) {
+    throw Refusal("needs a call that wants every gradient");
+  }
   for (const HeadTensor& each : {g.dq, g.dk, g.dv}) {
     if (each.slot != Address::kAbsent) check_pairs(each);
   }
   return g;
-}
-
-int FusedGradient::key_patches(const Gradient& g) const {
-  return ceil_div(g.keys, shape_.patch_steps * kStepKeys);
-}
-
-/// More splits fill the last wave better. Each costs a few rows' time, to load its patch and to
-/// store and sum its part.
-int FusedGradient::best_splits(const Gradient& g, const Device& device) const {
-  constexpr int kSplitRows = 8;
-  int64_t patches =
-      int64_t{g.batch} * g.heads * key_patches(g) * ceil_div(g.queries, kPatchTiles * kTileQueries);
-  auto cost = [&](int splits) {
-    return ceil_div(patches * splits, device.sm_count) * (ceil_div(g.rows, splits) + kSplitRows);
-  };
-  int best = 1;
-  for (int splits = 2; splits <= std::min(kMaxSplits, g.rows / kSplitRows); ++splits) {
-    if (cost(splits) < cost(best)) best = splits;
-  }
-  return best;
 }
 
 std::vector<Arguments> FusedGradient::candidates(const Problem& problem, const Device&) const {
@@ -55,7 +61,11 @@ std::vector<Arguments> FusedGradient::candidates(const Problem& problem, const D
 double FusedGradient::estimate(const Problem& problem, const Device& device,
                                const Arguments&) const {
   Gradient g = analyse(problem);
-  int passes = 1 + g.needs_keys() + g.needs_bias();
+  // The stripes to which the blocks add should stay in L2.
+  bool stripes_fit =
+      double(device.sm_count) * kTileKeys * g.queries * sizeof(float) < device.l2_bytes;
+  double of_bias = shape_.has_bias_pass() ? 1 : stripes_fit ? 0.5 : 1.1;
+  double passes = 1 + g.needs_keys() + g.needs_bias() * of_bias;
   return passes * (kLaunchUs + 1.5 * shape_.pass_us(g, device));
 }
 
@@ -100,22 +110,25 @@ Launches FusedGradient::plan(const Problem& problem, const Device& device,
     Attention across = transposed(g);
     p.transposed = shape_.reserve_tiles(across, workspace);
     p.order = shape_.order_of(across, device);
+    if (!shape_.has_bias_pass()) {
+      split_rows(p, p.transposed.query_tiles, shape_.rows, splits, device);
+      p.parts = reserve(p.splits * p.part_bytes());
+    }
     steps.push_back(pack_tiles(across, p.transposed, shape_.unit()));
     steps.push_back(launch(kKeyPass, p, device));
   }
 
-  if (g.needs_bias()) {
-    p.split_rows = ceil_div(g.rows, splits ? splits : best_splits(g, device));
-    p.splits = ceil_div(g.rows, p.split_rows), p.key_patches = key_patches(g);
+  if (!shape_.has_bias_pass()) {
+    HeadTensor& dbias = p.gradient.dbias;
+    std::swap(p.gradient.queries, p.gradient.keys), std::swap(dbias.position, dbias.channel);
+    p.tiles = p.transposed;
+    steps.push_back(sum_parts(p, 1.f / (1 << kSummedWeightExponent)));
+  } else if (g.needs_bias()) {
+    p.key_patches = ceil_div(g.keys, shape_.patch_steps * kStepKeys);
+    split_rows(p, ceil_div(p.tiles.query_tiles, kPatchTiles) * p.key_patches, 1, splits, device);
     p.parts = reserve(p.splits * p.part_bytes());
-    // Neighbouring blocks take the same rows, and find them in L2.
-    int patches = ceil_div(p.tiles.query_tiles, kPatchTiles) * p.key_patches,
-        heads = g.batch * g.heads;
-    if (int64_t{patches} * heads * p.splits > INT_MAX / 2) throw Refusal("needs fewer splits");
-    p.order = {
-        heads * patches * p.splits, patches * p.splits, patches, patches, patches, g.heads, -1};
     steps.push_back(launch(kBiasPass, p, device));
-    steps.push_back(sum_parts(p));
+    steps.push_back(sum_parts(p, 1));
   }
   return {workspace.bytes(), in_order(std::move(steps))};
 }

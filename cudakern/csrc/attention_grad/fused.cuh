@@ -10,13 +10,15 @@
 namespace cudakern::attention_grad {
 
 /// What a ring's stages may take on Hopper.
-constexpr int kRingBytes = 220 * 1024;
+constexpr int kRingBytes = 221 * 1024;
 
 template <class Variant, Pass kPass>
 struct PassOf {
   using Gpu = typename Variant::Gpu;
-  using Work = std::tuple_element_t<
-      kPass, std::tuple<RowsPass<Gpu, QueryRow<Gpu>>, RowsPass<Gpu, KeyRow<Gpu>>, BiasPass<Gpu>>>;
+  using Work =
+      std::tuple_element_t<kPass,
+                           std::tuple<RowsPass<Gpu, QueryRow<Gpu>>,
+                                      RowsPass<Gpu, KeyRow<Gpu>, Gpu::kSumsBias>, BiasPass<Gpu>>>;
   using Ring = typename Gpu::template Ring<Work, kRingBytes>;
   static constexpr int kThreads = (Work::kWarpgroups + Gpu::kProducers) * kWarpgroupThreads;
   static constexpr int kSharedBytes = sizeof(typename Ring::SharedStorage);
@@ -31,8 +33,12 @@ __global__ void __launch_bounds__(PassOf<Variant, kPass>::kThreads, 1)
 
 template <class Variant, Pass kPass>
 FusedGradient::Shape::Launch launch_of() {
-  static const Entry entry(pass_kernel<Variant, kPass>, PassOf<Variant, kPass>::kSharedBytes);
-  return {&entry, PassOf<Variant, kPass>::kThreads};
+  if constexpr (kPass == kBiasPass && Variant::Gpu::kSumsBias) {
+    return {};
+  } else {
+    static const Entry entry(pass_kernel<Variant, kPass>, PassOf<Variant, kPass>::kSharedBytes);
+    return {&entry, PassOf<Variant, kPass>::kThreads};
+  }
 }
 
 template <class Variant, int kSharedBytes>

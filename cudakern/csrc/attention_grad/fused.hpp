@@ -6,6 +6,9 @@
 //   keys      k and v of a few rows       the queries        dk and dv
 //   bias      a patch of the bias         some of the rows   a part of dbias
 //
+// A variant with two passes sums those parts in its key pass (bias_sums.cuh), and takes only calls
+// that need every gradient.
+//
 // Their run-time argument:
 //   splits   the number of those parts; 0 is the one that fills the GPU best
 #pragma once
@@ -20,6 +23,10 @@ enum Input { kQ, kK, kV, kDout, kInputs };
 
 /// In the bias pass, a block has this many warpgroups, each with a tile of queries.
 constexpr int kPatchTiles = 2;
+
+/// With two passes, the weights are times 2 to this power. So even in bf16, and in additions that
+/// flush subnormal numbers, dS keeps its digits where dP is tiny.
+constexpr int kSummedWeightExponent = 12;
 
 /// What the other passes need of a tile of queries. A weight is 2^(logit - shift) times `factor`.
 ///
@@ -92,6 +99,8 @@ class FusedGradient : public Kernel {
       const Entry* entry;
       unsigned threads;
     } passes[kPasses];
+
+    bool has_bias_pass() const { return passes[kBiasPass].entry; }
   };
 
   explicit FusedGradient(const Shape& shape) : shape_(shape) {}
@@ -104,14 +113,12 @@ class FusedGradient : public Kernel {
 
  private:
   Gradient accepted(const Problem& problem) const;
-  int key_patches(const Gradient& g) const;
-  int best_splits(const Gradient& g, const Device& device) const;
   Step launch(Pass pass, const Params& fixed, const Device& device) const;
 
   Shape shape_;
 };
 
 /// Adds up the parts of dbias, and unpacks them.
-Step sum_parts(const Params& fixed);
+Step sum_parts(const Params& fixed, float factor);
 
 }  // namespace cudakern::attention_grad

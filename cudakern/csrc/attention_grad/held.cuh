@@ -6,6 +6,7 @@
 #include "attention/softmax.cuh"
 #include "attention_grad/fused.hpp"
 #include "core/prefetch.cuh"
+#include "pairwise/fragment.cuh"
 
 namespace cudakern::attention_grad {
 
@@ -51,37 +52,39 @@ class OwnLines {
  public:
   OwnLines() = default;
 
-  CUTLASS_DEVICE void fill(uint32_t) { count_ = 0; }
-
-  CUTLASS_DEVICE OwnLines(const Params& p, Input input, Place place) {
+  CUTLASS_DEVICE OwnLines(const Params& p, Input input, Place place) : p_(&p), input_(input) {
     place.row = min(place.row, p.gradient.rows - 1);
     first_ = place.line(p.input(input), min(place.position(0), p.positions(input) - 1)) +
              threadIdx.x % 4 * 4;
-    has_second_ = place.position(1) < p.positions(input), stride_ = &p.input(input).position;
-    count_ = p.gradient.width * int(sizeof(Element)) / 4 - int(threadIdx.x % 4);
+    step_ = place.position(1) < p.positions(input) ? 8 : 0;
   }
+
+  /// Only with zeros.
+  CUTLASS_DEVICE void fill(uint32_t) { is_zero_ = true; }
 
   /// For kBytes of each line, from byte `first` on.
   template <int kBytes>
   CUTLASS_DEVICE auto load(int first = 0) const {
     cute::array<uint32_t, kBytes / 8> words;
-    const char* starts[] = {first_ + first, first_ + first + (has_second_ ? 8 * *stride_ : 0)};
+    const char* starts[] = {first_ + first, first_ + first + step_ * p_->input(input_).position};
+    int bytes = is_zero_ ? 0 : p_->gradient.width * int(sizeof(Element)) - first;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < words.size(); ++i) {
       // Predicated in PTX, since the compiler would jump around the loads.
       asm volatile("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p ld.global.u32 %0, [%1]; }"
                    : "+r"(words[i] = 0)
                    : "l"(starts[i % 2] + i / 2 * 16), "r"(i / 2 * 4),
-                     "r"(count_ - first / 4));
+                     "r"(bytes / 4 - pairwise::quad_lane()));
     }
     return words;
   }
 
  private:
+  const Params* p_;
+  Input input_;
   const char* first_;
-  const int64_t* stride_;
-  int count_;
-  bool has_second_;
+  int step_;  // to the thread's other position
+  bool is_zero_ = false;
 };
 
 /// The same in registers.

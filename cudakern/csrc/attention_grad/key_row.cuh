@@ -49,6 +49,7 @@ class KeyRow {
           reinterpret_cast<const uint16_t*>(p.tiles.mask_at(place.item.batch, tile, place.row));
       for (int i : {0, 1}) is_masked_[i] = !mask[mask_index(own_position(i))];
     }
+    for (int i : {0, 1}) kept_[i] = is_masked_[i] || place.row >= p.gradient.rows ? 0 : ~0u;
     uint32_t flags = 0;
     CUTLASS_PRAGMA_NO_UNROLL
     for (int first = 0; first < p.tiles.query_tiles; first += 32) {
@@ -81,14 +82,23 @@ class KeyRow {
     }
   }
 
+  /// The rounded dS, with zeros for the masked keys, and for a row that is padding.
+  CUTLASS_DEVICE typename Gpu::Weights without_masked(typename Gpu::Weights& grads) const {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < grads.size(); ++i) grads[i] &= kept_[i % 2];
+    return grads;
+  }
+
   CUTLASS_DEVICE void finish(const Params& p, const Place& place) const {
-    float scale = p.gradient.scale;
+    constexpr float kUnscale = 1.f / (1 << Gpu::kWeightExponent);
+    float scale = p.gradient.scale * kUnscale;
     store_gradient<Gpu>(p, kK, p.gradient.dk, place, [&](int i, int pair) {
       float2 own = Gpu::pair_of(sums[0], i, pair);
       return is_masked_[i] ? float2{} : float2{own.x * scale, own.y * scale};
     });
     store_gradient<Gpu>(p, kV, p.gradient.dv, place, [&](int i, int pair) {
-      return is_masked_[i] && !is_flagged_ ? float2{} : Gpu::pair_of(sums[1], i, pair);
+      float2 own = Gpu::pair_of(sums[1], i, pair);
+      return is_masked_[i] && !is_flagged_ ? float2{} : float2{own.x * kUnscale, own.y * kUnscale};
     });
   }
 
@@ -109,6 +119,7 @@ class KeyRow {
   }
 
   bool is_masked_[2], is_flagged_;
+  uint32_t kept_[2];
 };
 
 }  // namespace cudakern::attention_grad

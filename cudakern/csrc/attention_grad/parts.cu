@@ -9,7 +9,11 @@ namespace {
 
 constexpr int kThreads = 2 * kWarpgroupThreads;
 
-__global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ Params p) {
+struct SumParams : Params {
+  float unscale;
+};
+
+__global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ SumParams p) {
   wait_for_previous_kernel();
   admit_next_kernel();
   const Gradient& g = p.gradient;
@@ -31,16 +35,16 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ P
   for (int i = 0; i < 16; ++i) {
     if (at.query(i) >= g.queries || at.key(i) >= g.keys) continue;
     int64_t line = g.dbias.offset(at.head / g.heads, 0, at.head % g.heads, at.query(i));
-    write_element(g.dbias, line + at.key(i) * g.dbias.channel, sums[i]);
+    write_element(g.dbias, line + at.key(i) * g.dbias.channel, sums[i] * p.unscale);
   }
 }
 
 }  // namespace
 
-Step sum_parts(const Params& fixed) {
+Step sum_parts(const Params& fixed, float factor) {
   return [=](const Call& call) {
     static const Entry entry(sum_kernel);
-    Params p = fixed;
+    SumParams p{fixed, factor};
     p.bind(call);
     entry.launch({unsigned(p.part_bytes() / kBiasTileBytes), kThreads, 1, true}, &p, call);
   };

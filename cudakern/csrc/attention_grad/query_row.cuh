@@ -97,8 +97,11 @@ class QueryRow {
     for (int i = 0; i < 2; ++i) {
       float total = sum_over_lanes<4>(totals_[i]),
             delta = divide(sum_over_lanes<4>(weighted_[i]), total);
-      float shift = kIsExact ? shifts_[i] : shifts_[i] + __log2f(total);
-      float factor = is_zeroed ? 0 : divide(weight_of<kIsExact>(shift, shifts_[i]), total);
+      float shift = kIsExact ? shifts_[i] : shifts_[i] + (__log2f(total) - Gpu::kWeightExponent);
+      float factor =
+          is_zeroed
+              ? 0
+              : divide(weight_of<kIsExact>(shift, shifts_[i]) * (1 << Gpu::kWeightExponent), total);
       is_constant[i] = has_masked && shifts_[i] <= kLowest;
       bool is_inside = place.has(p, kQ, place.position(i));
       is_flagged |= is_inside && (is_constant[i] || !(fabsf(factor - 1) <= 0x1p-13f));

@@ -8,11 +8,12 @@
 //   a stage:  | each row's lines of both operands | each tile's bias | each row's Extra |
 #pragma once
 
-#include "attention_grad/held.cuh"
+#include "attention_grad/bias_sums.cuh"
 
 namespace cudakern::attention_grad {
 
-template <class Gpu, class Row>
+/// If it `kSumsBias`, an item is a split of the rows, which next() goes through.
+template <class Gpu, class Row, bool kSumsBias_ = false>
 class RowsPass {
   using Extra = typename Row::Extra;
   /// The warpgroups divide a block's tiles, and then its rows. Each has kRows of those.
@@ -23,6 +24,8 @@ class RowsPass {
 
  public:
   static constexpr int kWarpgroups = kTiles * Gpu::kRowGroups;
+  static constexpr bool kSumsBias = kSumsBias_;
+  static_assert(!kSumsBias || kWarpgroups == kBlockRows, "each warpgroup has one row's dS");
 
   struct Stage {
     alignas(Gpu::kAlignment) char lines[kBlockRows][2][kStageSteps * Gpu::kStepBytes];
@@ -30,10 +33,16 @@ class RowsPass {
     Extra extras[kBlockRows];
   };
 
-  struct Resident {};
+  struct Nothing {};
+  using Resident = std::conditional_t<kSumsBias, BiasSums<kBlockRows>, Nothing>;
 
   CUTLASS_DEVICE RowsPass(const Params& p, int index)
-      : p_(p), index_(index), item_(p.order.item(index, kBlockRows, kTiles)) {}
+      : p_(p), index_(index), item_(item_at(index)), first_row_(item_.row) {}
+
+  CUTLASS_DEVICE bool next() {
+    if (!has_next()) return false;
+    return item_.row += kBlockRows, true;
+  }
 
   CUTLASS_DEVICE int stages() const { return (steps() + kStageSteps - 1) / kStageSteps; }
 
@@ -62,6 +71,7 @@ class RowsPass {
     // Within a stage.
     uint32_t own_bias = kept(tile * kBiasTileBytes + warpgroup_thread() * 16);
     uint32_t own_extra = kept(first_row * sizeof(Extra) + Row::extra_offset());
+    uint32_t own_grads = kSumsBias ? kept(BiasSums<kBlockRows>::own_offset(first_row)) : 0;
     typename Gpu::Weights weights[2] = {};
     auto add_weighted = [&](int row, uint32_t first, int step) {
       Gpu::begin(rows[row].sums[0], rows[row].sums[1], weights[0], weights[1]);
@@ -103,8 +113,13 @@ class RowsPass {
 
         add_bias(logits, p_.factor, bias);
         rows[i].weigh(logits, grads, loaded, extra, step, weights);
+        if constexpr (kSumsBias)
+          ring.resident().put(stage, in_stage, own_grads, rows[i].without_masked(weights[0]));
       }
       if (in_stage == kStageSteps - 1) waiting = own;
+    };
+    auto finish_stage = [&] {
+      if constexpr (kSumsBias) ring.resident().finish(stage);
     };
     CUTLASS_PRAGMA_NO_UNROLL
     for (int step = 0;; previous = stage, stage = ring.acquire(*this)) {
@@ -112,10 +127,12 @@ class RowsPass {
       if (kStageSteps == 2) {
         if (step == count) {
           waiting = ring.address(stage) + lines(first_row, 0, -1);
+          finish_stage();
           break;
         }
         take_step(step++, 1);
       }
+      finish_stage();
       if (step == count) break;
     }
     add_weighted(kRows - 1, waiting, kStageSteps - 1);
@@ -125,7 +142,25 @@ class RowsPass {
     for (int i = 0; i < kRows; ++i) rows[i].finish(p_, place(recomputed_item(), i, warpgroup));
   }
 
+  /// For the warps beside the producer's. `stage` counts the block's stages.
+  CUTLASS_DEVICE void add_up_bias(Resident& sums, unsigned& stage) const {
+    char* part = p_.parts.data + first_row_ / p_.split_rows * p_.part_bytes();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int tile = 0; tile < stages(); ++tile, ++stage) {
+      sums.add_to(stage % 4, part + (bias_at(tile, 0) - Row::tiles(p_).bias.data),
+                  item_.row == first_row_);
+    }
+  }
+
  private:
+  CUTLASS_DEVICE Item item_at(int index) const {
+    return p_.order.item(index, kSumsBias ? p_.split_rows : kBlockRows, kTiles);
+  }
+
+  CUTLASS_DEVICE bool has_next() const {
+    return kSumsBias && item_.row + kBlockRows < min(first_row_ + p_.split_rows, p_.gradient.rows);
+  }
+
   CUTLASS_DEVICE int steps() const {
     return (p_.positions(Row::kStreamed) + kStepKeys - 1) / kStepKeys;
   }
@@ -134,7 +169,7 @@ class RowsPass {
   CUTLASS_DEVICE Item recomputed_item() const {
     int index = index_;
     if (Gpu::kIsPortable) asm volatile("" : "+r"(index));
-    return p_.order.item(index, kBlockRows, kTiles);
+    return kSumsBias ? item_ : item_at(index);
   }
 
   static CUTLASS_DEVICE Place place(const Item& item, int row, int warpgroup) {
@@ -169,8 +204,9 @@ class RowsPass {
   }
 
   CUTLASS_DEVICE void prefetch_next(int warpgroup) const {
-    if (Gpu::kIsPortable || index_ + gridDim.x >= p_.order.items) return;
-    Item next = p_.order.item(index_ + gridDim.x, kBlockRows, kTiles);
+    if (Gpu::kIsPortable || (!has_next() && index_ + gridDim.x >= p_.order.items)) return;
+    Item next = has_next() ? item_ : item_at(index_ + gridDim.x);
+    if (has_next()) next.row += kBlockRows;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kRows; ++i)
       place(next, i, warpgroup).prefetch(p_, Row::kHeld, Row::kOtherHeld);
@@ -180,6 +216,7 @@ class RowsPass {
   const Params& p_;
   int index_;
   Item item_;
+  int first_row_;
 };
 
 }  // namespace cudakern::attention_grad

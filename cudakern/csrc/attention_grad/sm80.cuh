@@ -20,7 +20,8 @@ struct Sm80 {
   static constexpr bool kIsPortable = true, kIsExact = kTerms == 2, kStagesBias = false;
   static constexpr int kStepBytes = kStepKeys * Products::kPitch, kStageSteps = 1, kAlignment = 16;
   static constexpr int kPatchSteps = cute::max(256 / kLineBytes / kTerms, 1);
-  static constexpr int kTiles = kPatchTiles, kRowGroups = 1, kProducers = 0;
+  static constexpr int kTiles = kPatchTiles, kRowGroups = 1, kProducers = 0, kWeightExponent = 0;
+  static constexpr bool kSumsBias = false;
   static constexpr int kThreads = kTiles * kWarpgroupThreads;
 
   /// The widest exact operands do not fit beside their sums, so each product reads them from L1.
@@ -50,7 +51,6 @@ struct Sm80 {
   template <class... Registers>
   static CUTLASS_DEVICE void begin(Registers&...) {}
   static CUTLASS_DEVICE void commit() {}
-  static CUTLASS_DEVICE void finish_reads() {}
   template <class... Registers>
   static CUTLASS_DEVICE void wait(Registers&...) {}
 

@@ -14,7 +14,7 @@
 
 namespace cudakern::attention_grad {
 
-template <class Element_, int kWidth_, int kTiles_, int kRowGroups_, int kRows_>
+template <class Element_, int kWidth_, int kTiles_, int kRowGroups_, int kRows_, int kPasses_>
 struct Sm90 {
   using Element = Element_;
   static constexpr int kWidth = kWidth_, kRows = kRows_, kLineBytes = kWidth * sizeof(Element);
@@ -23,6 +23,10 @@ struct Sm90 {
   static constexpr int kPatchSteps = 256 / kLineBytes;
   static constexpr int kTiles = kTiles_, kRowGroups = kRowGroups_, kProducers = 1;
   static_assert(sizeof(Element) == 2, "wgmma transposes only 16-bit lines");
+  /// Whether the key pass sums the bias's gradient too.
+  static constexpr bool kSumsBias = kPasses_ == 2;
+  static constexpr int kWeightExponent = kSumsBias ? kSummedWeightExponent : 0;
+  static_assert(!kSumsBias || std::is_same_v<Element, bf16>, "dS would underflow in fp16");
   using Lines = WgmmaLines<Element, kWidth>;
 
   using Held = attention_grad::Held<Element, kWidth>;
@@ -36,11 +40,9 @@ struct Sm90 {
   static CUTLASS_DEVICE Held held_in(const char* lines) {
     Held held;
     Lines::load_held(cute::cast_smem_ptr_to_uint(lines), held.data());
+    cutlass::arch::fence_view_async_shared();  // TMA will overwrite what ldmatrix read
     return held;
   }
-
-  /// Before TMA may overwrite what ldmatrix read.
-  static CUTLASS_DEVICE void finish_reads() { cutlass::arch::fence_view_async_shared(); }
 
   static CUTLASS_DEVICE Weights weights_of(const Logits& exact) {
     Weights weights;
@@ -100,6 +102,7 @@ struct Sm90 {
                          kConsumerThreads = kWarpgroups * kWarpgroupThreads;
     static constexpr int kStages =
         cute::min(int((kBytes - sizeof(typename Pass::Resident)) / sizeof(Stage)), 8);
+    static constexpr int kSpareRegisters = kWarpgroups == 2 || Pass::kSumsBias ? 56 : 32;
     static_assert(kStages >= 2, "a consumer holds two stages while it passes from one to the next");
 
    public:
@@ -116,6 +119,7 @@ struct Sm90 {
       if (threadIdx.x == 0) {
         for (auto& each : shared_.full) each.init(1);
         for (auto& each : shared_.empty) each.init(kConsumerThreads);
+        if constexpr (Pass::kSumsBias) shared_.init_barriers();
         cutlass::arch::fence_barrier_init();
       }
       Lines::fill_with_ones(shared_.ones);
@@ -124,12 +128,17 @@ struct Sm90 {
       admit_next_kernel();
       int warp = cutlass::canonical_warp_idx_sync();
       if (warp >= 4 * kWarpgroups) {
-        cutlass::arch::warpgroup_reg_dealloc<kWarpgroups == 2 ? 56 : 32>();
-        if (warp == 4 * kWarpgroups && cute::elect_one_sync()) produce(p);
+        cutlass::arch::warpgroup_reg_dealloc<kSpareRegisters>();
+        if (warp == 4 * kWarpgroups) {
+          if (cute::elect_one_sync()) for_each_pass(p, [&](const Pass& pass) { produce(p, pass); });
+        } else if constexpr (Pass::kSumsBias) {
+          static_assert(kStages % 4 == 0, "see BiasSums");
+          unsigned stage = 0;
+          for_each_pass(p, [&](const Pass& pass) { pass.add_up_bias(shared_, stage); });
+        }
       } else {
-        cutlass::arch::warpgroup_reg_alloc<kWarpgroups == 2 ? 224 : 160>();
-        CUTLASS_PRAGMA_NO_UNROLL
-        for (int i = blockIdx.x; i < p.order.items; i += gridDim.x) Pass(p, i).run(*this, warp / 4);
+        cutlass::arch::warpgroup_reg_alloc<(512 - kSpareRegisters) / kWarpgroups / 8 * 8>();
+        for_each_pass(p, [&](const Pass& pass) { pass.run(*this, warp / 4); });
       }
     }
 
@@ -180,19 +189,27 @@ struct Sm90 {
       CUTLASS_DEVICE void bytes(const void*, void*, int bytes) { count += bytes; }
     };
 
-    CUTLASS_DEVICE void produce(const Params& p) {
+    template <class Body>
+    static CUTLASS_DEVICE void for_each_pass(const Params& p, Body body) {
       CUTLASS_PRAGMA_NO_UNROLL
       for (int index = blockIdx.x; index < p.order.items; index += gridDim.x) {
         Pass pass(p, index);
         CUTLASS_PRAGMA_NO_UNROLL
-        for (int i = 0; i < pass.stages(); ++i, advance()) {
-          shared_.empty[stage_].wait(phase_ ^ 1);
-          Counter counter;
-          pass.load(i, shared_.stages[stage_], counter);
-          shared_.full[stage_].arrive_and_expect_tx(counter.count);
-          Loader loader{p, reinterpret_cast<uint64_t*>(&shared_.full[stage_])};
-          pass.load(i, shared_.stages[stage_], loader);
-        }
+        do {
+          body(pass);
+        } while (pass.next());
+      }
+    }
+
+    CUTLASS_DEVICE void produce(const Params& p, const Pass& pass) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int i = 0; i < pass.stages(); ++i, advance()) {
+        shared_.empty[stage_].wait(phase_ ^ 1);
+        Counter counter;
+        pass.load(i, shared_.stages[stage_], counter);
+        shared_.full[stage_].arrive_and_expect_tx(counter.count);
+        Loader loader{p, reinterpret_cast<uint64_t*>(&shared_.full[stage_])};
+        pass.load(i, shared_.stages[stage_], loader);
       }
     }
 

@@ -77,8 +77,8 @@ class TileBackward {
   using Ring = WeightRing<Math, kWidth, kStages, 4 * kWarpgroups, BackwardOrder>;
 
   /// `tile` counts within the band.
-  CUTLASS_DEVICE TileBackward(const Params& params, Ring& ring, int tile)
-      : p_(params), ring_(ring), tile_(tile) {}
+  CUTLASS_DEVICE TileBackward(const Params& params, Ring& ring, float4* parked, int tile)
+      : p_(params), ring_(ring), parked_(parked), tile_(tile) {}
 
  protected:
   using Element = typename Math::Element;
@@ -164,20 +164,6 @@ class TileBackward {
     return slabs;
   }
 
-  /// dy times the masks.
-  template <int kCount>
-  CUTLASS_DEVICE Slabs<kCount> load_dy(PerPair masks, int first = 0) const {
-    Slabs<kCount> slabs = load<kCount>(p_.dy, first);
-    CUTLASS_PRAGMA_UNROLL
-    for (int slab = 0; slab < kCount; ++slab) {
-      apply_dropout<Element>(p_.dropout, grid(), coord(), first + slab,
-                             reinterpret_cast<Slabs<1>&>(slabs[slab]));
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 2 * kVec2s; ++i) slabs[slab][i] *= masks[i / 2 % 2];
-    }
-    return slabs;
-  }
-
   static CUTLASS_DEVICE NormTable table_at(const Address& table) {
     __builtin_assume(__isGlobal(table.data));
     return NormTable(table.data);
@@ -187,15 +173,25 @@ class TileBackward {
   CUTLASS_DEVICE Normaliser normalise_and_store(Slabs<kSlabs>& slabs, const PairTensor& pairs,
                                                 float eps, const NormedInput& to) const {
     Normaliser normaliser = normalise(slabs, pairs, eps);
-    if (!to.rows.data) return normaliser;
     CUTLASS_PRAGMA_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
+      if (slab * kSlabChannels >= to.rows.width) break;
       Fragment values = slabs[slab];
       table_at(to.table).apply(slab, values);
       store_slab(to.rows, slab, values);
     }
     store_ones(to);
     return normaliser;
+  }
+
+  /// The second phase's normaliser waits in shared memory.
+  CUTLASS_DEVICE void park(const Normaliser& of) const {
+    parked_[thread_index()] = {of.scales[0], of.scales[1], of.shifts[0], of.shifts[1]};
+  }
+
+  CUTLASS_DEVICE Normaliser parked() const {
+    float4 own = parked_[thread_index()];
+    return {{own.x, own.y}, {own.z, own.w}};
   }
 
   /// By the next step of the weights.
@@ -263,22 +259,22 @@ class TileBackward {
   }
 
   /// out = residual + the gradient of x, where that of z is prior_grad + the first back product.
-  CUTLASS_DEVICE void write_dx(const Normaliser& normaliser) const {
+  CUTLASS_DEVICE void write_dx() const {
     for (const PairTensor* each : {&p_.prior_grad, &p_.residual, &p_.x})
       prefetch_pairs(*each, grid(), coord());
     Grad grad = multiply_back(p_.backs[0]);
-    if (p_.prior_grad.data) {
-      Slabs<1> prior;
+    CUTLASS_PRAGMA_UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if (slab * kSlabChannels >= p_.prior_grad.width) break;
+      Fragment prior = load<1>(p_.prior_grad, slab)[0];
       auto is_inside = inside();
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kWidth / 2; ++i) {
-        if (i % (2 * kVec2s) == 0) prior = load<1>(p_.prior_grad, i / (2 * kVec2s));
-        if (is_inside[i / 2 % 2]) grad[i] += prior[0][i % (2 * kVec2s)];
-      }
+      for (int i = 0; i < 2 * kVec2s; ++i)
+        grad[slab * 2 * kVec2s + i] += prior[i] * float(is_inside[i / 2 % 2]);
     }
     auto read_x = by_slabs([&](int slab) { return load<1>(p_.x, slab)[0]; });
     NormGrad<kWidth> norm_grad(table_at(p_.z.table), p_.norm_sums);
-    auto means = norm_grad.measure(grad, normaliser, p_.x.width, read_x);
+    auto means = norm_grad.measure(grad, parked(), p_.x.width, read_x);
     CUTLASS_PRAGMA_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
       with_access<Element, false>(p_.x, [&](auto access) {
@@ -303,6 +299,7 @@ class TileBackward {
 
   const Params& p_;
   Ring& ring_;
+  float4* parked_;
   int tile_;
 
  private:
@@ -327,6 +324,7 @@ struct BackwardStage {
 
   struct SharedStorage {
     alignas(1024) typename Ring::SharedStorage ring;
+    float4 parked[2 * kWarpgroups * kWarpgroupThreads];  // a normaliser, and a spare vector
   };
 
   static CUTLASS_DEVICE void run(const Params& p, SharedStorage& shared) {
@@ -338,7 +336,7 @@ struct BackwardStage {
     Ring ring(p, shared.ring, rounds);
     int tile = cutlass::canonical_warp_idx_sync() / 4 * gridDim.x + blockIdx.x;
     CUTLASS_PRAGMA_NO_UNROLL
-    for (; tile < p.band.tiles; tile += stride, --rounds) Tile(p, ring, tile).run();
+    for (; tile < p.band.tiles; tile += stride, --rounds) Tile(p, ring, shared.parked, tile).run();
     ring.skip(rounds);
   }
 };

@@ -35,11 +35,11 @@ class HeldRows {
 
   /// `after(slab, values)` may modify each slab of the norm's result. The result is within fp16's
   /// range without scaling, unless it `may_be_small`.
-  template <class After>
-  CUTLASS_DEVICE HeldRows(Slabs<kSlabs>& normed, bool may_be_small, NormTable norm, After after) {
+  template <class Table, class After>
+  CUTLASS_DEVICE HeldRows(Slabs<kSlabs>& normed, bool may_be_small, Table norm, After after) {
     CUTLASS_PRAGMA_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      norm.apply<is_wide(kWidth) && !Math::kIsScaled>(slab, normed[slab]),
+      norm.template apply<is_wide(kWidth) && !Math::kIsScaled>(slab, normed[slab]),
           after(slab, normed[slab]);
     }
     // Wide rows have no registers to spare for a conditional, so they are always scaled.

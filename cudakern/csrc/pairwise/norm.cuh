@@ -126,8 +126,13 @@ class NormTable {
       : first_(static_cast<const float4*>(first)) {}
 
   /// The gains of a thread's channels in a group.
-  CUTLASS_DEVICE Group gains(int group) const { return entries(group, &float4::x, &float4::z); }
-  CUTLASS_DEVICE Group shifts(int group) const { return entries(group, &float4::y, &float4::w); }
+  CUTLASS_DEVICE Group gains(int group) const {
+    Group found;
+    const float4* own = first_ + group * 16 + quad_lane();
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 8; i += 2) found[i] = own[2 * i].x, found[i + 1] = own[2 * i].z;
+    return found;
+  }
 
   /// The part of the table after the entries of `slabs` slabs.
   CUTLASS_DEVICE NormTable after(int slabs) const {
@@ -148,14 +153,6 @@ class NormTable {
   }
 
  private:
-  CUTLASS_DEVICE Group entries(int group, float float4::* even, float float4::* odd) const {
-    Group found;
-    const float4* own = first_ + group * 16 + quad_lane();
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 8; i += 2) found[i] = own[2 * i].*even, found[i + 1] = own[2 * i].*odd;
-    return found;
-  }
-
   /// With the widest rows, ptxas finds no four consecutive free registers for one load, so
   /// kSplitsLoads makes two.
   template <bool kSplitsLoads, class Combine>

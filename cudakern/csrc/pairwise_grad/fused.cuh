@@ -26,6 +26,7 @@ class LayerBackward : public TileBackward<Math, kWidth, kWarpgroups, kStages, Fu
     prefetch_pairs(p_.dy, grid(), this->coord()), prefetch_pairs(p_.values, grid(), this->coord());
     Slabs<kSlabs> x = this->template load<kSlabs>(p_.x);
     Normaliser normaliser = this->normalise_and_store(x, p_.x, p_.eps, p_.z);
+    this->park(normaliser);
     if (p_.chunks) {
       Rows z(x, normaliser.has_tiny_variance, NormTable(this->ring_.weights.table()), NoOp{});
       Rows dy = rows_of_dy();
@@ -41,17 +42,33 @@ class LayerBackward : public TileBackward<Math, kWidth, kWarpgroups, kStages, Fu
       }
     }
     prefetch_pairs(p_.x, grid(), this->next_coord());
-    this->write_dx(normaliser);
+    this->write_dx();
   }
 
  private:
-  CUTLASS_DEVICE Rows rows_of_dy() const {
-    Slabs<kSlabs> dy = this->template load_dy<kSlabs>(this->masks());
-    if (p_.masked_dy.rows.data) {
+  /// In the place of a NormTable. In fp16, the weights were packed for channels of this scale.
+  struct NoNorm {
+    template <bool>
+    CUTLASS_DEVICE void apply(int, Fragment& values) const {
       CUTLASS_PRAGMA_UNROLL
-      for (int slab = 0; slab < kSlabs; ++slab) this->store_slab(p_.masked_dy.rows, slab, dy[slab]);
+      for (float& each : values) each *= Math::kIsScaled ? 1 << Scale::kChannelExponent : 1;
     }
-    return {dy, /*may_be_small=*/true, Base::table_at(p_.lead.table), NoOp{}};
+  };
+
+  CUTLASS_DEVICE Rows rows_of_dy() const {
+    PerPair masks = this->masks();
+    Slabs<kSlabs> dy;
+    CUTLASS_PRAGMA_UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if (slab % 2 == 0)
+        reinterpret_cast<Slabs<2>&>(dy[slab]) = this->template load<2>(p_.dy, slab);
+      auto& own = reinterpret_cast<Slabs<1>&>(dy[slab]);
+      apply_dropout<typename Math::Element>(p_.dropout, grid(), this->coord(), slab, own);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 2 * kVec2s; ++i) dy[slab][i] *= masks[i / 2 % 2];
+      if (p_.masked_dy.rows.data) this->store_slab(p_.masked_dy.rows, slab, dy[slab]);
+    }
+    return {dy, /*may_be_small=*/true, NoNorm{}, NoOp{}};
   }
 
   template <Form kForm>

@@ -69,6 +69,9 @@ Bands bands_for(const Gradient& g, const Device& device, const Arguments& argume
 Step finish_sums(const Gradient& g, const PartialGrads& norm,
                  const std::vector<PartialGrads>& first, const PartialGrads& last);
 
+/// pair_bias's gradients in one pass on the CUDA cores, and so in any precision but fp64.
+const Kernel& simt_kernel();
+
 /// The catch-all, which runs on the matmul family's GEMMs.
 const Kernel& composed_kernel();
 

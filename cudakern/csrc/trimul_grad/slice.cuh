@@ -132,19 +132,23 @@ class SliceBackward {
     load(p_.planes_maps[branch_], full, to.other, at.pair, channel_, at.item, sm90::kEvictFirst);
   }
 
+  CUTLASS_DEVICE DyVec2 load_vec2(const PairTensor& pairs, const PairCoord& at, int vec2) const {
+    const char* pair = pairs.data + at.offset(p_.band.grid, pairs, pair_in_warp(vec2 % 2));
+    __builtin_assume(__isGlobal(pair));
+    int channel = channel_ + warpgroup_ * kGroupChannels + position_of(vec2);
+    return reinterpret_cast<const DyVec2*>(pair)[min(channel, p_.width - 2) / 2];
+  }
+
+  static CUTLASS_DEVICE float2 widened(float2 vec2) { return vec2; }
+  static CUTLASS_DEVICE float2 widened(uint32_t vec2) { return widen_pair<bf16>(vec2); }
+
   /// Starts the loads that TMA cannot do: the mask of one of the warp's pairs, or dy.
   CUTLASS_DEVICE void fetch(int tile) {
     if (tile >= p_.band.tiles) return;
     PairCoord at = coord(tile);
     if constexpr (kIsOutput) {
-      int first = channel_ + warpgroup_ * kGroupChannels;
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kThreadVec2s; ++i) {
-        const char* pair = p_.dy.data + at.offset(p_.band.grid, p_.dy, pair_in_warp(i % 2));
-        __builtin_assume(__isGlobal(pair));
-        int channel = min(first + position_of(i), p_.width - 2);
-        dy_[i] = reinterpret_cast<const DyVec2*>(pair)[channel / 2];
-      }
+      for (int i = 0; i < kThreadVec2s; ++i) dy_[i] = load_vec2(p_.dy, at, i);
     } else {
       mask_ = PendingLoad(p_.mask, at.offset(p_.band.grid, p_.mask, thread_index() % kWarpPairs));
     }
@@ -178,16 +182,17 @@ class SliceBackward {
   }
 
   /// Four of the thread's vec2s of D, starting at `first`. Channels past the width are zero.
-  CUTLASS_DEVICE void read_upstream(const Stage& stage, int first, float2 (&to)[4]) const {
+  CUTLASS_DEVICE void read_upstream(int tile, const Stage& stage, int first,
+                                    float2 (&to)[4]) const {
     uint32_t packed[4];
     if constexpr (!kIsOutput)
       load_transposed(stage.other, warpgroup_ * kThreadVec2s + first, packed);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 4; ++i) {
-      if constexpr (std::is_same_v<Dy, f32>) {
-        to[i] = dy_[first + i];
-      } else {
-        to[i] = widen_pair<bf16>(kIsOutput ? dy_[first + i] : packed[i]);
+      to[i] = kIsOutput ? widened(dy_[first + i]) : widened(packed[i]);
+      if (kIsOutput && p_.dropout.data) {
+        float2 factors = widened(load_vec2(p_.dropout, coord(tile), first + i));
+        to[i] = {to[i].x * factors.x, to[i].y * factors.y};
       }
       int channel = channel_ + warpgroup_ * kGroupChannels + position_of(first + i);
       if (kIsOutput && channel >= p_.width) to[i] = {};
@@ -206,7 +211,7 @@ class SliceBackward {
     CUTLASS_PRAGMA_UNROLL
     for (int first = 0; first < kThreadVec2s; first += 4) {
       float2 upstream[4];
-      read_upstream(stage, first, upstream);
+      read_upstream(tile, stage, first, upstream);
       uint32_t found[2][4];
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 4; ++i) {

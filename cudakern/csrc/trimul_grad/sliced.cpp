@@ -2,6 +2,7 @@
 #include "trimul_grad/sliced.hpp"
 
 #include "core/tensor_map.hpp"
+#include "pairwise/stage.hpp"
 #include "trimul/composed.hpp"
 
 namespace cudakern::trimul_grad {
@@ -12,7 +13,7 @@ constexpr int kBytes = 2;  // of bf16
 void check(const Gradient& g) {
   check_wgmma(g, kSliceDepth);
   if (g.scope != Scope::output) return;
-  if (g.dropout.slot != Address::kAbsent) throw Refusal("takes no dropout mask");
+  OperandFormat{false, DType::bf16, 1}.check_dropout(g.dropout, g.upstream);
   if (g.upstream.dtype == DType::f16) throw Refusal("takes bfloat16 or float32, not float16");
   if (!g.upstream.vectors) throw Refusal("needs contiguous channels, in aligned runs of 16 bytes");
 }
@@ -37,7 +38,7 @@ std::vector<PartialGrads> add_slice_launch(const Gradient& g, StageBands& bands,
   fixed.slices = branches * fixed.branch_slices;
   fixed.splits = std::clamp(sm_count / fixed.slices, 1, bands.band().tiles);
   (is_output ? fixed.dy : fixed.mask) = is_output ? g.upstream : g.mask;
-  fixed.mask_terms = mask_terms;
+  fixed.dropout = g.dropout, fixed.mask_terms = mask_terms;
   int64_t branch_rows = fixed.branch_slices * kSliceChannels, rows = 2 * branches * branch_rows;
   int warps = fixed.splits * kTilePairs / kWarpPairs;
   if (g.needs_param_grads) {
@@ -76,8 +77,8 @@ std::vector<PartialGrads> add_slice_launch(const Gradient& g, StageBands& bands,
     for (int branch = 0; !is_output && branch < branches; ++branch) {
       p.planes_maps[branch] = planes.encode(call.tensors[kPlanes + branch]);
     }
-    bind_all(call, p.biases[kValue], p.biases[kGate], p.mask, p.dy, p.mask_terms, p.products,
-             p.bias_sums);
+    bind_all(call, p.biases[kValue], p.biases[kGate], p.mask, p.dy, p.dropout, p.mask_terms,
+             p.products, p.bias_sums);
     entry.launch({unsigned(p.splits * p.slices), Sliced::kThreads, 1, true}, &p, call);
   });
 

@@ -25,7 +25,7 @@ struct SliceParams {
 
   Band band;
   int width, branch_slices, slices, splits;
-  PairTensor mask, dy;
+  PairTensor mask, dy, dropout;
   Address mask_terms;  // as in GateGradParams
   // (split, Projection, slice, row, column) and (split, warp, Projection, slice, row); or absent.
   // Both are summed over the bands.

@@ -27,6 +27,7 @@ class ProjectBackward : public TileBackward<Math, kWidth, kWarpgroups, kStages, 
     prefetch_planes(p_.planes[0], this->coord());
     Slabs<kSlabs> x = this->template load<kSlabs>(p_.x);
     Normaliser normaliser = this->normalise_and_store(x, p_.x, p_.eps, p_.z);
+    this->park(normaliser);
     typename Base::Rows z(x, normaliser.has_tiny_variance, NormTable(this->ring_.weights.table()),
                           NoOp{});
     prefetch_planes(p_.planes[1], this->coord());
@@ -54,7 +55,7 @@ class ProjectBackward : public TileBackward<Math, kWidth, kWarpgroups, kStages, 
     }
     if (p_.mask_grad.data) write_mask_grad(of_mask);
     prefetch_pairs(p_.x, grid(), this->next_coord());
-    this->write_dx(normaliser);
+    this->write_dx();
   }
 
  private:
@@ -71,7 +72,7 @@ template <class Math, int kWidth, int kWarpgroups, int kStages>
 class OutputBackward : public TileBackward<Math, kWidth, kWarpgroups, kStages, OutputGradParams> {
   using Base = TileBackward<Math, kWidth, kWarpgroups, kStages, OutputGradParams>;
   using Base::grid, Base::kGroups, Base::kSlabs, Base::p_;
-  using typename Base::Rows;
+  using typename Base::Grad, typename Base::Rows;
   using Planes = PlanesOf<Math>;
 
  public:
@@ -79,20 +80,41 @@ class OutputBackward : public TileBackward<Math, kWidth, kWarpgroups, kStages, O
 
   CUTLASS_DEVICE void run() const {
     prefetch_pairs(p_.x, grid(), this->coord()), prefetch_pairs(p_.dy, grid(), this->coord());
-    Slabs<kSlabs> slabs = load_t<kSlabs>();
-    Normaliser of_t = this->normalise_and_store(slabs, p_.t, p_.t_eps, p_.normed_t);
-    Rows normed_t(slabs, of_t.has_tiny_variance, NormTable(this->ring_.weights.table()), NoOp{});
-    slabs = this->template load<kSlabs>(p_.x);
-    bool may_be_small = this->normalise_and_store(slabs, p_.x, p_.eps, p_.z).has_tiny_variance;
-    Rows z(slabs, may_be_small, Base::table_at(p_.lead.table), NoOp{});
+    // These loops of two keep a tile's code within the instruction cache.
+    Rows normed_t{}, z{};
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int is_x = 0; is_x < 2; ++is_x) {
+      Slabs<kSlabs> slabs = is_x ? this->template load<kSlabs>(p_.x) : load_t<kSlabs>();
+      Normaliser normaliser = this->normalise_and_store(
+          slabs, is_x ? p_.x : p_.t, is_x ? p_.eps : p_.t_eps, is_x ? p_.z : p_.normed_t);
+      if (!is_x) this->park(normaliser);
+      normed_t = z;
+      z = {slabs, normaliser.has_tiny_variance,
+           Table{is_x ? p_.lead : p_.first, is_x ? p_.x : p_.t}, NoOp{}};
+    }
     CUTLASS_PRAGMA_NO_UNROLL
     for (int chunk = 0; chunk < p_.chunks; ++chunk) differentiate(z, normed_t, chunk);
-    write_dt(of_t);
-    prefetch_planes(p_.t, this->next_coord());
-    write_dz();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int projection = kValue; projection <= kGate; ++projection) {
+      if (projection == kGate) prefetch_planes(p_.t, this->next_coord());
+      auto grad = this->multiply_back(p_.backs[projection]);
+      projection == kValue ? write_dt(grad) : write_dz(grad);
+    }
   }
 
  private:
+  // Here and in write_dt(), the test of the width keeps a slab's loads from starting early.
+  struct Table {
+    const Panel& panel;
+    const PairTensor& rows;
+
+    template <bool>
+    CUTLASS_DEVICE void apply(int slab, Fragment& values) const {
+      if (slab * kSlabChannels < rows.width) return Base::table_at(panel.table).apply(slab, values);
+      values = {};
+    }
+  };
+
   template <int kCount>
   CUTLASS_DEVICE Slabs<kCount> load_t(int first = 0) const {
     Planes planes(p_.t, this->coord());
@@ -110,37 +132,61 @@ class OutputBackward : public TileBackward<Math, kWidth, kWarpgroups, kStages, O
     return slabs;
   }
 
+  /// Times the dropout mask. Padding gets zeros.
+  CUTLASS_DEVICE Groups load_dy(int group) const {
+    Groups dy;
+    with_access<typename Math::Element, false>(p_.dy, [&](auto access) {
+      PairCoord at = this->coord();
+      auto is_inside = this->inside();
+      auto read = [&](const PairTensor& pairs) {
+        PairPointers pointers(pairs, grid(), at);
+        return Groups{access.widen(access.fetch(pointers, 0, group, is_inside[0])),
+                      access.widen(access.fetch(pointers, 1, group, is_inside[1]))};
+      };
+      dy = read(p_.dy);
+      if (!p_.dropout.data) return;
+      Groups factors = read(p_.dropout);
+      for_each_in_groups([&](int second, int i) { dy[second][i] *= factors[second][i]; });
+    });
+    return dy;
+  }
+
   CUTLASS_DEVICE void differentiate(Rows& z, Rows& normed_t, int chunk) const {
-    Fragment grads = this->template load_dy<1>(this->masks(), chunk)[0];
     Fragment gates = this->project(z);
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 2 * kVec2s; ++i) {
-      float gate = sigmoid(gates[i]);
-      grads[i] *= gate, gates[i] = grads[i] - grads[i] * gate;
+    for (int half = 0; half < 2; ++half) {
+      Groups grads = load_dy(2 * chunk + half);
+      for_each_in_groups([&](int second, int i) {
+        float &own = gates[fragment_index(second, half, i)], gate = sigmoid(own);
+        grads[second][i] *= gate, own = grads[second][i] - grads[second][i] * gate;
+      });
+      Base::template with_storage<true>(p_.grads[kValue], [&](auto access) {
+        this->store(access, p_.grads[kValue], 2 * chunk + half, grads);
+      });
     }
-    this->store_slab(p_.grads[kValue], chunk, grads);
+    // The product leaves too few registers for all of the gates.
+    volatile float* spare = &this->parked_[kWarpgroups * kWarpgroupThreads + thread_index()].x;
+    for (int i : {0, 1, 2, 3}) spare[i] = gates[i];
     Fragment values = this->project(normed_t);
+    for (int i : {0, 1, 2, 3}) gates[i] = spare[i];
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * kVec2s; ++i) gates[i] *= values[i];
     this->store_slab(p_.grads[kGate], chunk, gates);
   }
 
-  CUTLASS_DEVICE void write_dt(const Normaliser& normaliser) const {
-    auto grad = this->multiply_back(p_.backs[kValue]);
-    // The test keeps a slab's loads from starting early, and spilling.
+  CUTLASS_DEVICE void write_dt(Grad& grad) const {
     auto read = Base::by_slabs([&](int slab) {
       return slab * kSlabChannels < p_.t.width ? load_t<1>(slab)[0] : Fragment{};
     });
     NormGrad<kWidth> norm_grad(Base::table_at(p_.normed_t.table), p_.norm_sums);
-    auto means = norm_grad.measure(grad, normaliser, p_.t.width, read);
+    auto means = norm_grad.measure(grad, this->parked(), p_.t.width, read);
     Planes dt(p_.dt, this->coord());
     CUTLASS_PRAGMA_UNROLL
     for (int group = 0; group < kGroups; ++group)
       dt.store(group, means.finish(grad, group, read(group)), this->in_grid() < grid().tiles);
   }
 
-  CUTLASS_DEVICE void write_dz() const {
-    auto grad = this->multiply_back(p_.backs[kGate]);
+  CUTLASS_DEVICE void write_dz(const Grad& grad) const {
     PairPointers out(p_.out, grid(), this->coord());
     auto is_inside = this->inside();
     with_access<typename Math::Element, false>(p_.out, [&](auto access) {
