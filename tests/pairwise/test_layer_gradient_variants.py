@@ -77,7 +77,7 @@ def test_values_like_a_trained_models(variant, op):
     setting = (
         "tf32" if "_f16_" in variant.name else "autocast-bf16" if is_tiled(variant) else "ieee"
     )
-    call = call_for(variant, op, setting, batch=())
+    call = call_for(variant, op, setting, 64, batch=())
     check_forced(variant, ((name, change(call)) for name, change in VALUES[op].items()))
 
 

@@ -25,7 +25,8 @@ SIZES = {
     LAYER: [
         *({"n": n, "batch": ()} for n in (7, 63, 64, 65)),
         *({"width": 64, "head_width": each} for each in (16, 32)),
-        *({"width": 96, "heads": 2, "head_width": each} for each in (24, 48, 64, 1, 7, 96)),
+        *({"width": 96, "heads": 2, "head_width": each} for each in (24, 48, 64, 7, 96)),
+        {"width": 96, "heads": 2, "head_width": 1, "n": 64},  # enough elements to compare errors
         {"width": 256, "heads": 8},
         {"width": 384, "heads": 12},
         {"width": 100, "heads": 3},

@@ -46,12 +46,11 @@ def test_frozen_tensors_cost_nothing(device, setting, names, expected):
     ran = [(op.name().removeprefix("cudakern::trimul_"), args) for op, args in recorder.calls]
     flags = {op: [x for x in args[:-6] if type(x) is bool] for op, args in ran if "_grad" in op}
     assert flags == expected
-    remakes_t = setting == "tf32"
-    assert [op for op, _ in ran].count("product") == 2 * ("project_grad" in expected) + remakes_t
+    assert [op for op, _ in ran].count("product") == 2 * ("project_grad" in expected)
 
 
-@pytest.mark.parametrize(("setting", "planes"), [("autocast-bf16", 3), ("fp16", 0), ("tf32", 0)])
-def test_what_is_kept_for_the_backward_pass(device, setting, planes):
+@pytest.mark.parametrize("setting", ["autocast-bf16", "fp16", "tf32"])
+def test_what_is_kept_for_the_backward_pass(device, setting):
     call, kept = training_call(device, setting), {}
 
     def keep(tensor):
@@ -62,7 +61,7 @@ def test_what_is_kept_for_the_backward_pass(device, setting, planes):
         run(call)
     for each in given:
         del kept[each.data_ptr()]
-    assert [each.shape for each in kept.values()] == [(2, 64, 32, 32)] * planes
+    assert [each.shape for each in kept.values()] == [(2, 64, 32, 32)] * 3
 
 
 def test_each_kept_plane_is_freed_after_its_last_use(device):

@@ -104,29 +104,32 @@ struct MmaProducts {
   static CUTLASS_DEVICE void add_weighted(const Logits (&weights)[kCount], uint32_t lines,
                                           Sums (&totals)[kCount]) {
     CUTLASS_PRAGMA_UNROLL
-    for (int group = 0; group < kGroups; ++group) {
-      uint32_t first = lines + group * 32 * sizeof(Element);
-      Logits fresh[kCount] = {}, small[kCount] = {};
+    for (int group = 0; group < kGroups; ++group) add_weighted(weights, lines, group, totals);
+  }
+
+  template <int kCount>
+  static CUTLASS_DEVICE void add_weighted(const Logits (&weights)[kCount], uint32_t lines,
+                                          int group, Sums (&totals)[kCount]) {
+    uint32_t first = lines + group * 32 * sizeof(Element);
+    Logits fresh[kCount] = {}, small[kCount] = {};
+    CUTLASS_PRAGMA_UNROLL
+    for (int step = 0; step < kStepKeys * sizeof(Element) / sm80::kStepBytes; ++step) {
+      Operand values[2];
+      load_values(first, step, values);
       CUTLASS_PRAGMA_UNROLL
-      for (int step = 0; step < kStepKeys * sizeof(Element) / sm80::kStepBytes; ++step) {
-        Operand values[2];
-        load_values(first, step, values);
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < 2 * kCount; ++i) {
-          Logits& sums = kTerms == 2 ? fresh[i / 2] : totals[i / 2][group];
-          Operand own = weights_of(weights[i / 2], step);
-          own.multiply(values[i % 2], &sums[i % 2 * 8], &small[i / 2][i % 2 * 8]);
-          // So a query with one key gives its value exactly.
-          if constexpr (kTerms == 2)
-            own.multiply_last_bits(values[i % 2], &small[i / 2][i % 2 * 8]);
-        }
+      for (int i = 0; i < 2 * kCount; ++i) {
+        Logits& sums = kTerms == 2 ? fresh[i / 2] : totals[i / 2][group];
+        Operand own = weights_of(weights[i / 2], step);
+        own.multiply(values[i % 2], &sums[i % 2 * 8], &small[i / 2][i % 2 * 8]);
+        // So a query with one key gives its value exactly.
+        if constexpr (kTerms == 2) own.multiply_last_bits(values[i % 2], &small[i / 2][i % 2 * 8]);
       }
+    }
+    CUTLASS_PRAGMA_UNROLL
+    for (int tile = 0; tile < (kTerms == 2 ? kCount : 0); ++tile) {
+      add_small(fresh[tile], small[tile]);
       CUTLASS_PRAGMA_UNROLL
-      for (int tile = 0; tile < (kTerms == 2 ? kCount : 0); ++tile) {
-        add_small(fresh[tile], small[tile]);
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < 16; ++i) totals[tile][group][i] += fresh[tile][i];
-      }
+      for (int i = 0; i < 16; ++i) totals[tile][group][i] += fresh[tile][i];
     }
   }
 

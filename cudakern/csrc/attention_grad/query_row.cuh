@@ -164,6 +164,8 @@ class QueryRow {
     PerQuery added = by_query(weighted(weights, grads)), moves;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2; ++i) {
+      // The lanes' sums cancel. Shared out, they stay small, and so do their roundings.
+      weighted_[i] = sum_over_lanes<4>(weighted_[i]) * 0.25f;
       float total = fmaxf(sum_over_lanes<4>(totals_[i] + own[i]), FLT_MIN);
       float centre = centres_[i] + sum_over_lanes<4>(weighted_[i] + added[i]) * reciprocal(total);
       moves[i] = centre - centres_[i], centres_[i] = centre;

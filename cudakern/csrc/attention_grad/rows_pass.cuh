@@ -81,7 +81,7 @@ class RowsPass {
     };
 
     int stage = ring.acquire(*this), previous = -1;
-    // The last row's weights are for the last step of these lines.
+    // The step that the last row's weights are for.
     uint32_t waiting = ring.address(stage) + lines(first_row, 0, 0);
     auto take_step = [&](int step, int in_stage) {
       uint32_t first = ring.address(stage), own = first + lines(first_row, 0, 0);
@@ -98,8 +98,7 @@ class RowsPass {
 
         int before = (i + kRows - 1) % kRows;
         bool is_first = i == 0 && in_stage == 0;
-        add_weighted(before, is_first ? waiting : own,
-                     is_first ? kStageSteps - 1 : in_stage - (i == 0));
+        add_weighted(before, is_first ? waiting : own, is_first ? 0 : in_stage - (i == 0));
         if (kLoadsEarly && i == 0) bias = bias_in_memory(step, tile);
         Logits logits, grads;
         Gpu::multiply_lines(rows[i].held[0], own, lines(i, 0, in_stage), logits);
@@ -116,26 +115,16 @@ class RowsPass {
         if constexpr (kSumsBias)
           ring.resident().put(stage, in_stage, own_grads, rows[i].without_masked(weights[0]));
       }
-      if (in_stage == kStageSteps - 1) waiting = own;
-    };
-    auto finish_stage = [&] {
-      if constexpr (kSumsBias) ring.resident().finish(stage);
+      waiting = own + lines(0, 0, in_stage);
     };
     CUTLASS_PRAGMA_NO_UNROLL
     for (int step = 0;; previous = stage, stage = ring.acquire(*this)) {
       take_step(step++, 0);
-      if (kStageSteps == 2) {
-        if (step == count) {
-          waiting = ring.address(stage) + lines(first_row, 0, -1);
-          finish_stage();
-          break;
-        }
-        take_step(step++, 1);
-      }
-      finish_stage();
+      if (kStageSteps == 2 && step < count) take_step(step++, 1);
+      if constexpr (kSumsBias) ring.resident().finish(stage);
       if (step == count) break;
     }
-    add_weighted(kRows - 1, waiting, kStageSteps - 1);
+    add_weighted(kRows - 1, waiting, 0);
     Gpu::commit(), Gpu::wait(rows[kRows - 1].sums[0], rows[kRows - 1].sums[1]);
     ring.release(stage);
     CUTLASS_PRAGMA_UNROLL

@@ -83,8 +83,18 @@ struct Sm80 {
   template <size_t kCount>
   static CUTLASS_DEVICE void add_weighted(const Weights& weights, uint32_t first, int offset,
                                           uint32_t, cute::array<float, kCount>& sums) {
-    Products::add_weighted(reinterpret_cast<const Logits(&)[1]>(weights), first + offset,
-                           reinterpret_cast<typename Products::Sums(&)[1]>(sums));
+    auto& own = reinterpret_cast<const Logits(&)[1]>(weights);
+    auto& groups = reinterpret_cast<typename Products::Sums(&)[1]>(sums);
+    if constexpr (kIsExact && Products::kGroups == 2) {
+      // There are registers for one group's products at a time.
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int bytes = 0; bytes < kLineBytes; bytes += kLineBytes / 2) {
+        Products::add_weighted(own, first + offset + bytes, 0, groups);
+        cute::swap(groups[0][0], groups[0][1]);
+      }
+    } else {
+      Products::add_weighted(own, first + offset, groups);
+    }
     if constexpr (kCount > kWidth / 2) Products::add_up(weights, &sums[kWidth / 2]);
     end_product();
   }

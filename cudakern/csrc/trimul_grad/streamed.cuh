@@ -110,8 +110,7 @@ class OutputBackward : public TileBackward<Math, kWidth, kWarpgroups, kStages, O
 
     template <bool>
     CUTLASS_DEVICE void apply(int slab, Fragment& values) const {
-      if (slab * kSlabChannels < rows.width) return Base::table_at(panel.table).apply(slab, values);
-      values = {};
+      Base::table_at(panel.table).template apply<true>(slab, values);
     }
   };
 

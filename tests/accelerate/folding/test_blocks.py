@@ -215,7 +215,7 @@ def test_gradients(block, training, device):
 )
 @pytest.mark.parametrize("training", [False, True])
 def test_with_gradients_the_block_is_still_ours(block, training):
-    """Only dropout's adds are left to PyTorch."""
+    """No pass over a pair tensor is left to PyTorch, not even dropout's."""
     (_, after), inputs = both_forms(block), tensors(block, "cpu")
     with Recorder() as recorder:
         after.train(training)(*inputs)
@@ -226,7 +226,7 @@ def test_with_gradients_the_block_is_still_ours(block, training):
         if args and getattr(args[0], "shape", ())[-3:] == shape and not op.is_view
         if op.name().startswith("aten::") and not op.name().startswith("aten::new_")
     )
-    assert passes == ({"aten::addcmul": 4} if training else {})
+    assert recorder.calls and not passes
 
 
 @each_block("like", "esm")
