@@ -22,8 +22,12 @@ class Fused(attention.Fused):
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
+        yield from self._layout_faults()
         if self.stages != self._stages:
             yield f"it has {self._stages} stages"
+
+    def _layout_faults(self) -> Iterator[str]:
+        raise NotImplementedError
 
     @property
     def _stages(self) -> int:
@@ -56,19 +60,14 @@ class Wgmma(Fused):
         )
         return aligned(max(sizes) + 16 * self._line_bytes)
 
-    def faults(self) -> Iterator[str]:
-        yield from super().faults()
+    def _layout_faults(self) -> Iterator[str]:
         consumers = self.query_tiles * self.row_groups
         if self.element == "f32":
             yield "wgmma transposes its operands only in 16 bits"
         if consumers not in (2, 3) or self.rows % self.row_groups:
             yield "a block has 2 or 3 consumer warpgroups, each with the same number of rows"
-        if self.passes != 3 and (self.passes, self.element, self.rows, consumers) != (
-            2,
-            "bf16",
-            3,
-            3,
-        ):
+        can_sum_bias = self.element == "bf16" and self.rows == consumers == 3
+        if self.passes not in ((2, 3) if can_sum_bias else (3,)):
             yield "it has 3 passes, or 2 in bf16 with a warpgroup for each of 3 rows"
         needed = self.rows // self.row_groups * (3 * self.tile[2] // 2 + 14) + 90
         if needed > attention.REGISTERS[consumers]:
@@ -106,8 +105,7 @@ class Mma(Fused):
         of_keys = self.stages * (self.rows * (lines + STATISTICS_BYTES) + 16)
         return max(of_keys, patch + self.stages * (lines + 128))
 
-    def faults(self) -> Iterator[str]:
-        yield from super().faults()
+    def _layout_faults(self) -> Iterator[str]:
         if self.query_tiles != 2:
             yield "a block holds 128 positions"
 

@@ -1,4 +1,4 @@
-"""The rules of the attention, projection and transition variants."""
+"""The rules of the Pairformer's variants, forward and backward."""
 
 import pytest
 
@@ -14,6 +14,11 @@ FIELDS = {
     ("projection", "mma"): {"tile": (64, 192), "warpgroups": 2},
     ("transition", "wgmma"): {"tile": (64, 192), "warpgroups": 2, "stages": 3},
     ("transition", "mma"): {"tile": (64, 192), "warpgroups": 2, "stages": 3},
+    ("attention_grad", "wgmma"): {"tile": (128, 64, 32), "rows": 1, "stages": 5},
+    ("attention_grad", "mma"): {"tile": (128, 32, 32), "rows": 3},
+    ("pairwise_grad", "wgmma"): {"tile": (64, 128), "warpgroups": 2, "stages": 3},
+    ("pairwise_grad", "mma"): {"tile": (64, 128), "warpgroups": 1, "stages": 3},
+    ("trimul_grad", "mma"): {"tile": (64, 128), "warpgroups": 1, "stages": 3},
 }
 
 
@@ -67,6 +72,19 @@ def test_a_new_tile_is_one_line_and_its_arithmetics_share_a_file(root, family, k
         ("transition", "wgmma", {"warpgroups": 4}, "registers a thread, of 128"),
         ("transition", "wgmma", {"stages": 10}, "sm90 allows 232448"),
         ("transition", "mma", {"stages": 5}, "portable allows 101376"),
+        ("attention_grad", "wgmma", {"arithmetic": "tf32"}, "only in 16 bits"),
+        ("attention_grad", "wgmma", {"tile": (64, 64, 32)}, "2 or 3 consumer warpgroups"),
+        ("attention_grad", "wgmma", {"tile": (128, 64, 16)}, "one of 32, 64"),
+        ("attention_grad", "wgmma", {"stages": 4}, "it has 5 stages"),
+        ("attention_grad", "wgmma", {"passes": 2}, "it has 3 passes, or 2 in bf16"),
+        ("attention_grad", "wgmma", {"rows": 3}, "registers a thread"),
+        ("attention_grad", "mma", {"tile": (64, 32, 32)}, "holds 128 positions"),
+        ("attention_grad", "mma", {"stages": 2}, "it has 3 stages"),
+        ("pairwise_grad", "wgmma", {"tile": (64, 192)}, "C must be a multiple of 128"),
+        ("pairwise_grad", "wgmma", {"arithmetic": "f16x2"}, "no exact fp32"),
+        ("pairwise_grad", "wgmma", {"warpgroups": 4}, "160 registers a thread, of 128"),
+        ("pairwise_grad", "mma", {"stages": 6}, "portable allows 101376"),
+        ("trimul_grad", "mma", {"stages": 1}, "at least 2 stages"),
     ],
 )
 def test_an_impossible_variant_is_refused(root, family, kind, changes, reason, capsys):
