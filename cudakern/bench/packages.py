@@ -8,29 +8,50 @@ from collections.abc import Iterable
 from typing import Any
 from unittest import mock
 
+from torch import nn
+
 CUEQUIVARIANCE = ("cuequivariance_torch", "cuequivariance_ops_torch")
 
-_FOLDING = ("boltz", "protenix", "openfold3")
-_CHEMISTRY = ("biotite", "biotite.structure", "gemmi", "optree", "rdkit", "rdkit.Chem")
-"""Those import these on the way to their blocks, which use none of them."""
+_UNUSED = {
+    "boltz": (
+        *("einx", "rdkit", "rdkit.Chem", "torchmetrics", "pytorch_lightning"),
+        *("pytorch_lightning.utilities.exceptions", "pytorch_lightning.utilities.types"),
+    ),
+    "protenix": ("optree", "rdkit", "rdkit.Chem"),
+    "openfold3": ("biotite", "biotite.structure", "gemmi"),
+}
+"""What each folding model imports on the way to its forward pass, which can do without it."""
 _DISTRIBUTIONS = {
     **dict.fromkeys(CUEQUIVARIANCE, "cuequivariance-torch cuequivariance-ops-torch-cu13"),
-    **dict.fromkeys(_FOLDING, "--no-deps -r requirements/models.txt"),
+    **dict.fromkeys(_UNUSED, "--no-deps -r requirements/models.txt"),
 }
 
 
+class _LightningModule(nn.Module):
+    """Boltz's base class, where Lightning is not installed."""
+
+    def save_hyperparameters(self, **_: object) -> None:
+        pass
+
+
 def imported(module: str) -> Any:
-    """A folding model's package may be installed without its chemistry libraries."""
-    if module.partition(".")[0] not in _FOLDING:
+    """A folding model's package may be installed without its dependencies.
+
+    Each absent one has a stand-in during the import, and any new use of that raises afterwards.
+    """
+    if (unused := _UNUSED.get(module.partition(".")[0])) is None:
         return importlib.import_module(module)
-    absent = [name for name in _CHEMISTRY if not importlib.util.find_spec(name.partition(".")[0])]
-    sys.modules.update({name: mock.MagicMock(__version__="0") for name in absent})
+    absent = [name for name in unused if not importlib.util.find_spec(name.partition(".")[0])]
+    stand_ins = {name: mock.MagicMock(name=name, __version__="0") for name in absent}
+    if lightning := stand_ins.get("pytorch_lightning"):
+        lightning.configure_mock(LightningModule=_LightningModule, Callback=object)
+    sys.modules.update(stand_ins)
     try:
         with mock.patch.dict(os.environ, LAYERNORM_TYPE="torch"):  # or Protenix compiles a kernel
             return importlib.import_module(module)
     finally:
         for name in absent:
-            del sys.modules[name]
+            mock.seal(sys.modules.pop(name))
 
 
 def versions(modules: Iterable[str]) -> dict[str, str]:

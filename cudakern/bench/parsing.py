@@ -11,6 +11,8 @@ from cudakern.bench.gemm import dense, grouped, llama, quantize, scaled
 from cudakern.bench.pairwise import blocks, own_block
 from cudakern.bench.pairwise import cases as pairwise
 from cudakern.bench.pointwise import cases as pointwise
+from cudakern.bench.prediction import cases as prediction
+from cudakern.bench.prediction import longest, msa
 from cudakern.bench.suite import texts
 from cudakern.bench.trimul import cases as trimul
 from cudakern.bench.trimul import shape as trimul_shape
@@ -26,6 +28,9 @@ PARSERS: dict[str, Callable[[str], Case | list[Case]]] = {
     **pairwise.PARSERS,
     blocks.GRAMMAR: blocks.case,
     own_block.GRAMMAR: own_block.case,
+    prediction.GRAMMAR: prediction.case,
+    longest.GRAMMAR: longest.case,
+    msa.GRAMMAR: msa.case,
     conv_shape.GRAMMAR: conv.case,
     batch_norm.GRAMMAR: batch_norm.case,
     max_pool.GRAMMAR: max_pool.case,

@@ -11,6 +11,7 @@ from cudakern.bench.gemm import suites as gemm
 from cudakern.bench.jit import suites as runtime
 from cudakern.bench.pairwise import suites as pairwise
 from cudakern.bench.pointwise import suites as pointwise
+from cudakern.bench.prediction import suites as prediction
 from cudakern.bench.suite import Suite
 from cudakern.bench.trimul import suites as trimul
 
@@ -18,6 +19,7 @@ SUITES = {
     **gemm.SUITES,
     **trimul.SUITES,
     **pairwise.SUITES,
+    **prediction.SUITES,
     **conv.SUITES,
     **cnn.SUITES,
     **pointwise.SUITES,
