@@ -4,18 +4,18 @@ import argparse
 import builtins
 import importlib.machinery
 import importlib.util
+import json
 import os
 import runpy
 import shutil
 import sys
 import sysconfig
+import tempfile
 import types
-from collections import Counter
 from pathlib import Path
 
-import torch
-
-from cudakern.acceleration.folding.watch import watch
+from cudakern.acceleration.folding.watch import WATCHED
+from cudakern.cli.summary import Summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,11 +34,29 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f"{sys.executable} has no module named {name}")
     target = name if options.is_module else _find_script(name)
 
-    report = _Report()
-    watch(report.add)
     sys.argv = [target, *arguments]
+    with tempfile.TemporaryFile() as file:
+        summary, process = Summary.in_file(file), os.getpid()
+        summary.watch()
+        _watch_children(summary)
+        try:
+            return _run_program(target, options.is_module)
+        finally:
+            if os.getpid() == process:  # a child of `os.fork` ends here too
+                summary.show()
+
+
+def _watch_children(summary: Summary) -> None:
+    """Each Python that inherits this environment runs startup/sitecustomize.py."""
+    folders = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    settings = {"prefix": os.path.realpath(sys.prefix), "names": WATCHED, "summary": summary}
+    os.environ["CUDAKERN_RUN"] = json.dumps(settings)
+
+
+def _run_program(target: str, is_module: bool) -> int:
     try:
-        if options.is_module:
+        if is_module:
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             _run_script(target)
@@ -48,8 +66,6 @@ def run(options: argparse.Namespace) -> int:
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 1
-    finally:
-        report.close()
     return 0
 
 
@@ -81,32 +97,3 @@ def _run_script(script: str) -> None:
     loader = importlib.machinery.SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins)
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
-
-
-class _Report:
-    """Names each kind of layer when it is first seen, as runs are long, and counts at the end."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[tuple[str, str | None]] = Counter()
-
-    def add(self, layer: torch.nn.Module, reason: str | None) -> None:
-        kind = getattr(layer, "_original", type(layer))
-        name = f"{kind.__module__}.{kind.__qualname__}"
-        self._counts[name, reason] += 1
-        if self._counts[name, reason] == 1:
-            _print_status(
-                f"leaving {name} to the model: {reason}" if reason else f"swapping {name}"
-            )
-
-    def close(self) -> None:
-        for (name, reason), count in self._counts.items():
-            _print_status(
-                f"left {count} x {name}: {reason}" if reason else f"swapped {count} x {name}"
-            )
-        if not self._counts:
-            _print_status("this process made no folding layer, so nothing was swapped")
-
-
-def _print_status(line: str) -> None:
-    if sys.stderr and not sys.stderr.closed:
-        print(f"cudakern: {line}", file=sys.stderr, flush=True)

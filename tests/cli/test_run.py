@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from cudakern.cli import main
+from cudakern.cli.summary import Summary
 from tests.accelerate.folding.blocks import BLOCKS
+from tests.cli.summaries import taken_over
 from tests.fixtures.processes import ROOT
 
 MODEL = """
@@ -30,7 +32,8 @@ MODEL = """
     def is_swapped(layer):
         return "cudakern" in repr(layer)
 """
-LAYER = "model.TriangleMultiplicationIncoming"
+LAYER = "TriangleMultiplicationIncoming"
+NOTHING = "cudakern: the program made no folding layer, so nothing was taken over\n"
 INTROSPECTION = """
     import sys
     import model
@@ -51,7 +54,7 @@ def python(tmp_path):
     folder.mkdir()
     (folder / "model.py").write_text(textwrap.dedent(MODEL))
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    paths = [str(ROOT), *map(os.path.abspath, inherited)]
+    paths = [str(tmp_path / "own"), str(ROOT), *map(os.path.abspath, inherited)]
     environment = {"PYTHONPATH": os.pathsep.join(paths), "PATH": f"{folder}:{os.environ['PATH']}"}
 
     def run(program, *arguments):
@@ -85,7 +88,7 @@ def test_the_program_cannot_tell_except_by_its_layers(python, target, tmp_path):
     result = python(INTROSPECTION, "-m", "cudakern", "run", *target.split(), *arguments)
     assert (result.returncode, result.stdout) == (7, expected.stdout), result.stderr
     assert "swapped: False" in expected.stderr and "swapped: True" in result.stderr
-    assert f"cudakern: swapped 1 x {LAYER}\n" in result.stderr
+    assert result.stderr.endswith(f"cudakern: took over 1 {LAYER}\n")
 
 
 def test_layers_are_swapped_however_they_are_made(python, run):
@@ -110,39 +113,94 @@ def test_layers_are_swapped_however_they_are_made(python, run):
         loaded(x, mask)
     """)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.splitlines()[-3:] == [
-        f"cudakern: swapped 4 x {LAYER}",
-        "cudakern: left 1 x model.WiderTriMul: its two norms differ in eps",
-        f"cudakern: left 1 x {LAYER}: since the swap, its p_out has hooks",
+    assert result.stderr.splitlines()[-4:] == [
+        "cudakern: found folding layers; a summary follows at the end",
+        f"cudakern: took over 4 {LAYER}",
+        "cudakern: left 1 WiderTriMul to the model: its two norms differ in eps",
+        f"cudakern: left 1 {LAYER} to the model: since the swap, its p_out has hooks",
     ]
 
 
-def test_child_processes(run):
-    result = run("""
+@pytest.mark.parametrize(("how", "count"), [("fork", 2), ("spawn", 3), ("forkserver", 3)])
+def test_workers_of_multiprocessing(run, how, count):
+    result = run(f"""
         import multiprocessing, model
 
-        def child(how, given):
-            print(how, model.is_swapped(given), model.is_swapped(model.build()), flush=True)
+        def child(given):
+            print(model.is_swapped(given), model.is_swapped(model.build()), flush=True)
+            model.WiderTriMul(8)
 
         if __name__ == "__main__":
             import torch
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-            for how in ("fork", "spawn"):
-                context = multiprocessing.get_context(how)
-                given = model.build()
-                process = context.Process(target=child, args=(how, given))
-                process.start()
-                process.join()
+            context = multiprocessing.get_context({how!r})
+            process = context.Process(target=child, args=(model.build(),))
+            process.start()
+            process.join()
     """)
-    assert result.stdout == "fork True True\nspawn True False\n", result.stderr
+    assert result.stdout == "True True\n", result.stderr
+    assert result.stderr.splitlines()[-2:] == [
+        f"cudakern: took over, in 2 processes, {count} {LAYER}",
+        "cudakern: left 1 WiderTriMul to the model: its two norms differ in eps",
+    ]
+
+
+def test_a_program_that_starts_itself_again_and_again(run, tmp_path, monkeypatch):
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    result = run("""
+        import os, subprocess, sys
+
+        if len(sys.argv) == 2:
+            import cudakern  # before PyTorch, and it has classes with such names
+        if len(sys.argv) > 1:
+            import model
+            print(model.is_swapped(model.build()), os.listdir(os.environ["TMPDIR"]), flush=True)
+        if len(sys.argv) < 3:
+            subprocess.run([sys.executable, *sys.argv, "again"], check=True)
+    """)
+    assert result.stdout == "True []\n" * 2, result.stderr
+    assert result.stderr.endswith(f"cudakern: took over, in 2 processes, 2 {LAYER}\n")
+
+
+@pytest.mark.parametrize("has_own", [False, True])
+def test_other_children_cannot_tell(python, run, has_own, tmp_path):
+    if has_own:
+        (tmp_path / "own").mkdir()
+        (tmp_path / "own/sitecustomize.py").write_text("print('customised', flush=True)")
+    child = """if True:
+        import sys
+        print(sys.path, sys.modules.get("sitecustomize"), "torch" in sys.modules)
+        import torch
+        class Layer(torch.nn.Linear): pass
+        print(Layer(2, 2), "cudakern" in sys.modules)
+    """
+    program = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    expected, result = python(program, "bin/program.py"), run(program)
+    assert expected.stdout.count("False") == 2
+    assert expected.stdout.count("customised") == 2 * has_own
+    assert (result.stdout, result.stderr) == (expected.stdout, expected.stderr + NOTHING)
+
+
+def test_a_child_of_fork_prints_no_summary(run):
+    assert run("import os\nif os.fork(): os.wait()").stderr.count(NOTHING) == 1
+
+
+def test_a_child_that_outlives_it_writes_to_no_other_file(tmp_path):
+    with open(tmp_path / "first", "wb") as file:
+        summary = Summary.in_file(file)
+    summary._add(torch.nn.Identity(), None)
+    with open(tmp_path / "second", "wb") as file:
+        assert Summary.in_file(file).path == summary.path
+        summary._add(torch.nn.Identity(), None)
+    assert not (tmp_path / "second").read_text()
 
 
 def test_an_exception_ends_it_as_it_would_end_python(python, run):
     program = "raise ValueError('no such protein')"
     expected, result = python(program, "bin/program.py"), run(program)
     assert result.returncode == expected.returncode == 1
-    nothing = "cudakern: this process made no folding layer, so nothing was swapped\n"
-    assert result.stderr == expected.stderr + nothing
+    assert result.stderr == expected.stderr + NOTHING
 
 
 def test_a_model_from_transformers(run, device):
@@ -156,15 +214,11 @@ def test_a_model_from_transformers(run, device):
         assert "aten::einsum" not in [event.name for event in profiler.events()]
     """)
     assert result.returncode == 0, result.stderr
-    for count, name in (
-        (4, "TriangleMultiplicativeUpdate"),
-        (2, "Transition"),
-        (2, "PairUpdateLayer"),
-    ):
-        assert (
-            f"{count} x transformers.models.esmfold2.modeling_esmfold2.EsmFold2{name}"
-            in result.stderr
-        )
+    assert taken_over(result.stderr) == {
+        "EsmFold2TriangleMultiplicativeUpdate": 4,
+        "EsmFold2Transition": 2,
+        "EsmFold2PairUpdateLayer": 2,
+    }
     assert "left" not in result.stderr
 
 
@@ -195,9 +249,8 @@ def test_a_block_that_asks_for_cuequivariance_runs_without_it(run, name):
             blocks.assert_all_same(model(*inputs, **block.kernels[0]), own(*inputs))
     """)
     assert result.returncode == 0 and "left" not in result.stderr, result.stderr
-    counted = [line for line in result.stderr.splitlines() if "swapped" in line]
     for kind in ("TriangleAttention", "Transition", "AttentionPairBias", ("Block", "Layer")):
-        assert any(line.endswith(kind) for line in counted), kind
+        assert any(each.endswith(kind) for each in taken_over(result.stderr)), kind
 
 
 def test_a_lightning_checkpoint(run, tmp_path):
@@ -215,7 +268,29 @@ def test_a_lightning_checkpoint(run, tmp_path):
 
         assert Folder.load_from_checkpoint("model.ckpt", strict=False).hparams.depth == 3
     """)
-    assert result.returncode == 0 and f"swapped 3 x {LAYER}" in result.stderr, result.stderr
+    assert result.returncode == 0 and taken_over(result.stderr) == {LAYER: 3}, result.stderr
+
+
+def test_the_ranks_that_lightning_starts(run):
+    pytest.importorskip("pytorch_lightning")
+    result = run("""
+        import pytorch_lightning, torch, model
+
+        class Folder(pytorch_lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.block = model.build()
+
+            def predict_step(self, batch):
+                assert model.is_swapped(self.block)
+
+        trainer = pytorch_lightning.Trainer(
+            accelerator="cpu", devices=2, strategy="ddp", logger=False
+        )
+        trainer.predict(Folder(), torch.utils.data.DataLoader(range(2)))
+    """)
+    assert result.returncode == 0, result.stderr
+    assert f"cudakern: took over, in 2 processes, 2 {LAYER}\n" in result.stderr
 
 
 @pytest.mark.parametrize(

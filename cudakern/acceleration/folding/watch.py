@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from cudakern.acceleration.folding import accelerated
+from cudakern.acceleration.folding.accelerated import is_named
 from cudakern.acceleration.folding.attention import AnyTriangleAttention
-from cudakern.acceleration.folding.flagged import is_named
 from cudakern.acceleration.folding.recognise import CONVENTIONS, convert_folding
 from cudakern.acceleration.folding.trimul import AnyTrimul
 
-_WATCHED = "|".join(dict.fromkeys(each.NAMED for each in CONVENTIONS))
+WATCHED = "|".join(dict.fromkeys(each.NAMED for each in CONVENTIONS))
 _EXPECTED = f"{AnyTrimul.NAMED}|{AnyTriangleAttention.NAMED}"
 """Other names, such as Transition, are also those of layers that have nothing to do with ours."""
 
@@ -42,7 +42,7 @@ def watch(report: Callable[[torch.nn.Module, str | None], None]) -> None:
 
     def init_subclass(kind: type[torch.nn.Module], /, **kwargs: Any) -> None:
         super(torch.nn.Module, kind).__init_subclass__(**kwargs)
-        if is_named(kind, _WATCHED):
+        if is_named(kind, WATCHED):
             for name in ("__init__", "__setstate__"):
                 setattr(kind, name, then_convert(kind, getattr(kind, name)))
 
