@@ -6,7 +6,7 @@ export CUDAKERN_VARIANTS ?= starter
 BIN := .venv/bin
 NATIVE = $(shell find cudakern/csrc -type f) $(wildcard tests/c/*.[ch] tests/c/*.cpp examples/c/*.cpp)
 
-.PHONY: demo test test-c test-models lint format generate build results docs
+.PHONY: demo test test-c test-models test-boltz lint format generate build results docs
 .NOTPARALLEL:
 
 demo: build
@@ -26,6 +26,11 @@ test-c: .venv/ready
 # The real layers of Boltz, Protenix and OpenFold3.
 test-models: build .venv/models
 	PYTHONPATH=.venv/models $(BIN)/python -m pytest -m models $(PYTEST_FLAGS)
+
+# `boltz predict` and Lightning under `run`, on the CPU.
+test-boltz: .venv/boltz/ready
+	.venv/boltz/bin/python -m pytest tests/cli/test_boltz.py tests/cli/test_run.py \
+		-k "test_boltz or lightning" $(PYTEST_FLAGS)
 
 lint: .venv/ready
 	$(BIN)/python -m codegen --check
@@ -63,3 +68,8 @@ docs: .venv/ready
 .venv/models: requirements/models.txt .venv/ready
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --ignore-requires-python --target $@ -r $<
+
+.venv/boltz/ready: requirements/boltz.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet -r $<
+	touch $@
