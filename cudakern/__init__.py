@@ -23,6 +23,8 @@ from cudakern.ops.gemm.linear import linear
 from cudakern.ops.gemm.matmul import matmul
 from cudakern.ops.gemm.quantize import quantize_rows
 from cudakern.ops.gemm.scaled_mm import scaled_mm
+from cudakern.ops.msa.outer_product_mean import outer_product_mean
+from cudakern.ops.msa.pair_weighted_averaging import pair_weighted_averaging
 from cudakern.ops.norm.batch_norm import batch_norm
 from cudakern.ops.pointwise.add import add
 from cudakern.ops.pointwise.arange import arange
@@ -64,7 +66,9 @@ __all__ = [
     "max_pool2d",
     "mixup",
     "nn",
+    "outer_product_mean",
     "pair_bias",
+    "pair_weighted_averaging",
     "pointwise",
     "polynomial_activation",
     "product_ops",

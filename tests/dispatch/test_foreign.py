@@ -54,6 +54,16 @@ CALLS = {
         {"x": normal(9, 64), "up_weight": normal(96, 64) / 8, "down_weight": normal(64, 96) / 8},
     ),
     "pair_bias": (ck.pair_bias, {"z": normal(5, 9, 64), "weight": normal(4, 64)}),
+    "outer_product_mean": (
+        ck.outer_product_mean,
+        {"m": normal(5, 9, 64), "out_weight": normal(8, 16) / 4}
+        | {f"{name}_weight": normal(4, 64) / 8 for name in "ab"},
+    ),
+    "pair_weighted_averaging": (
+        ck.pair_weighted_averaging,
+        {"m": normal(5, 9, 64), "z": normal(9, 9, 64)}
+        | {f"{name}_weight": normal(64, 64) / 8 for name in ("bias", "value", "gate", "out")},
+    ),
     "conv1d": (ck.conv1d, {"x": normal(2, 8, 9), "weight": normal(4, 8, 3), "padding": "same"}),
     "conv3d": (ck.conv3d, {"x": normal(1, 2, 3, 4, 5), "weight": normal(4, 2, 1, 3, 3)}),
     "transposed": (ck.conv_transpose2d, {"x": normal(1, 8, 3, 4), "weight": normal(8, 4, 2, 2)}),

@@ -22,11 +22,15 @@ def choice(op: str, name: str, value: object, *accepted: str) -> None:
         raise ValueError(f"{op}: {name} is {value!r}; it must be {', '.join(others)} or {last}")
 
 
+def epsilon(op: str, name: str, value: Any) -> None:
+    if not isinstance(value, (float, int)) or isinstance(value, bool):
+        raise TypeError(f"{op}: {name} is {value!r}; it must be a float")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{op}: {name} is {value!r}; it must be finite, and 0 or more")
+
+
 def options(op: str, eps: Any, **flags: object) -> None:
-    if not isinstance(eps, (float, int)) or isinstance(eps, bool):
-        raise TypeError(f"{op}: eps is {eps!r}; it must be a float")
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"{op}: eps is {eps!r}; it must be finite, and 0 or more")
+    epsilon(op, "eps", eps)
     for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{op}: {name} is {flag!r}; it must be True or False")
