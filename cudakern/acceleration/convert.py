@@ -86,7 +86,7 @@ def folding_sublayers(model: torch.nn.Module) -> set[torch.nn.Module]:
 
 
 def is_block(module: torch.nn.Module) -> bool:
-    return isinstance(module, (known.Block, folding.PairTrack))
+    return isinstance(module, (known.Block, folding.PairTrack, folding.Wrapper))
 
 
 def new_accelerated(original: type[torch.nn.Module]) -> Any:

@@ -19,7 +19,8 @@ from cudakern import compat
 Extents: TypeAlias = tuple[int, int, int]
 
 _LIBRARY_NAME = "libcuda.so.1"
-_RELAXED_CAPTURE = 2
+_RELAXED_CAPTURE = 2  # a mode
+_INVALID_CAPTURE = 2  # a status
 _DEVICE_MAX_SHARED_BYTES = 97
 _MAX_THREADS, _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 0, 1, 8  # of a function
 
@@ -86,6 +87,15 @@ class Function:
         """Whether the thread has a context on the device, such as a green one."""
         device = c_int()
         return not _library().cuCtxGetDevice(byref(device)) and device.value == self._device.value
+
+
+def restart_invalid_capture(handle: int) -> None:
+    """If CUDA has rejected what this stream captures, put an empty capture in its place."""
+    stream, status = c_void_p(handle), c_int()
+    _call("cuStreamIsCapturing", stream, byref(status))
+    if status.value == _INVALID_CAPTURE:
+        _library().cuStreamEndCapture(stream, byref(c_void_p()))  # which repeats that error
+        _call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
 
 
 @functools.cache

@@ -36,24 +36,37 @@ def biased_attention(
     mask: Tensor | None,
     weights: Sequence[Any],
     residual: Tensor | None,
+    keys: Tensor | None = None,
+    precision: str | None = None,
 ) -> Tensor:
-    """The same with its `bias` [..., heads, N, N] given, and with `weights` from the gate's on."""
+    """The same with its `bias` [..., heads, Q, K] given, and with `weights` from the gate's on.
+
+    If `normal` has more items than the bias, each run of them shares one. k and v are projections
+    of `keys` [..., K, C], or else of `normal`. `precision` is that of the core.
+    """
     gate, out, *projections = [weights[each : each + 2] for each in range(0, len(weights), 2)]
     dtype = autocast.dtype_for(normal)
     if dtype is not None and normal.dtype != torch.float64:
         normal = normal.to(dtype)  # once, and not in each projection
 
-    *batch, heads, n, _ = bias.shape
-    items, width = math.prod(batch), out[0].shape[1] // heads
-    shape = items, 1, n, heads, 3 * width // len(projections)
-    found = [linear(normal, *each).view(shape).transpose(2, 3) for each in projections]
+    *shared, heads, n, count = bias.shape
+    batch, items, width = normal.shape[:-2], math.prod(shared), out[0].shape[1] // heads
+    rows = math.prod(batch) // items if items else 1
+
+    def project(x: Tensor, own: Sequence[Any]) -> Tensor:
+        shape = items, rows, x.shape[-2], heads, own[0].shape[0] // heads
+        return linear(x, *own).view(shape).transpose(2, 3)
+
+    keys = normal if keys is None else keys
+    found = [project(keys if index else normal, each) for index, each in enumerate(projections)]
     q, k, v = found if len(found) == 3 else found[0].chunk(3, -1)
     if mask is not None:
-        mask = mask.expand(*batch, n).reshape(items, 1, 1, 1, n)
-    o = ATTENTION.call(q, k, v, bias.view(items, 1, heads, n, n), mask, None, None, None)
+        mask = mask.expand(*batch, count).reshape(items, rows, 1, 1, count)
+    bias = bias.reshape(items, 1, heads, n, count)
+    o = ATTENTION.call(q, k, v, bias, mask, None, None, precision)
 
     gates = linear(normal, *gate, activation="sigmoid")
-    gated = (gates.view(items, 1, n, heads, width) * o.transpose(2, 3)).reshape(gates.shape)
+    gated = (gates.view(items, rows, n, heads, width) * o.transpose(2, 3)).reshape(gates.shape)
     if residual is None or residual.dtype == gated.dtype:
         return linear(gated, *out, residual=residual)
     return residual + linear(gated, *out)

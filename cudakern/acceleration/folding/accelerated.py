@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from cudakern.acceleration.folding import layouts
 from cudakern.acceleration.folding.layouts import Layout, Parts
+from cudakern.compat import children_of
 from cudakern.nn.overlay import Overlay, overlay_class
 
 _log = logging.getLogger("cudakern")
@@ -70,15 +72,47 @@ class Accelerated(Overlay):
         parts = "the forward of its class was replaced" if is_patched else self._read()
         if not isinstance(parts, str):
             return parts
-        if not torch.compiler.is_compiling() and vars(self).get("_reported") != parts:
-            self._reported = parts
-            _log.info("an accelerated %s runs its own forward: %s", type(self).__name__, parts)
-            for observer in observers:
-                observer(self, parts)
+        self._report(parts)
         return None
+
+    def _report(self, reason: str) -> None:
+        if not torch.compiler.is_compiling() and vars(self).get("_reported") != reason:
+            self._reported = reason
+            _log.info("an accelerated %s runs its own forward: %s", type(self).__name__, reason)
+            for observer in observers:
+                observer(self, reason)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), "accelerated by cudakern")))
+
+
+class Wrapper(Accelerated):
+    """It calls one method of the model's class within its own, so it needs no trial."""
+
+    METHOD: ClassVar[str]
+    HOLDS: ClassVar[tuple[str, ...]]
+    """The children by which it is known."""
+
+    @classmethod
+    def _layout_of(cls, module: torch.nn.Module) -> Layout | None:
+        is_known = children_of(module).keys() >= {*cls.HOLDS} and is_named(type(module), cls.NAMED)
+        return () if is_known and hasattr(type(module), cls.METHOD) else None
+
+    @classmethod
+    def _takes(cls, forward: Callable[..., Any]) -> bool:
+        return True
+
+    @classmethod
+    def _members(cls, original: type[torch.nn.Module]) -> dict[str, Any]:
+        return {cls.METHOD: cls._wrapped(original)}
+
+    @classmethod
+    def _wrapped(cls, original: type[torch.nn.Module]) -> Callable[..., Any]:
+        raise NotImplementedError
+
+
+def is_named(kind: type, pattern: str) -> bool:
+    return any(re.search(pattern, base.__name__, re.IGNORECASE) for base in kind.__mro__)
 
 
 def parameters_taken(forward: Callable[..., Any]) -> list[inspect.Parameter]:

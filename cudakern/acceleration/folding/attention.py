@@ -18,19 +18,19 @@ _LEAST_INF = 1e4
 """The models subtract their `inf` from a masked logit. This one still leaves it no weight."""
 
 
-def _members_of(container: str, projections: str) -> Layout:
+def members_of(container: str, projections: str) -> Layout:
     return container, f"{container}.sigmoid", *(f"{container}.linear_{x}" for x in projections)
 
 
-class _Attention(Flagged):
+class AnyAttention(Flagged):
     def _read(self) -> Parts | str:
         inf = vars(self).get("inf", _LEAST_INF)
         return super()._read() if inf >= _LEAST_INF else f"its inf is only {inf}"
 
 
-class AnyTriangleAttention(_Attention):
+class AnyTriangleAttention(AnyAttention):
     NAMED = r"tri(angle|angular)?_?att"
-    LAYOUTS = tuple(("layer_norm", x, *_members_of("mha", "qkvgo")) for x in ("linear", "linear_z"))
+    LAYOUTS = tuple(("layer_norm", x, *members_of("mha", "qkvgo")) for x in ("linear", "linear_z"))
     INPUTS = ("x mask",)
     OPTIONS = ("transpose_bias",)
 
@@ -68,8 +68,8 @@ def attend(
     return SELF_ATTENTION.call_or_overwrite(x, mask, *parts.weights, dropout_mask, *options)
 
 
-class PairBiased(_Attention):
-    """A denoiser's has other sublayers or arguments, and is left alone."""
+class PairBiased(AnyAttention):
+    """A trunk's. A denoiser's has other sublayers or arguments."""
 
     NAMED = "AttentionPairBias"
     NORMS: ClassVar[tuple[str | None, str]]
@@ -147,7 +147,7 @@ class Boltz2PairBias(PairBiased):
 
 class ProtenixPairBias(PairBiased):
     LAYOUTS = (
-        ("layernorm_a", "layernorm_z", "linear_nobias_z", *_members_of("attention", "goqkv")),
+        ("layernorm_a", "layernorm_z", "linear_nobias_z", *members_of("attention", "goqkv")),
     )
     NORMS = "layernorm_a", "layernorm_z"
     INPUTS = ("a s z",)
@@ -163,7 +163,7 @@ class ProtenixPairBias(PairBiased):
 
 
 class OpenFold3PairBias(PairBiased):
-    LAYOUTS = (("layer_norm_a", "layer_norm_z", "linear_z", *_members_of("mha", "goqkv")),)
+    LAYOUTS = (("layer_norm_a", "layer_norm_z", "linear_z", *members_of("mha", "goqkv")),)
     NORMS = "layer_norm_a", "layer_norm_z"
     INPUTS = ("a z mask",)
     OPTIONS = ("s",)  # which only an adaptive norm reads

@@ -1,17 +1,18 @@
 """Conventions that hold for any choice and order of kernel flags, which differ by release."""
 
 import inspect
-import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from cudakern.acceleration import policy
 from cudakern.acceleration.binding import bound, imitating
 from cudakern.acceleration.folding import kernel_flags
-from cudakern.acceleration.folding.accelerated import Accelerated, parameters_taken
+from cudakern.acceleration.folding.accelerated import Accelerated, is_named, parameters_taken
 from cudakern.acceleration.folding.layouts import Layout, Parts
+from cudakern.compat import in_forward_mode
 from cudakern.nn.bypass import is_subclass
 
 Given = dict[str, Any]
@@ -85,8 +86,11 @@ class Flagged(Accelerated):
         return self._run(parts, given, *[given[name] for name in self._inputs])
 
 
-def is_named(kind: type, pattern: str) -> bool:
-    return any(re.search(pattern, base.__name__, re.IGNORECASE) for base in kind.__mro__)
+def infers(x: Tensor) -> bool:
+    """For a layer that is mostly matrix products. Only Hopper's have been seen to beat cuBLAS's."""
+    if torch.is_grad_enabled() or in_forward_mode():
+        return False
+    return not x.is_cuda or policy.builds("matmul", x.get_device()) is not None
 
 
 def width_of(layer: torch.nn.Module) -> int:

@@ -11,12 +11,12 @@ from cudakern.nn.bypass import may_bypass
 Layout = tuple[str, ...]
 """The paths of the sublayers that our ops stand for, in the order of the ops' parameters.
 
-A container comes before its members, and the first with weights is a norm.
+A container comes before its members.
 """
 
 # The models' own classes, which differ from PyTorch's in their initialisers and casts alone.
 _WITH_WEIGHTS = (
-    *("Linear", "EsmFoldLinear", "OpenfoldLinear"),
+    *("Linear", "EsmFoldLinear", "OpenfoldLinear", "BiasInitLinear"),
     *("LayerNorm", "EsmFoldLayerNorm", "EsmFold2LayerNorm", "OpenFoldLayerNorm", "FusedLayerNorm"),
 )
 _PATHS_BY_CLASSES = {
@@ -24,12 +24,13 @@ _PATHS_BY_CLASSES = {
     "EsmFoldSelfAttention": "seq_attention",
     "EsmFoldPairToSequence": "pair_to_sequence",
     "Sequential EsmFold2SwiGLU": "mlp",
-    "Sequential": "proj_z transition_mlp.layers.0",
+    "Sequential": "proj_z transition_mlp.layers.0 output_projection swish_gate",
     "ModuleList": "transition_mlp.layers",
     "ReLUTransitionLayer": "transition_mlp",
-    "SwiGLU": "swiglu",
+    "SwiGLU": "swiglu swish_gate.1",
     "Rearrange": "proj_z.2",
-    "Sigmoid": "mha.sigmoid attention.sigmoid",
+    "Sigmoid": "sigmoid mha.sigmoid attention.sigmoid output_projection.1",
+    "Softmax": "softmax_w",
     "SiLU SiLUActivation": "silu swiglu.swish mlp.activation_fn",
     "ReLU": "relu mlp.2 transition_mlp.layers.0.1",
     "DropoutRowwise": "dropout_row ps_dropout_row_layer",
@@ -54,7 +55,7 @@ class Parts(NamedTuple):
     sublayers: dict[str, Any]
     """By path. The layer itself is at the empty one."""
     eps: float
-    """That of the first norm."""
+    """That of the first sublayer with weights, if that is a norm."""
 
 
 def steps_for(layout: Layout) -> Steps:
@@ -62,6 +63,8 @@ def steps_for(layout: Layout) -> Steps:
     for path in layout:
         parent, _, name = path.rpartition(".")
         classes = _WITHOUT_WEIGHTS.get(path)
+        if classes == ("Sequential",) and f"{path}.0" not in layout:  # Boltz has two `proj_z`s
+            classes = None
         steps.append((path, parent, name, classes or _WITH_WEIGHTS, classes is None))
     return tuple(steps)
 
@@ -90,6 +93,11 @@ def read(layer: torch.nn.Module, steps: Steps) -> Parts | str:
         if not has_weights:
             continue
         parameters = parameters_of(sublayer)
+        if len(parameters) < 2:  # some norms hold what they lack as a plain attribute
+            state = vars(sublayer)
+            parameters = {
+                x: None for x in ("weight", "bias") if state.get(x, 0) is None
+            } | parameters
         if len(parameters) != 2 or "weight" not in parameters or children_of(sublayer):
             return f"its {path} is not just a weight and a bias"
         weight = parameters["weight"]
@@ -99,7 +107,7 @@ def read(layer: torch.nn.Module, steps: Steps) -> Parts | str:
             if weight.dtype not in FLOATS:
                 return f"the weight of its {path} is {weight.dtype}"
         if not weights:
-            eps = float(sublayer.eps)
+            eps = float(vars(sublayer).get("eps", 0))
         weights += weight, parameters.get("bias")
     return Parts(weights, sublayers, eps)
 

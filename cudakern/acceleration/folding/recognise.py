@@ -10,19 +10,26 @@ from cudakern import compat
 from cudakern.acceleration.folding import layouts, probe
 from cudakern.acceleration.folding.accelerated import (
     Accelerated,
+    Wrapper,
     accelerated_class,
+    is_named,
     parameters_taken,
 )
 from cudakern.acceleration.folding.attention import ATTENTIONS
 from cudakern.acceleration.folding.blocks import BLOCKS
-from cudakern.acceleration.folding.flagged import is_named
+from cudakern.acceleration.folding.denoiser_layers import DENOISER_LAYERS
+from cudakern.acceleration.folding.msa import MSA_LAYERS
 from cudakern.acceleration.folding.pair_track import PairTrack
+from cudakern.acceleration.folding.sampling import SAMPLING
 from cudakern.acceleration.folding.transitions import TRANSITIONS
 from cudakern.acceleration.folding.trimul import TRIMULS
 from cudakern.nn.conversion import home_of
 from cudakern.nn.overlay import Overlay, refusal
 
-CONVENTIONS: tuple[type[Accelerated], ...] = (*TRIMULS, *ATTENTIONS, *TRANSITIONS, *BLOCKS)
+CONVENTIONS: tuple[type[Accelerated], ...] = (
+    *(*TRIMULS, *DENOISER_LAYERS, *ATTENTIONS, *TRANSITIONS),
+    *(*MSA_LAYERS, *BLOCKS, *SAMPLING),
+)
 
 _MAY_DIFFER = {"__init__", "__setstate__", "reset_parameters", "extra_repr"}
 
@@ -42,13 +49,16 @@ def convert_folding(
         return False
     fits = [pair for pair in alike if pair[0]._takes(kind.forward)]
     convention, layout = (fits or alike)[0]
-    if reason := _customisation(module, convention) or refusal(kind):
+    is_replaced = not issubclass(convention, Wrapper)
+    if reason := (is_replaced and _customisation(module, convention)) or refusal(kind):
         return reason
     if not fits:
         names = ", ".join(each.name for each in parameters_taken(kind.forward))
         return f"forward({names}) is not the signature of a known model"
     accelerated = accelerated_class(kind, convention, layout)
-    if reason := _obstacle(module, accelerated) or probe.disagreement(module, accelerated):
+    if is_replaced and (
+        reason := _obstacle(module, accelerated) or probe.disagreement(module, accelerated)
+    ):
         return reason
     # The object stays the same, and so do its parameters, hooks, and every reference to it.
     module.__class__ = accelerated

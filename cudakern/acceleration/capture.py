@@ -1,0 +1,48 @@
+"""Captures a call into a CUDA graph, in such a way that a failure leaves the process usable."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from cudakern.jit import driver
+
+
+def capture(
+    call: Callable[[], Any], device: torch.device, other: torch.cuda.CUDAGraph | None
+) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """The graph, and the result that each replay fills. No kernel runs.
+
+    It shares its memory with the `other` graph, so a replay of either spoils the other's result.
+    """
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream(device)
+    torch.cuda.empty_cache()  # a capture can neither use cached memory nor release it
+    with torch.cuda.stream(stream), contextlib.ExitStack() as ending:
+        # A cached cast would not follow its weight, and one made now would have no values yet.
+        ending.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
+        ending.callback(_end, graph, stream)
+        return graph, call()
+
+
+def _end(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
+    """If CUDA rejected the capture, PyTorch's allocator and generator would stay in that mode."""
+    driver.restart_invalid_capture(stream.cuda_stream)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        graph.capture_end()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """cuBLAS keeps workspaces for each stream. Made in a capture, they would pin its memory."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        x = torch.zeros(16, 16, device=device)
+        F.linear(x @ x, x, x[0])
+    return stream
