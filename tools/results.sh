@@ -1,18 +1,18 @@
 #!/bin/sh
 # Rewrites docs/results/CARD/ on this GPU:
 #
-#     tools/results.sh CARD [matmul] [trimul] [training] [pairformer] [conv] [cnn] [pointwise]
-#         [runtime] [survey] [checks] [portable] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
+#     tools/results.sh CARD [matmul] [trimul] [training] [pairformer] [prediction] [conv] [cnn]
+#         [pointwise] [runtime] [survey] [checks] [portable] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
 #
 # Without a family it runs all but portable, which on Hopper needs a build for "8.6+PTX" alone.
-# trimul, training (its backward pass), pairformer and survey need cuEquivariance; pairformer also
-# needs `make .venv/models`; the examples need transformers; and cnn needs torchvision, timm and
-# scikit-image. checks runs the fuzzer and the sanitizers. RESNET18_WEIGHTS may name a file, for a
-# host with no network.
+# trimul, training (its backward pass), pairformer, prediction and survey need cuEquivariance;
+# pairformer and prediction also need `make .venv/models`; the examples need transformers; and cnn
+# needs torchvision, timm and scikit-image. checks runs the fuzzer and the sanitizers.
+# RESNET18_WEIGHTS may name a file, for a host with no network.
 set -eu
 folder=docs/results/${1:?"name the card's folder, as in: make results CARD=h200"}
 shift
-usual="matmul trimul training pairformer conv cnn pointwise runtime survey checks" families=
+usual="matmul trimul training pairformer prediction conv cnn pointwise runtime survey checks" families=
 while :; do
     case ${1:--} in -*) break ;; esac
     case " $usual portable " in
@@ -33,6 +33,10 @@ step() {
     "$@" || { status=1 && echo "failed: $*" >&2; }
 }
 
+with_models() {
+    step env PYTHONPATH=".venv/models${PYTHONPATH:+:$PYTHONPATH}" "$python" "$@"
+}
+
 matmul() {
     step "$python" -m cudakern bench 'gemm*' quantize 'llama-block*' selection host --each "$folder"
     step "$python" examples/sentence_embeddings.py --json "$folder/sentence-embeddings.json" "$@"
@@ -50,10 +54,14 @@ training() {
 
 pairformer() {
     step "$python" -m cudakern bench 'attention*' 'transition*' pair-bias --each "$folder"
-    step env PYTHONPATH=".venv/models${PYTHONPATH:+:$PYTHONPATH}" \
-        "$python" -m cudakern bench 'pairformer*' --each "$folder"
-    step env PYTHONPATH=".venv/models${PYTHONPATH:+:$PYTHONPATH}" \
-        "$python" examples/pair_stack_training.py --model boltz --json "$folder/boltz-training.json"
+    with_models -m cudakern bench 'pairformer*' --each "$folder"
+    with_models examples/pair_stack_training.py --model boltz --json "$folder/boltz-training.json"
+}
+
+# The first protein comes first, while the process has loaded none of our kernels.
+prediction() {
+    with_models -m cudakern bench prediction-first 'prediction*' msa-module --each "$folder"
+    with_models examples/boltz_prediction.py --json "$folder/boltz-prediction.json"
 }
 
 conv() {

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import logging
 import os
 import sys
 from collections.abc import Iterable
@@ -46,10 +47,15 @@ def imported(module: str) -> Any:
     if lightning := stand_ins.get("pytorch_lightning"):
         lightning.configure_mock(LightningModule=_LightningModule, Callback=object)
     sys.modules.update(stand_ins)
+    log_level = logging.root.level
     try:
-        with mock.patch.dict(os.environ, LAYERNORM_TYPE="torch"):  # or Protenix compiles a kernel
+        with (
+            mock.patch.dict(os.environ, LAYERNORM_TYPE="torch"),  # or Protenix compiles a kernel
+            mock.patch.object(logging.root, "handlers", []),  # it also sets up the root logger
+        ):
             return importlib.import_module(module)
     finally:
+        logging.root.setLevel(log_level)
         for name in absent:
             mock.seal(sys.modules.pop(name))
 

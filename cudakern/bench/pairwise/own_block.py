@@ -23,7 +23,8 @@ def case(text: str) -> Case:
     words.finish()
 
     def make_inputs(device: str) -> Inputs:
-        block = randomised(PairformerBlock(device=device, dtype=torch.bfloat16))
+        block = PairformerBlock(device=device, dtype=torch.bfloat16)
+        randomised(block)
         z = torch.randn(1, n, n, block.width, device=device, dtype=torch.bfloat16)
         return z, torch.rand_like(z[..., 0]) < 0.9, *(each.detach() for each in block.parameters())
 
