@@ -277,6 +277,11 @@ namespace cudakern::max_pool {
 [[gnu::weak]] const Kernel& max_pool_window_kernel();
 }  // namespace cudakern::max_pool
 
+namespace cudakern::msa {
+[[gnu::weak]] Traits traits(const Problem&);
+[[gnu::weak]] const Kernel& msa_composed_kernel();
+}  // namespace cudakern::msa
+
 namespace cudakern::pairwise_grad {
 [[gnu::weak]] Traits traits(const Problem&);
 [[gnu::weak]] const Kernel& pairwise_grad_composed_kernel();
@@ -413,6 +418,7 @@ const std::vector<cudakern::Family>& cudakern::families() {
       {"conv", conv::traits},
       {"matmul", matmul::traits},
       {"max_pool", max_pool::traits},
+      {"msa", msa::traits},
       {"pairwise_grad", pairwise_grad::traits},
       {"pointwise", pointwise::traits},
       {"projection", projection::traits},
@@ -929,6 +935,8 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {32, 64, 32}, "multistage", 4, 49152, matmul::matmul_mma_sm80_tf32_32x64x32_w1x4_s4_kernel},
       {"max_pool_window", "max_pool", "portable", {"bfloat16", "float16", "float32", "float64"},
        {256}, "window", 1, 0, max_pool::max_pool_window_kernel},
+      {"msa_composed", "msa", "portable", {"bfloat16", "float16", "float32", "float64"},
+       {128}, "composed", 1, 0, msa::msa_composed_kernel},
       {"pairwise_grad_composed", "pairwise_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
        {128}, "composed", 1, 0, pairwise_grad::pairwise_grad_composed_kernel},
       {"pairwise_grad_simt", "pairwise_grad", "portable", {"bfloat16", "float16", "float32"},

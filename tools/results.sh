@@ -53,7 +53,7 @@ training() {
 }
 
 pairformer() {
-    step "$python" -m cudakern bench 'attention*' 'transition*' pair-bias --each "$folder"
+    step "$python" -m cudakern bench 'attention*' 'transition*' pair-bias msa --each "$folder"
     with_models -m cudakern bench 'pairformer*' --each "$folder"
     with_models examples/pair_stack_training.py --model boltz --json "$folder/boltz-training.json"
 }

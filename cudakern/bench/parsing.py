@@ -10,6 +10,7 @@ from cudakern.bench.conv import shape as conv_shape
 from cudakern.bench.gemm import dense, grouped, llama, quantize, scaled
 from cudakern.bench.pairwise import blocks, own_block
 from cudakern.bench.pairwise import cases as pairwise
+from cudakern.bench.pairwise import msa as msa_ops
 from cudakern.bench.pointwise import cases as pointwise
 from cudakern.bench.prediction import cases as prediction
 from cudakern.bench.prediction import longest, msa
@@ -26,6 +27,7 @@ PARSERS: dict[str, Callable[[str], Case | list[Case]]] = {
     llama.GRAMMAR: llama.case,
     trimul_shape.GRAMMAR: trimul.case,
     **pairwise.PARSERS,
+    **msa_ops.PARSERS,
     blocks.GRAMMAR: blocks.case,
     own_block.GRAMMAR: own_block.case,
     prediction.GRAMMAR: prediction.case,

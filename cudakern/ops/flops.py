@@ -106,6 +106,17 @@ def _rows_attention(**named: Any) -> int:
     return _self_attention(**named | {"bias_weight": None})
 
 
+def _outer_product_mean(out: Shape, m: Shape, out_weight: Shape, **named: Any) -> int:
+    outer = 2 * math.prod(out[:-1]) * out_weight[1] * (m[-3] + out[-1])
+    return outer + _layers(["a_weight", "b_weight"], m, **named)
+
+
+def _pair_weighted_averaging(m: Shape, z: Shape, **named: Any) -> int:
+    average: int = 2 * math.prod(m[:-1]) * m[-2] * named["value_weight"][0]
+    of_m = _layers(["value_weight", "gate_weight", "out_weight"], m, **named)
+    return average + of_m + _layers(["bias_weight"], z, **named)
+
+
 _transition = partial(_layers, ["up_weight", "gate_weight", "down_weight"])
 
 
@@ -138,6 +149,8 @@ FORMULAS: dict[str, Formula] = {
     "transition_grad": partial(_layered_grad, _transition),
     "pair_bias": _pair_bias,
     "pair_bias_grad": partial(_layered_grad, _pair_bias),
+    "outer_product_mean": _outer_product_mean,
+    "pair_weighted_averaging": _pair_weighted_averaging,
 }
 
 

@@ -77,3 +77,25 @@ void describe_transition(const DLTensor** tensors, DLDataType dtype, int64_t row
   tensors[CUDAKERN_TRANSITION_DOWN_WEIGHT] = TENSOR(dtype, c, h);
   tensors[CUDAKERN_TRANSITION_OUT] = TENSOR(dtype, rows, c);
 }
+
+void describe_outer_product(const DLTensor** tensors, DLDataType dtype, int64_t s, int64_t n,
+                            int64_t c, int64_t h) {
+  for (int i = 0; i < CUDAKERN_OUTER_PRODUCT_TENSORS; ++i) tensors[i] = NULL;
+  tensors[CUDAKERN_OUTER_PRODUCT_M] = TENSOR(dtype, s, n, c);
+  tensors[CUDAKERN_OUTER_PRODUCT_A_WEIGHT] = TENSOR(dtype, h, c);
+  tensors[CUDAKERN_OUTER_PRODUCT_B_WEIGHT] = TENSOR(dtype, 2, c);
+  tensors[CUDAKERN_OUTER_PRODUCT_OUT_WEIGHT] = TENSOR(dtype, 8, 2 * h);
+  tensors[CUDAKERN_OUTER_PRODUCT_OUT] = TENSOR(dtype, n, n, 8);
+}
+
+void describe_averaging(const DLTensor** tensors, DLDataType dtype, int64_t s, int64_t n, int64_t c,
+                        int64_t h, int64_t heads) {
+  for (int i = 0; i < CUDAKERN_AVERAGING_TENSORS; ++i) tensors[i] = NULL;
+  tensors[CUDAKERN_AVERAGING_M] = TENSOR(dtype, s, n, c);
+  tensors[CUDAKERN_AVERAGING_Z] = TENSOR(dtype, n, n, 8);
+  tensors[CUDAKERN_AVERAGING_BIAS_WEIGHT] = TENSOR(dtype, heads, 8);
+  tensors[CUDAKERN_AVERAGING_VALUE_WEIGHT] = TENSOR(dtype, h, c);
+  tensors[CUDAKERN_AVERAGING_GATE_WEIGHT] = TENSOR(dtype, h, c);
+  tensors[CUDAKERN_AVERAGING_OUT_WEIGHT] = TENSOR(dtype, c, h);
+  tensors[CUDAKERN_AVERAGING_OUT] = TENSOR(dtype, s, n, c);
+}

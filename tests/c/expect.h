@@ -41,5 +41,10 @@ void describe_self_attention(const DLTensor** tensors, DLDataType dtype, int64_t
 /* The same for a gated transition of x [rows, c]. */
 void describe_transition(const DLTensor** tensors, DLDataType dtype, int64_t rows, int64_t c,
                          int64_t h);
+/* The same for the MSA module's ops on m [s, n, c], with a pair tensor of 8 channels. */
+void describe_outer_product(const DLTensor** tensors, DLDataType dtype, int64_t s, int64_t n,
+                            int64_t c, int64_t h);
+void describe_averaging(const DLTensor** tensors, DLDataType dtype, int64_t s, int64_t n, int64_t c,
+                        int64_t h, int64_t heads);
 
 #endif

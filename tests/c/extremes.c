@@ -45,7 +45,7 @@ static cudakern_status plan_image_op(cudakern_plan** plan, const cudakern_gpu* g
                             dilation, groups, 0, CUDAKERN_ALLOW_TF32 | op * CUDAKERN_TRANSPOSED);
 }
 
-enum { OPS = 17 };
+enum { OPS = 19 };
 
 static cudakern_status plan_op(cudakern_plan** plan, int op) {
   const cudakern_gpu* gpu = rand() % 3 ? &H100 : &A100;
@@ -86,6 +86,12 @@ static cudakern_status plan_op(cudakern_plan** plan, int op) {
     case 16:
       return cudakern_plan_pair_bias(plan, gpu, TENSOR(type, m, n, k), NULL, NULL,
                                      TENSOR(type, g, k), NULL, TENSOR(type, g, m, n), 0, 0);
+    case 17:
+      describe_outer_product(tensors, type, m, n, k, g);
+      return cudakern_plan_outer_product_mean(plan, gpu, tensors, 0, NULL, 0);
+    case 18:
+      describe_averaging(tensors, type, m, n, k, size() % INT_MAX * g, g);
+      return cudakern_plan_pair_weighted_averaging(plan, gpu, tensors, 0, 0);
     default:
       return plan_image_op(plan, gpu, type, op);
   }

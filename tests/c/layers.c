@@ -2,6 +2,11 @@
 
 #include <math.h>
 
+double tolerance(DLDataType dtype, unsigned flags) {
+  if (dtype.code == kDLBfloat || flags & CUDAKERN_ALLOW_BF16) return 0.04;
+  return dtype.bits == 16 || flags & CUDAKERN_ALLOW_TF32 ? 0.01 : 1e-4;
+}
+
 void make_layer(Array** layer, DLDataType dtype, int rows, int columns, int has_options) {
   for (int i = 0; has_options && i < 2; ++i) layer[i] = input(F32, CONTIGUOUS, 0.5, SHAPE(rows));
   for (int i = 0; has_options && i < rows; ++i) layer[0]->values[i] += 1;

@@ -6,6 +6,9 @@
 
 #define EPS 0.01
 
+/* That of an op's output, as in arrays.h. */
+double tolerance(DLDataType dtype, unsigned flags);
+
 /* With no columns it is a norm. Without `has_options` it has no bias, and a norm has no weight. */
 void make_layer(Array** layer, DLDataType dtype, int rows, int columns, int has_options);
 /* Mostly ones, in uint8. */

@@ -257,6 +257,40 @@ static void test_pair_bias(void) {
   EXPECT_INVALID(pair_bias(NULL, out, CUDAKERN_ADD_RESIDUAL), "flags is 64");
 }
 
+static cudakern_status mean(int place, const DLTensor* tensor, double count_eps, unsigned flags) {
+  const DLTensor* tensors[CUDAKERN_OUTER_PRODUCT_TENSORS];
+  describe_outer_product(tensors, BF16, 5, 7, 16, 3);
+  tensors[place] = tensor;
+  return cudakern_plan_outer_product_mean(FOR_H100, tensors, 1e-5, &count_eps, flags);
+}
+
+static cudakern_status averaging(int place, const DLTensor* tensor) {
+  const DLTensor* tensors[CUDAKERN_AVERAGING_TENSORS];
+  describe_averaging(tensors, BF16, 5, 7, 16, 24, 3);
+  tensors[place] = tensor;
+  return cudakern_plan_pair_weighted_averaging(FOR_H100, tensors, 1e-5, 0);
+}
+
+static void test_msa(void) {
+  PLANS(mean(CUDAKERN_OUTER_PRODUCT_MASK, TENSOR(U8, 7), 0, CUDAKERN_DIVIDE_LAST));
+  EXPECT_INVALID(mean(CUDAKERN_OUTER_PRODUCT_MASK, TENSOR(U8, 7, 7), 0, 0), "does not broadcast");
+  EXPECT_INVALID(mean(CUDAKERN_OUTER_PRODUCT_MASK, NULL, -1, 0), "count_eps is -1");
+  EXPECT_INVALID(mean(CUDAKERN_OUTER_PRODUCT_MASK, NULL, 0, CUDAKERN_IN_PLACE), "flags is 128");
+  EXPECT_INVALID(mean(CUDAKERN_OUTER_PRODUCT_M, TENSOR(BF16, 7, 16), 0, 0), "[..., S, N, C]");
+  for (int i = CUDAKERN_OUTER_PRODUCT_NORM_WEIGHT; i < CUDAKERN_OUTER_PRODUCT_TENSORS; ++i) {
+    EXPECT_INVALID(mean(i, TENSOR(BF16, 25), 0, 0), "bfloat16 [25]");
+    EXPECT_INVALID(mean(i, TENSOR(BF16, 25, 8), 0, 0), "bfloat16 [25, 8]");
+  }
+
+  PLANS(averaging(CUDAKERN_AVERAGING_MASK, TENSOR(U8, 7)));
+  EXPECT_INVALID(averaging(CUDAKERN_AVERAGING_MASK, TENSOR(U8, 5, 7)), "does not broadcast");
+  EXPECT_INVALID(averaging(CUDAKERN_AVERAGING_Z, TENSOR(F32, 7, 7, 8)), "z must have m's dtype");
+  for (int i = CUDAKERN_AVERAGING_Z; i < CUDAKERN_AVERAGING_TENSORS; ++i) {
+    EXPECT_INVALID(averaging(i, TENSOR(BF16, 25)), "bfloat16 [25]");
+    EXPECT_INVALID(averaging(i, TENSOR(BF16, 25, 8)), "bfloat16 [25, 8]");
+  }
+}
+
 static void test_pointwise(void) {
   DLTensor *x = TENSOR(F16, 4, 6), *order = TENSOR(I64, 4), *row = TENSOR(I32, 6);
   const double terms[63] = {1};
@@ -293,5 +327,6 @@ int main(void) {
   test_self_attention();
   test_transition();
   test_pair_bias();
+  test_msa();
   return verdict();
 }

@@ -7,11 +7,6 @@
 
 enum { C = 64, HEADS = 2, D = 32, H = HEADS * D, HIDDEN = 160, MOST_KEYS = 80 };
 
-static double tolerance(DLDataType dtype, unsigned flags) {
-  if (dtype.code == kDLBfloat || flags & CUDAKERN_ALLOW_BF16) return 0.04;
-  return dtype.bits == 16 || flags & CUDAKERN_ALLOW_TF32 ? 0.01 : 1e-4;
-}
-
 static double dot(const double* a, const double* b) {
   double sum = 0;
   for (int i = 0; i < D; ++i) sum += a[i] * b[i];

@@ -67,6 +67,8 @@ CALLS = {
     "transition:384": "transition_mma_sm80_bf16",
     "transition:384,c64,tf32": "transition_mma_sm80_f16",
     "pair-bias:384": "projection_mma_sm80_bf16",
+    "outer-product:384": "msa",
+    "pair-averaging:384,d8,autocast": "msa",
 }
 
 

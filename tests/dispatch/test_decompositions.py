@@ -7,7 +7,13 @@ import torch
 from torch.testing import assert_close
 
 import cudakern as ck
-from tests.dispatch.test_eager_route import self_attention, transition, trimul
+from tests.dispatch.test_eager_route import (
+    averaging,
+    outer_product_mean,
+    self_attention,
+    transition,
+    trimul,
+)
 
 
 def codes(x):
@@ -58,6 +64,8 @@ CALLS = {
     "triangle_self_attention": (self_attention, (1, 5, 5, 8), *[(8, 8)] * 4, (2, 8), (8, 8)),
     "transition": (transition, (5, 8), (16, 8), (16, 8), (8, 16)),
     "pair_bias": (ck.pair_bias, (5, 6, 8), (3, 8)),
+    "outer_product_mean": (outer_product_mean, (3, 5, 8), (2, 8), (3, 8), (4, 6)),
+    "pair_weighted_averaging": (averaging, (3, 5, 8), (5, 5, 4), (2, 4), *[(8, 8)] * 3),
 }
 
 

@@ -34,6 +34,15 @@ def transition(x, up, gate, down):
     return ck.transition(x, up_weight=up, gate_weight=gate, down_weight=down)
 
 
+def outer_product_mean(m, a, b, out):
+    return ck.outer_product_mean(m, a_weight=a, b_weight=b, out_weight=out)
+
+
+def averaging(m, z, *weights):
+    names = (f"{name}_weight" for name in ("bias", "value", "gate", "out"))
+    return ck.pair_weighted_averaging(m, z, **dict(zip(names, weights, strict=True)))
+
+
 def norm(x, weight, bias):
     return ck.batch_norm(x, None, None, weight, bias, True, activation="relu")
 
@@ -50,6 +59,8 @@ CALLS = {
     "triangle_self_attention": (self_attention, (1, 9, 9, 64), *[(64, 64)] * 4, (2, 64), (64, 64)),
     "transition": (transition, (9, 9, 64), (128, 64), (128, 64), (64, 128)),
     "pair_bias": (ck.pair_bias, (9, 9, 64), (4, 64)),
+    "outer_product_mean": (outer_product_mean, (5, 9, 64), (4, 64), (8, 64), (16, 32)),
+    "pair_weighted_averaging": (averaging, (5, 9, 64), (9, 9, 8), (2, 8), *[(64, 64)] * 3),
 }
 
 

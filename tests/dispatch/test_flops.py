@@ -105,6 +105,7 @@ def test_each_op_of_a_family_that_multiplies_has_a_formula():
         "self_attention",
         "transition",
         "projection",
+        "msa",
         "trimul_grad",
         "attention_grad",
         "pairwise_grad",

@@ -5,7 +5,12 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import cudakern as ck
-from tests.dispatch.test_eager_route import self_attention, transition
+from tests.dispatch.test_eager_route import (
+    averaging,
+    outer_product_mean,
+    self_attention,
+    transition,
+)
 from tests.trimul import oracle as trimul_oracle
 
 pytestmark = pytest.mark.usefixtures("untuned")
@@ -20,6 +25,11 @@ CALLS = {
     "triangle_self_attention": (lambda x: self_attention(x, *[x[0].detach()] * 6), [(8, 8, 8)]),
     "transition": (lambda x: transition(x, *[x.detach()] * 3), [(8, 8)]),
     "pair_bias": (lambda x: ck.pair_bias(x, x[0].detach()), [(5, 5, 8)]),
+    "outer_product_mean": (
+        lambda m: outer_product_mean(m, *[m[0, :2].detach()] * 3),
+        [(3, 5, 4)],
+    ),
+    "pair_weighted_averaging": (lambda m: averaging(m, m, *[m[0].detach()] * 4), [(8, 8, 8)]),
 }
 
 

@@ -11,7 +11,16 @@ from torch._subclasses import FakeTensorMode
 
 import cudakern as ck
 from tests.fixtures.selections import reporting_launches
-from tests.fuzz import images, instrumentation, non_finite, pairwise, products, small_ops, trimul
+from tests.fuzz import (
+    images,
+    instrumentation,
+    msa,
+    non_finite,
+    pairwise,
+    products,
+    small_ops,
+    trimul,
+)
 from tests.fuzz.draw import Draw
 
 _SHARES = {
@@ -30,6 +39,8 @@ _SHARES = {
     pairwise.triangle_self_attention: 6,
     pairwise.transition: 6,
     pairwise.pair_bias: 3,
+    msa.outer_product_mean: 3,
+    msa.pair_weighted_averaging: 3,
     small_ops.add: 3,
     small_ops.arange: 1,
     small_ops.polynomial_activation: 2,

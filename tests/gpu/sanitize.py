@@ -49,7 +49,7 @@ def programs():
     divided = ("conv", "matmul", "conv_repairs", "trimul", "trimul_grad")
     divided += ("pairwise", "pairwise_grad")
     return [
-        *((f"launch_{name}",) for name in ("pointwise", "rows", "runtime")),
+        *((f"launch_{name}",) for name in ("pointwise", "rows", "runtime", "msa")),
         *((f"launch_{name}", *part) for name in divided for part in parts),
     ]
 

@@ -5,8 +5,14 @@ import contextlib
 import torch
 
 import cudakern as ck
-from cudakern.bench import cublas
-from tests.fixtures.calls import SETTINGS, assert_accurate, tensors_of
+from tests.fixtures.calls import (
+    SETTINGS,
+    assert_accurate,
+    having,
+    scaled,
+    tensors_of,
+    with_offset_channels,
+)
 from tests.fixtures.guards import guarded_copy
 from tests.pairwise.oracle import Eager, Exact
 
@@ -36,18 +42,31 @@ def random_call(op, device, setting="bf16", depth=11, n=21, batch=(2,), c=64, h=
     return call | rest | options
 
 
-def settings_of(call):
-    stack = contextlib.ExitStack()
-    stack.enter_context(cublas.tf32(call.get("precision") == "tf32"))
-    if dtype := call.get("autocast"):
-        stack.enter_context(torch.autocast(call["x"].device.type, dtype))
-    return stack
+def _mostly_masked(call):
+    return having(call, mask=call["mask"] * (torch.rand_like(call["mask"].float()) < 0.1))
 
 
-def run(call):
-    keywords = {k: x for k, x in call.items() if k not in ("op", "x", "precision", "autocast")}
-    with settings_of(call):
-        return getattr(ck, call["op"])(call["x"], **keywords)
+_EITHERS = {
+    "offsets": lambda call: with_offset_channels(call, 30),
+    "large": lambda call: having(call, x=call["x"] * 1e4),
+    "mostly masked": _mostly_masked,
+}
+VALUES = {
+    MEAN: _EITHERS | {"shared offsets": lambda call: having(call, a_bias=call["a_bias"] + 5)},
+    AVERAGING: _EITHERS
+    | {
+        "peaked": lambda call: scaled(call, bias=100),
+        "closed": lambda x: having(x, gate_bias=x["gate_bias"] - 12, out_bias=0 * x["out_bias"]),
+    },
+}
+
+
+def run(call, through=lambda function, *args, **keywords: function(*args, **keywords)):
+    """`through` has the signature of `explain`."""
+    keywords = {name: x for name, x in call.items() if name not in ("op", "x", "autocast")}
+    dtype = call.get("autocast")
+    with torch.autocast(call["x"].device.type, dtype) if dtype else contextlib.nullcontext():
+        return through(getattr(ck, call["op"]), call["x"], **keywords)
 
 
 def formula(call, steps):
@@ -66,7 +85,8 @@ def formula(call, steps):
             logits = torch.where(mask.unsqueeze(-3) != 0, logits, -1e9)
         v = project(m, "value").unflatten(-1, (logits.shape[-3], -1))  # (s, j, head, d)
         o = steps.multiply(steps.softmax(logits).unsqueeze(-4), v.movedim(-3, -1))
-        return project(project(m, "gate").sigmoid() * o.transpose(-2, -3).flatten(-2), "out")
+        gate = steps.activate("sigmoid", project(m, "gate"))
+        return project(steps.rounded(gate * o.transpose(-2, -3).flatten(-2)), "out")
     mask = torch.ones_like(m[..., 0]) if mask is None else mask.expand(m.shape[:-1])
     a, b = (project(m, name) for name in "ab")
     rows = [(x * mask[..., None].to(x.dtype)).flatten(-2).mT for x in (a, b)]

@@ -1,38 +1,45 @@
 """`outer_product_mean` and `pair_weighted_averaging`: results, gradients, memory and errors."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from cudakern.ops.msa import bands
+import cudakern as ck
+from cudakern.bench import cublas
+from cudakern.dispatch.explain import query_of_call
+from cudakern.ops.msa import banded
+from cudakern.selection.selector import select
+from cudakern.selection.settings import Settings
 from tests.fixtures import calls
-from tests.fixtures.calls import assert_accurate, having, scaled, tensors_of
+from tests.fixtures.calls import assert_accurate, scaled, tensors_of
 from tests.fixtures.recorder import Recorder
+from tests.fixtures.variants import needs_all
 from tests.msa.oracle import (
     AVERAGING,
     MEAN,
     OPS,
+    VALUES,
     check,
     eager,
     exact,
     random_call,
     run,
-    settings_of,
 )
 
 pytestmark = pytest.mark.usefixtures("untuned", "poisoned")
 
 every_op = pytest.mark.parametrize("op", OPS)
-SETTINGS = [each for each in calls.SETTINGS if each != "bfloat16"]
 
 
 @pytest.fixture
 def small_bands(monkeypatch):
-    monkeypatch.setattr(bands, "BAND_BYTES", 1 << 15)
+    monkeypatch.setattr(banded, "BAND_BYTES", 1 << 15)
 
 
 @every_op
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("setting", calls.SETTINGS)
 def test_each_precision(op, setting, device):
     check(random_call(op, device, setting))
 
@@ -55,8 +62,39 @@ def test_each_size(op, sizes, device):
 
 @every_op
 @pytest.mark.usefixtures("small_bands")
-def test_in_bands(op, device):
-    check(random_call(op, device))
+def test_the_reference_in_bands(op):
+    check(random_call(op, "cpu"))
+
+
+@pytest.mark.gpu
+@every_op
+@pytest.mark.parametrize("setting", ["bf16", "tf32"])
+@pytest.mark.parametrize("bands", [2, 5, 100])
+def test_in_bands(op, setting, bands):
+    with ck.force(f"msa_composed bands={bands}"):
+        check(random_call(op, "cuda", setting))
+
+
+@pytest.mark.gpu
+@every_op
+@pytest.mark.parametrize("setting", ["autocast-bf16", "tf32"])
+def test_on_the_portable_variants(op, setting):
+    portable = [each.name for each in ck.variants() if each.architecture == "portable"]
+    with ck.force(*portable):
+        check(random_call(op, "cuda", setting, depth=70, n=75))
+
+
+@pytest.mark.gpu
+@every_op
+def test_a_models_sizes_tuned_and_then_captured(op):
+    call, graph = random_call(op, "cuda", "autocast-bf16", 1030, 201, ()), torch.cuda.CUDAGraph()
+    with ck.tuning("auto"):
+        check(call)
+        with torch.cuda.graph(graph):
+            result = run(call)
+        call["x"].normal_()
+        graph.replay()
+        assert torch.equal(result, run(call))
 
 
 @pytest.mark.parametrize("count_eps", [None, 1e-3])
@@ -97,13 +135,8 @@ def test_views_give_what_copies_give(op, device):
 @pytest.mark.parametrize("setting", ["bf16", "ieee"])
 def test_values_like_a_trained_models(op, setting, device):
     call = random_call(op, device, setting, depth=40)
-    check(calls.with_offset_channels(call, 30), "offsets")
-    check(having(call, x=call["x"] * 1e4), "large")
-    if op == AVERAGING:
-        check(scaled(call, bias=100), "peaked")
-        check(
-            having(call, gate_bias=call["gate_bias"] - 12, out_bias=0 * call["out_bias"]), "closed"
-        )
+    for name, change in VALUES[op].items():
+        check(change(call), name)
 
 
 def test_fp16_holds_a_deep_sum_whose_projection_is_beyond_its_range(device):
@@ -131,13 +164,13 @@ def test_what_is_not_finite_spoils_only_its_own_item(op, device):
 def gradients(function, call, upstream):
     leaves = {k: x.detach().requires_grad_() for k, x in tensors_of(call).items() if k != "mask"}
     result = function(call | leaves)
-    with settings_of(call | {"autocast": None}):
+    with cublas.tf32(call.get("precision") == "tf32"):
         found = torch.autograd.grad(result, [*leaves.values()], upstream.to(result))
     return dict(zip(leaves, found, strict=True))
 
 
 @every_op
-@pytest.mark.parametrize("setting", ["bf16", "autocast-bf16", "ieee", "fp64"])
+@pytest.mark.parametrize("setting", ["bf16", "autocast-bf16", "tf32", "ieee", "fp64"])
 @pytest.mark.usefixtures("small_bands")
 def test_gradients(op, setting, device):
     """The small ones of three calls are judged together, each at its own scale."""
@@ -155,6 +188,50 @@ def test_gradients(op, setting, device):
                 scale = 2 ** truth.std().log2().round().item()
                 small.append([each[name].flatten() / scale for each in found])
     assert_accurate(*map(torch.cat, zip(*small, strict=True)), "the small ones")
+
+
+@every_op
+@pytest.mark.usefixtures("small_bands")
+def test_each_gradient_alone(op, device):
+    call = random_call(op, device, "fp64", h=4)
+    call["mask"] = call["mask"] * torch.rand_like(call["mask"])
+    upstream = torch.randn_like(exact(call))
+    for name in tensors_of(call).keys() - {"mask"} if op == AVERAGING else tensors_of(call):
+        leaf = call[name].detach().requires_grad_()
+        found = (torch.autograd.grad(f(call | {name: leaf}), leaf, upstream) for f in (run, exact))
+        torch.testing.assert_close(*found, msg=name)
+
+
+@every_op
+@pytest.mark.parametrize(("setting", "requires_grad"), [("autocast-bf16", False), ("ieee", True)])
+def test_opcheck(op, setting, requires_grad, device):
+    call = random_call(op, device, setting, 3, 5, c=16, h=4)
+    call |= {name: each.clone() for name, each in tensors_of(call).items()}
+    with Recorder() as recorder:
+        run(call)
+    ((registered, arguments),) = recorder.calls
+    assert registered is getattr(torch.ops.cudakern, op).default
+    call["x"].requires_grad_(requires_grad)
+    assert set(torch.library.opcheck(registered, arguments).values()) == {"SUCCESS"}
+
+
+@needs_all
+@every_op
+@pytest.mark.parametrize(("gpu", "kind"), [("H100", "_sm90_"), ("A100", "_sm80_")])
+@pytest.mark.parametrize("n", [400, 1501])
+def test_every_part_is_on_the_cards_own_tensor_cores(op, gpu, kind, n, built_as):
+    built_as(architectures=[(80, True), (90, False)])
+    found = run(random_call(op, "meta", "mixed", 1001, n), partial(ck.explain, gpu=gpu))
+    assert len(found.parts) > 6 and all(kind in each.chosen for each in found.parts), found
+
+
+@needs_all
+@every_op
+def test_the_workspace_is_a_few_times_the_calls_tensors(op):
+    call = random_call(op, "meta", "bf16", 1024, 3000, ())
+    query = run(call, query_of_call)
+    own = call["x"].nbytes + 3000 * 3000 * 48 * 2
+    assert 0 < select(query, Settings()).plan.workspace_bytes < own
 
 
 @every_op

@@ -1,4 +1,4 @@
-"""The suites of triangle attention, the transition, `pair_bias` and whole blocks."""
+"""The suites of triangle attention, the transition, `pair_bias`, the MSA's ops and whole blocks."""
 
 from functools import partial
 
@@ -7,6 +7,9 @@ from cudakern.bench.figures import SPEED, largest, lowest, mean, summary
 from cudakern.bench.pairwise import blocks
 from cudakern.bench.suite import Suite
 
+_mean, _averaging = (
+    partial(parsing.cases, prefix=f"{kind}:") for kind in ("outer-product", "pair-averaging")
+)
 _core, _layer, _transition, _pair_bias = (
     partial(parsing.cases, prefix=f"{kind}:")
     for kind in ("attention", "attention-layer", "transition", "pair-bias")
@@ -55,6 +58,11 @@ SUITES = {
         "pair_bias against eager PyTorch and against a copy, device time",
         _pair_bias("384 701 768 768,autocast 768,tf32 768,h4 768,c256"),
         bandwidth.traffic_share_row,
+    ),
+    "msa": _short_suite(
+        "the outer product mean and pair-weighted averaging against eager PyTorch, device time",
+        _mean("384 768 401,m2000,autocast 384,tf32 384,m128,train")
+        + _averaging("384 768 401,m2000,autocast 384,d8,tf32 384,m128,train"),
     ),
     "attention-training": _short_suite(
         "forward + backward of the core and the layer against cuEquivariance, device time",
@@ -108,10 +116,13 @@ DEMO = {
     "self_attention": _layer("256,ending,autocast,residual"),
     "transition": _transition("384"),
     "projection": _pair_bias("384"),
+    "msa": _mean("256,m512") + _averaging("256,m512"),
 }
 DEMO_ON_CPU = [
     *_core("24,d16"),
     *_layer("17,c32,d8,ending"),
     *_transition("17,c32"),
     *_pair_bias("17,c32"),
+    *_mean("17,m5,d8"),
+    *_averaging("17,m5,d8"),
 ]

@@ -77,13 +77,13 @@ enum {
   CUDAKERN_ALLOW_BF16 = 1 << 1,        /* or to bfloat16 */
   CUDAKERN_FAST_ACCUMULATION = 1 << 2, /* fp8's sums may stay in the tensor cores */
   CUDAKERN_TRANSPOSED = 1 << 3,
-  CUDAKERN_INCOMING = 1 << 4,     /* trimul's direction; otherwise outgoing */
-  CUDAKERN_HIDDEN_GATE = 1 << 5,  /* trimul's g_out is [H, C], and comes before p_out */
-  CUDAKERN_ADD_RESIDUAL = 1 << 6, /* out is x plus the update */
-  CUDAKERN_IN_PLACE = 1 << 7,     /* the op works in the least memory, and out may be x itself */
-  CUDAKERN_ENDING_NODE = 1 << 8,  /* attention goes along x's columns; otherwise along its rows */
-  CUDAKERN_TRANSPOSE_BIAS = 1
-      << 9 /* the logit of query j and key k takes the bias of pair [k, j] */
+  CUDAKERN_INCOMING = 1 << 4,       /* trimul's direction; otherwise outgoing */
+  CUDAKERN_HIDDEN_GATE = 1 << 5,    /* trimul's g_out is [H, C], and comes before p_out */
+  CUDAKERN_ADD_RESIDUAL = 1 << 6,   /* out is x plus the update */
+  CUDAKERN_IN_PLACE = 1 << 7,       /* the op works in the least memory, and out may be x itself */
+  CUDAKERN_ENDING_NODE = 1 << 8,    /* attention goes along x's columns; otherwise along its rows */
+  CUDAKERN_TRANSPOSE_BIAS = 1 << 9, /* the logit of query j and key k takes the bias of [k, j] */
+  CUDAKERN_DIVIDE_LAST = 1 << 10    /* the outer product's count divides the output's bias too */
 };
 
 /* out = a b, by numpy.matmul's rules for vectors, batches and broadcasting. int8 gives int32, and
@@ -252,6 +252,56 @@ cudakern_status cudakern_plan_pair_bias(cudakern_plan** plan, const cudakern_gpu
                                         const DLTensor* norm_bias, const DLTensor* weight,
                                         const DLTensor* bias, const DLTensor* out, double eps,
                                         unsigned flags);
+
+/* Places in outer_product_mean's array of tensors. */
+enum {
+  CUDAKERN_OUTER_PRODUCT_M,           /* [..., S, N, C] */
+  CUDAKERN_OUTER_PRODUCT_MASK,        /* ? broadcasts to [..., S, N] */
+  CUDAKERN_OUTER_PRODUCT_NORM_WEIGHT, /* ? [C] */
+  CUDAKERN_OUTER_PRODUCT_NORM_BIAS,   /* ? [C] */
+  CUDAKERN_OUTER_PRODUCT_A_WEIGHT,    /* [A, C] */
+  CUDAKERN_OUTER_PRODUCT_A_BIAS,      /* ? [A] */
+  CUDAKERN_OUTER_PRODUCT_B_WEIGHT,    /* [B, C] */
+  CUDAKERN_OUTER_PRODUCT_B_BIAS,      /* ? [B] */
+  CUDAKERN_OUTER_PRODUCT_OUT_WEIGHT,  /* [Cz, A B] */
+  CUDAKERN_OUTER_PRODUCT_OUT_BIAS,    /* ? [Cz] */
+  CUDAKERN_OUTER_PRODUCT_OUT,         /* [..., N, N, Cz], of m's dtype */
+  CUDAKERN_OUTER_PRODUCT_TENSORS
+};
+
+/* AlphaFold's outer product mean, from its norm to its output projection. `count_eps` is added to
+ * each pair's count of sequences; if it is NULL, a count is at least 1.
+ * Flags: DIVIDE_LAST, ALLOW_TF32, ALLOW_BF16. */
+cudakern_status cudakern_plan_outer_product_mean(
+    cudakern_plan** plan, const cudakern_gpu* described,
+    const DLTensor* const tensors[CUDAKERN_OUTER_PRODUCT_TENSORS], double eps,
+    const double* count_eps, unsigned flags);
+
+/* Places in pair_weighted_averaging's array of tensors, where H = heads D. */
+enum {
+  CUDAKERN_AVERAGING_M,                /* [..., S, N, C] */
+  CUDAKERN_AVERAGING_Z,                /* [..., N, N, Cz], of m's dtype */
+  CUDAKERN_AVERAGING_MASK,             /* ? broadcasts to [..., N, N] */
+  CUDAKERN_AVERAGING_NORM_WEIGHT,      /* ? [C] */
+  CUDAKERN_AVERAGING_NORM_BIAS,        /* ? [C] */
+  CUDAKERN_AVERAGING_PAIR_NORM_WEIGHT, /* ? [Cz] */
+  CUDAKERN_AVERAGING_PAIR_NORM_BIAS,   /* ? [Cz] */
+  CUDAKERN_AVERAGING_BIAS_WEIGHT,      /* [heads, Cz] */
+  CUDAKERN_AVERAGING_VALUE_WEIGHT,     /* [H, C] */
+  CUDAKERN_AVERAGING_VALUE_BIAS,       /* ? [H] */
+  CUDAKERN_AVERAGING_GATE_WEIGHT,      /* [H, C] */
+  CUDAKERN_AVERAGING_GATE_BIAS,        /* ? [H] */
+  CUDAKERN_AVERAGING_OUT_WEIGHT,       /* [M, H] */
+  CUDAKERN_AVERAGING_OUT_BIAS,         /* ? [M] */
+  CUDAKERN_AVERAGING_OUT,              /* [..., S, N, M], of m's dtype */
+  CUDAKERN_AVERAGING_TENSORS
+};
+
+/* AlphaFold 3's pair-weighted averaging, from its norms to its output projection.
+ * Flags: ALLOW_TF32, ALLOW_BF16. */
+cudakern_status cudakern_plan_pair_weighted_averaging(
+    cudakern_plan** plan, const cudakern_gpu* described,
+    const DLTensor* const tensors[CUDAKERN_AVERAGING_TENSORS], double eps, unsigned flags);
 
 /* out[i] = start + i step, for out [N]. */
 cudakern_status cudakern_plan_arange(cudakern_plan** plan, const cudakern_gpu* described,

@@ -1,4 +1,4 @@
-// Plans the ops of a folding model: TriMul, triangle attention, the transition and the pair bias.
+// Plans the ops of a folding model: those of the Pairformer, and of the MSA module.
 #include <algorithm>
 #include <cmath>
 
@@ -169,5 +169,61 @@ cudakern_status cudakern_plan_pair_bias(cudakern_plan** plan, const cudakern_gpu
     for (auto* modes : {&planes.shape, &planes.strides}) {
       std::rotate(modes->end() - 3, modes->end() - 2, modes->end());
     }
+  });
+}
+
+cudakern_status cudakern_plan_outer_product_mean(
+    cudakern_plan** plan, const cudakern_gpu* described,
+    const DLTensor* const tensors[CUDAKERN_OUTER_PRODUCT_TENSORS], double eps,
+    const double* count_eps, unsigned flags) {
+  constexpr size_t kSlots = CUDAKERN_OUTER_PRODUCT_TENSORS;
+  return plan_op(__func__, plan, described, "msa", kSlots, [&](Request& request) {
+    check_flags(flags, kPrecisionFlags | CUDAKERN_DIVIDE_LAST);
+    take_pairwise(request,
+                  {{"m"},
+                   {"mask", kOptional},
+                   {"norm_weight", kOptional},
+                   {"norm_bias", kOptional},
+                   {"a_weight"},
+                   {"a_bias", kOptional},
+                   {"b_weight"},
+                   {"b_bias", kOptional},
+                   {"out_weight"},
+                   {"out_bias", kOptional}},
+                  tensors, eps, flags);
+    request.problem.options["divide_last"] = bool(flags & CUDAKERN_DIVIDE_LAST);
+    if (!count_eps) return;
+    CUDAKERN_REQUIRE(
+        std::isfinite(*count_eps) && *count_eps >= 0,
+        "count_eps is " + std::to_string(*count_eps) + "; it must be finite, and 0 or more");
+    request.problem.options["count_eps"] = *count_eps;
+  });
+}
+
+cudakern_status cudakern_plan_pair_weighted_averaging(
+    cudakern_plan** plan, const cudakern_gpu* described,
+    const DLTensor* const tensors[CUDAKERN_AVERAGING_TENSORS], double eps, unsigned flags) {
+  constexpr size_t kSlots = CUDAKERN_AVERAGING_TENSORS;
+  return plan_op(__func__, plan, described, "msa", kSlots, [&](Request& request) {
+    check_flags(flags, kPrecisionFlags);
+    Tensor& out = take_pairwise(request,
+                                {{"m"},
+                                 {"z"},
+                                 {"mask", kOptional},
+                                 {"norm_weight", kOptional},
+                                 {"norm_bias", kOptional},
+                                 {"pair_norm_weight", kOptional},
+                                 {"pair_norm_bias", kOptional},
+                                 {"bias_weight"},
+                                 {"value_weight"},
+                                 {"value_bias", kOptional},
+                                 {"gate_weight"},
+                                 {"gate_bias", kOptional},
+                                 {"out_weight"},
+                                 {"out_bias", kOptional}},
+                                tensors, eps, flags);
+    CUDAKERN_REQUIRE(request.problem.tensors[CUDAKERN_AVERAGING_Z]->dtype == out.dtype,
+                     "z must have m's dtype");
+    request.problem.options["averages"] = true;
   });
 }

@@ -1,1 +1,1 @@
-"""The ops of the MSA module, composed of `pair_bias`'s projection and of matrix products."""
+"""The two ops between an MSA and the pair tensor."""

@@ -1,18 +1,19 @@
 """`outer_product_mean`: the update of the pair tensor from an MSA."""
 
 import math
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cudakern.dispatch import checks, foreign
-from cudakern.ops.attention.pair_bias import PAIR_BIAS
-from cudakern.ops.gemm.matmul import matmul
-from cudakern.ops.msa.bands import ALIGNMENT, by_bands, stacked, wide
+from cudakern.dispatch.layout import Result
+from cudakern.dispatch.problem import PerArgument, Problem, View, Views
+from cudakern.ops.msa.banded import ALIGNMENT, Banded, Work, planes, stacked
 from cudakern.ops.pairwise import checks as pair_checks
+from cudakern.ops.pairwise.operator import Arithmetic
+from cudakern.ops.pairwise.precision import native_options, precision_for, update_dtype
 
 _NAME = "outer_product_mean"
 
@@ -32,6 +33,7 @@ def outer_product_mean(
     eps: float = 1e-5,
     count_eps: float | None = None,
     divide_last: bool = False,
+    precision: object = None,
 ) -> Tensor:
     """From `m` [..., S, N, C] and its `mask` [..., S, N] to [..., N, N, rows of out_weight].
 
@@ -39,51 +41,27 @@ def outer_product_mean(
         y[i,j] = out(flatten(sum_s outer(a[s,i], b[s,j])) / count[i,j])
 
     `count` is sum_s mask[s,i] * mask[s,j] plus `count_eps`, or without that at least 1. With
-    `divide_last` it divides the result of `out`, and so its bias too.
+    `divide_last` it divides the result of `out`, and so its bias too. `precision` is as in
+    `trimul`.
     """
     if not isinstance(m, Tensor) and foreign.is_array(m):
         return foreign.call(outer_product_mean, locals())
-    layers = a_weight, a_bias, b_weight, b_bias, out_weight, out_bias
-    _check(_Tensors(m, mask, norm_weight, norm_bias, *layers), eps, count_eps, divide_last)
-    (depth, n), heights = m.shape[-3:-1], (a_weight.shape[0], b_weight.shape[0])
-
-    # Each channel is an [N, S] plane, so the sum over the sequences is a product of two planes.
-    projection = stacked((a_weight, a_bias), (b_weight, b_bias))
-    planes = PAIR_BIAS.call(
-        m.transpose(-2, -3), norm_weight, norm_bias, *projection, float(eps), None
+    _check_options(eps, count_eps, divide_last)
+    result: Tensor = OUTER_PRODUCT_MEAN.call(
+        *(m, mask, norm_weight, norm_bias, a_weight, a_bias, b_weight, b_bias),
+        *(out_weight, out_bias, float(eps), None if count_eps is None else float(count_eps)),
+        *(divide_last, precision_for(_NAME, precision, m)),
     )
-    dtype = planes.dtype
-    if mask is None:
-        count = planes.new_full((), depth, dtype=wide(dtype))
-    else:
-        present = mask.expand(m.shape[:-1]).mT.to(dtype).contiguous()
-        planes = planes * present.unsqueeze(-3)
-        count = matmul(present, present.mT, out_dtype=wide(dtype)).unsqueeze(-1)
-    if depth % ALIGNMENT or n % ALIGNMENT:
-        planes = F.pad(planes, (0, -depth % ALIGNMENT, 0, -n % ALIGNMENT))
-    a, b = planes.split(heights, -3)
-
-    weight = out_weight.unflatten(1, heights).mT.flatten(1)
-    row_bytes = math.prod((*m.shape[:-3], *heights, n, dtype.itemsize))
-    y = by_bands(partial(_project_band, n), a[..., :n, :], -2, row_bytes, b, weight)
-    count = count.clamp(min=1) if count_eps is None else count + count_eps
-    if out_bias is None:
-        return torch.div(y, count).to(dtype)
-    if divide_last:
-        return torch.div(y + out_bias.to(count.dtype), count).to(dtype)
-    return torch.addcdiv(out_bias.to(count.dtype), y, count).to(dtype)
+    return result
 
 
-def _project_band(n: int, a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
-    """The outer product is (b's channel, a's channel, row, column), so that needs no transpose."""
-    outer = matmul(a.flatten(-3, -2).unsqueeze(-3), b.to(a.dtype).mT)
-    pairs = outer.view(*a.shape[:-3], weight.shape[1], a.shape[-2] * b.shape[-2]).mT
-    is_half = a.dtype == torch.float16  # which may lack the range, before the division
-    y = matmul(pairs, weight.to(a.dtype).T, out_dtype=torch.float32 if is_half else None)
-    return torch.unflatten(y, -2, (a.shape[-2], b.shape[-2]))[..., :n, :]
+def _check_options(eps: float, count_eps: float | None, divide_last: bool) -> None:
+    pair_checks.options(_NAME, eps, divide_last=divide_last)
+    if count_eps is not None:
+        pair_checks.epsilon(_NAME, "count_eps", count_eps)
 
 
-class _Tensors(NamedTuple):
+class Call(NamedTuple):
     m: Tensor
     mask: Tensor | None
     norm_weight: Tensor | None
@@ -94,18 +72,71 @@ class _Tensors(NamedTuple):
     b_bias: Tensor | None
     out_weight: Tensor
     out_bias: Tensor | None
+    eps: float
+    count_eps: float | None
+    divide_last: bool
+    precision: str | None
 
 
-def _check(args: _Tensors, eps: float, count_eps: float | None, divide_last: bool) -> None:
-    pair_checks.options(_NAME, eps, divide_last=divide_last)
-    if count_eps is not None:
-        pair_checks.epsilon(_NAME, "count_eps", count_eps)
-    pair_checks.tensors(_NAME, args, len(args), ("a_weight", "b_weight", "out_weight"))
-    pair_checks.input_shape(_NAME, "m", args.m, "[..., S, N, C]", args.m.dim() >= 3)
-    *rows, c = args.m.shape
-    if args.mask is not None:
-        checks.broadcasts(_NAME, "mask", args.mask, rows)
-    a, b = (pair_checks.rows_of(_NAME, args, name, "H", c) for name in ("a_weight", "b_weight"))
-    out = pair_checks.rows_of(_NAME, args, "out_weight", "Cz", a * b)
-    shapes = pair_checks.with_biases(norm=(c,), a=(a, c), b=(b, c), out=(out, a * b))
-    pair_checks.parameter_shapes(_NAME, args, shapes, f"C = {c} and these weights")
+class _OuterProductMean(Banded[Call]):
+    name = _NAME
+    schema = (
+        "(Tensor m, Tensor? mask, Tensor? norm_weight, Tensor? norm_bias, Tensor a_weight, "
+        "Tensor? a_bias, Tensor b_weight, Tensor? b_bias, Tensor out_weight, Tensor? out_bias, "
+        "float eps, float? count_eps, bool divide_last, str? precision) -> Tensor"
+    )
+    Arguments = Call
+
+    def output(self, args: Call) -> Result:
+        _check_options(args.eps, args.count_eps, args.divide_last)
+        pair_checks.precision(_NAME, args.precision)
+        pair_checks.tensors(_NAME, args, self.tensor_count, ("a_weight", "b_weight", "out_weight"))
+        pair_checks.input_shape(_NAME, "m", args.m, "[..., S, N, C]", args.m.dim() >= 3)
+        *batch, depth, n, c = args.m.shape
+        if args.mask is not None:
+            checks.broadcasts(_NAME, "mask", args.mask, [*batch, depth, n])
+        a, b = (pair_checks.rows_of(_NAME, args, name, "H", c) for name in ("a_weight", "b_weight"))
+        out = pair_checks.rows_of(_NAME, args, "out_weight", "Cz", a * b)
+        shapes = pair_checks.with_biases(norm=(c,), a=(a, c), b=(b, c), out=(out, a * b))
+        pair_checks.parameter_shapes(_NAME, args, shapes, f"C = {c} and these weights")
+        return Result((*batch, n, n, out), update_dtype(args))
+
+    def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
+        """As in csrc/msa/outer_product.cpp."""
+        options = native_options(views) | {"divide_last": views.divide_last}
+        options |= {} if views.count_eps is None else {"count_eps": views.count_eps}
+        return Problem(views[: self.tensor_count], (out,), options)
+
+    def prepare(self, args: Call, arithmetic: Arithmetic) -> Work:
+        """Each channel is an [N, S] plane, so the sum over the sequences is a product of two."""
+        (*batch, depth, n, _), heights = args.m.shape, [len(args.a_weight), len(args.b_weight)]
+        layer = stacked((args.a_weight, args.a_bias), (args.b_weight, args.b_bias))
+        norm = args.norm_weight, args.norm_bias
+        both = planes(args, arithmetic, args.m.transpose(-2, -3), norm, layer)
+        if args.mask is None:
+            count = both.new_full((n, 1, 1), depth, dtype=arithmetic.wide)
+        else:
+            present = args.mask.expand(args.m.shape[:-1]).mT.to(both.dtype).contiguous()
+            both = both * present.unsqueeze(-3)
+            count = arithmetic.multiply(present, present.mT, is_wide=True).unsqueeze(-1)
+        count = count.clamp(min=1) if args.count_eps is None else count + args.count_eps
+        a, b = F.pad(both, (0, -depth % ALIGNMENT, 0, -n % ALIGNMENT)).split(heights, -3)
+        shared = b.contiguous(), args.out_weight.to(both.dtype), args.out_bias
+        row_bytes = math.prod((*batch, *heights, n, both.dtype.itemsize))
+        return Work((a[..., :n, :].transpose(-2, -3).contiguous(), count), shared, row_bytes)
+
+    def band(self, args: Call, arithmetic: Arithmetic, *tensors: Any) -> Tensor:
+        """The outer product is (row, a's channel, b's channel, column), and is read transposed."""
+        a, count, b, weight, bias = tensors
+        outer = arithmetic.multiply(a.flatten(-3, -2), b.flatten(-3, -2).mT)
+        outer = outer.view(*a.shape[:-2], weight.shape[1], b.shape[-2])
+        is_half = a.dtype == torch.float16  # which may lack the range, before the division
+        sums = arithmetic.multiply(weight, outer, is_half).mT[..., : args.m.shape[-2], :]
+        if bias is None:
+            return torch.div(sums, count)
+        if args.divide_last:
+            return torch.div(sums + bias.to(count.dtype), count)
+        return torch.addcdiv(bias.to(count.dtype), sums, count)
+
+
+OUTER_PRODUCT_MEAN = _OuterProductMean()

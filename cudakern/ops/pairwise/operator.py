@@ -82,10 +82,14 @@ class Pairwise(Operator[Args, Any]):
         return self.formula(args, Arithmetic.of_reference(args[0]))
 
     def composed(self, args: Args) -> Tensor:
-        """The op from differentiable pieces. Their products follow PyTorch's TF32 flag."""
+        """The op from differentiable pieces."""
+        return self.formula(args, self.arithmetic(args))
+
+    def arithmetic(self, args: Args) -> Arithmetic:
+        """That of those pieces, whose products follow PyTorch's TF32 flag."""
         dtype = update_dtype(args)
         would_round = dtype == torch.float32 and args[self._precision] == "ieee" and allows_tf32()
-        return self.formula(args, Arithmetic(torch.float64 if would_round else dtype, True))
+        return Arithmetic(torch.float64 if would_round else dtype, True)
 
     def backward(self, grad: Tensor, needed: PerArgument, saved: Any) -> Gradients:
         return recompute.backward(self.composed, grad, needed, saved)

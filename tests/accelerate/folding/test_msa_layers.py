@@ -79,10 +79,11 @@ def forms_and_inputs(name, device):
 @torch.no_grad()
 def test_inference_runs_on_our_ops(name, device):
     before, after, given = forms_and_inputs(name, device)
+    op = "outer_product_mean" if name.endswith("mean") else "pair_weighted_averaging"
     chunk = None if "protenix" in name else 4  # its chunks need optree
     for options in options_of(before, chunk_size=chunk, chunk_heads=True, inplace_safe=True):
         assert_alike(before, after, device, *given, **options)
-        assert {"pair_bias", "matmul"} <= ops_of(lambda: after(*given, **options))  # noqa: B023
+        assert op in ops_of(lambda: after(*given, **options))  # noqa: B023
     if name.endswith("mean") and "boltz" not in name:
         assert_same(after(given[0]), before(given[0]))
 
