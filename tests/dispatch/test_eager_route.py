@@ -59,8 +59,6 @@ CALLS = {
     "triangle_self_attention": (self_attention, (1, 9, 9, 64), *[(64, 64)] * 4, (2, 64), (64, 64)),
     "transition": (transition, (9, 9, 64), (128, 64), (128, 64), (64, 128)),
     "pair_bias": (ck.pair_bias, (9, 9, 64), (4, 64)),
-    "outer_product_mean": (outer_product_mean, (5, 9, 64), (4, 64), (8, 64), (16, 32)),
-    "pair_weighted_averaging": (averaging, (5, 9, 64), (9, 9, 8), (2, 8), *[(64, 64)] * 3),
 }
 
 

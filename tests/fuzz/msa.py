@@ -36,8 +36,9 @@ def _trial(draw, op, options):
         structured = oracle.VALUES[op][kind](call)
     optional = [name for name in call if name.endswith("_bias") or "norm" in name or name == "mask"]
     absent = [name for name in optional if structured is call and draw.chance(0.3)]
+    # The gradients through equal logits cancel exactly, which no simulated rounding disturbs.
     tensors = {
-        name: draw.laid_out(each, expands=structured is call)
+        name: draw.laid_out(each, expands=structured is call and name != "z")
         for name, each in tensors_of(structured).items()
         if name not in absent
     }

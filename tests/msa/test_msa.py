@@ -128,7 +128,7 @@ def test_views_give_what_copies_give(op, device):
     call = random_call(op, device, "ieee")
     views = {name: x.mT.contiguous().mT for name, x in tensors_of(call).items() if x.dim() > 1}
     check(call | views)
-    check(call | {"x": call["x"][:, :1].expand_as(call["x"])})
+    check(call | {name: call[name][:, :1].expand_as(call[name]) for name in {"x", "z"} & {*call}})
 
 
 @every_op
