@@ -90,7 +90,8 @@ struct Sm80 {
       CUTLASS_PRAGMA_NO_UNROLL
       for (int bytes = 0; bytes < kLineBytes; bytes += kLineBytes / 2) {
         Products::add_weighted(own, first + offset + bytes, 0, groups);
-        cute::swap(groups[0][0], groups[0][1]);
+        Logits done = groups[0][0];  // cute::swap calls a host function, and does nothing here
+        groups[0][0] = groups[0][1], groups[0][1] = done;
       }
     } else {
       Products::add_weighted(own, first + offset, groups);
