@@ -82,6 +82,20 @@ def test_values_like_a_trained_models(variant, op):
 
 
 @each_variant(LAYER, TRANSITION)
+def test_in_fp32_the_last_bias_sums_its_terms_unrounded(variant, op):
+    name = "out_bias" if op == LAYER else "down_bias"
+    if not (settings := {"tf32", "ieee"} & {*gradient_settings(variant)}):
+        pytest.skip("it takes bf16 alone")
+    for setting in settings:
+        call = call_for(variant, op, setting, 40)
+        upstream = torch.randn_like(call["x"])
+        with forced_gradient(variant):
+            found = gradients(run, call, [name], upstream)[name]
+        expected = upstream.double().sum((0, 1, 2))
+        assert (found - expected).norm() < 2**-19 * expected.norm()
+
+
+@each_variant(LAYER, TRANSITION)
 def test_the_zeros_of_a_fresh_model_get_their_gradients(variant, op):
     last = "out_weight" if op == LAYER else "down_weight"
     for setting in gradient_settings(variant):

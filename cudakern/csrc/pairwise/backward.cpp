@@ -41,10 +41,11 @@ ChannelView BackwardLaunch::stored(ChannelView matrix, int run) {
 
 void BackwardLaunch::keep(LayerInput& input, int width, int run, bool is_biased) {
   if (!trains_) return;
-  int whole = round_up(width, kGroupChannels), ones = is_biased * kGroupChannels;
+  int whole = round_up(width, kGroupChannels), ones = 0;
+  if (is_biased && bands_.dtype() != DType::f32) ones = kGroupChannels;
   ChannelView matrix = stored(bands_.aligned_matrix(whole + ones), run);
   matrix.policy = sm90::kEvictFirst;  // L2 is for the gradients, which the kernel reads again
-  input = {matrix.part(0, whole), matrix.part(1, whole)};
+  input = {matrix.part(0, whole), matrix.part(1, whole), is_biased};
   input.ones.width = ones;
 }
 
@@ -97,14 +98,19 @@ std::vector<PartialGrads> add_weight_grads(Bands& bands, const ChannelView& grad
   ChannelView whole = input.rows;
   whole.width += input.ones.width;
   PartialSums products = bands.sum_products(grads, whole);
+  PartialSums biases{};
+  int bias_pitch = input.ones.width ? whole.width : 1;
+  if (input.ones.width) {
+    biases = products, biases.first = products.first.after(input.rows.width * sizeof(float));
+  } else if (input.is_biased) {
+    biases = add_column_sums(bands, grads);
+  }
   std::vector<PartialGrads> found;
+  int64_t layer_bytes = round_up(rows, kThreadChannels) * sizeof(float);
   for (int i = 0; i < layers; ++i) {
-    PartialSums biases = products;
-    biases.first = products.first.after(input.rows.width * sizeof(float));
-    if (!input.ones.width) biases.count = 0;
-    found.push_back({products, biases, whole.width, kNaturalRun, kNaturalRun, whole.width});
-    products.first =
-        products.first.after(round_up(rows, kThreadChannels) * whole.width * sizeof(float));
+    found.push_back({products, biases, whole.width, kNaturalRun, kNaturalRun, bias_pitch});
+    products.first = products.first.after(layer_bytes * whole.width);
+    biases.first = biases.first.after(layer_bytes * bias_pitch);
   }
   return found;
 }

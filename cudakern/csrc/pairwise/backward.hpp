@@ -9,10 +9,12 @@
 
 namespace cudakern::pairwise {
 
-/// Where a layer's input is stored. A group of ones follows it if there is a bias, whose gradient
-/// is then a column of the weight's. Both are absent if no parameter needs a gradient.
+/// Where a layer's input is stored. In 16 bits, a group of ones follows it if there is a bias,
+/// whose gradient is then a column of the weight's. In TF32 that product would round the terms,
+/// which PyTorch does not. Both are absent if no parameter needs a gradient.
 struct LayerInput {
   ChannelView rows, ones;
+  bool is_biased;
 
   void bind(const Call& call) { bind_all(call, rows, ones); }
 };

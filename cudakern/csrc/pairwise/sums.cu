@@ -1,4 +1,4 @@
-// The kernel that reduces the partial gradients of parameters: see sums.hpp.
+// The kernels that reduce the partial gradients of parameters: see sums.hpp.
 #include <utility>
 
 #include "core/aligned_vector.cuh"
@@ -62,7 +62,41 @@ __global__ void __launch_bounds__(32 * kWarps)
   }
 }
 
+struct ColumnParams {
+  Band band;
+  ChannelView matrix;
+  int splits;
+  Address sums;  // (band, split, channel)
+
+  void bind(const Call& call) { bind_all(call, matrix, sums); }
+};
+
+/// A warp takes 32 * kEach columns of one pair in every `splits`.
+__global__ void __launch_bounds__(32 * kBandWarps)
+    column_kernel(const __grid_constant__ ColumnParams p) {
+  using Some = AlignedVector<float, kEach>;
+  wait_for_previous_kernel();
+  int warp = blockIdx.x * kBandWarps + threadIdx.x / 32, split = warp % p.splits;
+  int column = (warp / p.splits * 32 + threadIdx.x % 32) * kEach, width = p.matrix.padded();
+  if (column >= width) return;
+  Some own{};
+#pragma unroll 8
+  for (int64_t pair = split; pair < p.band.pairs(); pair += p.splits) {
+    Some terms = Some::load(reals<float>(p.matrix) + pair * (p.matrix.column / 4) + column);
+    for (int i = 0; i < kEach; ++i) own.words[i] += terms[i];
+  }
+  own.store(reals<float>(p.sums) + (int64_t{p.band.index} * p.splits + split) * width + column);
+}
+
 }  // namespace
+
+PartialSums add_column_sums(Bands& bands, const ChannelView& matrix) {
+  static const Entry entry(column_kernel);
+  int width = matrix.padded(), splits = kEach * bands.splits(width), count = bands.count() * splits;
+  Address sums = bands.reserve_reals(int64_t{count} * width);
+  bands.launch(entry, splits * ceil_div(width, 32 * kEach), ColumnParams{{}, matrix, splits, sums});
+  return {sums, count, width};
+}
 
 Totals::Totals(Address first, DType dtype, const PartialGrads& norm, int width)
     : next_(first), dtype_(dtype) {

@@ -15,6 +15,9 @@ struct PartialGrads {
   int bias_pitch = 1;
 };
 
+/// Adds a step that gives the partial sums over the pairs of a band's fp32 matrix.
+PartialSums add_column_sums(Bands& bands, const ChannelView& matrix);
+
 /// The totals follow each other from `first` on, in fp32 or fp64.
 class Totals {
  public:
