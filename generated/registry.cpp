@@ -24,7 +24,9 @@ namespace cudakern::attention {
 [[gnu::weak]] const Kernel& attention_mma_sm80_tf32_128x32x32_r2_s2_kernel();
 [[gnu::weak]] const Kernel& attention_mma_sm80_tf32_64x32x64_r2_s2_kernel();
 [[gnu::weak]] const Kernel& attention_mma_sm80_tf32x3_64x32x32_r2_s2_kernel();
-[[gnu::weak]] const Kernel& attention_mma_sm80_tf32x3_64x32x64_r2_s2_kernel();
+[[gnu::weak]] const Kernel& attention_mma_sm80_tf32_64x32x64_r1_s2_kernel();
+[[gnu::weak]] const Kernel& attention_mma_sm80_tf32x3_64x32x32_r1_s2_kernel();
+[[gnu::weak]] const Kernel& attention_mma_sm80_tf32x3_64x32x64_r1_s2_kernel();
 }  // namespace cudakern::attention
 
 namespace cudakern::attention_grad {
@@ -473,8 +475,12 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 32, 64}, "multistage", 2, 86272, attention::attention_mma_sm80_tf32_64x32x64_r2_s2_kernel},
       {"attention_mma_sm80_tf32x3_64x32x32_r2_s2", "attention", "portable", {"float32"},
        {64, 32, 32}, "multistage", 2, 53504, attention::attention_mma_sm80_tf32x3_64x32x32_r2_s2_kernel},
-      {"attention_mma_sm80_tf32x3_64x32x64_r2_s2", "attention", "portable", {"float32"},
-       {64, 32, 64}, "multistage", 2, 86272, attention::attention_mma_sm80_tf32x3_64x32x64_r2_s2_kernel},
+      {"attention_mma_sm80_tf32_64x32x64_r1_s2", "attention", "portable", {"float32"},
+       {64, 32, 64}, "multistage", 2, 51328, attention::attention_mma_sm80_tf32_64x32x64_r1_s2_kernel},
+      {"attention_mma_sm80_tf32x3_64x32x32_r1_s2", "attention", "portable", {"float32"},
+       {64, 32, 32}, "multistage", 2, 34944, attention::attention_mma_sm80_tf32x3_64x32x32_r1_s2_kernel},
+      {"attention_mma_sm80_tf32x3_64x32x64_r1_s2", "attention", "portable", {"float32"},
+       {64, 32, 64}, "multistage", 2, 51328, attention::attention_mma_sm80_tf32x3_64x32x64_r1_s2_kernel},
       {"attention_grad_plain", "attention_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
        {128}, "plain", 1, 0, attention_grad::attention_grad_plain_kernel},
       {"attention_grad_wgmma_sm90_bf16_64x64x32_r3_s5", "attention_grad", "sm90", {"bfloat16", "float32"},

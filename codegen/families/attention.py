@@ -133,8 +133,8 @@ class Mma(Fused):
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
-        if (self.rows, self.stages) != (Mma.rows, Mma.stages):
-            yield "csrc/attention/mma.cuh fixes its rows and its stages"
+        if self.rows not in (1, 2) or self.stages != Mma.stages:
+            yield "csrc/attention/mma.cuh has 1 or 2 rows, and fixes its stages"
 
 
 @dataclass(frozen=True, kw_only=True)

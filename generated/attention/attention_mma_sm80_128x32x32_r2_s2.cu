@@ -4,7 +4,7 @@
 namespace cudakern::attention {
 
 struct attention_mma_sm80_bf16_128x32x32_r2_s2 {
-  using Block = MmaBlock<bf16, /*terms=*/1, /*D=*/32, /*query tiles=*/2>;
+  using Block = MmaBlock<bf16, /*terms=*/1, /*D=*/32, /*query tiles=*/2, /*rows=*/2>;
   static constexpr int kBlocksPerSm = 2;
 };
 
@@ -13,7 +13,7 @@ const Kernel& attention_mma_sm80_bf16_128x32x32_r2_s2_kernel() {
 }
 
 struct attention_mma_sm80_f16_128x32x32_r2_s2 {
-  using Block = MmaBlock<f16, /*terms=*/1, /*D=*/32, /*query tiles=*/2>;
+  using Block = MmaBlock<f16, /*terms=*/1, /*D=*/32, /*query tiles=*/2, /*rows=*/2>;
   static constexpr int kBlocksPerSm = 2;
 };
 
@@ -22,7 +22,7 @@ const Kernel& attention_mma_sm80_f16_128x32x32_r2_s2_kernel() {
 }
 
 struct attention_mma_sm80_tf32_128x32x32_r2_s2 {
-  using Block = MmaBlock<f32, /*terms=*/1, /*D=*/32, /*query tiles=*/2>;
+  using Block = MmaBlock<f32, /*terms=*/1, /*D=*/32, /*query tiles=*/2, /*rows=*/2>;
   static constexpr int kBlocksPerSm = 2;
 };
 

@@ -4,7 +4,7 @@
 namespace cudakern::attention {
 
 struct attention_mma_sm80_tf32x3_64x32x32_r2_s2 {
-  using Block = MmaBlock<f32, /*terms=*/2, /*D=*/32, /*query tiles=*/1>;
+  using Block = MmaBlock<f32, /*terms=*/2, /*D=*/32, /*query tiles=*/1, /*rows=*/2>;
   static constexpr int kBlocksPerSm = 2;
 };
 

@@ -40,6 +40,15 @@ def test_the_models_strides(target, setting, width, is_ending):
     check(call | {"bias": bias.permute(0, 3, 1, 2)[:, None], "mask": mask[:, :, None, None] > -1})
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize(("heads", "first"), [(8, 8), (8, 2), (6, 0)])
+def test_a_denoisers_bias(target, dtype, heads, first):
+    """It is some of the last dimension of one tensor for all the layers."""
+    call = random_call(CORE, target, "ieee", 70, width=48, rows=1, heads=heads, keys=139)
+    layers = guarded(2, 70, 139, 16, dtype=dtype, device=target, offset=0, pitch_step=1)
+    check(call | {"bias": layers[..., first : first + heads].permute(0, 3, 1, 2)[:, None]})
+
+
 @each_setting
 @pytest.mark.parametrize("names", ["q", "kv", "qkv"])
 def test_rows_that_share_their_tensors(target, setting, names):

@@ -1,7 +1,7 @@
 // Attention on the instructions that every GPU from sm_80 on has, in 16 bits, TF32 and exact fp32.
 //
-// A block takes one item: two rows, each with four warps. A warp holds its queries and their sums
-// in registers. All threads copy the next step with cp.async while they compute this one.
+// A block takes one item: one or two rows, each with four warps. A warp holds its queries and their
+// sums in registers. All threads copy the next step with cp.async while they compute this one.
 //
 //   a stage:  | for each row: k, v | for each query tile: the bias | for each row: the mask |
 #pragma once
@@ -13,7 +13,7 @@
 
 namespace cudakern::attention {
 
-template <class Element, int kTerms, int kWidth, int kQueryTiles>
+template <class Element, int kTerms, int kWidth, int kQueryTiles, int kRows>
 class MmaBlock {
   using Products = MmaProducts<Element, kTerms, kWidth>;
   static constexpr bool kIsWide = Products::kIsWide;
@@ -23,7 +23,7 @@ class MmaBlock {
   static constexpr int kStages = 2, kRowThreads = 128, kBiasBytes = kBiasTileBytes / 2;
 
  public:
-  static constexpr int kRows = 2, kThreads = kRows * kRowThreads;
+  static constexpr int kThreads = kRows * kRowThreads;
 
   struct Stage {
     alignas(16) char k_and_v[kRows][2][kStepKeys * kPitch];

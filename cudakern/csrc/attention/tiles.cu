@@ -19,27 +19,52 @@ struct PackParams {
   unsigned mask_blocks, bias_blocks;  // any later blocks take the values
 };
 
-/// The block packs one tile, and each of its halves a step.
-template <class Element>
+/// The block packs one tile, and each of its halves a step. With kHeads of 4 it packs a quarter of
+/// the tiles of four heads instead, which one load gives.
+template <class Element, int kHeads>
 __device__ void pack_bias(const Attention& a, const Tiles& tiles, float unit, int tile) {
+  constexpr int kEach = 16 / kHeads;
+  using Heads = AlignedVector<Element, kHeads>;
   TileCoord own(tiles, tile);
-  float values[16];
+  int part = own.head % kHeads, head = own.head - part;
+  float values[kHeads][kEach];
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    int query = min(own.query(i), a.queries - 1), key = own.key(i);
-    const char* at = a.bias.data + a.bias.offset(own.head / a.heads, 0, own.head % a.heads, query);
-    auto given = Real<Element>(
-        *reinterpret_cast<const Element*>(at + min(key, a.keys - 1) * a.bias.channel));
-    // The lowest float is a common mask, and must stay finite.
-    float scaled = given * unit,
-          finite = isinf(scaled) && !isinf(given) ? copysignf(FLT_MAX, scaled) : scaled;
-    values[i] = key < a.keys ? finite : -INFINITY;
+  for (int i = 0; i < kEach; ++i) {
+    int query = min(own.query(i), a.queries - 1), key = own.key(kEach * part + i);
+    const char* at = a.bias.data + a.bias.offset(head / a.heads, 0, head % a.heads, query);
+    Heads given =
+        Heads::load(reinterpret_cast<const Element*>(at + min(key, a.keys - 1) * a.bias.channel));
+#pragma unroll
+    for (int j = 0; j < kHeads; ++j) {
+      // The lowest float is a common mask, and must stay finite.
+      float scaled = given[j] * unit,
+            finite = isinf(scaled) && !isinf(given[j]) ? copysignf(FLT_MAX, scaled) : scaled;
+      values[j][i] = key < a.keys ? finite : -INFINITY;
+    }
   }
-  auto* to = reinterpret_cast<float4*>(tiles.bias.data + int64_t{tile} * kBiasTileBytes);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    to[own.vector(i)] = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
+    int j = 4 * i / kEach, first = 4 * i % kEach;
+    int64_t index = tile + int64_t{j - part} * tiles.key_tiles * tiles.query_tiles;
+    const float* from = &values[j][first];
+    reinterpret_cast<float4*>(tiles.bias.data +
+                              index * kBiasTileBytes)[own.vector(part + first / 4)] = {
+        from[0], from[1], from[2], from[3]};
   }
+}
+
+/// The models' biases have their heads last. Neighbouring blocks then take the heads of one tile,
+/// so that memory is read once.
+template <class Element>
+__device__ void pack_bias(const Attention& a, const Tiles& tiles, float unit, int block) {
+  const HeadTensor& bias = a.bias;
+  if (bias.head != sizeof(Element)) return pack_bias<Element, 1>(a, tiles, unit, block);
+  int head_tiles = tiles.key_tiles * tiles.query_tiles, place = block / a.heads;
+  int tile = (place / head_tiles * a.heads + block % a.heads) * head_tiles + place % head_tiles;
+  uint64_t offsets = reinterpret_cast<uint64_t>(bias.data) | bias.batch | bias.position |
+                     bias.channel | a.heads * sizeof(Element);
+  offsets % (4 * sizeof(Element)) ? pack_bias<Element, 1>(a, tiles, unit, tile)
+                                  : pack_bias<Element, 4>(a, tiles, unit, tile);
 }
 
 /// A warp packs one row, and a lane two neighbouring keys of each tile. Padding repeats the last

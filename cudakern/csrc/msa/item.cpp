@@ -74,7 +74,7 @@ void Item::check_size() const {
 }
 
 int64_t band_rows(int64_t rows, double row_bytes, int bands) {
-  constexpr double kBandBytes = 1 << 26;  // smaller bands would be bound by their launches
+  constexpr double kBandBytes = 1 << 27;  // smaller bands would be bound by their launches
   constexpr double kMaxBands = 64;        // each has plans of its own
   if (bands == 0) bands = std::clamp(std::ceil(rows * row_bytes / kBandBytes), 1.0, kMaxBands);
   return ceil_div(rows, bands);

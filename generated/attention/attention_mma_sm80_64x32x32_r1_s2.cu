@@ -1,0 +1,15 @@
+// Generated from templates/attention/mma.cu.j2 by `python -m codegen`. Do not edit.
+#include "attention/mma.cuh"
+
+namespace cudakern::attention {
+
+struct attention_mma_sm80_tf32x3_64x32x32_r1_s2 {
+  using Block = MmaBlock<f32, /*terms=*/2, /*D=*/32, /*query tiles=*/1, /*rows=*/1>;
+  static constexpr int kBlocksPerSm = 3;
+};
+
+const Kernel& attention_mma_sm80_tf32x3_64x32x32_r1_s2_kernel() {
+  return fused_kernel<attention_mma_sm80_tf32x3_64x32x32_r1_s2, /*shared bytes=*/34944>();
+}
+
+}  // namespace cudakern::attention
