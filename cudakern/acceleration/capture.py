@@ -9,7 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from cudakern.dispatch.branches import branching_to
 from cudakern.jit import driver
+
+_BRANCHES = 4
 
 
 def capture(
@@ -19,7 +22,7 @@ def capture(
 
     It shares its memory with the `other` graph, so a replay of either spoils the other's result.
     """
-    graph, stream = torch.cuda.CUDAGraph(), _side_stream(device)
+    graph, (stream, *branches) = torch.cuda.CUDAGraph(), _side_streams(device)
     torch.cuda.empty_cache()  # a capture can neither use cached memory nor release it
     with torch.cuda.stream(stream), contextlib.ExitStack() as ending:
         # A cached cast would not follow its weight, and one made now would have no values yet.
@@ -27,7 +30,8 @@ def capture(
         torch.set_autocast_cache_enabled(False)
         graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
         ending.callback(_end, graph, stream)
-        return graph, call()
+        with branching_to(branches):
+            return graph, call()
 
 
 def _end(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
@@ -39,10 +43,10 @@ def _end(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def _side_streams(device: torch.device) -> list[torch.cuda.Stream]:
     """cuBLAS keeps workspaces for each stream. Made in a capture, they would pin its memory."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
+    streams = [torch.cuda.Stream(device) for _ in range(1 + _BRANCHES)]
+    with torch.cuda.stream(streams[0]):  # the branches run only our ops and norms
         x = torch.zeros(16, 16, device=device)
         F.linear(x @ x, x, x[0])
-    return stream
+    return streams

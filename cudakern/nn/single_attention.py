@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cudakern.dispatch import autocast
+from cudakern.dispatch.branches import concurrently
 from cudakern.ops.attention.core import ATTENTION
 from cudakern.ops.attention.pair_bias import PAIR_BIAS
 from cudakern.ops.gemm.linear import linear
@@ -58,14 +60,15 @@ def biased_attention(
         return linear(x, *own).view(shape).transpose(2, 3)
 
     keys = normal if keys is None else keys
-    found = [project(keys if index else normal, each) for index, each in enumerate(projections)]
+    *found, gates = concurrently(
+        *[partial(project, keys if i else normal, each) for i, each in enumerate(projections)],
+        partial(linear, normal, *gate, activation="sigmoid"),
+    )
     q, k, v = found if len(found) == 3 else found[0].chunk(3, -1)
     if mask is not None:
         mask = mask.expand(*batch, count).reshape(items, rows, 1, 1, count)
     bias = bias.reshape(items, 1, heads, n, count)
     o = ATTENTION.call(q, k, v, bias, mask, None, None, precision)
-
-    gates = linear(normal, *gate, activation="sigmoid")
     gated = (gates.view(items, rows, n, heads, width) * o.transpose(2, 3)).reshape(gates.shape)
     if residual is None or residual.dtype == gated.dtype:
         return linear(gated, *out, residual=residual)

@@ -1,6 +1,7 @@
 """The layers of the denoisers' transformers, in fp32 inference. Other calls are the model's."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +14,7 @@ from cudakern.acceleration.folding.flagged import Flagged, Given, infers
 from cudakern.acceleration.folding.layouts import Layout, Parts, has_path
 from cudakern.compat import children_of
 from cudakern.dispatch import autocast
+from cudakern.dispatch.branches import concurrently
 from cudakern.nn.single_attention import biased_attention
 from cudakern.ops.attention.pair_bias import PAIR_BIAS
 from cudakern.ops.gemm.gated_linear import gated_pair
@@ -30,6 +32,11 @@ def _gates(s: Tensor, weights: list[Any]) -> Tensor:
     return linear(s, *weights, activation="sigmoid")
 
 
+def _gated(update: Callable[[], Tensor], s: Tensor, weights: list[Any]) -> Tensor:
+    y, gates = concurrently(update, lambda: _gates(s, weights))
+    return gates * y
+
+
 class AdaptiveNorm(Flagged):
     """A layout gives the norms of `a` and of `s`, and the projections to a scale and a shift."""
 
@@ -45,9 +52,13 @@ class AdaptiveNorm(Flagged):
         if not _is_usual(parts, a, s):
             return None
         w, eps = parts.weights, parts.sublayers[type(self)._layout[1]].eps
-        a = F.layer_norm(a, w[4].shape[:1], w[0], w[1], parts.eps)
         s = F.layer_norm(s, w[4].shape[1:], w[2], w[3], eps)
-        return torch.addcmul(linear(s, *w[6:]), _gates(s, w[4:6]), a)
+        shift, scale, normal = concurrently(
+            lambda: linear(s, *w[6:]),
+            lambda: _gates(s, w[4:6]),
+            lambda: F.layer_norm(a, w[4].shape[:1], w[0], w[1], parts.eps),
+        )
+        return torch.addcmul(shift, scale, normal)
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:
         return tuple(map(trial_single, parts.weights[4].shape))
@@ -63,8 +74,8 @@ class _Transition(Flagged):
     def _run(self, parts: Parts, given: Given, a: Tensor, s: Tensor, mask: Any = None) -> Any:
         if not _is_usual(parts, a, s):
             return None
-        w, normal = parts.weights, children_of(self)[type(self).CALLED[0]](a, s)
-        y = _gates(s, w[:2]) * linear(self._hidden(normal, w[4:]), *w[2:4])
+        w, norm = parts.weights, children_of(self)[type(self).CALLED[0]]
+        y = _gated(lambda: linear(self._hidden(norm(a, s), w[4:]), *w[2:4]), s, w[:2])
         return y if mask is None else y * mask.unsqueeze(-1)
 
     def _hidden(self, x: Tensor, w: list[Any]) -> Tensor:
@@ -87,7 +98,10 @@ class BoltzConditionedTransition(_Transition):
     def _hidden(self, x: Tensor, w: list[Any]) -> Tensor:
         up, gate = w[0].chunk(2)
         up_bias, gate_bias = (None, None) if w[1] is None else w[1].chunk(2)
-        return gated_pair(x, gate, up, gate_bias, up_bias) * linear(x, *w[2:])
+        unit, third = concurrently(
+            lambda: gated_pair(x, gate, up, gate_bias, up_bias), lambda: linear(x, *w[2:])
+        )
+        return unit * third
 
 
 class ProtenixConditionedTransition(_Transition):
@@ -143,9 +157,9 @@ class _ConditionedAttention(AnyAttention):
     PRECISION: ClassVar[str | None] = None
 
     def _attend(self, parts: Parts, a: Tensor, s: Tensor, bias: Tensor, mask: Any) -> Tensor:
-        w, normal = parts.weights[-12:], children_of(self)[type(self).CALLED[0]](a, s)
-        y = biased_attention(normal, bias, mask, w[2:], None, precision=type(self).PRECISION)
-        return _gates(s, w[:2]) * y
+        w, norm = parts.weights[-12:], children_of(self)[type(self).CALLED[0]]
+        rest = bias, mask, w[2:], None, None, type(self).PRECISION
+        return _gated(lambda: biased_attention(norm(a, s), *rest), s, w[:2])
 
     def _tracks(self, parts: Parts) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         a, s = map(trial_single, parts.weights[-12].shape)

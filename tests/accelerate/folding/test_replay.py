@@ -14,6 +14,7 @@ from torch import nn
 import cudakern as ck
 from cudakern.acceleration import capture
 from cudakern.acceleration.folding import replay
+from cudakern.dispatch.branches import concurrently
 from tests.accelerate.folding import taped_graph
 from tests.accelerate.folding.models import assert_same, before_and_after, real
 from tests.accelerate.folding.stand_in_denoisers import AtomDiffusion, conditioning
@@ -251,6 +252,33 @@ def test_under_autocast_a_graph_casts_the_weights_itself(graphs, device):
         with torch.autocast(device, torch.bfloat16):
             found.append(sampler.sample(conditioning(device))[-1])
     assert graphs.replays == 6 and torch.equal(*found)
+
+
+class Branches(nn.Module):
+    """Its second branch is late, and it may fail while that is still open."""
+
+    def __init__(self, first):
+        super().__init__()
+        self.first, self.streams = first, set()
+
+    def forward(self, x):
+        def late():
+            self.streams.add(torch.cuda.current_stream())
+            torch.cuda._sleep(1_000_000)
+            return -2 * x
+
+        return sum(concurrently(lambda: self.first(x), late))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize(("first", "replays"), [(nn.Identity, 6), (ReadsAValue, 0)])
+def test_branches_are_joined_even_if_the_capture_fails(first, replays, graphs, device):
+    forms = samplers(device, Branches(first()))
+    assert_samples_alike(forms, device)
+    assert graphs.replays == replays and len(forms[1].score_model.extra.streams) == 2
+    assert_samples_alike(samplers(device, Branches(nn.Identity())), device)
+    assert graphs.replays == replays + 6
 
 
 @pytest.mark.gpu
