@@ -135,7 +135,8 @@ FORMULAS: dict[str, Formula] = {
     # Each pass counts at its last stage. `trimul_project` and `trimul_product` count nothing
     # themselves: a backward pass may repeat them, and the product sees only padded planes.
     **dict.fromkeys(("trimul", "trimul_training", "trimul_emit"), _trimul),
-    "trimul_emit_grad": _output_stage_grad,
+    **dict.fromkeys(("trimul_dropout", "trimul_emit_dropout"), _trimul),
+    **dict.fromkeys(("trimul_emit_grad", "trimul_emit_dropout_grad"), _output_stage_grad),
     "trimul_project_grad": _project_grad,
     "triangle_attention": _attention,
     "triangle_attention_grad": _attention_grad,

@@ -17,7 +17,7 @@ from tests.fuzz.draw import GUARD
 
 _GUARD_BYTES = 1024  # bytes
 # The first only calls other ops, and the second's plan holds a kernel that a GPU has loaded.
-_NOT_PLANNED = ("trimul_training", "pointwise_expression")
+_NOT_PLANNED = ("trimul_training", "trimul_dropout", "pointwise_expression")
 
 
 def choices_in(selection):

@@ -61,7 +61,13 @@ class Stage(NamedTuple):
 
     @property
     def operator(self):
-        return OPERATORS[f"trimul_{self.name}"]
+        name = self.name.replace("emit", "emit_dropout") if self._dropout_masks else self.name
+        return OPERATORS[f"trimul_{name}"]
+
+    @property
+    def _dropout_masks(self):
+        mask = self.call.get("dropout_mask")
+        return [mask] if mask is not None and self.name.startswith("emit") else []
 
     @property
     def arguments(self):
@@ -83,7 +89,7 @@ class Stage(NamedTuple):
         )
         flags = {"emit_grad": [self.trains], "project_grad": [self.trains, self.wants_mask]}
         inputs = [call[name] for name in _INPUTS[self.name]]
-        inputs += [call.get("dropout_mask")] * self.name.startswith("emit")
+        inputs += self._dropout_masks
         if self.name == "project_grad" and not whole.residual:
             inputs[-1] = None
         return (*whole.tensors, *inputs, *flags.get(self.name, ()), *whole.options)

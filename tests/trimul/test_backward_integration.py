@@ -22,13 +22,14 @@ from tests.trimul.stage_oracle import STAGES, Stage
 pytestmark = pytest.mark.usefixtures("poisoned", "untuned")
 
 
-def test_opcheck_of_the_op_that_keeps_its_planes(device):
+@pytest.mark.parametrize("name", ["trimul_training", "trimul_dropout"])
+def test_opcheck_of_the_ops_that_keep_their_planes(device, name):
     call = training_call(device, n=5, c=16, h=8)
     tensors = [call[name].requires_grad_() for name in ("x", "mask", *PARAMETERS)]
     arguments = (
         *tensors,
         *[None] * 4,
-        torch.rand_like(call["x"][:, :1]),
+        *[torch.rand_like(call["x"][:, :1])] * (name == "trimul_dropout"),
         "incoming",
         1e-5,
         None,
@@ -36,7 +37,7 @@ def test_opcheck_of_the_op_that_keeps_its_planes(device):
         False,
         False,
     )
-    results = torch.library.opcheck(torch.ops.cudakern.trimul_training.default, arguments)
+    results = torch.library.opcheck(getattr(torch.ops.cudakern, name).default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 
 

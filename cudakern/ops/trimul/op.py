@@ -12,7 +12,7 @@ from cudakern.ops.pairwise.precision import precision_for
 from cudakern.ops.trimul import checks as trimul_checks
 from cudakern.ops.trimul import masks
 from cudakern.ops.trimul.call import Call
-from cudakern.ops.trimul.operators import TRAINING, UPDATE
+from cudakern.ops.trimul.operators import DROPOUT, TRAINING, UPDATE
 
 
 def trimul(
@@ -92,8 +92,10 @@ def update(
         result = function.update(Call(*UPDATE.autocast((*tensors, *options))), dropout_mask)
     elif inplace:
         result = UPDATE.call_in_place(*tensors, *options)
-    elif dropout_mask is not None or (torch.is_grad_enabled() and reads_aux_outputs(*tensors)):
-        result = TRAINING.call(*tensors, dropout_mask, *options)[0]
+    elif dropout_mask is not None:
+        result = DROPOUT.call(*tensors, dropout_mask, *options)[0]
+    elif torch.is_grad_enabled() and reads_aux_outputs(*tensors):
+        result = TRAINING.call(*tensors, *options)[0]
     else:
         result = UPDATE.call(*tensors, *options)
     return result

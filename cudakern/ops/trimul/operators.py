@@ -1,4 +1,4 @@
-"""The two registered ops of `trimul`: one for any call, and one that saves a, b and t."""
+"""The registered ops of `trimul`: one for any call, and two that save a, b and t."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -59,31 +59,27 @@ class _Trimul(Pairwise[Call]):
         return self.call(*call._replace(x=batched.get("x", call.x).expand(size, *shape))), 0
 
 
-_FIELDS = [*Call.__annotations__.items()]
-_FIELDS.insert(TENSOR_COUNT, ("dropout_mask", Tensor | None))
+def _dropout_mask(args: Any) -> Any:
+    return getattr(args, "dropout_mask", None)
 
 
 class _Training(Pairwise[Any]):
     """Runs the stages separately, and also gives a, b and t, so that the backward pass has them."""
 
     name = "trimul_training"
-    schema = (
-        f"({', '.join(schema_with('Tensor? dropout_mask'))}) -> (Tensor, Tensor, Tensor, Tensor)"
-    )
-    Arguments = NamedTuple("TrainingArguments", _FIELDS)  # type: ignore[misc]
+    schema = f"({', '.join(SCHEMA)}) -> (Tensor, Tensor, Tensor, Tensor)"
+    Arguments: Any = Call
     family = stages.FORWARD
     frees_aux_outputs = True
 
     def output(self, args: Any) -> Result:
-        result = UPDATE.output(call_of(args))
-        dropout.check("trimul", args)
-        return result
+        return UPDATE.output(call_of(args))
 
     def aux_outputs(self, args: Any) -> Sequence[Result | None]:
         return [stages.planes_of(call_of(args))] * 3
 
     def formula(self, args: Any, arithmetic: Arithmetic) -> Tensor:
-        return reference.trimul(call_of(args), arithmetic, args.dropout_mask)
+        return reference.trimul(call_of(args), arithmetic, _dropout_mask(args))
 
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
         return UPDATE.problem(call_of(views), out, ())
@@ -95,17 +91,17 @@ class _Training(Pairwise[Any]):
             flat = with_one_batch(call)
             a, b = stages.project(flat)
             t = Contraction(flat).forward(a, b)
-            y = stages.output_stage(flat, t, dropout.with_one_batch(args.dropout_mask, call.x))
+            y = stages.output_stage(flat, t, dropout.with_one_batch(_dropout_mask(args), call.x))
         if flat is not call:
             y.resize_(call.x.shape)  # autograd would forbid in-place changes to a view
         return y, a, b, t
 
     def backward(self, grad: Tensor, needed: PerArgument, saved: WithAuxOutputs) -> Gradients:
         args, planes = saved
-        if is_nested() or needed.dropout_mask:
+        if is_nested() or _dropout_mask(needed):
             return super().backward(grad, needed, args)
         call = call_of(args)
-        return gradients(call, grad, needed, Contraction(call), args.dropout_mask, planes)
+        return gradients(call, grad, needed, Contraction(call), _dropout_mask(args), planes)
 
     def _launch(self, arguments: tuple[Any, ...], *_: Any) -> Any:
         """On CUDA tensors, the reference's stages are kernels."""
@@ -116,4 +112,21 @@ class _Training(Pairwise[Any]):
         return Recorder.record(self, [*args[:count]], lambda: self.reference(args), *args[count:])
 
 
-UPDATE, TRAINING = _Trimul(), _Training()
+_FIELDS = [*Call.__annotations__.items()]
+_FIELDS.insert(TENSOR_COUNT, ("dropout_mask", Tensor))
+
+
+class _Dropout(_Training):
+    name = "trimul_dropout"
+    schema = (
+        f"({', '.join(schema_with('Tensor dropout_mask'))}) -> (Tensor, Tensor, Tensor, Tensor)"
+    )
+    Arguments = NamedTuple("DropoutArguments", _FIELDS)  # type: ignore[misc]
+
+    def output(self, args: Any) -> Result:
+        result = super().output(args)
+        dropout.check("trimul", args)
+        return result
+
+
+UPDATE, TRAINING, DROPOUT = _Trimul(), _Training(), _Dropout()

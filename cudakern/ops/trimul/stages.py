@@ -90,7 +90,7 @@ def _as_planes(pairs: Tensor) -> Tensor:
 
 
 def _dropped(pairs: Tensor, args: Any) -> Tensor:
-    return pairs if args.dropout_mask is None else pairs * args.dropout_mask
+    return pairs * args.dropout_mask if "dropout_mask" in args._fields else pairs
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
@@ -197,9 +197,11 @@ class _Project(_Stage):
 
 class _OutputStage(_Stage):
     name = "trimul_emit"
-    inputs, returns = ("Tensor t", "Tensor? dropout_mask"), "Tensor"
+    inputs: tuple[str, ...] = ("Tensor t",)
+    returns = "Tensor"
     family = FORWARD
     native_stage = 2
+    absent_tensors = 1
 
     def results(self, call: Call, args: Any) -> Sequence[Result]:
         return [_pairs(call, call.result_dtype)]
@@ -213,10 +215,10 @@ class _OutputStageGrad(_Stage):
     """Gives this stage's share of z's gradient, t's gradient, and if it `trains`, the sums."""
 
     name = "trimul_emit_grad"
-    inputs = ("Tensor grad", "Tensor t", "Tensor? dropout_mask", "bool trains")
+    inputs: tuple[str, ...] = ("Tensor grad", "Tensor t", "bool trains")
     family = BACKWARD
     native_stage = 2
-    absent_tensors = 1
+    absent_tensors = 2
 
     def results(self, call: Call, args: Any) -> Sequence[Result | None]:
         sums = _sums(call, OUTPUT_STAGE_SUMS) if args.trains else None
@@ -226,6 +228,18 @@ class _OutputStageGrad(_Stage):
         stage = reference.OutputStage(call, args.t)
         grad_z, grad_t, sums = stage.backward(_dropped(args.grad, args))
         return grad_z, _as_planes(grad_t), _joined(sums)
+
+
+class _DropoutStage(_OutputStage):
+    """Exported programs hold the other ops' schemas, so those cannot gain an argument."""
+
+    name = "trimul_emit_dropout"
+    inputs, absent_tensors = ("Tensor t", "Tensor dropout_mask"), 0
+
+
+class _DropoutStageGrad(_OutputStageGrad):
+    name = "trimul_emit_dropout_grad"
+    inputs, absent_tensors = ("Tensor grad", "Tensor t", "Tensor dropout_mask", "bool trains"), 1
 
 
 class _ProjectGrad(_Stage):
@@ -252,5 +266,18 @@ class _ProjectGrad(_Stage):
         return grad_x, grad_mask, _joined(sums)
 
 
-project, output_stage = _Project(), _OutputStage()
-output_stage_grad, project_grad = _OutputStageGrad(), _ProjectGrad()
+project, project_grad = _Project(), _ProjectGrad()
+_output, _output_grad = _OutputStage(), _OutputStageGrad()
+_dropout, _dropout_grad = _DropoutStage(), _DropoutStageGrad()
+
+
+def output_stage(call: Call, t: Tensor, dropout_mask: Tensor | None) -> Any:
+    return _output(call, t) if dropout_mask is None else _dropout(call, t, dropout_mask)
+
+
+def output_stage_grad(
+    call: Call, grad: Tensor, t: Tensor, dropout_mask: Tensor | None, trains: bool
+) -> Any:
+    if dropout_mask is None:
+        return _output_grad(call, grad, t, trains)
+    return _dropout_grad(call, grad, t, dropout_mask, trains)
