@@ -22,9 +22,9 @@ def main():
             for setting, sizes, bands in CALLS:
                 call = random_call(op, "cpu", setting, **sizes)
                 on_gpu = call | {name: each.cuda() for name, each in tensors_of(call).items()}
-                with ck.tuning("off"), plainly_stored_products():
-                    with ck.force(f"{variant.name} bands={bands}"):
-                        result = run(on_gpu).cpu()
+                forced = ck.force(f"{variant.name} bands={bands}")
+                with ck.tuning("off"), plainly_stored_products(), forced:
+                    result = run(on_gpu).cpu()
                 assert_accurate(result, eager(call), exact(call), f"{op} {setting}")
         print(f"{variant.name}: all calls right", flush=True)
 

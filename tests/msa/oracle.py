@@ -82,7 +82,8 @@ def formula(call, steps):
         logits = project(norm(call["z"], "pair_norm"), "bias").movedim(-1, -3)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if mask is not None:
-            logits = torch.where(mask.unsqueeze(-3) != 0, logits, -1e9)
+            masked = logits - call["inf"] if "inf" in call else -1e9
+            logits = torch.where(mask.unsqueeze(-3) != 0, logits, masked)
         v = project(m, "value").unflatten(-1, (logits.shape[-3], -1))  # (s, j, head, d)
         o = steps.multiply(steps.softmax(logits).unsqueeze(-4), v.movedim(-3, -1))
         gate = steps.activate("sigmoid", project(m, "gate"))

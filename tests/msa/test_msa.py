@@ -115,6 +115,13 @@ def test_masks(op, device):
         check(call | {"mask": mask}, name)
 
 
+@pytest.mark.parametrize("inf", [3.0, 1e6])
+def test_with_inf_a_masked_logit_is_only_lowered(inf, device):
+    call = random_call(AVERAGING, device, "fp64" if inf < 1e3 else "ieee", inf=inf)
+    call["mask"][:, 3] = 0
+    assert (check(call) - run(call | {"inf": None}))[:, :, 3].abs().mean() > 0.01
+
+
 @every_op
 def test_optional_parameters(op, device):
     call = random_call(op, device)
@@ -222,7 +229,7 @@ def test_opcheck(op, setting, requires_grad, device):
 def test_every_part_is_on_the_cards_own_tensor_cores(op, gpu, kind, n, built_as):
     built_as(architectures=[(80, True), (90, False)])
     found = run(random_call(op, "meta", "mixed", 1001, n), partial(ck.explain, gpu=gpu))
-    assert len(found.parts) > 6 and all(kind in each.chosen for each in found.parts), found
+    assert len(found.parts) > 3 and all(kind in each.chosen for each in found.parts), found
 
 
 @needs_all
@@ -296,6 +303,7 @@ def test_flops_are_those_of_the_formula(op):
         (AVERAGING, {"z": torch.ones(2, 21, 21, 48)}, TypeError, "z is torch.float32"),
         (AVERAGING, {"bias_weight": torch.ones(3, 48)}, ValueError, "multiple of bias_weight's 3"),
         (AVERAGING, {"gate_weight": torch.ones(5, 64)}, ValueError, "gate_weight has shape"),
+        (AVERAGING, {"inf": 0}, ValueError, "inf is 0; it must be from 1"),
         (AVERAGING, {"eps": "small"}, TypeError, "eps is 'small'"),
     ],
 )

@@ -105,7 +105,9 @@ class PairWeightedAveraging(AnyAttention):
             return None
         weights = _named(parts.weights, "norm", "pair_norm", "bias", "value", "gate", "out")
         del weights["bias_bias"]  # a softmax ignores it
-        return pair_weighted_averaging(m, z, mask, **weights, eps=parts.eps)
+        return pair_weighted_averaging(
+            m, z, mask, **weights, eps=parts.eps, inf=vars(self).get("inf")
+        )
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:
         return trial_msa(parts.weights[6].shape[1])[0], *trial_pairs(parts.weights[4].shape[1])

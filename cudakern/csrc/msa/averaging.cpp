@@ -10,6 +10,7 @@
 //
 // Its tensors are m; z; the mask; a weight and a bias for the norm of m and for that of z; the
 // logits' weight; a weight and a bias for each of the values, the gate and the output; and out.
+// Its own option is "inf", as in kernels.hpp.
 #include "msa/item.hpp"
 #include "msa/kernels.hpp"
 
@@ -53,7 +54,8 @@ Operand add_weights(const Item& item, int64_t heads, Bands& steps) {
                         reserve(steps, item.dtype(), {heads, n, padded_n}),
                         heads * n,
                         int(n),
-                        int(padded_n)};
+                        int(padded_n),
+                        option(item.problem(), "inf")};
   steps.add_part("projection",
                  {item.operand(kZ),
                   item.operand(kPairNorm),

@@ -63,7 +63,9 @@ __global__ void softmax_kernel(const __grid_constant__ SoftmaxParams p) {
     Real *logits = elements<Real>(p.logits) + row * p.n, peak = -INFINITY, sum = 0;
     int64_t masks = row % p.n * p.mask.row;
     for (int i = lane; i < p.n; i += 32) {
-      if (read<Real>(p.mask, masks + i * p.mask.column, 1) == 0) logits[i] = kMaskedLogit;
+      if (read<Real>(p.mask, masks + i * p.mask.column, 1) == 0) {
+        logits[i] = p.inf ? logits[i] - Real(p.inf) : kMaskedLogit;
+      }
       peak = fmax(peak, logits[i]);
     }
     for (int step = 1; step < 32; step *= 2) peak = fmax(peak, __shfl_xor_sync(~0u, peak, step));

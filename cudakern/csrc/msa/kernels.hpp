@@ -41,6 +41,7 @@ struct SoftmaxParams {
   Address weights;  // (head, row, padded column)
   int64_t rows;     // of all heads
   int n, padded_n;
+  double inf;  // is subtracted from a masked logit. With 0, that becomes -1e9
 
   void bind(const Call& call) { bind_all(call, logits, mask, weights); }
 };

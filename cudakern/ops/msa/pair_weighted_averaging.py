@@ -16,7 +16,7 @@ from cudakern.ops.pairwise.operator import Arithmetic
 from cudakern.ops.pairwise.precision import NARROW, native_options, precision_for, update_dtype
 
 _NAME = "pair_weighted_averaging"
-_MASKED_LOGIT = -1e9
+_MASKED_LOGIT, _MOST_INF = -1e9, torch.finfo(torch.float32).max
 
 
 def pair_weighted_averaging(
@@ -36,6 +36,7 @@ def pair_weighted_averaging(
     out_weight: Tensor,
     out_bias: Tensor | None = None,
     eps: float = 1e-5,
+    inf: float | None = None,
     precision: object = None,
 ) -> Tensor:
     """Averages each sequence of `m` [..., S, N, C], with weights from `z` [..., N, N, Cz].
@@ -44,18 +45,26 @@ def pair_weighted_averaging(
         n      = LayerNorm(m)                                   # value_weight: [heads * D, C]
         y[s,i] = out(sigmoid(gate(n[s,i])) * sum_j w[i,j] * value(n[s,j]))
 
-    A masked logit is -1e9, so a row with every key masked gives the mean of the values. `precision`
-    is as in `trimul`.
+    A masked logit is -1e9, so a row with every key masked gives the mean of the values. With `inf`
+    it is lowered by that much instead, as in the models. `precision` is as in `trimul`.
     """
     if not isinstance(m, Tensor) and foreign.is_array(m):
         return foreign.call(pair_weighted_averaging, locals())
-    pair_checks.options(_NAME, eps)
+    _check_options(eps, inf)
     result: Tensor = PAIR_WEIGHTED_AVERAGING.call(
         *(m, z, mask, norm_weight, norm_bias, pair_norm_weight, pair_norm_bias, bias_weight),
         *(value_weight, value_bias, gate_weight, gate_bias, out_weight, out_bias),
-        *(float(eps), precision_for(_NAME, precision, m)),
+        *(float(eps), None if inf is None else float(inf), precision_for(_NAME, precision, m)),
     )
     return result
+
+
+def _check_options(eps: float, inf: float | None) -> None:
+    pair_checks.options(_NAME, eps)
+    if inf is not None:
+        pair_checks.epsilon(_NAME, "inf", inf)
+        if not 1 <= inf <= _MOST_INF:
+            raise ValueError(f"{_NAME}: inf is {inf!r}; it must be from 1 to {_MOST_INF:.1e}")
 
 
 class Call(NamedTuple):
@@ -74,6 +83,7 @@ class Call(NamedTuple):
     out_weight: Tensor
     out_bias: Tensor | None
     eps: float
+    inf: float | None
     precision: str | None
 
 
@@ -83,13 +93,13 @@ class _PairWeightedAveraging(Banded[Call]):
         "(Tensor m, Tensor z, Tensor? mask, Tensor? norm_weight, Tensor? norm_bias, "
         "Tensor? pair_norm_weight, Tensor? pair_norm_bias, Tensor bias_weight, "
         "Tensor value_weight, Tensor? value_bias, Tensor gate_weight, Tensor? gate_bias, "
-        "Tensor out_weight, Tensor? out_bias, float eps, str? precision) -> Tensor"
+        "Tensor out_weight, Tensor? out_bias, float eps, float? inf, str? precision) -> Tensor"
     )
     Arguments = Call
 
     def output(self, args: Call) -> Result:
         required = "z", "bias_weight", "value_weight", "gate_weight", "out_weight"
-        pair_checks.options(_NAME, args.eps)
+        _check_options(args.eps, args.inf)
         pair_checks.precision(_NAME, args.precision)
         pair_checks.tensors(_NAME, args, self.tensor_count, required)
         m, z = args.m, args.z
@@ -119,7 +129,8 @@ class _PairWeightedAveraging(Banded[Call]):
 
     def problem(self, views: PerArgument, out: View, aux: Views) -> Problem:
         """As in csrc/msa/averaging.cpp."""
-        return Problem(views[: self.tensor_count], (out,), native_options(views) | {"averages": 1})
+        options = native_options(views) | {"averages": True, "inf": views.inf or 0}
+        return Problem(views[: self.tensor_count], (out,), options)
 
     def prepare(self, args: Call, arithmetic: Arithmetic) -> Work:
         (*batch, _, n, _), norm = args.m.shape, (args.pair_norm_weight, args.pair_norm_bias)
@@ -127,7 +138,9 @@ class _PairWeightedAveraging(Banded[Call]):
         logits = logits.to(arithmetic.wide)
         if args.mask is not None:
             is_masked = (args.mask == 0).expand(args.z.shape[:-1]).unsqueeze(-3)
-            logits = logits.masked_fill(is_masked, _MASKED_LOGIT)
+            logits = torch.where(
+                is_masked, logits - args.inf if args.inf else _MASKED_LOGIT, logits
+            )
         w = F.pad(logits.softmax(-1).to(arithmetic.dtype), (0, -n % ALIGNMENT) * 2)
         first = stacked((args.value_weight, args.value_bias), (args.gate_weight, args.gate_bias))
         shared = w, args.norm_weight, args.norm_bias, *first, args.out_weight, args.out_bias
