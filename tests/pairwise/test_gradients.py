@@ -69,6 +69,27 @@ def test_each_mask_and_kind_of_logits(variant, forced):
 
 @on_gpu
 @each_variant
+@pytest.mark.parametrize("keys", [11, 150])
+def test_if_every_key_has_the_same_value_q_has_no_gradient(variant, forced, keys):
+    call = call_for(variant, forced[0], 70, keys=keys)
+    call["v"] = call["v"][..., :1, :].expand_as(call["v"])
+    found = gradients(run, call, [*floats_of(call)], random_upstream(call))
+    assert found["v"].any() and found["q"].abs().max() < 2**-14
+
+
+@on_gpu
+@each_variant
+def test_huge_values_of_masked_first_keys_cost_no_digits(variant, forced):
+    call = call_for(variant, forced[0], 70, keys=150)
+    call["mask"][..., :70] = 0
+    names, upstream = [*floats_of(call)], random_upstream(call)
+    expected = gradients(run, call, names, upstream)
+    call["v"][..., :70, :] *= 100 if forced[0] == "fp16" else 1e20
+    torch.testing.assert_close(gradients(run, call, names, upstream), expected)
+
+
+@on_gpu
+@each_variant
 def test_any_splits_and_any_subset_give_the_same_bits_each_time(variant, forced):
     call = call_for(variant, forced[0], 100, rows=41, batch=())
     names, upstream = [*floats_of(call)], random_upstream(call)

@@ -6,8 +6,9 @@
 // Here those totals are of the rounded weights, so whatever the keys or the values have in common
 // still cancels. The other passes get totals in fp32.
 //
-// In 32 bits, PyTorch does not round dP before it subtracts delta. So there dP is taken about a
-// centre, which follows delta from step to step, as the mean does in Welford's method.
+// p dP is rounded before delta is subtracted, which PyTorch does not do. So dP is taken about a
+// centre, which follows delta as the mean does in Welford's method. In 32 bits it moves in each
+// step. In 16, PyTorch rounds dP itself, so it is enough that it moves when a shift does.
 #pragma once
 
 #include "attention_grad/held.cuh"
@@ -19,7 +20,7 @@ template <class Gpu>
 class QueryRow {
   static constexpr bool kIsExact = Gpu::kIsExact;
   static constexpr bool kIsHalf = std::is_same_v<typename Gpu::Element, f16>;
-  static constexpr bool kIsCentred = sizeof(typename Gpu::Element) == 4;
+  static constexpr bool kIsWide = sizeof(typename Gpu::Element) == 4;
   /// A shift starts this far above the highest logit, and rises when a thread's weights in one step
   /// add up to more than kLimit. In fp16, that keeps p dP about as small as dP.
   static constexpr float kHeadroom = kIsHalf ? 3 : 0, kLimit = kIsHalf ? 2 : 256;
@@ -71,14 +72,15 @@ class QueryRow {
       weights[0] = Gpu::weights_of(products), weights[1] = Gpu::weights_of(powers);
     };
     // Where the registers allow it, the shifts are checked last, so all else overlaps.
-    auto attempt = [&] {
+    auto attempt = [&](bool is_raised) {
       added = exponentiate(logits, powers);
+      if (!kIsWide && is_raised) move_centres(powers, added, grads);
       if constexpr (!Gpu::kIsPortable) round(), Gpu::keep(weights[0], weights[1]);
     };
-    attempt();
+    attempt(false);
     if (__builtin_expect(__any_sync(~0u, fmaxf(added[0], added[1]) > kLimit), false))
-      raise_shifts(logits), attempt();
-    if constexpr (kIsCentred) move_centres(powers, added, grads);
+      raise_shifts(logits), attempt(true);
+    if constexpr (kIsWide) move_centres(powers, added, grads);
     if constexpr (Gpu::kIsPortable) round();
     for (int i : {0, 1}) totals_[i] += added[i], weighted_[i] += added_products[i];
   }
@@ -152,7 +154,7 @@ class QueryRow {
   CUTLASS_DEVICE Logits weighted(const Logits& weights, Logits grads) const {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 16; ++i) {
-      grads[i] = (kIsCentred ? grads[i] - centres_[i / 2 % 2] : grads[i]) * weights[i];
+      grads[i] = (grads[i] - centres_[i / 2 % 2]) * weights[i];
       // Two terms miss the last bit. Delta must miss it too, for what the keys share to cancel.
       if (kIsExact) grads[i] = __uint_as_float(__float_as_uint(grads[i]) & ~1u);
     }
@@ -184,6 +186,7 @@ class QueryRow {
       float higher = fmaxf(shifts_[i], max_over_lanes<4>(peaks[i]) + kHeadroom);
       factors[i] = weight_of<kIsExact>(shifts_[i], higher), shifts_[i] = higher;
       totals_[i] *= factors[i], weighted_[i] *= factors[i];
+      if (factors[i] == 0) centres_[i] = 0;  // it was that of masked values, which may be huge
     }
     scale_by_query(sums[0], factors), scale_by_query(sums[1], factors);
   }
