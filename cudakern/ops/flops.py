@@ -144,6 +144,7 @@ FORMULAS: dict[str, Formula] = {
         ("triangle_self_attention", "triangle_self_attention_training"), _self_attention
     ),
     "triangle_self_attention_rows": _rows_attention,
+    "triangle_self_attention_rows_training": _rows_attention,
     "triangle_self_attention_rows_grad": partial(_layered_grad, _rows_attention),
     "triangle_self_attention_grad": partial(_layered_grad, _self_attention),
     "transition": _transition,

@@ -3,8 +3,11 @@
 from functools import partial
 
 import pytest
+import torch
 
 import cudakern as ck
+from cudakern.dispatch.launch import noting
+from cudakern.ops.attention.layer import ROWS
 from tests.fixtures.variants import needs_all
 from tests.pairwise.calls import every_op, random_call
 from tests.pairwise.oracle import CORE, LAYER, TRANSITION, run
@@ -54,3 +57,13 @@ def test_float64_is_left_to_the_catch_alls(op):
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.name)
 def test_each_variant_accepts_some_call(variant):
     assert modes_of(variant, "cpu")
+
+
+def test_a_ranks_rows_keep_o_only_for_a_gradient(launches):
+    x, weight = torch.ones(1, 8, 16, 64).bfloat16(), torch.ones(64, 64).bfloat16()
+    layers = *[weight] * 3, torch.ones(1, 2, 16, 16), weight, None, weight, None
+    rest, counts = (None, "starting", False, 1e-5, None, True, False), []
+    with ck.tuning("off"), noting(lambda _, __, outputs: counts.append(len(outputs))):
+        for trains in (False, True):
+            ROWS.call_or_overwrite(x.requires_grad_(trains), None, None, None, *layers, *rest)
+    assert counts == [1, 2]

@@ -125,6 +125,7 @@ class _SelfAttention(Layered[Call]):
     family = register_family(Family.untuned("self_attention", _NAME))  # its parts are tuned
     native_op, last_layer = 2, "out_"
     first_layers: tuple[str, ...] = ("q_", "k_", "v_", "gate_", "bias_")
+    training: "_Training"
 
     def output(self, args: Call) -> Result:
         pair_checks.choice(_NAME, "node", args.node, *NODES)
@@ -165,7 +166,7 @@ class _SelfAttention(Layered[Call]):
     def call_or_overwrite(self, *arguments: Any) -> Tensor:
         saves = not arguments[-1] and reads_aux_outputs(*arguments[: self.tensor_count])
         if saves and not checks.is_dtensor(arguments[0]):
-            result: Tensor = _TRAINING.call(*arguments)[0]
+            result: Tensor = self.training.call(*arguments)[0]
             return result
         return super().call_or_overwrite(*arguments)
 
@@ -227,7 +228,7 @@ class _Training(_SelfAttention):
         return self.gradients(grad, needed, saved.saved, saved.aux.pop())
 
 
-class _Rows(_Training):
+class _Rows(_SelfAttention):
     """The starting node on some rows, [B, R, N, C], for a tensor that is sharded.
 
     The bias comes from all the rows, so it is given as [B, heads, N, N], in `bias_weight`'s place.
@@ -255,6 +256,11 @@ class _Rows(_Training):
         return args.bias_weight
 
 
-SELF_ATTENTION, _TRAINING, ROWS = _SelfAttention(), _Training(), _Rows()
-SELF_ATTENTION.gradient = _TRAINING.gradient = LayeredGradient(SELF_ATTENTION)
-ROWS.gradient = LayeredGradient(ROWS)
+class _RowsTraining(_Training, _Rows):
+    name = f"{_Rows.name}_training"
+
+
+SELF_ATTENTION, ROWS = _SelfAttention(), _Rows()
+SELF_ATTENTION.training, ROWS.training = _Training(), _RowsTraining()
+SELF_ATTENTION.gradient = SELF_ATTENTION.training.gradient = LayeredGradient(SELF_ATTENTION)
+ROWS.gradient = ROWS.training.gradient = LayeredGradient(ROWS)

@@ -69,7 +69,7 @@ def _self_attention(args: Any, shape: tuple[int, ...]) -> Tensor:
     bias = collectives.gathered(bias, n, group)
     dropout_mask = dropout.with_one_batch(sharding.own_part(dropout_mask), own.x)
     rows = own._replace(x=x, mask=mask, bias_weight=bias, dropout_mask=dropout_mask)
-    y = layer.ROWS.call(*rows._replace(node="starting"))[0]
+    y = layer.ROWS.call_or_overwrite(*rows._replace(node="starting"))
     if args.node == "ending":
         y = collectives.transposed(y, group)
     return placed_like(args.x, y.reshape(own.x.shape), shape)
