@@ -33,6 +33,8 @@ class Accelerated(Overlay):
     """A block's accelerated children, which it reads and does not call. The transition is last."""
     CALLED: ClassVar[tuple[str, ...]] = ()
     """The other children that it may have, and then calls."""
+    OWN: ClassVar[tuple[str, ...]] = ()
+    """The parameters that it may hold itself."""
 
     # Set by `accelerated_class`.
     _layout: ClassVar[Layout]

@@ -4,7 +4,9 @@ The op's in-place mode reads one operand again for each band, which on all but l
 more than a copy. So while memory lasts, the ordinary mode runs and its result is copied.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -28,6 +30,19 @@ class _FailedAllocation:
 
 
 failed_allocations: dict[torch.device, _FailedAllocation] = {}
+
+_saves_memory = ContextVar("saves_memory", default=False)
+is_saving_memory = _saves_memory.get
+
+
+@contextlib.contextmanager
+def saving_memory() -> Iterator[None]:
+    """Within it, calls take the in-place mode as if memory had run out."""
+    token = _saves_memory.set(True)
+    try:
+        yield
+    finally:
+        _saves_memory.reset(token)
 
 
 def update_in_place(
@@ -67,6 +82,8 @@ def add_update(
 
 def _try_out_of_place(z: Tensor, ordinary: Callable[[], Tensor]) -> Tensor | None:
     """The ordinary mode's result; None if memory runs out, or lately did for a `z` no larger."""
+    if is_saving_memory():
+        return None
     failed = failed_allocations.get(z.device) if failed_allocations else None
     if failed and z.nbytes >= failed.nbytes:
         failed.calls_left -= 1

@@ -17,6 +17,7 @@ from cudakern.acceleration.folding.accelerated import (
 )
 from cudakern.acceleration.folding.attention import ATTENTIONS
 from cudakern.acceleration.folding.blocks import BLOCKS
+from cudakern.acceleration.folding.confidence import CONFIDENCE
 from cudakern.acceleration.folding.denoiser_layers import DENOISER_LAYERS
 from cudakern.acceleration.folding.msa import MSA_LAYERS
 from cudakern.acceleration.folding.pair_track import PairTrack
@@ -28,7 +29,7 @@ from cudakern.nn.overlay import Overlay, refusal
 
 CONVENTIONS: tuple[type[Accelerated], ...] = (
     *(*TRIMULS, *DENOISER_LAYERS, *ATTENTIONS, *TRANSITIONS),
-    *(*MSA_LAYERS, *BLOCKS, *SAMPLING),
+    *(*MSA_LAYERS, *BLOCKS, *SAMPLING, *CONFIDENCE),
 )
 
 _MAY_DIFFER = {"__init__", "__setstate__", "reset_parameters", "extra_repr"}
@@ -119,7 +120,8 @@ def _obstacle(module: torch.nn.Module, accelerated: Any) -> str | None:
             return f"its {path} is pinned to {precision}"
         if not path or compat.children_of(each):
             for name, _ in (*each.named_parameters(path, False), *each.named_buffers(path, False)):
-                return f"it also has {name}"
+                if name not in accelerated.OWN:
+                    return f"it also has {name}"
     return None
 
 
