@@ -2,9 +2,6 @@
 
 import contextlib
 import mmap
-import os
-import subprocess
-import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +10,7 @@ from typing import Any
 import pytest
 import torch
 
-from tests.fixtures.processes import ROOT
+from tests.fixtures.processes import ROOT, python_process
 
 np, pdbx = (
     pytest.importorskip(name, reason="needs the program's dependencies; see docs/predicting.md")
@@ -39,15 +36,8 @@ def command(name: str) -> Path:
 
 def python(folder: Path, *arguments: str | Path, **variables: str) -> str:
     """Its stderr. Both programs log a failed prediction there, and still exit with 0."""
-    result = subprocess.run(
-        [sys.executable, *arguments],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""} | variables,
-        capture_output=True,
-        text=True,
-        timeout=900,
-        check=False,
-    )
+    variables = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""} | variables
+    result = python_process(arguments, folder, 900, **variables)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stderr
 

@@ -2,10 +2,7 @@
 
 import dataclasses
 import importlib.util
-import os
 import pickle
-import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
@@ -14,7 +11,7 @@ import torch
 
 from cudakern.bench.pairwise.models import randomised
 from tests.cli.summaries import taken_over
-from tests.fixtures.processes import ROOT
+from tests.fixtures.processes import ROOT, python_process
 
 Chem, AllChem, gemmi, np, omegaconf, lightning, boltz = (
     pytest.importorskip(name, reason="needs Boltz's dependencies; run `make test-boltz`")
@@ -112,19 +109,12 @@ def folder(tmp_path_factory):
 
 
 def start(folder, out, program, *options):
-    return subprocess.run(
-        [
-            *(sys.executable, *program, "predict", "input.yaml", "--out_dir", out),
-            *("--cache", "cache", "--accelerator", "cpu", "--seed", "1", "--write_embeddings"),
-            *("--recycling_steps", "1", "--sampling_steps", "10", *options),
-        ],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=600,
-        check=False,
-    )
+    arguments = [
+        *(*program, "predict", "input.yaml", "--out_dir", out),
+        *("--cache", "cache", "--accelerator", "cpu", "--seed", "1", "--write_embeddings"),
+        *("--recycling_steps", "1", "--sampling_steps", "10", *options),
+    ]
+    return python_process(arguments, folder, 600, PYTHONPATH=str(ROOT))
 
 
 def predict(folder, out, program, *options):

@@ -46,14 +46,14 @@ def _mostly_masked(call):
     return having(call, mask=call["mask"] * (torch.rand_like(call["mask"].float()) < 0.1))
 
 
-_EITHERS = {
+_OF_BOTH = {
     "offsets": lambda call: with_offset_channels(call, 30),
     "large": lambda call: having(call, x=call["x"] * 1e4),
     "mostly masked": _mostly_masked,
 }
 VALUES = {
-    MEAN: _EITHERS | {"shared offsets": lambda call: having(call, a_bias=call["a_bias"] + 5)},
-    AVERAGING: _EITHERS
+    MEAN: _OF_BOTH | {"shared offsets": lambda call: having(call, a_bias=call["a_bias"] + 5)},
+    AVERAGING: _OF_BOTH
     | {
         "peaked": lambda call: scaled(call, bias=100),
         "closed": lambda x: having(x, gate_bias=x["gate_bias"] - 12, out_bias=0 * x["out_bias"]),

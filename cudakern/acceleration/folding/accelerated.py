@@ -33,7 +33,7 @@ class Accelerated(Overlay):
     """A block's accelerated children, which it reads and does not call. The transition is last."""
     CALLED: ClassVar[tuple[str, ...]] = ()
     """The other children that it may have, and then calls."""
-    OWN: ClassVar[tuple[str, ...]] = ()
+    OWN_PARAMETERS: ClassVar[tuple[str, ...]] = ()
     """The parameters that it may hold itself."""
 
     # Set by `accelerated_class`.
@@ -89,15 +89,17 @@ class Accelerated(Overlay):
 
 
 class Wrapper(Accelerated):
-    """It calls one method of the model's class within its own, so it needs no trial."""
+    """Wraps `METHOD` of the model's class. The model's code still runs, so it needs no trial."""
 
     METHOD: ClassVar[str]
-    HOLDS: ClassVar[tuple[str, ...]]
-    """The children by which it is known."""
+    CHILDREN: ClassVar[tuple[str, ...]]
+    """The model's class is recognised by its name and by these."""
 
     @classmethod
     def _layout_of(cls, module: torch.nn.Module) -> Layout | None:
-        is_known = children_of(module).keys() >= {*cls.HOLDS} and is_named(type(module), cls.NAMED)
+        is_known = children_of(module).keys() >= {*cls.CHILDREN} and is_named(
+            type(module), cls.NAMED
+        )
         return () if is_known and hasattr(type(module), cls.METHOD) else None
 
     @classmethod
@@ -125,6 +127,12 @@ def trial_pairs(width: int) -> tuple[Tensor, Tensor]:
     """A pair tensor, and a mask that is not symmetric and hides no whole row or column."""
     z = torch.randn(1, RESIDUES, RESIDUES, width, dtype=torch.float32)
     return z, (torch.rand(z.shape[:-1]) + torch.eye(RESIDUES) > 0.3).float()
+
+
+def trial_msa(width: int) -> tuple[Tensor, Tensor]:
+    """It is square, to suit either order of axes. Its mask leaves some pairs no sequence."""
+    m = torch.randn(1, RESIDUES, RESIDUES, width, dtype=torch.float32)
+    return m, torch.ones_like(m[..., 0]).tril(-1)
 
 
 def accelerated_class(

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from cudakern.acceleration.folding.accelerated import RESIDUES
+from cudakern.acceleration.folding.accelerated import trial_msa
 from cudakern.acceleration.folding.attention import fits_single_attention, trial_single
 from cudakern.acceleration.folding.flagged import Given, drops_out, width_of
 from cudakern.acceleration.folding.layouts import Layout, Parts
@@ -143,9 +143,7 @@ class Boltz1MsaBlock(_Boltz):
 
 
 def _trial_msa(block: PairTrack) -> tuple[Tensor, Tensor]:
-    width = width_of(children_of(block)["outer_product_mean"])
-    m = torch.randn(1, RESIDUES, RESIDUES, width, dtype=torch.float32)
-    return m, torch.ones_like(m[..., 0])
+    return trial_msa(width_of(children_of(block)["outer_product_mean"]))
 
 
 class ProtenixBlock(PairTrack):

@@ -22,7 +22,11 @@ Features = Mapping[str, Tensor]
 
 
 class BoltzConfidence(Wrapper):
-    NAMED, METHOD, HOLDS = "ConfidenceModule", "forward", ("confidence_heads", "pairformer_stack")
+    NAMED, METHOD, CHILDREN = (
+        "ConfidenceModule",
+        "forward",
+        ("confidence_heads", "pairformer_stack"),
+    )
 
     @classmethod
     def _wrapped(cls, original: type[torch.nn.Module]) -> Callable[..., Any]:
@@ -56,7 +60,10 @@ class _PairEmbedding(Flagged):
             return None
         if any(map(compat.is_customised, [*self.modules()][1:])):  # a hook would run thrice
             return None
-        return None if self._couples_pairs(features) else self._by_parts(features)
+        try:
+            return None if self._couples_pairs(features) else self._by_parts(features)
+        except (RuntimeError, IndexError):  # it read a further feature, which still has all tokens
+            return None
 
     def _couples_pairs(self, features: Features) -> bool:
         return False
@@ -73,7 +80,7 @@ class _PairEmbedding(Flagged):
         for tokens in map(torch.cat, itertools.combinations(thirds, 2) if n > 1 else [thirds]):
             pairs = slice(None), tokens[:, None], tokens
             own = {name: x[pairs] if x.dim() > 2 else x[:, tokens] for name, x in read.items()}
-            part = type(self)._replaced(self, own)
+            part = type(self)._replaced(self, {**features, **own})
             if result is None:
                 result = part.new_empty(len(part), n, n, *part.shape[3:])
             result[pairs] = part
@@ -97,7 +104,7 @@ class BoltzRelativePositions(_PairEmbedding):
 
 class BoltzContacts(_PairEmbedding):
     NAMED, CALLED = "ContactConditioning", ("fourier_embedding", "encoder")
-    OWN = "encoding_unspecified", "encoding_unselected"
+    OWN_PARAMETERS = "encoding_unspecified", "encoding_unselected"
     FEATURES = "contact_conditioning", "contact_threshold"
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:

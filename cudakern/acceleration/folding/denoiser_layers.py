@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cudakern.acceleration.folding.accelerated import trial_pairs
 from cudakern.acceleration.folding.attention import AnyAttention, members_of, trial_single
-from cudakern.acceleration.folding.flagged import Flagged, Given, infers
+from cudakern.acceleration.folding.flagged import Flagged, Given, is_fast_inference
 from cudakern.acceleration.folding.layouts import Layout, Parts, has_path
 from cudakern.compat import children_of
 from cudakern.dispatch import autocast
@@ -23,7 +23,7 @@ from cudakern.ops.trimul.masks import broadcasts
 
 
 def _is_usual(parts: Parts, x: Tensor, *others: Tensor) -> bool:
-    if not infers(x) or autocast.dtype_for(x) is not None:
+    if not is_fast_inference(x) or autocast.dtype_for(x) is not None:
         return False
     return all(each is None or each.dtype == torch.float32 for each in (x, *others, *parts.weights))
 

@@ -86,8 +86,8 @@ class Flagged(Accelerated):
         return self._run(parts, given, *[given[name] for name in self._inputs])
 
 
-def infers(x: Tensor) -> bool:
-    """For a layer that is mostly matrix products. Only Hopper's have been seen to beat cuBLAS's."""
+def is_fast_inference(x: Tensor) -> bool:
+    """Whether no gradient is needed, and our matrix products beat cuBLAS's: on Hopper alone."""
     if torch.is_grad_enabled() or in_forward_mode():
         return False
     return not x.is_cuda or policy.builds("matmul", x.get_device()) is not None

@@ -107,7 +107,7 @@ def read(layer: torch.nn.Module, steps: Steps) -> Parts | str:
             if weight.dtype not in FLOATS:
                 return f"the weight of its {path} is {weight.dtype}"
         if not weights:
-            eps = float(vars(sublayer).get("eps", 0))
+            eps = float(getattr(sublayer, "eps", 0))
         weights += weight, parameters.get("bias")
     return Parts(weights, sublayers, eps)
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.acceleration.folding.accelerated import RESIDUES, trial_pairs
+from cudakern.acceleration.folding.accelerated import trial_msa, trial_pairs
 from cudakern.acceleration.folding.attention import AnyAttention
-from cudakern.acceleration.folding.flagged import Flagged, Given, infers
+from cudakern.acceleration.folding.flagged import Flagged, Given, is_fast_inference
 from cudakern.acceleration.folding.layouts import Parts
 from cudakern.dispatch import autocast
 from cudakern.ops.msa.outer_product_mean import outer_product_mean
@@ -24,17 +24,11 @@ def _named(weights: list[Any], *layers: str) -> dict[str, Any]:
 
 def _is_usual(parts: Parts, m: Tensor, *others: Tensor) -> bool:
     """Under fp16 autocast, or with mixed dtypes and none, the models each have their own casts."""
-    if not infers(m) or m.dim() < 3:
+    if not is_fast_inference(m) or m.dim() < 3:
         return False
     if (dtype := autocast.dtype_for(m)) is not None:
         return dtype == torch.bfloat16 and m.dtype in (torch.float32, dtype)
     return all(each.dtype == m.dtype for each in (*others, parts.weights[-2]))
-
-
-def trial_msa(width: int) -> tuple[Tensor, Tensor]:
-    """Its mask gives some pairs no sequence at all."""
-    m = torch.randn(1, 3, RESIDUES, width, dtype=torch.float32)
-    return m, torch.ones_like(m[..., 0]).tril()
 
 
 class _OuterProductMean(Flagged):

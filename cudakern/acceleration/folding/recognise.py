@@ -120,7 +120,7 @@ def _obstacle(module: torch.nn.Module, accelerated: Any) -> str | None:
             return f"its {path} is pinned to {precision}"
         if not path or compat.children_of(each):
             for name, _ in (*each.named_parameters(path, False), *each.named_buffers(path, False)):
-                if name not in accelerated.OWN:
+                if name not in accelerated.OWN_PARAMETERS:
                     return f"it also has {name}"
     return None
 

@@ -27,15 +27,15 @@ class _Sampler(Wrapper):
 
 
 class BoltzSampler(_Sampler):
-    NAMED, METHOD, HOLDS = "AtomDiffusion", "sample", ("score_model",)
+    NAMED, METHOD, CHILDREN = "AtomDiffusion", "sample", ("score_model",)
 
 
 class ProtenixSampler(_Sampler):
-    NAMED, METHOD, HOLDS = "^Protenix$", "sample_diffusion", ("diffusion_module",)
+    NAMED, METHOD, CHILDREN = "^Protenix$", "sample_diffusion", ("diffusion_module",)
 
 
 class OpenFold3Sampler(_Sampler):
-    NAMED, METHOD, HOLDS = "SampleDiffusion", "forward", ("diffusion_module",)
+    NAMED, METHOD, CHILDREN = "SampleDiffusion", "forward", ("diffusion_module",)
 
 
 class _Denoiser(Wrapper):
@@ -65,17 +65,17 @@ class _Denoiser(Wrapper):
 
 
 class BoltzDenoiser(_Denoiser):
-    HOLDS = ("single_conditioner", "token_transformer")
+    CHILDREN = ("single_conditioner", "token_transformer")
 
 
 class ProtenixDenoiser(_Denoiser):
-    HOLDS = ("diffusion_conditioning", "atom_attention_encoder")
+    CHILDREN = ("diffusion_conditioning", "atom_attention_encoder")
 
 
 class OpenFold3Transformer(_Denoiser):
     """The rest of its denoiser reads the number of atoms from the GPU, which no graph can."""
 
-    NAMED, HOLDS = "DiffusionTransformer", ("layer_norm_z", "blocks")
+    NAMED, CHILDREN = "DiffusionTransformer", ("layer_norm_z", "blocks")
 
 
 SAMPLING = (

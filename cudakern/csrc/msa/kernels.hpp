@@ -46,7 +46,8 @@ struct SoftmaxParams {
   void bind(const Call& call) { bind_all(call, logits, mask, weights); }
 };
 
-/// Copies between (cell, head, unit) and (head, cell, unit), where a unit is what one access moves.
+/// Copies between (cell, head, unit) and (head, cell, unit). A cell is one residue of one sequence,
+/// and a unit is what one access moves.
 struct ExchangeParams {
   Address by_cell, by_head;
   bool to_heads;

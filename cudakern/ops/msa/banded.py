@@ -66,7 +66,7 @@ class Banded(Pairwise[Args]):
             work = self.prepare(args, self.arithmetic(args))
             grads = self._through_bands(args, work, grad)
         leaves = [getattr(args, name) for name in names]
-        return dict(zip(names, _pulled([*work.rows, *work.shared], grads, leaves), strict=True))
+        return dict(zip(names, _vjp([*work.rows, *work.shared], grads, leaves), strict=True))
 
     def _through_bands(self, args: Args, work: Work, grad: Tensor) -> list[Any]:
         """The gradients of the rows, and of what is shared. Those add up in fp32 or wider."""
@@ -74,7 +74,7 @@ class Banded(Pairwise[Args]):
         pieces, sums = [], [None] * len(work.shared)
         for *rows, upstream in work.bands(grad):
             leaves = [_leaf(x, x is not None and x.requires_grad) for x in (*rows, *work.shared)]
-            found = _pulled([self.band(args, arithmetic, *leaves)], [upstream], leaves)
+            found = _vjp([self.band(args, arithmetic, *leaves)], [upstream], leaves)
             pieces.append(found[:count])
             sums = [*map(_sum, sums, found[count:])]
         joined = zip(*pieces, strict=True)
@@ -85,7 +85,7 @@ def _leaf(x: Tensor | None, requires_grad: bool) -> Any:
     return None if x is None else x.detach().requires_grad_(requires_grad)
 
 
-def _pulled(results: Sequence[Any], grads: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
+def _vjp(results: Sequence[Any], grads: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
     """For each leaf, its gradient, or None if it needs none."""
     pairs = [(x, x_grad) for x, x_grad in zip(results, grads, strict=True) if x_grad is not None]
     pairs = [(x, x_grad.to(x.dtype)) for x, x_grad in pairs if x.requires_grad]

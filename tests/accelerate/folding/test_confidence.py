@@ -21,6 +21,7 @@ class RelativePositionEncoder(nn.Module):
     def forward(self, feats):
         index, chain = feats["residue_index"].float(), feats["asym_id"]
         index = index * index[:, -1:] if self.is_relative_to_the_last else index
+        index = index * feats.get("spacing", 1)
         pairs = index[:, :, None] - index[:, None], chain[:, :, None] == chain[:, None]
         return self.linear_layer(torch.stack(pairs, -1))
 
@@ -81,6 +82,14 @@ def test_a_hook_within_it_still_sees_all_the_pairs_once():
     after.pairformer_stack.linear_layer.register_forward_hook(lambda _, __, y: seen.append(y.shape))
     after(features(12))
     assert seen == [(2, 12, 12, 8)]
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (2, 12)])
+@torch.no_grad()
+def test_an_optional_feature_of_a_fork_is_not_lost(shape):
+    before, after = before_and_after(ConfidenceModule(RelativePositionEncoder()), "cpu", "folding")
+    given = features(12) | {"spacing": 2 + torch.rand(shape)}
+    assert_same(after(given), before(given))
 
 
 def test_one_whose_pairs_read_other_tokens_is_left_alone():
