@@ -246,7 +246,9 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_128x128x128_coop_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_128x64x128_coop_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x128x32_coop_s4_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x96x32_coop_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x64x32_coop_s6_kernel();
+[[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32x3_128x32x32_coop_s9_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x64x128_solo_s12_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_64x16x128_solo_s10_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_64x64x128_solo_s12_kernel();
@@ -887,8 +889,12 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 64, 128}, "coop", 8, 214016, matmul::matmul_wgmma_sm90_fp8_128x64x128_coop_s8_kernel},
       {"matmul_wgmma_sm90_tf32x3_128x128x32_coop_s4", "matmul", "sm90", {"float32"},
        {128, 128, 32}, "coop", 4, 197632, matmul::matmul_wgmma_sm90_tf32x3_128x128x32_coop_s4_kernel},
+      {"matmul_wgmma_sm90_tf32x3_128x96x32_coop_s5", "matmul", "sm90", {"float32"},
+       {128, 96, 32}, "coop", 5, 205824, matmul::matmul_wgmma_sm90_tf32x3_128x96x32_coop_s5_kernel},
       {"matmul_wgmma_sm90_tf32x3_128x64x32_coop_s6", "matmul", "sm90", {"float32"},
        {128, 64, 32}, "coop", 6, 197632, matmul::matmul_wgmma_sm90_tf32x3_128x64x32_coop_s6_kernel},
+      {"matmul_wgmma_sm90_tf32x3_128x32x32_coop_s9", "matmul", "sm90", {"float32"},
+       {128, 32, 32}, "coop", 9, 222208, matmul::matmul_wgmma_sm90_tf32x3_128x32x32_coop_s9_kernel},
       {"matmul_wgmma_sm90_i8_64x64x128_solo_s12", "matmul", "sm90", {"int8"},
        {64, 64, 128}, "solo", 12, 205824, matmul::matmul_wgmma_sm90_i8_64x64x128_solo_s12_kernel},
       {"matmul_wgmma_sm90_i8_64x16x128_solo_s10", "matmul", "sm90", {"int8"},

@@ -161,6 +161,19 @@ def test_a_tf32_weight_gradient_needs_no_copy_if_its_stages_are_transposed():
         along_k.plan(Choice.parse(f"{choice} transpose=1"))
 
 
+def test_an_exact_product_needs_no_copy_if_its_stages_are_split():
+    choice = "matmul_wgmma_sm90_tf32x3_128x64x32_coop_s6"
+    if choice not in {each.name for each in ck.variants("matmul")}:
+        pytest.skip("needs every variant")
+    x, weight = meta(400, 768, dtype=torch.float32), meta(768, 768, dtype=torch.float32)
+    with tf32(False):
+        query, along_n = query_of_call(ck.linear, x, weight), query_of_call(ck.matmul, x, weight)
+    assert query.plan(Choice.parse(choice)).workspace_bytes == weight.numel() * 8
+    assert query.plan(Choice.parse(f"{choice} split_terms=1")).workspace_bytes == 0
+    with pytest.raises(native.core.Refusal, match="splits terms only"):
+        along_n.plan(Choice.parse(f"{choice} split_terms=1"))
+
+
 @given(
     sizes=st.tuples(*[st.integers(0, 300) | st.integers(1, 200_000)] * 3),
     dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32, torch.float64]),

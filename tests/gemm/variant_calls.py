@@ -111,6 +111,15 @@ def neither_operand_along_k(m, n, k, stages):
     yield Linear((23 * m - 8, 23 * n - 8, 3 * k), "tn", activation="relu"), arguments[:4]
 
 
+def both_operands_along_k(m, n, k, stages):
+    """A layer's product, whose stages an exact variant may split into terms."""
+    arguments = [f"{each} split_terms=1" for each in (*CLUSTERS, "cluster_m=4", *EPILOGUES[1:])]
+    yield Plain((2 * m, 2 * n, (2 * stages + 1) * k)), arguments
+    yield Plain((3 * m - 7, n + 3, 3 * k + 8), batch=(2,)), arguments
+    yield Linear((23 * m - 8, 23 * n - 8, 3 * k), activation="relu", nan_row=True), arguments[:4]
+    yield Gated((3 * m - 7, 2 * n + 8, (stages + 2) * k), kept=True), arguments[:5]
+
+
 def all_that_it_offers_on_skinny_and_long_problems(*_):
     yield Plain((3, 1001, 1100)), None
     yield Plain((70, 45, 20000)), None
@@ -171,6 +180,7 @@ JOBS = (
     every_kind_of_argument,
     shared_tiles_with_any_number_of_rows,
     neither_operand_along_k,
+    both_operands_along_k,
     all_that_it_offers_on_skinny_and_long_problems,
     epilogues,
     groups,

@@ -76,6 +76,7 @@ class TypedVariant(NamedTuple):
         lacks |= {"raster"} if self.kind == "grouped" else set()
         lacks |= {"swap", "cluster_m", "cluster_n"} if self.is_multistage else set()
         lacks |= set() if self.transposes else {"transpose"}
+        lacks |= set() if self.kind == "tf32x3" else {"split_terms"}
         found = []
         for each in arguments:
             name, given = Choice.parse(f"{self.variant.name} {each}".strip())

@@ -20,6 +20,7 @@ class ForwardLoader {
   using Params = ForwardLoaderParams;
   using Stages = Pool;
   static constexpr int kProducers = 2;  // for the image, and for the filter
+  static constexpr bool kMayConvert = false;
 
   static CUTLASS_DEVICE int stage_count(const Params& params) { return params.ring.stages; }
 

@@ -19,6 +19,7 @@ class GradientLoader {
   using Params = GradientLoaderParams;
   using Stages = Pool;
   static constexpr int kProducers = 4;  // one for A, and three that share the boxes of B
+  static constexpr bool kMayConvert = false;
 
   static CUTLASS_DEVICE int stage_count(const Params& params) { return params.ring.stages; }
 

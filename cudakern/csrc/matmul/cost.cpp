@@ -28,7 +28,8 @@ constexpr sm90::Prices kPrices{
 // The prices are fitted to unfused 16-bit products, so these are guesses that autotuning corrects.
 // A part of the fusion costs as much as this many stores of the tile. A clamp costs nothing.
 constexpr int kActivationStores = 2, kResidualStores = 2, kAuxStores = 1;
-constexpr double kPromotionPenalty = 0.1;  // as a share of the tensor cores' time
+// As shares of the tensor cores' time for one product.
+constexpr double kPromotionPenalty = 0.1, kSplittingPenalty = 0.3;
 // A warpgroup transposes a stage of B in the time that this many rows of A take to multiply.
 constexpr double kTranspositionRows = 144;
 // A row that is rounded in registers takes as long as this many that wgmma reads itself.
@@ -65,8 +66,10 @@ sm90::Counts count(const Shape& shape, const Analysis& analysis, const Sm90Launc
   auto [batch, m, n, k] = Sizes::of(analysis, launch.gemm);
   sm90::Cluster cluster = launch.cluster;
   double rows = std::min<int64_t>(m, shape.m), columns = std::min<int64_t>(n, shape.n);
-  int term_count = terms(shape.arithmetic);
-  double products = 2 * term_count - 1 + (shape.arithmetic == Arithmetic::fp8) * kPromotionPenalty;
+  int loaded_terms = launch.splits_terms ? 1 : terms(shape.arithmetic);
+  double products = 2 * terms(shape.arithmetic) - 1 +
+                    (shape.arithmetic == Arithmetic::fp8) * kPromotionPenalty +
+                    launch.splits_terms * kSplittingPenalty;
   int warpgroups = shape.schedule == sm90::Schedule::coop ? 2 : 1;
   double transposition = launch.transposes_stages * kTranspositionRows / warpgroups;
 
@@ -82,8 +85,8 @@ sm90::Counts count(const Shape& shape, const Analysis& analysis, const Sm90Launc
   int a_width = 1 + shape.rounds_a;
   c.operand_rows =
       shape.m / 64. * (64 * (shape.rounds_a ? kRoundedRowReads : 1) + shape.n * products);
-  c.loaded_rows = rows * a_width + columns * term_count;
-  c.l2_rows = rows * a_width / cluster.n + columns * term_count / cluster.m;
+  c.loaded_rows = rows * a_width + columns * loaded_terms;
+  c.l2_rows = rows * a_width / cluster.n + columns * loaded_terms / cluster.m;
   c.memory_us = 1e6 * moved_bytes(analysis) / device.bytes_per_second;
   c.other_us = launch.pack_us;
 

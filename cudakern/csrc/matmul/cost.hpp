@@ -29,7 +29,7 @@ struct Sm90Launch {
   int64_t items;  // cluster-wide tiles, times splits, times batch items
   double pack_us;
   int split = 1;
-  bool transposes_stages = false;
+  bool transposes_stages = false, splits_terms = false;
 };
 
 sm90::Counts count(const Shape& shape, const Analysis& analysis, const Sm90Launch& launch,

@@ -235,9 +235,11 @@ Analysis analyse(const Problem& problem) {
   return analysis;
 }
 
-Order operand_order(int64_t rows, int64_t k, const Strides& strides, int alignment, DType dtype) {
-  bool along_k = is_tma_matrix(rows, k, strides, alignment, dtype);
-  bool along_rows = is_tma_matrix(k, rows, strides.transposed(), alignment, dtype);
+Order Analysis::order(Role role) const {
+  int64_t rows = role == kA ? gemm.m : gemm.n;
+  const Strides& strides = role == kA ? gemm.a : role == kB ? gemm.b : up;
+  bool along_k = is_tma_matrix(rows, gemm.k, strides, alignment(role), dtype(role));
+  bool along_rows = is_tma_matrix(gemm.k, rows, strides.transposed(), alignment(role), dtype(role));
   return along_k ? Order::k_major : along_rows ? Order::mn_major : Order::strided;
 }
 

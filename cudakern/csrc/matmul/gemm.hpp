@@ -69,6 +69,9 @@ struct Mode {
   int64_t extent, a, b, out, residual;
 };
 
+/// How TMA can read an operand: along K, along its other mode, or not at all.
+enum class Order { k_major, mn_major, strided };
+
 struct Analysis {
   BoundTensors bound;
   Gemm gemm;
@@ -82,6 +85,8 @@ struct Analysis {
   DType dtype(Role role) const { return bound.views[role]->dtype; }
   /// In bytes, at every index of the outer modes. Out's alignment holds for aux too.
   int alignment(Role role) const { return bound.views[role]->alignment; }
+  /// `role` is kA, kB or kUp.
+  Order order(Role role) const;
   /// Whether kernels can write out's dtype: that of the inputs, float32 for 16-bit inputs, int32
   /// for int8, or any that a scaled product allows.
   bool has_supported_out_dtype() const;
@@ -89,11 +94,6 @@ struct Analysis {
 
 /// Throws std::invalid_argument if the tensors do not make a matrix product.
 Analysis analyse(const Problem& problem);
-
-/// How TMA can read an operand: along K, along its other mode, or not at all.
-enum class Order { k_major, mn_major, strided };
-
-Order operand_order(int64_t rows, int64_t k, const Strides& strides, int alignment, DType dtype);
 
 /// Whether TMA can write the output's rows.
 bool has_aligned_rows(const Gemm& gemm, int alignment, DType dtype);

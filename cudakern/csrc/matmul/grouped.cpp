@@ -33,8 +33,8 @@ struct Choice {
 /// A group may start at any element, and along the contiguous mode a TMA box cannot.
 Operands operands_of(const Shape& shape, const Analysis& analysis, WorkspaceLayout& workspace) {
   if (analysis.groups.mode == Groups::of_rows)
-    return {shape, analysis, false, Order::k_major, std::nullopt, workspace};
-  return {shape, analysis, false, Order::mn_major, Order::mn_major, workspace};
+    return {shape, analysis, false, Order::k_major, std::nullopt, 1, workspace};
+  return {shape, analysis, false, Order::mn_major, Order::mn_major, 1, workspace};
 }
 
 /// Views an operand as one step of K, whose origin the first batch mode moves. See grouped.cuh.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "matmul/register_operand.cuh"
+#include "matmul/stage_terms.cuh"
 #include "matmul/stage_transpose.cuh"
 #include "sm90/tiled_loader.cuh"
 
@@ -19,6 +20,14 @@ class Loader : public sm90::TiledLoader<Tiling, terms(Tiling::kArithmetic)> {
  public:
   using Params = LoaderParams;
   using typename Base::Stages;
+  static constexpr bool kMayConvert = Tiling::kArithmetic == Arithmetic::tf32x3;
+
+  static CUTLASS_DEVICE bool converts(const Params& params) { return params.splits_terms; }
+
+  template <int kThreads>
+  static CUTLASS_DEVICE void convert(Stages& stages, int stage, int thread) {
+    split_stage<Tiling::kN * Tiling::kK, kThreads>(stages.b[stage], thread);
+  }
 
   static CUTLASS_DEVICE auto stage_count(const Params&) { return cute::Int<Tiling::kStages>{}; }
 

@@ -51,7 +51,7 @@ struct TiledProblem {
   }
 
   Operands operands(const Shape& shape, WorkspaceLayout& workspace) const {
-    return {shape, analysis, is_swapped, needed_order(false), needed_order(true), workspace};
+    return {shape, analysis, is_swapped, needed_order(false), needed_order(true), 1, workspace};
   }
 
   bool has_aligned(Role role, const Strides& strides) const {

@@ -37,6 +37,7 @@ constexpr bool can_transpose(Arithmetic arithmetic, int tile_columns) {
 struct LoaderParams : sm90::LoaderParams {
   bool is_gated;
   bool a_is_e5m2, b_is_e5m2;
+  bool splits_terms;                 // B comes as fp32, and not as its terms
   sm90::TileLoad up_whole, up_last;  // the same boxes as b's
 };
 

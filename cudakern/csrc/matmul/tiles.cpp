@@ -126,8 +126,7 @@ Operand::Operand(const Shape& shape, const Analysis& analysis, Role role,
   int64_t rows = role == kA ? gemm.m : gemm.n;
   Strides strides = role == kA ? gemm.a : role == kB ? gemm.b : analysis.up;
   int bytes = dtype_bytes(analysis.dtype(role));
-  Order order =
-      operand_order(rows, gemm.k, strides, analysis.alignment(role), analysis.dtype(role));
+  Order order = analysis.order(role);
   if (order == Order::strided || order != needed.value_or(order) || term_count > 1) {
     bool follows_k = rows == 1 || (gemm.k > 1 && strides.column <= strides.row);
     order = needed.value_or(follows_k ? Order::k_major : Order::mn_major);
@@ -153,12 +152,11 @@ const void* Operand::enqueue(const void* address, const Call& call) const {
 }
 
 Operands::Operands(const Shape& shape, const Analysis& analysis, bool is_swapped,
-                   std::optional<Order> a_order, std::optional<Order> b_order,
+                   std::optional<Order> a_order, std::optional<Order> b_order, int b_terms,
                    WorkspaceLayout& workspace)
     : a(shape, analysis, is_swapped ? kB : kA, a_order, 1, workspace),
-      b(shape, analysis, is_swapped ? kA : kB, b_order, terms(shape.arithmetic), workspace) {
-  if (analysis.has(kUp))
-    up.emplace(shape, analysis, kUp, b_order, terms(shape.arithmetic), workspace);
+      b(shape, analysis, is_swapped ? kA : kB, b_order, b_terms, workspace) {
+  if (analysis.has(kUp)) up.emplace(shape, analysis, kUp, b_order, b_terms, workspace);
 }
 
 sm90::EpilogueParams store_params(const Shape& shape, const Gemm& gemm, const Analysis& analysis) {

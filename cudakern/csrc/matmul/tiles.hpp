@@ -86,7 +86,8 @@ class Operand {
 struct Operands {
   /// `a_order` and `b_order` are the orders that the kernel requires, if any. Up is read as B is.
   Operands(const Shape& shape, const Analysis& analysis, bool is_swapped,
-           std::optional<Order> a_order, std::optional<Order> b_order, WorkspaceLayout& workspace);
+           std::optional<Order> a_order, std::optional<Order> b_order, int b_terms,
+           WorkspaceLayout& workspace);
 
   Operand a, b;
   std::optional<Operand> up;

@@ -6,10 +6,9 @@ namespace cudakern::matmul {
 Traits traits(const Problem& problem) {
   Analysis analysis = analyse(problem);
   const Gemm& gemm = analysis.gemm;
-  auto order = [&](Role role, int64_t rows, const Strides& strides) -> std::string {
+  auto order = [&](Role role) -> std::string {
     const char* names[] = {"k-major", "mn-major", "strided"};
-    return names[int(
-        operand_order(rows, gemm.k, strides, analysis.alignment(role), analysis.dtype(role)))];
+    return names[int(analysis.order(role))];
   };
   auto writable = [&](const Gemm& view) {
     return has_aligned_rows(view, analysis.alignment(kOut), analysis.dtype(kOut));
@@ -17,8 +16,8 @@ Traits traits(const Problem& problem) {
   std::string out = writable(gemm) ? "rows" : writable(gemm.swapped()) ? "columns" : "strided";
   Traits found{{"dtype", dtype_name(analysis.dtype(kA))},
                {"out_dtype", dtype_name(analysis.dtype(kOut))},
-               {"a", order(kA, gemm.m, gemm.a)},
-               {"b", order(kB, gemm.n, gemm.b)},
+               {"a", order(kA)},
+               {"b", order(kB)},
                {"out", out},
                {"bias", int64_t{analysis.has(kBias) || analysis.has(kUpBias)}},
                {"batch", gemm.batch[0] * gemm.batch[1]},
@@ -29,7 +28,7 @@ Traits traits(const Problem& problem) {
   // The key of an unfused product has none of the other traits.
   const Activation& activation = analysis.fusion.activation;
   if (activation.kind) found["activation"] = activation.is_curved() ? "curve" : "clamp";
-  if (analysis.has(kUp)) found["up"] = order(kUp, gemm.n, analysis.up);
+  if (analysis.has(kUp)) found["up"] = order(kUp);
   if (analysis.groups.mode) found["groups"] = analysis.groups.mode == Groups::of_rows ? "m" : "k";
   for (auto [name, holds] : {std::pair{"residual", analysis.has(kResidual)},
                              {"kept", analysis.has(kAux)},

@@ -14,12 +14,13 @@ struct Choice {
   bool swap;
   sm90::Cluster cluster;
   int split, raster, swizzle;
-  bool transpose;
+  bool transpose, split_terms;
 
   Arguments arguments(const Shape& shape) const {
     Arguments all{{"swap", swap},   {"cluster_m", cluster.m}, {"cluster_n", cluster.n},
                   {"split", split}, {"raster", raster},       {"swizzle", swizzle}};
     if (transpose) all["transpose"] = 1;
+    if (split_terms) all["split_terms"] = 1;
     if (shape.rounds_a) all.erase("swap");
     return all;
   }
@@ -31,10 +32,14 @@ struct Choice {
                   reader.take("split", 1, 1024),
                   reader.take("raster", 0, 1),
                   reader.take("swizzle", 1, 1024),
-                  reader.take("transpose", 0, 1) == 1};
+                  reader.take("transpose", 0, 1) == 1,
+                  reader.take("split_terms", 0, 1) == 1};
     reader.finish();
     return choice;
   }
+
+  /// The terms of each value of B that the kernel loads.
+  int loaded_terms(const Shape& shape) const { return split_terms ? 1 : terms(shape.arithmetic); }
 };
 
 Analysis accept(const Shape& shape, const Problem& problem) {
@@ -88,9 +93,13 @@ uint32_t fusion_flags(const Analysis& analysis, Gemm gemm, const Strides& residu
 }
 
 bool is_mn_major(const Analysis& analysis, Role role) {
-  const Gemm& gemm = analysis.gemm;
-  return operand_order(role == kA ? gemm.m : gemm.n, gemm.k, role == kA ? gemm.a : gemm.b,
-                       analysis.alignment(role), analysis.dtype(role)) == Order::mn_major;
+  return analysis.order(role) == Order::mn_major;
+}
+
+/// If B must be packed anyway, the pack splits it.
+bool may_split_terms(const Shape& shape, const Analysis& analysis, bool swap) {
+  return terms(shape.arithmetic) > 1 && analysis.order(swap ? kA : kB) == Order::k_major &&
+         (!analysis.has(kUp) || analysis.order(kUp) == Order::k_major);
 }
 
 /// If only one operand lacks a contiguous K, it goes through the registers as A.
@@ -130,7 +139,7 @@ Operands operands_of(const Shape& shape, const Analysis& analysis, const Choice&
   std::optional<Order> a_order, b_order;
   if (bytes == 1) a_order = Order::k_major;
   if (analysis.has(kUp) || (bytes != 2 && !choice.transpose)) b_order = Order::k_major;
-  return {shape, analysis, choice.swap, a_order, b_order, workspace};
+  return {shape, analysis, choice.swap, a_order, b_order, choice.loaded_terms(shape), workspace};
 }
 
 /// A tensor, and the boxes in which the kernel reads it.
@@ -154,7 +163,8 @@ std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Dev
   auto offer = [&, transposes = may_transpose(shape_, analysis)](Choice choice) {
     found.push_back(choice.arguments(shape_));
     choice.transpose = transposes;
-    if (transposes) found.push_back(choice.arguments(shape_));
+    choice.split_terms = may_split_terms(shape_, analysis, choice.swap);
+    if (transposes || choice.split_terms) found.push_back(choice.arguments(shape_));
   };
   for (bool swap : {false, true}) {
     bool is_offered = shape_.rounds_a ? swap == is_b_rounded(analysis)
@@ -190,10 +200,10 @@ sm90::Counts WgmmaKernel::counts(const Problem& problem, const Device& device,
   int64_t tiles = tile_grid(shape_, tile_columns(shape_, analysis), gemm, choice.cluster).tiles();
   WorkspaceLayout workspace;
   double packing = pack_us(operands_of(shape_, analysis, choice, workspace), device);
-  return count(
-      shape_, analysis,
-      {gemm, choice.cluster, tiles * choice.split, packing, choice.split, choice.transpose},
-      device);
+  return count(shape_, analysis,
+               {gemm, choice.cluster, tiles * choice.split, packing, choice.split, choice.transpose,
+                choice.split_terms},
+               device);
 }
 
 Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
@@ -210,6 +220,8 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
         "transposes only in TF32, by 128 columns, with no gate, and if neither aligned operand has "
         "a contiguous K");
   }
+  if (choice.split_terms && !may_split_terms(shape_, analysis, choice.swap))
+    throw Refusal("splits terms only in exact fp32, and if B is aligned with a contiguous K");
   Gemm gemm = choice.swap ? analysis.gemm.swapped() : analysis.gemm;
   int columns = tile_columns(shape_, analysis);
   sm90::TileGrid grid = tile_grid(shape_, columns, gemm, cluster);
@@ -220,7 +232,7 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   Operands operands = operands_of(shape_, analysis, choice, workspace);
   auto b_tiles = [&](const Operand& operand) {
     return Tiles{operand,
-                 {operand.matrices(), columns, shape_.k * terms(shape_.arithmetic), cluster.m}};
+                 {operand.matrices(), columns, shape_.k * choice.loaded_terms(shape_), cluster.m}};
   };
   Tiles a{operands.a, {operands.a.matrices(), shape_.m, shape_.k, cluster.n}};
   Tiles b = b_tiles(operands.b);
@@ -229,11 +241,14 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   Role first = choice.swap ? kB : kA, second = choice.swap ? kA : kB;
   int64_t partials = is_split ? workspace.reserve(reduce.bytes()) : 0;
 
-  WgmmaParams fixed{
-      {{}, is_gated, analysis.dtype(first) == DType::e5m2, analysis.dtype(second) == DType::e5m2},
-      {store_params(shape_, gemm, analysis)},
-      grid.order(choice.split, choice.swizzle, choice.raster == 1),
-      cluster};
+  WgmmaParams fixed{{{},
+                     is_gated,
+                     analysis.dtype(first) == DType::e5m2,
+                     analysis.dtype(second) == DType::e5m2,
+                     choice.split_terms},
+                    {store_params(shape_, gemm, analysis)},
+                    grid.order(choice.split, choice.swizzle, choice.raster == 1),
+                    cluster};
   auto oriented = [swap = choice.swap](const Fusion& fusion) {
     return swap ? fusion.swapped() : fusion;
   };

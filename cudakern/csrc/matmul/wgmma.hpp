@@ -8,6 +8,7 @@
 //   raster                tiles are visited in bands of rows (0) or of columns (1)
 //   swizzle               a band's width, in clusters
 //   transpose             1 transposes each stage of B in shared memory, instead of packing B
+//   split_terms           1 splits each stage of B into its TF32 terms there, instead of packing B
 #pragma once
 
 #include "core/rounding.hpp"

@@ -5,12 +5,15 @@
 // multiply each stage by wgmma into registers, and then run the epilogue while the producers load
 // the next tile.
 //
-//   | the loader's S stages | the epilogue's storage | full[S] empty[S] turn[2] |
+//   | the loader's S stages | the epilogue's storage | full[S] empty[S] turn[2] converted[S] |
 //
-//   full[s]   TMA has written stage s. Counts bytes, those that other blocks multicast included.
-//   empty[s]  every consumer warp in the cluster has read its stage s. All of them count, because
-//             this block's next multicast overwrites their copies too.
-//   turn[c]   ping-pong only: consumer c may start a tile.
+//   full[s]       TMA has written stage s. Counts bytes, those that other blocks multicast
+//   included. empty[s]      every consumer warp in the cluster has read its stage s. All of them
+//   count,
+//                 because this block's next multicast overwrites their copies too.
+//   turn[c]       ping-pong only: consumer c may start a tile.
+//   converted[s]  the other three warps of warpgroup 0 have rewritten stage s in place, if the
+//                 loader asks for that.
 //
 // A variant is a struct that names a Tiling and three policies: the Loader (what a stage holds, and
 // the wgmmas that read it), the Scheduler (which tile is next) and the Epilogue (how the
@@ -70,6 +73,10 @@ struct Skeleton {
     if constexpr (kHasStoreWarps) return StoreWarp::kRegisters;
     return 40;
   }();
+  static constexpr bool kMayConvert = Loader::kMayConvert;
+  static constexpr int kConverterWarps = 3;
+  static_assert(!kMayConvert || Loader::kProducers + kConverterWarps == 4,
+                "warpgroup 0 has four warps");
   static constexpr bool kPingpong = Tiling::kSchedule == Schedule::pingpong;
 
   struct SharedStorage {
@@ -78,6 +85,7 @@ struct Skeleton {
     cutlass::arch::ClusterTransactionBarrier full[Tiling::kStages];
     cutlass::arch::ClusterBarrier empty[Tiling::kStages];
     cutlass::arch::ClusterBarrier turn[2];
+    cutlass::arch::ClusterBarrier converted[kMayConvert ? Tiling::kStages : 1];
   };
 
   static CUTLASS_DEVICE void run(const Params& params, SharedStorage& shared) {
@@ -107,6 +115,8 @@ struct Skeleton {
         if (kPingpong) scheduler.keep_every_second(warp - 1);
         if (warp <= Tiling::kConsumers)
           StoreWarp(params.epilogue, shared.epilogue, scheduler, warp - 1).run();
+      } else if constexpr (kMayConvert) {
+        if (Loader::converts(params.loader)) convert(params, shared, cluster_coord);
       }
     } else {
       if constexpr (Tiling::kConsumers == 2)
@@ -122,6 +132,7 @@ struct Skeleton {
     if (lane < Tiling::kStages) {
       shared.full[lane].init(Loader::kProducers);
       shared.empty[lane].init(4 * Tiling::kConsumersPerTile * cluster.size());
+      if constexpr (kMayConvert) shared.converted[lane].init(kConverterWarps);
     }
     if (lane < 2) shared.turn[lane].init(4);
     if constexpr (kHasStoreWarps) StoreWarp::init_barriers(shared.epilogue);
@@ -157,6 +168,22 @@ struct Skeleton {
     }
   }
 
+  static CUTLASS_DEVICE void convert(const Params& params, SharedStorage& shared,
+                                     ClusterCoord cluster_coord) {
+    Scheduler scheduler(params.scheduler, params.cluster, cluster_coord);
+    PipelineState state{Loader::stage_count(params.loader)};
+    for (; scheduler.has_work(); scheduler.advance()) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int left = scheduler.work().k_tiles; left > 0; --left, ++state) {
+        shared.full[state.index].wait(state.phase);
+        Loader::template convert<32 * kConverterWarps>(shared.stages, state.index,
+                                                       threadIdx.x - 32);
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) shared.converted[state.index].arrive();
+      }
+    }
+  }
+
   static CUTLASS_DEVICE void consume(const Params& params, SharedStorage& shared,
                                      ClusterCoord cluster_coord, int warp) {
     int consumer = warp / 4;
@@ -165,6 +192,12 @@ struct Skeleton {
     PipelineState state{Loader::stage_count(params.loader)};
     typename Tiling::Accumulator accumulator;
     bool signals = threadIdx.x % 32 < params.cluster.size();  // lane r signals block r
+    auto wait_for_stage = [&] {
+      shared.full[state.index].wait(state.phase);
+      if constexpr (kMayConvert) {
+        if (Loader::converts(params.loader)) shared.converted[state.index].wait(state.phase);
+      }
+    };
     wait_for_previous_kernel();
 
     for (int tile = 0; scheduler.has_work(); scheduler.advance(), ++tile) {
@@ -179,7 +212,8 @@ struct Skeleton {
       if (kPingpong && tile > 0) shared.turn[consumer].wait((tile - 1) / 2 % 2);
 
       Loader::with_mainloop(params.loader, shared.stages, consumer, [&](auto rounds, auto issue) {
-        mainloop(rounds, issue, shared, signals, consumer, work.k_tiles, state, accumulator);
+        mainloop(rounds, issue, wait_for_stage, shared, signals, consumer, work.k_tiles, state,
+                 accumulator);
       });
       epilogue.store(work, accumulator, fetched);
     }
@@ -188,9 +222,10 @@ struct Skeleton {
 
   /// One tile's mainloop. A stage is multiplied in `rounds` batches of wgmmas, and one batch is
   /// still in flight when the next is issued.
-  template <class Issue>
-  static CUTLASS_DEVICE void mainloop(int rounds, Issue issue, SharedStorage& shared, bool signals,
-                                      int consumer, int k_tiles, PipelineState& state,
+  template <class Issue, class Wait>
+  static CUTLASS_DEVICE void mainloop(int rounds, Issue issue, Wait wait_for_stage,
+                                      SharedStorage& shared, bool signals, int consumer,
+                                      int k_tiles, PipelineState& state,
                                       typename Tiling::Accumulator& accumulator) {
     using namespace cute;
     int lane = threadIdx.x % 32, previous = 0;
@@ -201,7 +236,7 @@ struct Skeleton {
     CUTLASS_PRAGMA_NO_UNROLL
     do {
       int stage = state.index, round = 0;
-      shared.full[stage].wait(state.phase);
+      wait_for_stage();
       CUTLASS_PRAGMA_NO_UNROLL
       do {
         warpgroup_arrive();

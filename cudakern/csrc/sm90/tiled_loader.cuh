@@ -15,7 +15,8 @@
 
 namespace cudakern::sm90 {
 
-/// B may hold several terms of each value, which makes its K that many times as long.
+/// A stage of B may hold several terms of each value, a chunk each. Its K in memory is as many
+/// times as long as the chunks that are loaded.
 template <class Tiling, int kTermsOfB = 1>
 class TiledLoader {
   using Element = typename Tiling::Element;
@@ -42,7 +43,8 @@ class TiledLoader {
     CUTLASS_DEVICE void load(int k, Element* stage, uint64_t* full) const {
       constexpr int kWidest = 128 / sizeof(Element);
       if (k_major_) {
-        load_chunks<Tiling::kK * kTerms, kExtent, kWidest>(k * kTerms, first_row, stage, full);
+        load_chunks<Tiling::kK * kTerms, kExtent, kWidest>(k * (kTerms > 1 ? chunks_ : 1),
+                                                           first_row, stage, full);
       } else {
         load_chunks<kExtent, Tiling::kK, sizeof(Element) == 2 ? chunk_width(kExtent) : kWidest>(
             first_row, k, stage, full);
@@ -79,6 +81,7 @@ class TiledLoader {
  public:
   using Params = LoaderParams;
   static constexpr int kProducers = 1;
+  static constexpr bool kMayConvert = false;
 
   struct Stages {
     alignas(1024) Element a[Tiling::kStages][Tiling::kM * Tiling::kK];
