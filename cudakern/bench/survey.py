@@ -1,4 +1,4 @@
-"""200 calls, drawn at random from real models' layers, so that nobody chose them.
+"""Calls that are drawn at random from real models' layers, so that nobody chose them.
 
 No shipped table is tuned on them, and no cost model is fitted to them. Epilogues are left out,
 since fusing one wins against an eager peer whatever the kernel is worth.
@@ -83,8 +83,8 @@ _FOLDING = {
 class _Draw:
     """Built on `random()` alone, whose sequence is the same in every version of Python."""
 
-    def __init__(self) -> None:
-        self._next = random.Random(0).random
+    def __init__(self, seed: int) -> None:
+        self._next = random.Random(seed).random
 
     def one_of(self, items: Sequence[_T]) -> _T:
         return items[int(self._next() * len(items))]
@@ -94,9 +94,24 @@ class _Draw:
         return round(least * float((most / least) ** self._next()))
 
 
-def _product(draw: _Draw) -> str:
+def _layer(draw: _Draw) -> tuple[int, int, int]:
+    """Its outputs, its inputs, and the fewest tokens that it takes."""
     hidden, wide, qkv, fewest = draw.one_of(list(_TRANSFORMERS.values()))
-    n, k = draw.one_of([(qkv, hidden), (hidden, hidden), (wide, hidden), (hidden, wide)])
+    return *draw.one_of([(qkv, hidden), (hidden, hidden), (wide, hidden), (hidden, wide)]), fewest
+
+
+def _uneven_product(draw: _Draw) -> str:
+    """100 to 2,000 rows; or one in five, the gradient of a LoRA weight, which has few tiles."""
+    n, k, _ = _layer(draw)
+    precision, layout = draw.one_of(["bf16"] * 3 + ["fp16"]), draw.one_of(["nt"] * 3 + ["nn", "tn"])
+    if layout == "tn":
+        return f"{draw.one_of([16, 64, 128, 256])}x{k}x{draw.size(4096, 65536)},tn,{precision}"
+    n, k = (n, k) if layout == "nt" else (k, n)
+    return f"{draw.size(100, 2000)}x{n}x{k},{layout},{precision}"
+
+
+def _product(draw: _Draw) -> str:
+    n, k, fewest = _layer(draw)
     precision = draw.one_of(["bf16"] * 6 + ["fp16"] * 2 + ["tf32", "fp8"])
     layout = "nt" if precision == "fp8" else draw.one_of(["nt", "nt", "nt", "nn", "tn"])
     tokens = draw.size(fewest if layout == "nt" else max(fewest, 256), 16384)
@@ -120,8 +135,8 @@ def _update(draw: _Draw) -> str:
     return f"trimul:{draw.size(100, 1600)},{layer}{direction},cueq"
 
 
-def _drawn(text: Callable[[_Draw], str], count: int) -> list[Case]:
-    draw, texts = _Draw(), dict[str, None]()
+def _drawn(text: Callable[[_Draw], str], count: int, seed: int = 0) -> list[Case]:
+    draw, texts = _Draw(seed), dict[str, None]()
     while len(texts) < count:
         texts[text(draw)] = None
     return cases(" ".join(texts))
@@ -130,6 +145,10 @@ def _drawn(text: Callable[[_Draw], str], count: int) -> list[Case]:
 SUITES = {
     "survey-gemm": Suite(
         "transformers' products against cuBLAS, device time", _drawn(_product, 90)
+    ),
+    "survey-gemm-uneven": Suite(
+        "16-bit products with few waves of tiles against cuBLAS, device time",
+        _drawn(_uneven_product, 40, seed=1),
     ),
     "survey-conv": Suite("CNNs' layers against cuDNN, device time", _drawn(_convolution, 75)),
     "survey-trimul": Suite(

@@ -45,6 +45,28 @@ _RESNEXT = """
     128x56x56,128,3 128x56x56,256,3,s2 128x28x28,256,3 128x28x28,512,3,s2 128x14x14,512,3
     128x14x14,1024,3,s2 128x7x7,1024,3
 """
+# ResNeXt-101 32x8d's and 64x4d's, RegNetX 3.2GF's, RegNetY 800MF's and 4GF's, and SE-ResNeXt's.
+_MORE_GROUPED = """
+    64x56x56,256,3,g32 64x28x28,1024,3,s2,g32 64x14x14,1024,3,g32 64x7x7,2048,3,g32
+    48x28x28,512,3,g64,fp16 96x14x14,432,3,g9 192x28x28,144,3,g9 192x14x14,320,3,g20,fp16
+    96x56x56,192,3,s2,g3 32x40x40,512,3,g32
+"""
+# ResNet-101's, DenseNet's, MobileNetV2's, a feature pyramid's, YOLO's and Stable Diffusion's.
+_NCHW_POINTWISE = """
+    64x56x56,256/64,1 64x28x28,128/512,1 64x14x14,256/1024,1 64x7x7,2048/512,1 48x28x28,384/128,1
+    96x112x112,16/96,1,fp16 2x200x304,256,1,bias 16x40x40,768/384,1,fp16 2x64x64,960/320,1,bias,fp16
+    32x56x56,64/256,1,tf32
+"""
+# And ResNet's, VGG's, a U-Net's, YOLO's, Stable Diffusion's, ResNeXt's and MobileNet's others.
+_NCHW_OTHERS = """
+    64x56x56,64,3 64x28x28,256,3,s2 64x14x14,256,3 64x7x7,512,3 64x56x56,256/512,1,s2
+    16x112x112,128,3,bias 4x256x256,128/64,3,fp16 16x80x80,128/256,3,s2,fp16 2x64x64,320,3,bias,fp16
+    32x28x28,128,3,tf32 64x28x28,256,3,g32 96x56x56,144,3,dw 64x224x224,3/64,7,s2
+"""
+_NCHW_TRAINED = """
+    64x56x56,256/64,1 64x28x28,128/512,1 64x14x14,256/1024,1 64x56x56,64,3 64x28x28,256,3,s2
+    64x7x7,512,3 2x64x64,320,3,fp16 32x28x28,128,3,tf32
+"""
 # A U-Net's decoder on images of 256 x 256, and then a layer of pix2pix's.
 _DECODERS = """
     16x16x16,1024/512,2,s2 16x32x32,512/256,2,s2 16x64x64,256/128,2,s2 16x128x128,128/64,2,s2
@@ -68,6 +90,11 @@ _UNSEEN = " ".join(
 _NORMS = """
     128x112x112,64,relu 128x56x56,64,relu 128x56x56,256,residual,relu 128x28x28,512
     128x14x14,1024,residual,relu 128x7x7,512,relu
+"""
+# 6 to 13 MB, from ResNets, EfficientNet and YOLO.
+_SMALL_NORMS = """
+    64x14x14,256,relu 32x28x28,192,relu 48x7x7,2048,residual,relu 16x56x56,64,relu,nchw
+    8x40x40,512,fp16 16x28x28,128,relu,fp32,nchw
 """
 _NCHW_NORMS = "128x56x56,256,residual,relu,nchw 128x14x14,256,relu,nchw"
 
@@ -109,6 +136,21 @@ SUITES = {
     "conv-grouped": Suite(
         "ResNeXt-50 32x4d's grouped layers against cuDNN, device time", _convs(_RESNEXT, ",g32")
     ),
+    "conv-grouped-more": Suite(
+        "other grouped layers and their gradients against cuDNN, device time",
+        _convs(_MORE_GROUPED, " ,dgrad ,wgrad"),
+        summarise=_BY_GRADIENT,
+    ),
+    "conv-nchw": Suite(
+        "layers in PyTorch's default layout against cuDNN, device time",
+        _convs(f"{_NCHW_POINTWISE} {_NCHW_OTHERS}", ",nchw"),
+        summarise=summary(geometric_mean_1x1=mean(where=r",1,(?!s2)"), **SPEED),
+    ),
+    "conv-nchw-backward": Suite(
+        "their gradients against cuDNN, device time",
+        _convs(_NCHW_TRAINED, ",nchw,dgrad ,nchw,wgrad"),
+        summarise=_BY_GRADIENT,
+    ),
     "conv-transposed": Suite(
         "decoders' transposed layers against cuDNN, device time",
         _convs(_DECODERS, ",transposed"),
@@ -121,6 +163,10 @@ SUITES = {
         "ResNet-50's norms against a copy's bandwidth and eager PyTorch, device time",
         _norms(_NORMS, " ,train ,backward ,train,backward")
         + _norms(_NCHW_NORMS, " ,train ,train,backward"),
+    ),
+    "batch-norm-small": bandwidth.suite(
+        "norms of 6 to 13 MB against a copy's bandwidth and eager PyTorch, device time",
+        _norms(_SMALL_NORMS, " ,train ,backward ,train,backward"),
     ),
     "max-pool": bandwidth.suite(
         "ResNet-50's pool against a copy's bandwidth and eager PyTorch, device time",

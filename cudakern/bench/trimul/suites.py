@@ -49,6 +49,11 @@ SUITES = {
         "bf16 at widths 128 and 256 against cuEquivariance, device time",
         _cases(f"{_LENGTHS} 3072 512,256", ",cueq"),
     ),
+    "trimul-more": Suite(
+        "the same at other lengths, in both directions",
+        _cases("150 230,incoming 340 470,incoming 620 900,incoming 1300 1900,incoming", ",cueq")
+        + _cases("140,256,incoming 300,256 600,256,incoming 1100,256 1700,256,incoming", ",cueq"),
+    ),
     "trimul-loop": _loop_suite(
         "bf16 at width 128 against cuEquivariance, loop time, and our host time",
         _cases(_LENGTHS, ",cueq"),
