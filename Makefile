@@ -1,12 +1,14 @@
 # `make demo` and `make test` set up all that they need in .venv.
 
 PYTHON ?= python3
-export CUDAKERN_VARIANTS ?= starter
+PYTHONS ?= $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+DEFAULT_VARIANTS := starter
+export CUDAKERN_VARIANTS ?= $(DEFAULT_VARIANTS)
 
 BIN := .venv/bin
 NATIVE = $(shell find cudakern/csrc -type f) $(wildcard tests/c/*.[ch] tests/c/*.cpp examples/c/*.cpp)
 
-.PHONY: demo test test-c test-models test-boltz lint format generate build results docs
+.PHONY: demo test test-c test-models test-boltz lint format generate build wheel results docs
 .NOTPARALLEL:
 
 demo: build
@@ -50,6 +52,11 @@ generate: .venv/ready
 
 build: .venv/ready
 	$(BIN)/python setup.py --quiet build_ext --inplace
+
+# For other machines: a wheel in dist/ for each version in PYTHONS. Needs micromamba.
+wheel: DEFAULT_VARIANTS := all
+wheel:
+	tools/wheel.sh $(PYTHONS)
 
 # Needs a GPU.
 results: CUDAKERN_VARIANTS = all

@@ -3,8 +3,9 @@
 #
 #     tools/installs.sh [wheel] [sdist] [git] [torch=VERSION] [torch]
 #
-# wheel, sdist and git install from there and run the demo. torch=VERSION runs the CPU tests against
-# the wheel with that PyTorch, and torch with the newest that pip offers; each takes some 7 GB.
+# wheel, sdist and git install from there and run the demo. The wheel is that of `make wheel`, and
+# gets no compiler. torch=VERSION runs the CPU tests against the wheel with that PyTorch, and torch
+# with the newest that pip offers; each takes some 7 GB.
 # Without a step it runs: wheel sdist git torch=2.7 torch.
 #
 # The build's settings apply. TORCH is what pip installs for the demo, and PYTEST_FLAGS go to pytest.
@@ -26,7 +27,7 @@ trap 'rm -rf "$work"' EXIT
 trap 'exit 130' INT TERM
 "${PYTHON:-python3}" -m venv "$work/packaging"
 cd "$work"
-unset PYTHONPATH PYTHONDONTWRITEBYTECODE
+unset PYTHONS PYTHONPATH PYTHONDONTWRITEBYTECODE
 export CUDAKERN_CACHE_DIR="$work/tuning"
 packaging/bin/pip install --quiet --upgrade pip build
 pip() { "$work/packaging/bin/pip" --python "$work/env/bin/python" install --quiet --no-compile "$@"; }
@@ -40,9 +41,12 @@ export_to() { # folder
 distribution() { # wheel or sdist
     [ ! -d "$1" ] || return 0
     export_to source
-    packaging/bin/python -m build "--$1" --outdir "$1" source > build.log 2>&1 ||
-        { tail -n 40 build.log && exit 1; }
+    case $1 in
+    wheel) make -C source wheel PYTHON="$work/packaging/bin/python" ;;
+    sdist) packaging/bin/python -m build --sdist source ;;
+    esac > build.log 2>&1 || { tail -n 40 build.log && exit 1; }
     grep '^cudakern: ' build.log || true
+    mv source/dist "$1"
     rm -r source
     du -h "$1"/*
 }
@@ -76,9 +80,16 @@ tests_on() { # what pip installs as PyTorch
 run() {
     packaging/bin/python -m venv --without-pip env
     case $1 in
-    wheel | sdist)
-        distribution "$1"
-        demo_from "$1"/cudakern-*
+    wheel)
+        distribution wheel
+        unset CUDA_HOME CXX
+        # shellcheck disable=SC2123
+        PATH=$work/env/bin
+        demo_from wheel/cudakern-*-manylinux_2_28_x86_64.whl
+        ;;
+    sdist)
+        distribution sdist
+        demo_from sdist/cudakern-*
         ;;
     git) demo_from "git+file://$root@$commit" ;;
     torch*)
