@@ -10,7 +10,7 @@ from builder.driver import check_driver
 from builder.objects import Compiled, ObjectCache
 from builder.request import Request
 from builder.toolkit import Toolkit, try_toolkit
-from builder.units import Unit, kernel_units, portable_flags
+from builder.units import Unit, check_traits, kernel_units, portable_flags
 
 
 def compile_kernels(
@@ -18,6 +18,8 @@ def compile_kernels(
 ) -> list[Compiled]:
     """The objects of the kernels, the core, and the units through which callers reach them."""
     check_driver(toolkit.version, request)
+    for op in request.ops:
+        check_traits(op)
     print(f"cudakern: building {request}, with CUDA {toolkit.version} ({toolkit.nvcc})", flush=True)
     if request.starter:
         print("cudakern: CUDAKERN_VARIANTS=all builds the rest, for full speed", flush=True)

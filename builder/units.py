@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from builder import CSRC, GENERATED, ROOT
+from builder import CSRC, GENERATED, ROOT, BuildError
 from builder.request import Request
 
 FLAGS = (
@@ -87,6 +87,17 @@ def kernel_units(request: Request) -> list[Unit]:
         sources = *sorted(folder.glob("*.cu")), *sorted(folder.glob("*.cpp"))
         units += [unit_of(source, "portable", op) for source in sources]
     return [*units, Unit(GENERATED / "registry.cpp", FLAGS)]
+
+
+def check_traits(op: str) -> None:
+    """The registry's symbol is weak, so a family without it would link, and read as not built."""
+    sources = *(CSRC / op).glob("*.cu"), *(CSRC / op).glob("*.cpp")
+    texts = (source.read_text(encoding="utf-8") for source in sources)
+    if not any(f"namespace cudakern::{op} " in text and "Traits traits(" in text for text in texts):
+        raise BuildError(
+            f"No .cpp or .cu file in cudakern/csrc/{op} defines `Traits traits(const Problem&)` "
+            f"in `namespace cudakern::{op}`. See docs/adding-a-kernel.md."
+        )
 
 
 def file_digests(paths: Iterable[Path]) -> dict[str, str]:

@@ -57,10 +57,18 @@ def read_variants(templates: Path) -> list[Variant]:
 
 
 def _kinds(family: str) -> dict[str, type[Variant]]:
-    module = f"codegen.families.{family}"
+    module, path = f"codegen.families.{family}", f"codegen/families/{family}.py"
     try:
-        return dict(importlib.import_module(module).KINDS)
+        records = importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
-        raise TemplateError(f"templates/{family} needs codegen/families/{family}.py") from error
+        raise TemplateError(f"templates/{family} needs {path}") from error
+    if not hasattr(records, "KINDS"):
+        raise TemplateError(f"{path} needs KINDS, the records that variants.j2 may call, by name")
+    for kind in records.KINDS.values():
+        if getattr(kind, "op", None) != family:
+            raise TemplateError(f'{path}: {kind.__name__} needs op = "{family}"')
+        if not getattr(kind, "template", "").endswith((".cu.j2", ".cpp.j2")):
+            raise TemplateError(f"{path}: {kind.__name__} needs a .cu.j2 or .cpp.j2 as `template`")
+    return dict(records.KINDS)

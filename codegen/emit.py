@@ -23,6 +23,8 @@ def emit(templates: Path, variants: list[Variant]) -> dict[str, str]:
     files = {
         path: source(f"{group[0].op}/{group[0].template}", group) for path, group in groups.items()
     }
+    for path, group in groups.items():
+        _check_definitions(files[path], group)
     files["registry.cpp"] = source("registry.cpp.j2", variants)
     manifest = {
         "banner": _banner("templates/*/variants.j2"),
@@ -31,6 +33,16 @@ def emit(templates: Path, variants: list[Variant]) -> dict[str, str]:
     }
     files["manifest.json"] = json.dumps(manifest, indent=2) + "\n"
     return files
+
+
+def _check_definitions(text: str, group: list[Variant]) -> None:
+    """The registry's symbols are weak, so a misnamed function would link, and read as not built."""
+    for each in group:
+        if f"namespace cudakern::{each.op} " not in text or f"{each.name}_kernel()" not in text:
+            raise TemplateError(
+                f"templates/{each.op}/{each.template} must define "
+                f"`const Kernel& {each.name}_kernel()` in `namespace cudakern::{each.op}`"
+            )
 
 
 def _banner(template: str) -> str:

@@ -6,7 +6,7 @@ import pytest
 
 from builder import BuildError, request
 from builder.request import read_request, wants_extension
-from builder.units import family_digest, kernel_units, known_ops
+from builder.units import check_traits, family_digest, kernel_units, known_ops
 from tests.fixtures.processes import ROOT
 
 OPS = {"conv": [], "matmul": [], "trimul": ["matmul"]}
@@ -101,6 +101,22 @@ def test_a_unit_depends_on_headers_that_it_includes_indirectly():
     hopper = next(unit for name, unit in units.items() if "sm90" in name)
     assert "tiling.cuh" in {path.name for path in hopper.inputs()}
     assert "tiling.cuh" not in {path.name for path in units["matmul_tile.cu"].inputs()}
+
+
+def test_each_family_has_its_traits():
+    for op in known_ops():
+        check_traits(op)
+
+
+@pytest.mark.parametrize(
+    "text", ["namespace cudakern::fft {}", "namespace cudakern::conv { Traits traits(Problem) {} }"]
+)
+def test_a_family_without_its_traits_is_told_so(tmp_path, monkeypatch, text):
+    monkeypatch.setattr("builder.units.CSRC", tmp_path)
+    (tmp_path / "fft").mkdir()
+    (tmp_path / "fft" / "fft.cpp").write_text(text)
+    with pytest.raises(BuildError, match="csrc/fft defines `Traits traits"):
+        check_traits("fft")
 
 
 def test_the_two_lists_of_build_requirements_agree():

@@ -217,6 +217,33 @@ def test_a_family_needs_its_record(root, capsys):
     assert "needs codegen/families/fft.py" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("attribute", "value", "reason"),
+    [
+        ("KINDS", None, "max_pool.py needs KINDS"),
+        ("Window.op", "pointwise", 'Window needs op = "max_pool"'),
+        ("Window.template", "window.j2", "Window needs a .cu.j2 or .cpp.j2"),
+    ],
+)
+def test_a_mistake_in_a_familys_record(root, attribute, value, reason, monkeypatch, capsys):
+    if value is None:
+        monkeypatch.delattr(f"codegen.families.max_pool.{attribute}")
+    else:
+        monkeypatch.setattr(f"codegen.families.max_pool.{attribute}", value)
+    assert main([], root) == 2
+    assert reason in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"), [("name }}_kernel", "name }}"), ("::max_pool", "::pointwise")]
+)
+def test_a_template_must_define_what_the_registry_looks_for(root, right, wrong, capsys):
+    template = root / "templates/max_pool/streaming.cpp.j2"
+    template.write_text(template.read_text().replace(right, wrong))
+    assert main([], root) == 2
+    assert "max_pool_window_kernel()` in `namespace cudakern::max_pool`" in capsys.readouterr().err
+
+
 def test_list_shows_the_variants_and_bears_a_closed_pipe(capsys):
     assert main(["--list"]) == 0
     assert "\nmatmul_naive " in capsys.readouterr().out
