@@ -33,6 +33,8 @@ class Accelerated(Overlay):
     """A block's accelerated children, which it reads and does not call. The transition is last."""
     CALLED: ClassVar[tuple[str, ...]] = ()
     """The other children that it may have, and then calls."""
+    CHILDREN: ClassVar[tuple[str, ...]] = ()
+    """Those that it must have, beside its layout and its `LAYERS`."""
     OWN_PARAMETERS: ClassVar[tuple[str, ...]] = ()
     """The parameters that it may hold itself."""
 
@@ -45,6 +47,8 @@ class Accelerated(Overlay):
     @classmethod
     def _layout_of(cls, module: torch.nn.Module) -> Layout | None:
         """None if the module is not of this kind."""
+        if not children_of(module).keys() >= {*cls.CHILDREN, *cls.LAYERS}:
+            return None
         fits = (x for x in cls.LAYOUTS if all(layouts.has_path(module, path) for path in x))
         return next(fits, None)
 
@@ -92,15 +96,12 @@ class Wrapper(Accelerated):
     """Wraps `METHOD` of the model's class. The model's code still runs, so it needs no trial."""
 
     METHOD: ClassVar[str]
-    CHILDREN: ClassVar[tuple[str, ...]]
-    """The model's class is recognised by its name and by these."""
+    LAYOUTS = ((),)
 
     @classmethod
     def _layout_of(cls, module: torch.nn.Module) -> Layout | None:
-        is_known = children_of(module).keys() >= {*cls.CHILDREN} and is_named(
-            type(module), cls.NAMED
-        )
-        return () if is_known and hasattr(type(module), cls.METHOD) else None
+        is_known = is_named(type(module), cls.NAMED) and hasattr(type(module), cls.METHOD)
+        return super()._layout_of(module) if is_known else None
 
     @classmethod
     def _takes(cls, forward: Callable[..., Any]) -> bool:

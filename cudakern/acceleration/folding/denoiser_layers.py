@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cudakern.acceleration.folding.accelerated import trial_pairs
+from cudakern.acceleration.folding.accelerated import RESIDUES, trial_pairs
 from cudakern.acceleration.folding.attention import AnyAttention, members_of, trial_single
 from cudakern.acceleration.folding.flagged import Flagged, Given, is_fast_inference
 from cudakern.acceleration.folding.layouts import Layout, Parts, has_path
@@ -23,7 +23,8 @@ from cudakern.ops.trimul.masks import broadcasts
 
 
 def _is_usual(parts: Parts, x: Tensor, *others: Tensor) -> bool:
-    if not is_fast_inference(x) or autocast.dtype_for(x) is not None:
+    """OpenFold3 samples under an autocast to float32."""
+    if not is_fast_inference(x) or autocast.dtype_for(x) not in (None, torch.float32):
         return False
     return all(each is None or each.dtype == torch.float32 for each in (x, *others, *parts.weights))
 
@@ -150,6 +151,47 @@ class BoltzDenoiserAttention(AnyAttention):
         return trial_single(width), z, mask[:, 0], trial_single(width)
 
 
+class BoltzDenoiserLayer(Flagged):
+    """Boltz-2 gates its attention here, and not in that layer."""
+
+    NAMED = "DiffusionTransformerLayer"
+    LAYOUTS = (
+        (
+            *("output_projection", "output_projection.0", "output_projection.1"),
+            "output_projection_linear",
+        ),
+    )
+    CALLED = CHILDREN = ("adaln", "pair_bias_attn", "transition", "post_lnorm")
+    INPUTS = ("a s bias mask",)
+    OPTIONS = ("to_keys", "multiplicity")
+
+    def _run(
+        self, parts: Parts, given: Given, a: Tensor, s: Tensor, bias: Tensor, mask: Tensor
+    ) -> Any:
+        if not _is_usual(parts, a, s):
+            return None
+        norm, attention, transition, last_norm = (children_of(self)[x] for x in type(self).CALLED)
+
+        def attend() -> Any:
+            keys = normal = norm(a, s)
+            kept = mask
+            if (to_keys := given.get("to_keys")) is not None:
+                keys, kept = to_keys(normal), to_keys(mask.unsqueeze(-1)).squeeze(-1)
+            samples = given.get("multiplicity", 1)
+            return attention(s=normal, z=bias, mask=kept, multiplicity=samples, k_in=keys)
+
+        x = torch.addcmul(a, *concurrently(attend, lambda: _gates(s, parts.weights[:2])))
+        return last_norm(x + transition(x, s))
+
+    def _examples(self, parts: Parts) -> tuple[Any, ...]:
+        bias, mask = trial_pairs(children_of(self)["pair_bias_attn"].num_heads)
+        return *map(trial_single, parts.weights[0].shape), bias, mask[:, 0]
+
+    def _trials(self, parts: Parts) -> list[Given]:
+        (usual,) = super()._trials(parts)
+        return [usual, usual | {"to_keys": lambda x: x.flip(1)}]
+
+
 class _ConditionedAttention(AnyAttention):
     """A layout ends with the output's gate, and then the attention's own projections."""
 
@@ -206,6 +248,36 @@ class ProtenixDenoiserAttention(_ConditionedAttention):
         return trials
 
 
+class ProtenixAtomAttention(Flagged):
+    """Over windows of atoms. Their pairs have 16 channels, on which PyTorch's norm is slow."""
+
+    NAMED = "AttentionPairBias"
+    LAYOUTS = (("layernorm_z", "linear_nobias_z", "linear_a_last"),)
+    CALLED = CHILDREN = ("layernorm_a", "layernorm_kv", "attention")
+    INPUTS = ("a s z n_queries n_keys",)
+    OPTIONS = ("enable_efficient_fusion",)
+
+    def _run(
+        self, parts: Parts, given: Given, a: Tensor, s: Tensor, z: Tensor, *window: Any
+    ) -> Any:
+        if not (_is_usual(parts, a, s, z) and z.dim() == a.dim() + 2 and z.shape[-3:-1] == window):
+            return None
+        w = parts.weights
+        norm, key_norm, attention = (children_of(self)[x] for x in type(self).CALLED)
+        bias = PAIR_BIAS.call(z, *w[:4], parts.eps, None).transpose(-3, -4)
+        options = {x: given[x] for x in ("n_queries", "n_keys", "inplace_safe", "chunk_size")}
+
+        def attend() -> Any:
+            q = norm(a=a, s=s)
+            return attention(q_x=q, kv_x=key_norm(a=q, s=s), trunked_attn_bias=bias, **options)
+
+        return _gated(attend, s, w[4:])
+
+    def _examples(self, parts: Parts) -> tuple[Any, ...]:
+        a, s = map(trial_single, parts.weights[4].shape)
+        return a, s, torch.randn(1, math.ceil(RESIDUES / 2), 2, 4, parts.weights[2].shape[1]), 2, 4
+
+
 class OpenFold3DenoiserAttention(_ConditionedAttention):
     NAMED = "DiffusionAttentionPairBias"
     LAYOUTS = (("linear_z", "linear_ada_out", "sigmoid", *members_of("mha", "goqkv")),)
@@ -226,6 +298,6 @@ class OpenFold3DenoiserAttention(_ConditionedAttention):
 
 DENOISER_LAYERS = (
     *(AdaptiveNorm, BoltzConditionedTransition, ProtenixConditionedTransition),
-    *(OpenFold3ConditionedTransition, BoltzDenoiserAttention, ProtenixDenoiserAttention),
-    OpenFold3DenoiserAttention,
+    *(OpenFold3ConditionedTransition, BoltzDenoiserAttention, BoltzDenoiserLayer),
+    *(ProtenixAtomAttention, ProtenixDenoiserAttention, OpenFold3DenoiserAttention),
 )

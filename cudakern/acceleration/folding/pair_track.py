@@ -46,10 +46,6 @@ class PairTrack(Flagged):
     _dropout_function: ClassVar[Any]
 
     @classmethod
-    def _layout_of(cls, module: torch.nn.Module) -> Layout | None:
-        return super()._layout_of(module) if children_of(module).keys() >= {*cls.LAYERS} else None
-
-    @classmethod
     def _members(cls, original: type[torch.nn.Module]) -> dict[str, Any]:
         function = inspect.unwrap(original.forward).__globals__.get(cls.DROPOUT)
         return super()._members(original) | {"_dropout_function": staticmethod(function)}

@@ -8,7 +8,7 @@ from torch import Tensor
 from cudakern.acceleration.folding.accelerated import trial_pairs
 from cudakern.acceleration.folding.attention import PairBiased, trial_single
 from cudakern.acceleration.folding.flagged import Flagged, Given, width_of
-from cudakern.acceleration.folding.layouts import Layout, Parts
+from cudakern.acceleration.folding.layouts import Parts
 from cudakern.acceleration.folding.transitions import UPDATES, transform
 from cudakern.compat import children_of
 from cudakern.nn.bypass import may_bypass
@@ -38,14 +38,10 @@ class OpenFold3Block(Flagged):
 
     NAMED = "PairFormerBlock"
     LAYOUTS = ((),)
-    CALLED = ("pair_stack", "attn_pair_bias", "single_transition")
+    CALLED = CHILDREN = ("pair_stack", "attn_pair_bias", "single_transition")
     INPUTS = ("s z single_mask pair_mask",)
     OPTIONS = ("_mask_trans",)
     IMPORTS_KERNELS = False
-
-    @classmethod
-    def _layout_of(cls, module: torch.nn.Module) -> Layout | None:
-        return super()._layout_of(module) if children_of(module).keys() >= {*cls.CALLED} else None
 
     def _run(
         self, parts: Parts, given: Given, s: Tensor, z: Tensor, mask: Tensor, pair_mask: Tensor

@@ -46,6 +46,42 @@ class BoltzAttentionPairBias(nn.Module):
         return self.proj_o(attend(q, k, v, bias, mask, 2) * self.proj_g(s).sigmoid())
 
 
+class DiffusionTransformerLayer(nn.Module):
+    def __init__(self, c, c_s):
+        super().__init__()
+        self.adaln, self.pair_bias_attn = AdaLN(c, c_s), BoltzAttentionPairBias(c)
+        self.output_projection_linear = nn.Linear(c_s, c)
+        self.output_projection = nn.Sequential(self.output_projection_linear, nn.Sigmoid())
+        self.transition, self.post_lnorm = ConditionedTransition(c, c_s), nn.LayerNorm(c)
+
+    def forward(self, a, s, bias=None, mask=None, to_keys=None, multiplicity=1):
+        x, window = self.adaln(a, s), to_keys or (lambda each: each)
+        y = self.pair_bias_attn(x, bias, window(mask[..., None])[..., 0], window(x), multiplicity)
+        a = a + y * self.output_projection(s)
+        return self.post_lnorm(a + self.transition(a, s))
+
+
+class _WindowAttention(nn.Module):
+    """Only weights each query by its window's bias."""
+
+    def forward(self, q_x, kv_x, trunked_attn_bias, n_queries, n_keys, inplace_safe, chunk_size):
+        first, second = trunked_attn_bias.mean(-1).flatten(-2)[..., : q_x.shape[-2]].unbind(-2)
+        return q_x * first[..., None] + kv_x * second[..., None]
+
+
+class AtomAttentionPairBias(nn.Module):
+    def __init__(self, c, c_s, c_z):
+        super().__init__()
+        self.layernorm_a, self.layernorm_kv = AdaLN(c, c_s), AdaLN(c, c_s)
+        self.layernorm_z, self.linear_nobias_z = nn.LayerNorm(c_z), Linear(c_z, 2, False)
+        self.attention, self.linear_a_last = _WindowAttention(), Linear(c_s, c, True)
+
+    def forward(self, a, s, z, n_queries=None, n_keys=None, inplace_safe=False, chunk_size=None):
+        q, bias = self.layernorm_a(a, s), self.linear_nobias_z(self.layernorm_z(z)).movedim(-1, -4)
+        y = self.attention(q, self.layernorm_kv(q, s), bias, n_queries, n_keys, False, None)
+        return y * self.linear_a_last(s).sigmoid()
+
+
 class DiffusionAttentionPairBias(nn.Module):
     def __init__(self, c, c_s, c_z):
         super().__init__()

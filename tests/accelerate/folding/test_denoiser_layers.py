@@ -40,6 +40,18 @@ def _boltz_attention():
     ]
 
 
+def _boltz_layer():
+    tokens = {"a": torch.randn(6, N, C), "s": torch.randn(6, N, C_S), "mask": _mask(6)}
+    window = {"bias": torch.randn(6, N, 2 * N, HEADS), "to_keys": lambda x: x.repeat(1, 2, 1)}
+    return [tokens | {"bias": torch.randn(2, N, N, HEADS), "multiplicity": 3}, tokens | window]
+
+
+def _atom_attention():
+    """The samples share their pairs."""
+    window = {"z": torch.randn(2, 1, 4, 4, 8, C_Z), "n_queries": 4, "n_keys": 8}
+    return [each | window | {"inplace_safe": x} for each in _conditioned() for x in (False, True)]
+
+
 def _pair_attention():
     return [x | {"z": torch.randn(2, own, N, N, C_Z)} for x in _conditioned() for own in (1, 3)]
 
@@ -57,6 +69,8 @@ LAYERS = {
     "like-norm": (lambda: like.AdaLN(C, C_S), _conditioned),
     "like-transition": (lambda: like.ConditionedTransition(C, C_S), _conditioned),
     "like-boltz-attention": (lambda: like.BoltzAttentionPairBias(C), _boltz_attention),
+    "like-boltz-attention-layer": (lambda: like.DiffusionTransformerLayer(C, C_S), _boltz_layer),
+    "like-protenix-atoms": (lambda: like.AtomAttentionPairBias(C, C_S, C_Z), _atom_attention),
     "like-openfold3-attention": (
         lambda: like.DiffusionAttentionPairBias(C, C_S, C_Z),
         _openfold3_attention,
@@ -65,6 +79,16 @@ LAYERS = {
     "boltz-attention": (
         lambda: real(_BOLTZ).AttentionPairBias(C, None, HEADS, compute_pair_bias=False),
         _boltz_attention,
+    ),
+    "boltz-attention-layer": (
+        lambda: real(_BOLTZ).DiffusionTransformerLayer(HEADS, C, C_S),
+        _boltz_layer,
+    ),
+    "protenix-atoms": (
+        lambda: real(_PROTENIX).AttentionPairBias(
+            n_heads=HEADS, c_a=C, c_s=C_S, c_z=C_Z, cross_attention_mode=True
+        ),
+        _atom_attention,
     ),
     "protenix-transition": (
         lambda: real(_PROTENIX).ConditionedTransitionBlock(C, C_S),
@@ -116,6 +140,16 @@ def test_fp32_inference_runs_on_our_ops(name, device):
         assert any(each.startswith("cudakern::") for each in ops)
 
 
+@pytest.mark.gpu
+@each_layer
+@torch.no_grad()
+def test_an_autocast_to_float32_changes_nothing(name):
+    _, after, (given, *_) = forms_and_calls(name, "cuda")
+    plain = ops_of(after, given)
+    with torch.autocast("cuda", torch.float32):
+        assert {x for x in plain if x.startswith("cudakern::")} <= ops_of(after, given)
+
+
 @each_layer
 @pytest.mark.parametrize("how", ["gradient", "autocast", "float64"])
 def test_other_calls_are_the_models(name, how, device):
@@ -123,7 +157,7 @@ def test_other_calls_are_the_models(name, how, device):
     if how == "float64":
         before, after = before.double(), after.double()
         given = {key: x.double() if torch.is_tensor(x) else x for key, x in given.items()}
-        if name.endswith("-attention") and name.startswith(("boltz", "protenix")):
+        if "-at" in name and name.startswith(("boltz", "protenix")):
             pytest.skip("the model's own code mixes float32 in")
     cast = torch.autocast(device, torch.bfloat16) if how == "autocast" else contextlib.nullcontext()
     with torch.set_grad_enabled(how == "gradient"), cast:
