@@ -29,9 +29,9 @@ Row = dict[str, Any]
 
 _BLOCK = re.compile(r"(<!-- (\w+) ?(\S*)\n(.*?)-->\n).*?<!-- end -->", re.DOTALL)
 _HEADINGS = {
-    "us": "Ours, µs",
-    "peer_us": "Peer, µs",
-    "floor_us": "Floor, µs",
+    "us": "Ours, {unit}",
+    "peer_us": "Peer, {unit}",
+    "floor_us": "Floor, {unit}",
     "ratio": "Ratio",
     "cublaslt_fused_ratio": "Against cuBLASLt's fused form",
     "cudnn_fused_ratio": "Against cuDNN's fused form",
@@ -39,10 +39,12 @@ _HEADINGS = {
     "loop_ratio": "In loop time",
     "loop_compiled_ratio": "The same against `torch.compile`",
     "share_of_copy": "Share of a copy's bandwidth",
-    "host_us": "Our host time, µs",
+    "host_us": "Our host time, {unit}",
     "memory": "Our memory",
     "peer_memory": "Peer's memory",
+    "share_of_peer": "Share of the peer's memory",
 }
+_UNITS = {"s": 1e6, "ms": 1e3, "µs": 1}
 _VERSIONS = {"torch": "PyTorch", "nvcc": "nvcc", "cudnn": "cuDNN", "cuequivariance_torch": "cuEq"}
 _WIN, _LOSS = "#2a78b5", "#d1603d"
 
@@ -152,8 +154,15 @@ def _results(line: str, page: Path, docs: Path) -> Iterable[Result]:
 
 def _rows_table(found: Sequence[Row]) -> list[str]:
     columns = [key for key in _HEADINGS if any(row.get(key) is not None for row in found)]
-    lines = [[f"`{row['case']}`", *(row.get(key) for key in columns)] for row in found]
-    return _table(["Case", *(_HEADINGS[key] for key in columns)], lines)
+    least = min(row.get("us", 1) for row in found)
+    unit = next((name for name, size in _UNITS.items() if least >= size), "µs")
+
+    def cell(row: Row, key: str) -> object:
+        is_time = "{unit}" in _HEADINGS[key] and row.get(key) is not None
+        return row[key] / _UNITS[unit] if is_time else row.get(key)
+
+    lines = [[f"`{row['case']}`", *(cell(row, key) for key in columns)] for row in found]
+    return _table(["Case", *(_HEADINGS[key].format(unit=unit) for key in columns)], lines)
 
 
 def _table(headings: Sequence[str], lines: Sequence[Sequence[object]]) -> list[str]:

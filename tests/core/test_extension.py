@@ -28,7 +28,8 @@ def test_the_table_is_the_templates_list():
     build = native.build()
     for row, variant in zip(rows, listed, strict=True):
         fits = variant.architecture == "portable" or "9.0" in build.targets
-        assert row.built == (fits and (variant.starter or not build.starter)), row.name
+        is_asked = variant.op in build.digests and (variant.starter or not build.starter)
+        assert row.built == (fits and is_asked), row.name
 
 
 def test_variants_by_op():

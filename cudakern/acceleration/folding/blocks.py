@@ -10,6 +10,7 @@ from cudakern.acceleration.folding.accelerated import trial_msa
 from cudakern.acceleration.folding.attention import fits_single_attention, trial_single
 from cudakern.acceleration.folding.flagged import Given, drops_out, width_of
 from cudakern.acceleration.folding.layouts import Layout, Parts
+from cudakern.acceleration.folding.ownership import owns_its_input
 from cudakern.acceleration.folding.pair_track import MULTIPLICATIONS, TRIANGLES, Dropout, PairTrack
 from cudakern.acceleration.folding.single_track import OpenFold3Block, add_attention, add_transition
 from cudakern.acceleration.folding.trimul import takes_cuequivariance
@@ -78,7 +79,7 @@ class Boltz1Block(_Boltz):
     ) -> Any:
         if not self._is_usual(parts, given, z, pair_mask, s):
             return None
-        z = self._update_pairs(parts, z, pair_mask)
+        z = self._update_pairs(parts, z, pair_mask, owns_its_input(self))
         return self._update_single(s, z, mask), z
 
     def _update_single(self, s: Tensor, z: Tensor, mask: Tensor) -> Any:

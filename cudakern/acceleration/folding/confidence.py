@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cudakern import compat
 from cudakern.acceleration.binding import imitating
-from cudakern.acceleration.folding import overwrite
+from cudakern.acceleration.folding import overwrite, ownership
 from cudakern.acceleration.folding.accelerated import RESIDUES, Wrapper
 from cudakern.acceleration.folding.flagged import Flagged, Given
 from cudakern.acceleration.folding.layouts import Layout, Parts
@@ -33,7 +33,8 @@ class BoltzConfidence(Wrapper):
         def forward(self: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or torch.is_grad_enabled():
                 return original.forward(self, *args, **kwargs)
-            with overwrite.saving_memory():
+            stack = compat.children_of(self)["pairformer_stack"]
+            with overwrite.saving_memory(), ownership.within(stack):
                 return original.forward(self, *args, **kwargs)
 
         return imitating(forward, original.forward)

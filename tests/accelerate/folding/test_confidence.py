@@ -6,7 +6,7 @@ from torch import nn
 
 import cudakern as ck
 from cudakern.acceleration.folding import Accelerated, overwrite
-from tests.accelerate.folding.blocks import BLOCKS, assert_all_same, tensors
+from tests.accelerate.folding.blocks import BLOCKS, PAIR, SINGLE, assert_all_same, tensors
 from tests.accelerate.folding.models import assert_same, before_and_after, real
 from tests.fixtures.recorder import Recorder
 
@@ -118,3 +118,49 @@ def test_its_blocks_work_in_place_on_a_copy(device, monkeypatch):
     assert_all_same(after(*inputs), before(*inputs))
     assert modes == [{"inplace": True}] * 2 and all(map(torch.equal, inputs, kept))
     assert not overwrite.is_saving_memory()
+
+
+class Stack(nn.Module):
+    def __init__(self, habit):
+        super().__init__()
+        self.layers = nn.ModuleList(BLOCKS["like-boltz"].build() for _ in range(3))
+        self.habit = habit
+
+    def forward(self, s, z, mask, pair_mask):
+        extras = []
+        for layer in self.layers:
+            s, new = layer(s, z, mask, pair_mask)
+            if self.habit == "keeps":
+                extras.append(new)
+            elif self.habit == "compares":
+                extras.append(new - z)
+            z = new
+        return s, z, *extras
+
+
+def _real_stack():
+    return real("boltz.model.layers.pairformer").PairformerModule(SINGLE, PAIR, 3, 2, v2=True)
+
+
+@pytest.mark.parametrize(
+    "habit",
+    ["usual", "keeps", "compares", "hooked", pytest.param("real", marks=pytest.mark.models)],
+)
+@torch.no_grad()
+def test_only_the_first_block_copies_unless_a_result_may_be_read(habit, device, monkeypatch):
+    stack, update, written = (
+        _real_stack() if habit == "real" else Stack(habit),
+        overwrite.update,
+        [],
+    )
+    before, after = before_and_after(ConfidenceModule(stack), device, "folding")
+    if habit == "hooked":
+        after.pairformer_stack.layers[0].register_forward_hook(lambda *_: None)
+    monkeypatch.setattr(
+        overwrite, "update", lambda z, *x, **named: written.append(z) or update(z, *x, **named)
+    )
+    inputs = tensors(BLOCKS["like-boltz"], device)
+    kept = [each.clone() for each in inputs]
+    assert_all_same(after(*inputs), before(*inputs))
+    assert len({x.data_ptr() for x in written}) == (1 if habit in ("usual", "real") else 3)
+    assert all(map(torch.equal, inputs, kept))
