@@ -140,9 +140,8 @@ def test_the_unedited_command(folder: Path, exact: Arrays, tmp_path: Path) -> No
 
     counts = taken_over(stderr)
     assert (counts["PairformerBlock"], counts["TriangleAttention"]) == (58, 116)
-    assert (counts["AttentionPairBias"], counts["DiffusionModule"]) == (76, 1)
-    over_atoms = "9 AttentionPairBias to the model: it also has layernorm_kv\n"
-    assert stderr.split("cudakern: left ")[1:] == [over_atoms]
+    assert (counts["AttentionPairBias"], counts["DiffusionModule"]) == (85, 1)
+    assert "cudakern: left " not in stderr
 
 
 def test_one_wrong_layer_would_fail(folder: Path, exact: Arrays, tmp_path: Path) -> None:
