@@ -10,6 +10,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     sum_kernel(const __grid_constant__ SweepParams p) {
   using Sum = Real<Element>;
   SweepThread<Element, kWidth> thread(p.sweep);
+  thread.prefetch_vectors(p.vectors);
   thread.prefetch(p.grad, p.x, p.residual);
   wait_for_previous_kernel();
   admit_next_kernel();

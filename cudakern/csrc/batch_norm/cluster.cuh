@@ -72,6 +72,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   using Sum = Real<Element>;
   SweepThread<Element, kWidth> thread(p.norm.sweep);
   ClusterReduction reduction(p.norm.sweep, thread);
+  thread.prefetch_vectors(p.norm.vectors);
   thread.prefetch(p.norm.x);
   wait_for_previous_kernel();
   admit_next_kernel();
@@ -103,6 +104,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   using Sum = Real<Element>;
   SweepThread<Element, kWidth> thread(p.first.sweep);
   ClusterReduction reduction(p.first.sweep, thread);
+  thread.prefetch_vectors(p.first.vectors);
   thread.prefetch(p.first.grad, p.first.x, p.first.residual);
   wait_for_previous_kernel();
   admit_next_kernel();

@@ -16,6 +16,7 @@ template <class Element, int kWidth>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     gather_kernel(const __grid_constant__ GatherParams p) {
   SweepThread<Element, kWidth> thread(p.sweep);
+  thread.prefetch(p.x);
   wait_for_previous_kernel();
   admit_next_kernel();
   Moments<Real<Element>> own[kWidth];
@@ -42,6 +43,7 @@ template <class Element, int kWidth>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     normalise_kernel(const __grid_constant__ NormaliseParams p) {
   SweepThread<Element, kWidth> thread(p.sweep);
+  thread.prefetch_vectors(p.vectors);
   thread.prefetch(p.x, p.residual);
   wait_for_previous_kernel();
   admit_next_kernel();

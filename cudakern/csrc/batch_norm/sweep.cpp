@@ -5,6 +5,7 @@ namespace {
 
 constexpr int kMaxLanes = 32;  // more would mean more partial sums for each channel
 constexpr int kMinIterations = 4;
+constexpr int kMostPrefetchedAccesses = 1 << 20;  // 16 MB, which L2 keeps until they are read
 
 // The cost model need only order the candidates for small tensors. Its constants are a
 // least-squares fit to training passes of 0.4 to 51 MB in bf16, on an H100.
@@ -16,8 +17,11 @@ constexpr double kSharedSmFactor = 0.67;  // on that time, beside another block
 constexpr double kLineBytes = 5;          // the bytes that cost as much as starting a pixel's line
 
 Sweep with_steps(Sweep sweep) {
-  sweep.item_step = sweep.parts * sweep.block_places() / sweep.places;
-  sweep.place_step = sweep.parts * sweep.block_places() % sweep.places;
+  int64_t step = sweep.parts * sweep.block_places(), all = sweep.items * sweep.places;
+  sweep.item_step = step / sweep.places, sweep.place_step = step % sweep.places;
+  sweep.iterations = all / step, sweep.last_places = all % step;
+  bool is_small = all * sweep.all_lanes() <= kMostPrefetchedAccesses;
+  sweep.prefetches = is_small ? sweep.iterations + 1 : kMinIterations;
   return sweep;
 }
 

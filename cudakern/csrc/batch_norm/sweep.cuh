@@ -11,25 +11,35 @@
 
 namespace cudakern::batch_norm {
 
-/// Adds each thread's values to those of the thread in its block's first row, always in the same
-/// order. The threads lie in `rows` rows of `lanes`.
-template <int kBlockThreads, class Value, int kCount>
-__device__ __forceinline__ void add_rows(Value (&own)[kCount], int rows, int lanes) {
-  __shared__ Value passed[kCount][kBlockThreads];
+/// The sum of kCount terms, as a tree.
+template <int kCount, class Term>
+__device__ __forceinline__ auto add_terms(Term&& term, int first = 0) {
+  if constexpr (kCount == 1) {
+    return term(first);
+  } else {
+    return add_terms<kCount / 2>(term, first) + add_terms<kCount / 2>(term, first + kCount / 2);
+  }
+}
+
+/// The threads lie in `rows` rows of `lanes`. Those in the first get their column's sum, always in
+/// the same order. `passed` has a place for each thread.
+template <class Value>
+__device__ __forceinline__ Value add_rows(Value own, int rows, int lanes, Value* passed) {
+  constexpr int kFanIn = 4;
   int row = threadIdx.x / lanes;
   // Each row is passed on once, so its places are never written again.
   for (int kept; rows > 1; rows = kept) {
-    kept = (rows + 1) / 2;
-    if (row >= kept && row < rows) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) passed[i][threadIdx.x] = own[i];
-    }
+    kept = (rows + kFanIn - 1) / kFanIn;
+    if (row >= kept && row < rows) passed[threadIdx.x] = own;
     __syncthreads();
-    if (row + kept < rows) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) own[i] = own[i] + passed[i][threadIdx.x + kept * lanes];
-    }
+    if (row >= kept) continue;
+    own = add_terms<kFanIn>([&](int i) {
+      return i == 0                  ? own
+             : row + i * kept < rows ? passed[threadIdx.x + i * kept * lanes]
+                                     : Value{};
+    });
   }
+  return own;
 }
 
 /// Calls `finish(channel, total, fetch(channel))` in one thread for each of this block's channels.
@@ -42,7 +52,8 @@ __device__ __forceinline__ void add_parts(const Parts& parts, Fetch&& fetch, Fin
   wait_for_previous_kernel();
   admit_next_kernel();
   auto fetched = fetch(min(channel, parts.channels - 1));
-  Value total[1] = {};
+  __shared__ Value passed[Parts::kThreads];
+  Value total{};
   for (int first = threadIdx.x / parts.lanes; first < parts.count && channel < parts.channels;
        first += kLoadsInFlight * rows) {
     Value terms[kLoadsInFlight] = {};
@@ -52,10 +63,10 @@ __device__ __forceinline__ void add_parts(const Parts& parts, Fetch&& fetch, Fin
       if (part < parts.count)
         terms[i] = static_cast<const Value*>(parts.data)[part * parts.channels + channel];
     }
-    total[0] = total[0] + ((terms[0] + terms[1]) + (terms[2] + terms[3]));
+    total = total + ((terms[0] + terms[1]) + (terms[2] + terms[3]));
   }
-  add_rows<Parts::kThreads>(total, min(rows, parts.count), parts.lanes);
-  if (threadIdx.x < parts.lanes && channel < parts.channels) finish(channel, total[0], fetched);
+  total = add_rows(total, min(rows, parts.count), parts.lanes, passed);
+  if (threadIdx.x < parts.lanes && channel < parts.channels) finish(channel, total, fetched);
 }
 
 /// A channel's y = (x - mean) * scale + bias.
@@ -130,11 +141,11 @@ class SweepThread {
             (sweep.is_clustered ? blockIdx.x / sweep.parts : blockIdx.x % sweep.channel_blocks) *
             sweep.block_channels()),
         own_(sweep.along_channels ? threadIdx.x % sweep.lanes * kWidth : 0) {
-    int row = threadIdx.x / sweep.lanes, step = sweep.parts * sweep.block_places();
-    int64_t first = part_ * sweep.block_places() + row;
-    first_item_ = first / sweep.places, first_place_ = first % sweep.places;
+    int row = threadIdx.x / sweep.lanes, first = part_ * sweep.block_places() + row;
+    int places = min(sweep.places, int64_t{INT32_MAX});  // a division in 64 bits is slow
+    first_item_ = first / places, first_place_ = first % places;
     bool is_busy = row < sweep.block_places() && block_channel_ + own_ < sweep.channels;
-    iterations_ = is_busy ? (sweep.items * sweep.places - first + step - 1) / step : 0;
+    iterations_ = is_busy ? sweep.iterations + (first < sweep.last_places) : 0;
   }
 
   __device__ int iterations() const { return iterations_; }
@@ -146,7 +157,16 @@ class SweepThread {
     return Iterator<sizeof...(Images)>(*this, {&images...});
   }
 
-  /// Prefetches this thread's first values into L2, while it waits for its constants.
+  /// Prefetches the block's vectors into L2, while the previous kernel ends.
+  __device__ __forceinline__ void prefetch_vectors(const Vectors& v) const {
+    int64_t channel = block_channel_ + int(threadIdx.x);
+    if (threadIdx.x >= sweep_.block_channels() || channel >= sweep_.channels) return;
+    for (const ChannelVector* each : {&v.mean, &v.variance, &v.weight, &v.bias}) {
+      if (each->data) prefetch_line(static_cast<const char*>(each->data) + channel * each->stride);
+    }
+  }
+
+  /// The same for this thread's first values.
   template <class... Images>
   __device__ __forceinline__ void prefetch(const Images&... images) const {
     if constexpr (kWidth > 1) (prefetch_first(images), ...);
@@ -195,29 +215,47 @@ class SweepThread {
   /// Adds up the threads' values for each of this block's channels.
   template <class Value>
   __device__ __forceinline__ void add_up(Value (&own)[kWidth], Value* totals) const {
-    add_rows<kThreads>(own, sweep_.block_places(), sweep_.lanes);
-    if (threadIdx.x >= sweep_.lanes || block_channel_ + own_ >= sweep_.channels) return;
-    totals += own_;
-#pragma unroll
-    for (int i = 1; i < kWidth; ++i) {
-      if (sweep_.along_channels) {
-        totals[i] = own[i];
-      } else {
-        own[0] = own[0] + own[i];
-      }
+    __shared__ Value passed[kWidth][kThreads + 2];  // the padding avoids bank conflicts
+    int lanes = sweep_.lanes, rows = sweep_.block_places(), columns = sweep_.block_channels();
+    if (!sweep_.along_channels) {
+      Value total = add_terms<kWidth>([&](int i) { return own[i]; });
+      total = add_rows(total, rows, 1, passed[0]);
+      if (threadIdx.x == 0) totals[0] = total;
+      return;
     }
-    totals[0] = own[0];
+    // The values are dealt out again, so that each thread adds up some of one channel's.
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) passed[i][threadIdx.x] = own[i];
+    __syncthreads();
+    int teams = max(kThreads / columns, 1), team = threadIdx.x / columns;
+#pragma unroll 1
+    for (int first = 0; first < columns; first += kThreads) {
+      int column = first + threadIdx.x % columns, i = min(column / lanes, kWidth - 1);
+      const Value* from = passed[i] + column % lanes;
+      Value total{};
+#pragma unroll 1
+      for (int row = team; row < rows; row += kWidth * teams) {
+        total = total + add_terms<kWidth>([&](int j) {
+                  return row + j * teams < rows ? from[(row + j * teams) * lanes] : Value{};
+                });
+      }
+      if (teams > 1) {
+        __syncthreads();  // `passed` has been read
+        total = add_rows(total, teams, columns, passed[0]);
+      }
+      int channel = column % lanes * kWidth + i;
+      if (team == 0 && column < columns && block_channel_ + channel < sweep_.channels)
+        totals[channel] = total;
+    }
   }
 
  private:
   __device__ __forceinline__ void prefetch_first(const Access& image) const {
-    constexpr int kIterations = 4;
     if (!image.data) return;
     auto places = iterator(image);
-#pragma unroll
-    for (int iteration = 0; iteration < kIterations; ++iteration, places.advance()) {
-      if (iteration < iterations_) prefetch_line(&places[0]);
-    }
+#pragma unroll 4
+    for (int left = min(iterations_, sweep_.prefetches); left > 0; --left, places.advance())
+      prefetch_line(&places[0]);
   }
 
   static __device__ __noinline__ int64_t offset_in_crop(const Access& image, int64_t place) {

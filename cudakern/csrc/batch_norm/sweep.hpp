@@ -32,6 +32,8 @@ struct Sweep {
   int parts;                      // blocks with the same channels
   bool is_clustered;              // they are neighbours, and make a cluster
   int64_t item_step, place_step;  // from one of a thread's iterations to the next
+  int iterations, last_places;    // the threads that start before `last_places` make one more
+  int prefetches;                 // the iterations whose loads start at once
 
   static Sweep of(const Norm& norm);
   Sweep over(const Device& device) const;
