@@ -122,6 +122,12 @@ namespace cudakern::conv {
 [[gnu::weak]] const Kernel& conv_depthwise_f32_2x2_transposed_r5s2_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_f32_1x4_forward_r7s1_kernel();
 [[gnu::weak]] const Kernel& conv_depthwise_f32_1x7_weight_grad_r7s1_kernel();
+[[gnu::weak]] const Kernel& conv_grouped_sm80_bf16_64x8_kernel();
+[[gnu::weak]] const Kernel& conv_grouped_sm80_bf16_64x16_kernel();
+[[gnu::weak]] const Kernel& conv_grouped_sm80_bf16_64x32_kernel();
+[[gnu::weak]] const Kernel& conv_grouped_sm80_f16_64x8_kernel();
+[[gnu::weak]] const Kernel& conv_grouped_sm80_f16_64x16_kernel();
+[[gnu::weak]] const Kernel& conv_grouped_sm80_f16_64x32_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_bf16_128x128x32_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_bf16_128x128x64_w2x2_s3_kernel();
 [[gnu::weak]] const Kernel& conv_mma_sm80_bf16_256x64x32_w4x1_s4_kernel();
@@ -649,6 +655,18 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {1, 4}, "forward", 1, 12544, conv::conv_depthwise_f32_1x4_forward_r7s1_kernel},
       {"conv_depthwise_f32_1x7_weight_grad_r7s1", "conv", "portable", {"float32"},
        {1, 7}, "weight_grad", 1, 7168, conv::conv_depthwise_f32_1x7_weight_grad_r7s1_kernel},
+      {"conv_grouped_sm80_bf16_64x8", "conv", "portable", {"bfloat16"},
+       {64, 8}, "forward", 1, 73792, conv::conv_grouped_sm80_bf16_64x8_kernel},
+      {"conv_grouped_sm80_bf16_64x16", "conv", "portable", {"bfloat16"},
+       {64, 16}, "forward", 1, 73792, conv::conv_grouped_sm80_bf16_64x16_kernel},
+      {"conv_grouped_sm80_bf16_64x32", "conv", "portable", {"bfloat16"},
+       {64, 32}, "forward", 1, 73792, conv::conv_grouped_sm80_bf16_64x32_kernel},
+      {"conv_grouped_sm80_f16_64x8", "conv", "portable", {"float16"},
+       {64, 8}, "forward", 1, 73792, conv::conv_grouped_sm80_f16_64x8_kernel},
+      {"conv_grouped_sm80_f16_64x16", "conv", "portable", {"float16"},
+       {64, 16}, "forward", 1, 73792, conv::conv_grouped_sm80_f16_64x16_kernel},
+      {"conv_grouped_sm80_f16_64x32", "conv", "portable", {"float16"},
+       {64, 32}, "forward", 1, 73792, conv::conv_grouped_sm80_f16_64x32_kernel},
       {"conv_mma_sm80_bf16_128x128x32_w2x2_s3", "conv", "portable", {"bfloat16"},
        {128, 128, 32}, "multistage", 3, 49152, conv::conv_mma_sm80_bf16_128x128x32_w2x2_s3_kernel},
       {"conv_mma_sm80_bf16_128x128x64_w2x2_s3", "conv", "portable", {"bfloat16"},

@@ -185,6 +185,40 @@ class Depthwise(_Conv):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Grouped(_Conv):
+    """A 3 x 3 filter in narrow groups, on mma.sync. `tile` is a block's channels, and a group's."""
+
+    architecture = "portable"
+    template = "grouped.cu.j2"
+
+    dtype: str
+    schedule: str = "forward"
+
+    @property
+    def name(self) -> str:
+        return f"conv_grouped_sm80_{self.dtype}_{'x'.join(map(str, self.tile))}"
+
+    @property
+    def file_stem(self) -> str:
+        return "conv_grouped_sm80"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return (self.dtype,)
+
+    @property
+    def shared_bytes(self) -> int:
+        """As in csrc/conv/grouped.cuh."""
+        return 512 * (2 * self.tile[0] + 16) + 64
+
+    def faults(self) -> Iterator[str]:
+        if self.dtype not in ("bf16", "f16"):
+            yield "ldmatrix transposes only 16-bit filters"
+        if self.tile not in ((64, 8), (64, 16), (64, 32)):
+            yield "a block has 64 channels, in groups of 8, 16 or 32"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stencil(_Conv):
     """Any filter with small groups, on the CUDA cores. `schedule` is the pass.
 
@@ -298,6 +332,7 @@ KINDS = {
     "mma": Mma,
     "mma_wgrad": MmaWgrad,
     "depthwise": Depthwise,
+    "grouped": Grouped,
     "stencil": Stencil,
     "catch_all": CatchAll,
     "matmul": Matmul,

@@ -97,6 +97,15 @@ _CASES = {
     "1-D stem": case_of(1, 40, (403,), 10, stride=5, padding=2),
     "3-D stem": case_of(3, 24, (5, 9, 11), stride=(1, 2, 2), padding=1),
     "3-D pointwise": case_of(136, 72, (3, 5, 7), 1, batch=3),
+    "nchw pointwise": case_of(72, 136, (12, 22), 1, batch=3, channels_last=False),
+    "nchw pointwise, odd": case_of(21, 37, (4, 10), 1, batch=5, channels_last=False),
+    "groups of 8": case_of(80, 80, (9, 11), padding=1, groups=10, batch=3),
+    "groups of 16, nchw": case_of(48, 48, (8, 9), padding=(0, 1), groups=3, channels_last=False),
+    "groups of 32, strided": case_of(96, 96, (15, 18), stride=2, padding=1, groups=3),
+    "many groups of 16": case_of(1024, 1024, (27, 57), padding=1, groups=64, batch=9),
+    "many groups of 32": case_of(
+        2048, 2048, (29, 28), stride=(2, 1), padding=1, groups=64, batch=9
+    ),
 }
 _NCHW = {"channels_last": False}
 # For the stencil variants alone.

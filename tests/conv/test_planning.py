@@ -18,7 +18,7 @@ from tests.fixtures.variants import WGMMA, needs_wgmma, sm80
 FORWARD, GRADIENT = "conv_wgmma_sm90_bf16_128x128_pingpong", "conv_wgrad_sm90_bf16_128x128_coop"
 SM80 = {
     kernel: [each for each in sm80("conv2d") if f"_{kernel}_sm80_bf16" in each]
-    for kernel in ("mma", "wgrad")
+    for kernel in ("mma", "wgrad", "grouped")
 }
 
 
@@ -56,9 +56,8 @@ def test_all_that_the_sm80_variants_offer_on_the_gpu_tests_paths_can_be_planned(
     path = PATHS[name]
     query = query_of_call(*path.call(path.inputs("meta")))
     offered = [each for _, each in query.ranking if "_sm80_" in each.variant]
-    assert {each.variant for each in offered} == {
-        *SM80["wgrad" if path.epilogue is None else "mma"]
-    }
+    general = {each.variant for each in offered if "_grouped_" not in each.variant}
+    assert general == {*SM80["wgrad" if path.epilogue is None else "mma"]}
     for choice in offered:
         selector.planned(query, settings.current(), False, choice, "")
 
@@ -196,6 +195,25 @@ def test_the_sm80_variants_copy_nothing_even_a_transposed_filter(suffix):
     assert plan(f"8x28x28,128,3{suffix}", SM80["mma"][0]).workspace_bytes == 0
 
 
+@pytest.mark.skipif(not SM80["grouped"], reason="needs every variant")
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("2x9x9,64,3,g8", "groups of 16"),
+        ("2x9x9,64/128,3,g4", "groups of 16"),
+        ("2x9x9,64,5,g4", "3 x 3"),
+        ("2x9x9,64,3,d2,g4", "not dilated"),
+        ("2x9x9,64,3,g4,wgrad", "another pass"),
+        ("2x9x9,64,3,s2,g4,dgrad", "another pass"),
+        ("2x9x9,64,3,p4,g4", "no larger than its input"),
+        ("2x9x300,64,3,g4", "shorter rows"),
+    ],
+)
+def test_the_grouped_variants_refusals_say_why(text, reason):
+    with pytest.raises(native.core.Refusal, match=reason):
+        plan(text, "conv_grouped_sm80_bf16_64x16")
+
+
 @pytest.mark.parametrize("text", ["2x33x35,24/40,3", "2x33x35,3/40,5,s2,wgrad", "2x9x9,16,3,dw"])
 def test_any_arguments_are_planned_or_refused(text):
     """They may come from a file."""
@@ -215,6 +233,9 @@ def test_any_arguments_are_planned_or_refused(text):
         (",bias,residual,gelu", (1568, 96, 64)),
         (",dgrad", (1568, 64, 96)),
         (",tf32,wgrad", (96, 64, 1568)),
+        (",tf32,nchw,bias,residual,gelu", (196, 96, 64)),
+        (",tf32,nchw,dgrad", (196, 64, 96)),
+        (",tf32,nchw,wgrad", (96, 64, 196)),
     ],
 )
 def test_one_tap_is_handed_to_the_matmul_family(suffix, sizes):

@@ -3,14 +3,28 @@
 #include <algorithm>
 #include <cmath>
 
+#include "conv/cost.hpp"
+#include "conv/filter.hpp"
 #include "conv/pieces.hpp"
 #include "matmul/forms.hpp"
 
 namespace cudakern::conv {
 namespace {
 
+/// With the channels last, the whole batch is one matrix.
 bool is_matrix(const Image& image) {
   return image.has_aligned_rows() && (image.pixel_stride() > 0 || image.pixels() == 1);
+}
+
+/// With the channels first, each item is one.
+bool has_aligned_planes(const Image& image) {
+  int64_t all = image.batch_stride | image.channel_stride | image.plane();
+  return image.plane_stride() == 1 && image.alignment >= 16 && all * image.element_bytes % 16 == 0;
+}
+
+template <class Predicate>
+bool all_images(const Convolution& c, Predicate holds) {
+  return holds(c.in) && holds(c.out) && (!c.has_residual || holds(c.residual));
 }
 
 Convolution accept(const Problem& problem) {
@@ -23,8 +37,8 @@ Convolution accept(const Problem& problem) {
   if (c.groups > 1) throw Refusal("takes no groups");
   if (c.dtype > DType::bf16 && !c.allows_tf32) throw Refusal("takes bfloat16, float16 or TF32");
   check_counts(c);
-  if (!is_matrix(c.in) || !is_matrix(c.out) || (c.has_residual && !is_matrix(c.residual)))
-    throw Refusal("needs evenly spaced, aligned rows of channels");
+  if (!all_images(c, is_matrix) && !all_images(c, has_aligned_planes))
+    throw Refusal("needs evenly spaced, aligned rows of channels, or aligned planes");
   if (c.pass != Pass::weight_grad) {
     const auto& tensors = problem.tensors;
     auto is_present = [](const auto& tensor) { return tensor.has_value(); };
@@ -37,41 +51,71 @@ Convolution accept(const Problem& problem) {
   return c;
 }
 
+/// With the channels first, each item gives a weight's gradient in fp32, and this adds them up.
+std::optional<FilterSum> sum_of_items(const Convolution& c) {
+  if (c.pass != Pass::weight_grad || all_images(c, is_matrix)) return {};
+  FilterSum sum = FilterSum::in_taps(c, c.in.batch);
+  check_workspace(c, sum.bytes());
+  return sum;
+}
+
+Tensor transposed(Tensor matrices) {
+  int last = matrices.rank() - 1;
+  std::swap(matrices.shape[last - 1], matrices.shape[last]);
+  std::swap(matrices.strides[last - 1], matrices.strides[last]);
+  return matrices;
+}
+
 Problem as_matmul(const Convolution& c, const Problem& problem) {
-  auto by_pixel = [&](const Image& image, bool is_written = false) {  // (Pixel, Channel)
+  auto as_matrix = [&](const Image& image, bool is_written = false) {  // (Pixel, Channel)
     return Tensor{c.dtype,
                   {image.pixels(), image.channels},
                   {image.pixel_stride(), image.channel_stride},
                   image.alignment,
                   is_written};
   };
-  auto transposed = [](Tensor matrix) {
-    std::swap(matrix.shape[0], matrix.shape[1]), std::swap(matrix.strides[0], matrix.strides[1]);
-    return matrix;
+  auto by_pixel = [&](const Image& image, bool is_written = false) {
+    if (all_images(c, is_matrix)) return as_matrix(image, is_written);
+    return Tensor{c.dtype,  // (Item, Pixel, Channel)
+                  {image.batch, image.plane(), image.channels},
+                  {image.batch_stride, 1, image.channel_stride},
+                  image.alignment,
+                  is_written};
   };
-  bool is_gradient = c.pass == Pass::weight_grad;
-  Tensor filter = by_pixel(c.filter, is_gradient);
-  Problem product{{}, {{"form", int(matmul::Form::linear)}, {"tf32", c.allows_tf32}}};
-  product.options["activation"] = c.activation.kind;
-  if (is_gradient) {
-    product.tensors = {transposed(by_pixel(c.out)), by_pixel(c.in), {}, {}, filter};
-  } else {
-    product.tensors = {
-        by_pixel(c.in), c.is_transposed() ? filter : transposed(filter), problem.tensors[kBias],
-        c.has_residual ? by_pixel(c.residual) : std::optional<Tensor>{}, by_pixel(c.out, true)};
+  Problem product{{}, {{"tf32", c.allows_tf32}}};
+  if (c.pass == Pass::weight_grad) {
+    Tensor result = as_matrix(c.filter, true);
+    if (auto sum = sum_of_items(c)) {
+      result = {DType::f32,
+                {c.in.batch, c.out.channels, c.in.channels},
+                {sum->split_elements(), sum->pitch(), 1},
+                16,
+                true};
+    }
+    product.tensors = {transposed(by_pixel(c.out)), by_pixel(c.in), {}, result};
+    return product;
   }
+  Tensor filter = as_matrix(c.filter);
+  product.options["form"] = int(matmul::Form::linear);
+  product.options["activation"] = c.activation.kind;
+  product.tensors = {
+      by_pixel(c.in), c.is_transposed() ? filter : transposed(filter), problem.tensors[kBias],
+      c.has_residual ? by_pixel(c.residual) : std::optional<Tensor>{}, by_pixel(c.out, true)};
   return product;
 }
 
 class MatmulKernel : public Composite {
   std::vector<Arguments> candidates(const Problem& problem, const Device&) const override {
-    accept(problem);
+    sum_of_items(accept(problem));
     return {Arguments{}};
   }
 
   double estimate(const Problem& problem, const Device& device, const Arguments&) const override {
-    std::vector<Candidate> ranked = rank("matmul", as_matmul(accept(problem), problem), device);
-    return ranked.empty() ? INFINITY : ranked[0].microseconds;
+    Convolution c = accept(problem);
+    std::vector<Candidate> ranked = rank("matmul", as_matmul(c, problem), device);
+    auto sum = sum_of_items(c);
+    return ranked.empty() ? INFINITY
+                          : ranked[0].microseconds + (sum ? copy_us(sum->bytes(), device) : 0);
   }
 
   Composition compose(const Problem& problem, const Device&, const Arguments& arguments,
@@ -79,14 +123,19 @@ class MatmulKernel : public Composite {
     Convolution c = accept(problem);
     ArgumentReader(arguments).finish();
     Plan plan = delegate("matmul", as_matmul(c, problem));
-    check_workspace(c, plan.workspace_bytes());
-    return {{plan.workspace_bytes(), [=](const Call& call) {
+    auto sum = sum_of_items(c);
+    WorkspaceLayout workspace;
+    workspace.reserve(plan.workspace_bytes());
+    int64_t terms = sum ? workspace.reserve(sum->bytes()) : 0;
+    check_workspace(c, workspace.bytes());
+    return {{workspace.bytes(), [=](const Call& call) {
                Pointers p = pointers_of(c, call.tensors);
                void* forward[] = {p.in, p.filter, p.affine.bias.data, const_cast<void*>(p.residual),
                                   p.out};
-               void* gradient[] = {p.out, p.in, nullptr, nullptr, p.filter};
+               void* gradient[] = {p.out, p.in, nullptr, sum ? call.workspace + terms : p.filter};
                plan.enqueue({c.pass == Pass::weight_grad ? gradient : forward, call.workspace,
                              call.stream, call.ordinal});
+               if (sum) sum->enqueue(call.workspace + terms, p.filter, call);
              }}};
   }
 };
