@@ -1,23 +1,19 @@
 #!/bin/sh
-# Rewrites docs/results/CARD/ on this GPU:
+# Measures all that the docs publish on this GPU, into docs/results/CARD/:
 #
-#     tools/results.sh CARD [matmul] [trimul] [training] [pairformer] [prediction] [conv] [cnn]
-#         [pointwise] [runtime] [survey] [checks] [portable] [ARGUMENTS OF THE SENTENCE EXAMPLE...]
+#     tools/results.sh CARD [kernels] [models] [checks]
 #
-# Without a family it runs all but portable, which on Hopper needs a build for "8.6+PTX" alone.
-# trimul, training (its backward pass), pairformer, prediction and survey need cuEquivariance;
-# pairformer and prediction also need `make .venv/models`; the examples need transformers; and cnn
-# needs torchvision, timm and scikit-image. checks runs the fuzzer and the sanitizers.
-# RESNET18_WEIGHTS may name a file, for a host with no network.
+# kernels and models are the two halves of the published set, and each must stay under ten minutes
+# on an H200. Both need cuEquivariance. kernels also needs torchvision, and models needs transformers
+# and `make .venv/models`. checks runs the fuzzer and the sanitizers. Without a part it runs all three.
 set -eu
 folder=docs/results/${1:?"name the card's folder, as in: make results CARD=h200"}
 shift
-usual="matmul trimul training pairformer prediction conv cnn pointwise runtime survey checks" families=
-while :; do
-    case ${1:--} in -*) break ;; esac
-    case " $usual portable " in
-    *" $1 "*) families="$families $1" && shift ;;
-    *) echo "no family is named '$1'; there are: $usual portable" >&2 && exit 2 ;;
+parts="kernels models checks"
+for part; do
+    case " $parts " in
+    *" $part "*) ;;
+    *) echo "no part is named '$part'; there are: $parts" >&2 && exit 2 ;;
     esac
 done
 mkdir -p "$folder"
@@ -33,59 +29,24 @@ step() {
     "$@" || { status=1 && echo "failed: $*" >&2; }
 }
 
-with_models() {
-    step env PYTHONPATH=".venv/models${PYTHONPATH:+:$PYTHONPATH}" "$python" "$@"
-}
-
-matmul() {
-    step "$python" -m cudakern bench 'gemm*' quantize 'llama-block*' selection host --each "$folder"
-    step "$python" examples/sentence_embeddings.py --json "$folder/sentence-embeddings.json" "$@"
-}
-
-trimul() {
-    step "$python" -m cudakern bench trimul 'trimul-[!t]*' --each "$folder"
-    step "$python" examples/esmfold2_pair_stack.py --json "$folder/esmfold2-pair-stack.json"
-}
-
-training() {
-    step "$python" -m cudakern bench 'trimul-training*' --each "$folder"
-    step "$python" examples/pair_stack_training.py --json "$folder/esmfold2-training.json"
-}
-
-pairformer() {
-    step "$python" -m cudakern bench 'attention*' 'transition*' pair-bias msa --each "$folder"
-    with_models -m cudakern bench 'pairformer*' --each "$folder"
-    with_models examples/pair_stack_training.py --model boltz --json "$folder/boltz-training.json"
+# Whole programs get a process of their own, as a user's have.
+kernels() {
+    step "$python" -m cudakern bench \
+        host survey-gemm survey-gemm-uneven gemm gemm-gelu gemm-gated gemm-ragged \
+        gemm-int8 gemm-fp8 gemm-fp32 gemm-grouped \
+        survey-conv conv conv-backward conv-batch-norm conv-nchw conv-nchw-backward \
+        conv-grouped-more batch-norm batch-norm-small small-ops \
+        survey-trimul trimul trimul-more trimul-training trimul-memory \
+        attention attention-training transition --each "$folder"
+    step "$python" -m cudakern bench programs-cnn --each "$folder"
 }
 
 # The first protein comes first, while the process has loaded none of our kernels.
-prediction() {
-    with_models -m cudakern bench prediction-first 'prediction*' msa-module --each "$folder"
-    with_models examples/boltz_prediction.py --json "$folder/boltz-prediction.json"
-}
-
-conv() {
-    step "$python" -m cudakern bench 'conv*' batch-norm max-pool --each "$folder"
-}
-
-cnn() {
-    step "$python" -m cudakern bench 'cnn*' 'programs*' host-new-sizes --each "$folder"
-    step "$python" examples/resnet18_labels.py --json "$folder/resnet18-labels.json" \
-        ${RESNET18_WEIGHTS:+--weights "$RESNET18_WEIGHTS"}
-    step "$python" examples/resnet18_training.py --json "$folder/resnet18-training.json"
-}
-
-pointwise() {
-    step "$python" -m cudakern bench 'small-ops*' --each "$folder"
-}
-
-runtime() {
-    step "$python" -m cudakern bench 'runtime*' --each "$folder"
-    step "$python" examples/own_kernel.py > "$folder/own-kernel.txt"
-}
-
-survey() {
-    step "$python" -m cudakern bench 'survey*' --each "$folder"
+models() {
+    step env PYTHONPATH=".venv/models${PYTHONPATH:+:$PYTHONPATH}" "$python" -m cudakern bench \
+        prediction-first prediction msa-module pairformer pairformer-memory \
+        pairformer-training pairformer-training-memory --each "$folder"
+    step "$python" -m cudakern bench programs-transformer --each "$folder"
 }
 
 checks() {
@@ -93,13 +54,7 @@ checks() {
     step "$python" -m tests.gpu.sanitize --json "$folder/sanitizers.json"
 }
 
-portable() {
-    step "$python" -m cudakern bench gemm gemm-int8 conv conv-backward trimul-eager transition \
-        --each "$folder"
-    step "$python" -m tests.gpu.sanitize --tools memcheck --json "$folder/sanitizers.json"
-}
-
-for family in ${families:-$usual}; do
-    "$family" "$@"
+for part in ${*:-$parts}; do
+    "$part"
 done
 exit $status

@@ -1,7 +1,5 @@
 """The benchmarks of whole predictions and of Boltz's MSA module."""
 
-import os
-import subprocess
 from unittest import mock
 
 import pytest
@@ -10,14 +8,12 @@ import torch
 from cudakern.bench import packages
 from cudakern.bench.accuracy import judge
 from cudakern.bench.parsing import parse
-from cudakern.bench.prediction import cases, check, longest, suites
+from cudakern.bench.prediction import cases, check, longest
 from cudakern.bench.prediction.programs import PROGRAMS
 from cudakern.bench.prediction.shape import Shape
-from cudakern.bench.suites import suites_named
 from cudakern.bench.words import Words
 from cudakern.cli import main
 from tests.accelerate.folding.models import real
-from tests.fixtures.processes import ROOT
 
 SMALL = "p1,s3,m4,b2"
 
@@ -65,15 +61,6 @@ def test_a_label_sets_the_counts():
 def test_a_wrong_text_is_answered_with_its_grammar(text):
     with pytest.raises(ValueError, match=f"is not a shape.*write {text.partition(':')[0]}:"):
         parse(text)
-
-
-def test_the_results_script_runs_each_suite_and_the_first_protein_first(tmp_path):
-    command, environment = [ROOT / "tools/results.sh", "card", "prediction"], {"PYTHON": "echo"}
-    printed = subprocess.check_output(
-        command, cwd=tmp_path, env=os.environ | environment, text=True
-    )
-    names = suites_named(printed.partition(" bench ")[2].partition(" --each")[0].split())
-    assert names.keys() == suites.SUITES.keys() and next(iter(names)) == "prediction-first"
 
 
 def test_float64_holds_through_casts_and_writes_in_place():

@@ -1,7 +1,5 @@
 import dataclasses
 import json
-import os
-import subprocess
 
 import pytest
 
@@ -12,7 +10,6 @@ from cudakern.bench.suites import SUITES, suites_named
 from cudakern.bench.trimul import cases
 from cudakern.cli import main
 from cudakern.selection import devices
-from tests.fixtures.processes import ROOT
 from tests.trimul.oracle import PARAMETERS
 
 SMALL = "trimul:24,64"
@@ -90,16 +87,3 @@ def test_a_suite_writes_its_rows(any_gpu, request, monkeypatch, tmp_path, name):
     assert main(["bench", name, "--each", str(tmp_path)]) == 0
     (row,) = json.loads((tmp_path / f"{name}.json").read_text())["rows"]
     assert row[SUITES[name].plotted] > 0 and row["error"] == row["peer_error"] > 0
-
-
-def test_the_results_script_runs_each_trimul_suite_in_one_step(tmp_path):
-    environment = os.environ | {"PYTHON": "echo"}
-
-    def suites_of(step):
-        command = [ROOT / "tools/results.sh", "card", step]
-        printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
-        return suites_named(printed.partition(" bench ")[2].partition(" --each")[0].split()).keys()
-
-    forward, training = suites_of("trimul"), suites_of("training")
-    assert training >= suites_named(["trimul-training*"]).keys() and not forward & training
-    assert forward | training == suites_named(["trimul*"]).keys()

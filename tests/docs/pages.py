@@ -1,10 +1,11 @@
-"""The README and the manual, as parsed Markdown."""
+"""The README, the changelog and the manual, as parsed Markdown."""
 
 from markdown_it import MarkdownIt
 
 from tests.fixtures.processes import ROOT
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+_PATHS = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {path.name: path for path in _PATHS}
 
 
 def tokens(path):
