@@ -11,7 +11,7 @@ from cudakern.bench.cublas import tf32
 from cudakern.dispatch.explain import query_of_call
 from cudakern.selection.choice import Choice
 from tests.fixtures.tensors import meta
-from tests.fixtures.variants import SIXTEEN_BIT
+from tests.fixtures.variants import SIXTEEN_BIT, needs_wgmma
 
 every_variant = pytest.mark.parametrize("variant", SIXTEEN_BIT, ids=lambda variant: variant.name)
 
@@ -159,6 +159,20 @@ def test_a_tf32_weight_gradient_needs_no_copy_if_its_stages_are_transposed():
     assert ("transpose", 1) in query.ranking[0].choice.arguments
     with pytest.raises(native.core.Refusal, match="transposes only"):
         along_k.plan(Choice.parse(f"{choice} transpose=1"))
+
+
+@needs_wgmma
+@pytest.mark.parametrize(("columns", "is_narrowed"), [(3 * 256, False), (3 * 232, True)])
+def test_a_tile_is_narrowed_where_that_adds_no_wave(columns, is_narrowed):
+    """44 rows of tiles by 3 columns fill an H100."""
+    query = query_of_call(ck.linear, meta(44 * 128, 4096), meta(columns, 4096))
+    found = [
+        dict(choice.arguments)
+        for _, choice in query.ranking
+        if "_bf16_128x256x64_" in choice.variant
+    ]
+    plain = {"swap": 0, "split": 1, "cluster_m": 1, "cluster_n": 1}
+    assert {"narrow" in each for each in found if plain.items() <= each.items()} == {is_narrowed}
 
 
 def test_an_exact_product_needs_no_copy_if_its_stages_are_split():

@@ -120,6 +120,16 @@ def both_operands_along_k(m, n, k, stages):
     yield Gated((3 * m - 7, 2 * n + 8, (stages + 2) * k), kept=True), arguments[:5]
 
 
+def narrowed_tiles(m, n, k, stages):
+    """Three columns of tiles fill the GPU, so each size picks its own width."""
+    for index, columns in enumerate(range(n - 8, max(n - 32, 0), -8)):
+        size = (40 * m - 8, 3 * columns - 8 * (index % 2), (stages + 1) * k + 8)
+        yield Plain(size, ("nt", "tt")[index % 2]), ("narrow=1", "narrow=1 cluster_m=2")
+        fused = Linear((size[1] - 1, size[0], k), activation="relu", residual="aligned")
+        yield fused, ("narrow=1 swap=1", "narrow=1 swap=1 cluster_n=2")
+    yield Plain((m, 2 * n - 16, k), batch=(3,), out="t"), ("narrow=1", "narrow=1 cluster_n=4")
+
+
 def all_that_it_offers_on_skinny_and_long_problems(*_):
     yield Plain((3, 1001, 1100)), None
     yield Plain((70, 45, 20000)), None
@@ -181,6 +191,7 @@ JOBS = (
     shared_tiles_with_any_number_of_rows,
     neither_operand_along_k,
     both_operands_along_k,
+    narrowed_tiles,
     all_that_it_offers_on_skinny_and_long_problems,
     epilogues,
     groups,

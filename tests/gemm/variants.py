@@ -75,6 +75,7 @@ class TypedVariant(NamedTuple):
         lacks |= {"swap"} if self.kind == "rounding" else set()
         lacks |= {"raster"} if self.kind == "grouped" else set()
         lacks |= {"swap", "cluster_m", "cluster_n"} if self.is_multistage else set()
+        lacks |= {"narrow"} if self.is_multistage or self.kind == "grouped" else set()
         lacks |= set() if self.transposes else {"transpose"}
         lacks |= set() if self.kind == "tf32x3" else {"split_terms"}
         found = []

@@ -24,6 +24,7 @@ CALLS = [
     (Plain((67, 45, 61), "tn", aligned=False, wide=True, out=None), "split=1"),
     (Plain((200, 136, 300), "tn", out=None), "cluster_m=2 transpose=1"),
     (Plain((200, 136, 400), out=None), "cluster_m=2 split_terms=1"),
+    (Linear((301, 264, 136), residual="aligned"), "narrow=1 swap=1"),
     (Plain((8, 16, 16), batch=(420,), out=None), "split=1"),  # over three tiles an SM
     (Linear((256, 256, 256), activation="gelu", residual="aligned", kept=True), "split=1"),
     (Linear((137, 264, 208), residual="aligned"), "cluster_m=2 cluster_n=2"),

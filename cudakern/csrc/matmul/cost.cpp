@@ -81,10 +81,11 @@ sm90::Counts count(const Shape& shape, const Analysis& analysis, const Sm90Launc
   c.steps = ceil_div(k, int64_t{shape.k} * launch.split) * c.stage_steps;
   c.waves = ceil_div(launch.items, resident_clusters(device, cluster));
   c.busy = double(launch.items) * cluster.size() / (c.waves * device.sm_count);
-  c.tile_area = (shape.m * products + transposition) * shape.n;
+  int width = shape.n - launch.skipped_columns;
+  c.tile_area = (shape.m * products + transposition) * width;
   int a_width = 1 + shape.rounds_a;
   c.operand_rows =
-      shape.m / 64. * (64 * (shape.rounds_a ? kRoundedRowReads : 1) + shape.n * products);
+      shape.m / 64. * (64 * (shape.rounds_a ? kRoundedRowReads : 1) + width * products);
   c.loaded_rows = rows * a_width + columns * loaded_terms;
   c.l2_rows = rows * a_width / cluster.n + columns * loaded_terms / cluster.m;
   c.memory_us = 1e6 * moved_bytes(analysis) / device.bytes_per_second;

@@ -30,6 +30,7 @@ struct Sm90Launch {
   double pack_us;
   int split = 1;
   bool transposes_stages = false, splits_terms = false;
+  int skipped_columns = 0;  // of a narrowed tile: they are loaded, but not multiplied
 };
 
 sm90::Counts count(const Shape& shape, const Analysis& analysis, const Sm90Launch& launch,

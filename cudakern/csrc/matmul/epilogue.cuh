@@ -29,6 +29,7 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
   static constexpr int kBytes = element_bytes(Tiling::kArithmetic);
   static constexpr bool kScales = kBytes == 1;  // 8-bit products fuse only scales and a bias
   static constexpr bool kCanGate = can_gate(Tiling::kArithmetic, kN);
+  static constexpr bool kMayNarrow = fewest_columns(Tiling::kArithmetic, Tiling::kM, kN) < kN;
   using Element = std::conditional_t<kBytes == 2, typename Tiling::Element, float>;
   /// Each register holds 32 columns of a vector, one a lane, and by_column() shuffles them.
   static constexpr int kColumnRegisters = cute::ceil_div(kN, 32), kRowRegisters = 2 * kPasses;
@@ -44,6 +45,11 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
     Element bias[kBiasRegisters];
     float row_scale[kRowRegisters], column_scale[kColumnRegisters];
   };
+
+  static CUTLASS_DEVICE void prefetch(const Params& params) {
+    Base::prefetch(params);
+    if (kMayNarrow && params.narrow_tiles) cute::prefetch_tma_descriptor(&params.narrow_map);
+  }
 
   CUTLASS_DEVICE Epilogue(const Params& params, typename Base::Storage& storage, int warp)
       : Base(params, storage, warp),
@@ -80,11 +86,12 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
     if constexpr (kScales) {
       this->write(place, values, fusion_.out_dtype == DType::f16);
     } else if (!has(~kHasBias)) {
-      this->write(place, values);  // skips the branches below, whose jumps miss the cache
+      // Skips the branches below, whose jumps miss the cache.
+      this->write(clipped(place, work), values);
     } else {
       if (has(kHasAlignedResidual)) add_residual<kAlignedRun>(place, values);
       if (has(kHasOtherResidual)) add_residual<1>(place, values);
-      is_gated() ? gate_and_write(place, values) : activate_and_write(place, values);
+      is_gated() ? gate_and_write(place, values) : activate_and_write(clipped(place, work), values);
     }
     accumulator.restart();
   }
@@ -94,7 +101,14 @@ class Epilogue : public sm90::TileStore<Tiling, kBuffers> {
   CUTLASS_DEVICE bool is_gated() const { return kCanGate && has(kHasGate); }
 
   CUTLASS_DEVICE sm90::Place place_of(const sm90::Work& work) const {
-    return Base::place_of(work, is_gated() ? kN / 2 : kN);
+    return Base::place_of(work, kCanGate || kMayNarrow ? params_.tile_columns : kN);
+  }
+
+  /// The place for a store by TMA: see EpilogueParams::narrow_tiles.
+  CUTLASS_DEVICE sm90::Place clipped(sm90::Place place, const sm90::Work& work) const {
+    if (kMayNarrow && work.n < params_.narrow_tiles)
+      place.map = &params_.narrow_map, place.column = 0, place.batch[1] = work.n;
+    return place;
   }
 
   /// This lane's row number `r`, of two a pass.

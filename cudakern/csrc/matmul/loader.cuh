@@ -1,9 +1,11 @@
-// Loader policy: extends sm90::TiledLoader with a gated B, and the mainloop of each Arithmetic.
+// Loader policy: extends sm90::TiledLoader with a gated or narrowed B, and the mainloop of each
+// Arithmetic.
 //
 // A gated tile of B has the gate's rows and then the same rows of up, from a tensor map each. So a
 // thread's accumulator holds both factors of its results, and the weights need no interleaving.
 #pragma once
 
+#include "matmul/narrow_wgmma.cuh"
 #include "matmul/register_operand.cuh"
 #include "matmul/stage_terms.cuh"
 #include "matmul/stage_transpose.cuh"
@@ -42,7 +44,8 @@ class Loader : public sm90::TiledLoader<Tiling, terms(Tiling::kArithmetic)> {
   static CUTLASS_DEVICE void with_mainloop(const Params& params, Stages& stages, int consumer,
                                            Function&& mainloop) {
     if constexpr (sizeof(Element) == 2) {
-      Base::with_mainloop(params, stages, consumer, mainloop);
+      constexpr int kFewest = fewest_columns(Tiling::kArithmetic, Tiling::kM, Tiling::kN);
+      with_columns<kFewest>(params, stages, consumer, mainloop);
     } else if constexpr (sizeof(Element) == 4) {
       RegisterOperand<Tiling> a(stages.a, consumer);
       typename Tiling::template KMajorMma<Element, Element> mma;
@@ -71,8 +74,7 @@ class Loader : public sm90::TiledLoader<Tiling, terms(Tiling::kArithmetic)> {
 
   CUTLASS_DEVICE Loader(const Params& params, const sm90::Work& work, sm90::Cluster cluster,
                         sm90::ClusterCoord cluster_coord)
-      : Base(params, work, cluster, cluster_coord, is_gated(params) ? Tiling::kN / 2 : Tiling::kN),
-        params_(params) {}
+      : Base(params, work, cluster, cluster_coord, params.tile_columns), params_(params) {}
 
   template <class Acquire>
   CUTLASS_DEVICE void load(int producer, Stages& stages, Acquire&& acquire) const {
@@ -93,6 +95,43 @@ class Loader : public sm90::TiledLoader<Tiling, terms(Tiling::kArithmetic)> {
  private:
   static CUTLASS_DEVICE bool is_gated(const Params& params) {
     return can_gate(Tiling::kArithmetic, Tiling::kN) && params.is_gated;
+  }
+
+  /// Finds the mainloop for the tile's width, from kColumns up.
+  template <int kColumns, class Function>
+  static CUTLASS_DEVICE void with_columns(const Params& params, Stages& stages, int consumer,
+                                          Function& mainloop) {
+    if constexpr (kColumns == Tiling::kN) {
+      Base::with_mainloop(params, stages, consumer, mainloop);
+    } else if (params.tile_columns != kColumns || is_gated(params)) {
+      with_columns<kColumns + kColumnStep>(params, stages, consumer, mainloop);
+    } else if (params.a.k_major) {
+      with_first_columns<kColumns, kK>(stages, consumer, mainloop);
+    } else {
+      with_first_columns<kColumns, sm90::Major::MN>(stages, consumer, mainloop);
+    }
+  }
+
+  /// A narrower wgmma takes the same descriptors, and the first of each pass's accumulators.
+  template <int kColumns, sm90::Major kMajorA, class Function>
+  static CUTLASS_DEVICE void with_first_columns(Stages& stages, int consumer, Function& mainloop) {
+    using namespace cute;
+    auto both = Base::template descriptors<kMajorA, kK>(
+        typename Tiling::template Mma<kMajorA, kK>{}, stages, consumer);
+    auto a = both.first;
+    auto b = both.second;
+    bool accumulates = false;
+    mainloop(Int<1>{}, [&](int stage, int, bool, auto& accumulator) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int step = 0; step < size<2>(a); ++step) {
+        CUTLASS_PRAGMA_UNROLL
+        for (int pass = 0; pass < Tiling::kPasses; ++pass) {
+          narrow_wgmma<Element, kColumns, kMajorA != kK>(
+              a(0, pass, step, stage), b(0, 0, step, stage), accumulates, &accumulator(0, pass, 0));
+        }
+        accumulates = true;
+      }
+    });
   }
 
   template <class A, class B, class Function>

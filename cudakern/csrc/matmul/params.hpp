@@ -34,7 +34,17 @@ constexpr bool can_transpose(Arithmetic arithmetic, int tile_columns) {
   return arithmetic == Arithmetic::tf32 && tile_columns % 128 == 0;
 }
 
+/// A 16-bit tile may be narrowed in steps of 8 columns, since wgmma's time follows its width.
+/// Its loads stay as they are, and those bound a small tile.
+constexpr int kColumnStep = 8;
+constexpr int fewest_columns(Arithmetic arithmetic, int tile_rows, int tile_columns) {
+  bool is_large = tile_columns >= 96 && tile_rows * tile_columns >= 64 * 160;
+  bool may_narrow = element_bytes(arithmetic) == 2 && is_large;
+  return tile_columns - may_narrow * 3 * kColumnStep;
+}
+
 struct LoaderParams : sm90::LoaderParams {
+  int tile_columns;  // of the output: fewer than the variant's if it is gated or narrowed
   bool is_gated;
   bool a_is_e5m2, b_is_e5m2;
   bool splits_terms;                 // B comes as fp32, and not as its terms
@@ -65,7 +75,11 @@ struct RawProduct {
 
 struct EpilogueParams : sm90::EpilogueParams {
   uint32_t flags;
-  CUtensorMap aux_maps[2];
+  int tile_columns;
+  /// In a narrowed launch, the number of columns of tiles before the last, and otherwise 0. TMA
+  /// must clip those at their own width, so `narrow_map` has them as its outer batch mode.
+  int narrow_tiles;
+  CUtensorMap narrow_map, aux_maps[2];
   Fusion fusion;
   RawProduct raw;  // only tf32x3 reads it: see tf32_terms.cuh
 };

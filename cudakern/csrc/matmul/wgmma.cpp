@@ -14,13 +14,14 @@ struct Choice {
   bool swap;
   sm90::Cluster cluster;
   int split, raster, swizzle;
-  bool transpose, split_terms;
+  bool transpose, split_terms, narrow;
 
   Arguments arguments(const Shape& shape) const {
     Arguments all{{"swap", swap},   {"cluster_m", cluster.m}, {"cluster_n", cluster.n},
                   {"split", split}, {"raster", raster},       {"swizzle", swizzle}};
     if (transpose) all["transpose"] = 1;
     if (split_terms) all["split_terms"] = 1;
+    if (narrow) all["narrow"] = 1;
     if (shape.rounds_a) all.erase("swap");
     return all;
   }
@@ -33,7 +34,8 @@ struct Choice {
                   reader.take("raster", 0, 1),
                   reader.take("swizzle", 1, 1024),
                   reader.take("transpose", 0, 1) == 1,
-                  reader.take("split_terms", 0, 1) == 1};
+                  reader.take("split_terms", 0, 1) == 1,
+                  reader.take("narrow", 0, 1) == 1};
     reader.finish();
     return choice;
   }
@@ -55,16 +57,42 @@ Analysis accept(const Shape& shape, const Problem& problem) {
   return analysis;
 }
 
-/// The output's columns that a tile covers.
-int tile_columns(const Shape& shape, const Analysis& analysis) {
-  return analysis.has(kUp) ? shape.n / 2 : shape.n;
-}
-
 sm90::TileGrid tile_grid(const Shape& shape, int columns, const Gemm& gemm, sm90::Cluster cluster) {
   return {ceil_div(gemm.m, shape.m * cluster.m),
           ceil_div(gemm.n, columns * cluster.n),
           ceil_div(gemm.k, shape.k),
           {gemm.batch[0], gemm.batch[1]}};
+}
+
+/// TMA must clip the stores, by a map of its own, and B must be K-major.
+bool may_narrow(const Shape& shape, const Analysis& analysis, const Gemm& gemm,
+                const Choice& choice) {
+  return !shape.rounds_a && !analysis.has(kUp) && !analysis.has(kAux) && choice.split == 1 &&
+         gemm.batch[1] == 1 && store_params(shape, gemm, analysis).by_tma() &&
+         analysis.order(choice.swap ? kA : kB) == Order::k_major;
+}
+
+/// The output's columns that a tile covers. `gemm` is as the kernel sees it.
+int tile_columns(const Shape& shape, const Analysis& analysis, const Gemm& gemm,
+                 const Choice& choice, const Device& device) {
+  if (analysis.has(kUp)) return shape.n / 2;
+  if (!choice.narrow || !may_narrow(shape, analysis, gemm, choice)) return shape.n;
+  auto busiest = [&](int columns) {
+    constexpr int kFixedColumns = 48;  // a tile's A and its setup cost about as much as these
+    int64_t tiles = tile_grid(shape, columns, gemm, choice.cluster).tiles();
+    return ceil_div(tiles, resident_clusters(device, choice.cluster)) * (columns + kFixedColumns);
+  };
+  int best = shape.n, fewest = fewest_columns(shape.arithmetic, shape.m, shape.n);
+  for (int columns = shape.n - kColumnStep; columns >= fewest; columns -= kColumnStep) {
+    if (busiest(columns) < busiest(best)) best = columns;
+  }
+  return best;
+}
+
+/// See EpilogueParams::narrow_tiles.
+TensorMapShape narrow_map(EpilogueParams out, int64_t batch, int variant_columns) {
+  out.n = out.tile_columns, out.batch_strides[1] = out.tile_columns * out.column_stride;
+  return sm90::output_map(out, {batch, out.narrow_tiles}, variant_columns);
 }
 
 /// Points the kernel's output at the reduction's input. The padding is written too, since the
@@ -112,7 +140,8 @@ bool may_transpose(const Shape& shape, const Analysis& analysis) {
 bool may_gain_by_swapping(const Shape& shape, const Analysis& analysis) {
   const Gemm& gemm = analysis.gemm;
   if (analysis.has(kUp)) return false;
-  if (shape.n <= 64 && gemm.m <= 2 * shape.n) return true;
+  bool has_contiguous_columns = gemm.out.row == 1 && gemm.out.column > 1;
+  if (has_contiguous_columns || (shape.n <= 64 && gemm.m <= 2 * shape.n)) return true;
   // Rows that TMA cannot write are stored one by one, which is slow across the tile.
   if (store_params(shape, gemm.swapped(), analysis).store == sm90::Store::scalar &&
       gemm.out.column == 1)
@@ -121,7 +150,10 @@ bool may_gain_by_swapping(const Shape& shape, const Analysis& analysis) {
   bool packs_less = shape.arithmetic == Arithmetic::tf32x3
                         ? gemm.m < gemm.n
                         : shape.arithmetic == Arithmetic::tf32 && is_mn_major(analysis, kB);
-  return packs_less || tiles(gemm.swapped()) < tiles(gemm);
+  // The fewer the tiles along N, the more of a ragged one narrowing can save.
+  bool narrows = fewest_columns(shape.arithmetic, shape.m, shape.n) < shape.n &&
+                 gemm.m < std::min<int64_t>(gemm.n, 16 * shape.n);
+  return packs_less || tiles(gemm.swapped()) < tiles(gemm) + narrows;
 }
 
 /// With programmatic dependent launch, blocks crowd onto the SMs that become free first, and then
@@ -157,14 +189,19 @@ struct Tiles {
 std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Device& device) const {
   Analysis analysis = accept(shape_, problem);
   bool is_gated = analysis.has(kUp);
-  int columns = tile_columns(shape_, analysis);
+  int columns = is_gated ? shape_.n / 2 : shape_.n;
 
   std::vector<Arguments> found;
-  auto offer = [&, transposes = may_transpose(shape_, analysis)](Choice choice) {
-    found.push_back(choice.arguments(shape_));
+  auto offer = [&, transposes = may_transpose(shape_, analysis)](const Gemm& gemm, Choice choice) {
+    Arguments plain = choice.arguments(shape_);
+    choice.narrow = true;
+    choice.narrow = tile_columns(shape_, analysis, gemm, choice, device) < columns;
     choice.transpose = transposes;
     choice.split_terms = may_split_terms(shape_, analysis, choice.swap);
-    if (transposes || choice.split_terms) found.push_back(choice.arguments(shape_));
+    // A narrowed launch has no more waves, so it replaces the plain one.
+    if (!choice.narrow) found.push_back(plain);
+    if (choice.narrow || transposes || choice.split_terms)
+      found.push_back(choice.arguments(shape_));
   };
   for (bool swap : {false, true}) {
     bool is_offered = shape_.rounds_a ? swap == is_b_rounded(analysis)
@@ -181,9 +218,9 @@ std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Dev
       if (cluster.size() == 4 && grid.tiles() > resident) continue;
       int height = shape_.m * cluster.m, width = shape_.n * cluster.n;
       for (int split : is_gated ? std::set{1} : splits_to_try(shape_, grid, resident)) {
-        offer({swap, cluster, split, 0, square_band(resident, height, width)});
+        offer(gemm, {swap, cluster, split, 0, square_band(resident, height, width)});
         if (grid.rows * grid.columns > resident && grid.rows > 1 && grid.columns > 1) {
-          offer({swap, cluster, split, 1, square_band(resident, width, height)});
+          offer(gemm, {swap, cluster, split, 1, square_band(resident, width, height)});
         }
       }
     }
@@ -197,12 +234,13 @@ sm90::Counts WgmmaKernel::counts(const Problem& problem, const Device& device,
   Analysis analysis = accept(shape_, problem);
   Choice choice = Choice::read(arguments, shape_, analysis);
   Gemm gemm = choice.swap ? analysis.gemm.swapped() : analysis.gemm;
-  int64_t tiles = tile_grid(shape_, tile_columns(shape_, analysis), gemm, choice.cluster).tiles();
+  int columns = tile_columns(shape_, analysis, gemm, choice, device);
+  int64_t tiles = tile_grid(shape_, columns, gemm, choice.cluster).tiles();
   WorkspaceLayout workspace;
   double packing = pack_us(operands_of(shape_, analysis, choice, workspace), device);
   return count(shape_, analysis,
                {gemm, choice.cluster, tiles * choice.split, packing, choice.split, choice.transpose,
-                choice.split_terms},
+                choice.split_terms, analysis.has(kUp) ? 0 : shape_.n - columns},
                device);
 }
 
@@ -223,7 +261,7 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   if (choice.split_terms && !may_split_terms(shape_, analysis, choice.swap))
     throw Refusal("splits terms only in exact fp32, and if B is aligned with a contiguous K");
   Gemm gemm = choice.swap ? analysis.gemm.swapped() : analysis.gemm;
-  int columns = tile_columns(shape_, analysis);
+  int columns = tile_columns(shape_, analysis, gemm, choice, device);
   sm90::TileGrid grid = tile_grid(shape_, columns, gemm, cluster);
   Reduce reduce{gemm, shape_.arithmetic == Arithmetic::i8, choice.split};
   check_split(grid, reduce);
@@ -242,6 +280,7 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   int64_t partials = is_split ? workspace.reserve(reduce.bytes()) : 0;
 
   WgmmaParams fixed{{{},
+                     columns,
                      is_gated,
                      analysis.dtype(first) == DType::e5m2,
                      analysis.dtype(second) == DType::e5m2,
@@ -259,7 +298,11 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   }
   fixed.epilogue.raw = {
       {nullptr, gemm.a}, {nullptr, gemm.b}, {nullptr, analysis.up}, int(gemm.n), int(gemm.k)};
-  TensorMapShape out_map = sm90::output_map(fixed.epilogue, gemm.batch, columns);
+  int stored_columns = is_gated ? columns : shape_.n;  // before TMA clips them
+  fixed.epilogue.tile_columns = columns;
+  fixed.epilogue.narrow_tiles = columns < stored_columns ? (gemm.n - 1) / columns : 0;
+  TensorMapShape out_map = sm90::output_map(fixed.epilogue, gemm.batch, stored_columns);
+  TensorMapShape inner_map = narrow_map(fixed.epilogue, gemm.batch[0], stored_columns);
   LaunchShape launch = launch_shape(shape_, device, cluster, fixed.scheduler.items);
   launch.overlaps_previous =
       may_start_early(shape_, device, launch.blocks, fixed.scheduler.k_tiles_per_split);
@@ -285,6 +328,7 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
     epilogue.fusion = fusion;
     if (epilogue.by_tma()) {
       epilogue.map = out_map.encode(pointers.out);
+      if (epilogue.narrow_tiles) epilogue.narrow_map = inner_map.encode(pointers.out);
       for (int i = 0; i < 2 && fusion.aux[i]; ++i)
         epilogue.aux_maps[i] = out_map.encode(fusion.aux[i]);
     }

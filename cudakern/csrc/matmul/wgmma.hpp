@@ -7,6 +7,7 @@
 //   split                 the number of pieces of K that separate blocks sum
 //   raster                tiles are visited in bands of rows (0) or of columns (1)
 //   swizzle               a band's width, in clusters
+//   narrow                1 narrows the tile, if that shortens the busiest block's work
 //   transpose             1 transposes each stage of B in shared memory, instead of packing B
 //   split_terms           1 splits each stage of B into its TF32 terms there, instead of packing B
 #pragma once
