@@ -36,7 +36,7 @@ from cudakern.ops.trimul.op import trimul
 from cudakern.selection.registry import variants
 from cudakern.selection.settings import force, tuning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 triangle_multiplicative_update = trimul  # cuEquivariance's name for it
 

@@ -1,4 +1,4 @@
-"""The 200 drawn calls."""
+"""The calls that are drawn from real models."""
 
 import json
 
@@ -12,9 +12,9 @@ def labels(name):
     return [case.label for case in survey.SUITES[name].cases]
 
 
-def test_there_are_200_and_all_differ():
+def test_there_are_240_and_all_differ():
     found = [label for name in survey.SUITES for label in labels(name)]
-    assert len(found) == len(set(found)) == 200
+    assert len(found) == len(set(found)) == 240
 
 
 @pytest.mark.parametrize("name", survey.SUITES)

@@ -26,7 +26,7 @@ SUITES = {
         summarise=summary(ratio=mean()),
     ),
     "prediction-first": Suite(
-        "the same for the first protein, with accelerate and all tuning included",
+        "the same for the first protein, with accelerate and all tuning included, wall time",
         _predictions("boltz,400,first"),
         summarise=summary(ratio=mean()),
     ),
