@@ -184,7 +184,7 @@ def convolution_pays(
         or (call.dtype == torch.float32 and shape[1] < _TF32_CHANNELS)
     ):
         return False
-    # We transpose a channels-first input. That has been seen to pay only in 1-D.
+    # Most channels-first inputs are transposed, which pays for every layer only in 1-D.
     is_suited = x.stride(1) == 1 or (len(shape) == 3 and shape[2] > 1)
     return is_suited and reaches(x.numel() // shape[1] * weight.numel(), CONVOLUTION[call.route])
 

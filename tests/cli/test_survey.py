@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from cudakern.bench import survey
 from tests.fixtures.processes import ROOT
 
@@ -17,9 +15,9 @@ def test_there_are_240_and_all_differ():
     assert len(found) == len(set(found)) == 240
 
 
-@pytest.mark.parametrize("name", survey.SUITES)
-def test_the_published_rows_are_the_drawn_ones(name):
-    paths = sorted(ROOT.glob(f"docs/results/*/{name}.json"))
+def test_the_published_rows_are_the_drawn_ones():
+    paths = sorted(ROOT.glob("docs/results/*/survey-*.json"))
     assert paths
     for path in paths:
-        assert [row["case"] for row in json.loads(path.read_text())["rows"]] == labels(name)
+        rows = json.loads(path.read_text())["rows"]
+        assert [row["case"] for row in rows] == labels(path.stem), path
