@@ -187,7 +187,7 @@ def test_on_hopper_no_sm80_variant_goes_before_one_of_its_own(name):
     for case in (each for each in SUITES[name].cases if each.is_one_call):
         names = [choice.variant for _, choice in query_of(case, "H100").ranking]
         # Hopper has no counterpart to the variants for narrow groups.
-        is_stand_in = "_sm80_" in names[0] and not names[0].startswith("conv_grouped")
-        if is_stand_in and any("_sm90_" in each for each in names):
+        has_counterpart = "_sm80_" in names[0] and not names[0].startswith("conv_grouped")
+        if has_counterpart and any("_sm90_" in each for each in names):
             passed_over.append(f"{case.label}: {names[0]}")
     assert not passed_over

@@ -22,11 +22,8 @@ Features = Mapping[str, Tensor]
 
 
 class BoltzConfidence(Wrapper):
-    NAMED, METHOD, CHILDREN = (
-        "ConfidenceModule",
-        "forward",
-        ("confidence_heads", "pairformer_stack"),
-    )
+    NAMED, METHOD = "ConfidenceModule", "forward"
+    CHILDREN = ("confidence_heads", "pairformer_stack")
 
     @classmethod
     def _wrapped(cls, original: type[torch.nn.Module]) -> Callable[..., Any]:
