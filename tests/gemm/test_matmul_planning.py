@@ -121,6 +121,10 @@ def test_arguments_are_checked(variant):
     if variant.architecture == "sm90":
         reasons["cluster_m=3"] = "has no 3 x 1 cluster"
         reasons["cluster_m=4 cluster_n=4"] = "has no 4 x 4 cluster"
+        reasons["cluster_m=2 cluster_k=3"] = "has no 2 x 1 x 3 cluster"
+        is_16_bit = variant.dtypes[0].itemsize == 2
+        layers = f"cluster_k=2 split={256 // variant.tile[2] + 1}"
+        reasons[layers] = "cannot split K = 512" if is_16_bit else "only in 16 bits"
     else:
         reasons |= {f"{name}=1": f"has no argument {name}" for name in ("swap", "cluster_m")}
     a = meta(512, 512, dtype=variant.dtypes[0])
@@ -173,6 +177,14 @@ def test_a_tile_is_narrowed_where_that_adds_no_wave(columns, is_narrowed):
     ]
     plain = {"swap": 0, "split": 1, "cluster_m": 1, "cluster_n": 1}
     assert {"narrow" in each for each in found if plain.items() <= each.items()} == {is_narrowed}
+
+
+def test_few_tiles_and_a_long_k_need_no_workspace():
+    query = query_of_call(ck.linear, meta(256, 8192), meta(2560, 8192))
+    layered = [choice for _, choice in query.ranking if "cluster_k" in dict(choice.arguments)]
+    assert min(query.plan(choice).workspace_bytes for choice in layered) == 0
+    large = query_of_call(ck.linear, meta(8192, 8192), meta(8192, 8192))
+    assert not any("cluster_k" in dict(choice.arguments) for _, choice in large.ranking)
 
 
 def test_an_exact_product_needs_no_copy_if_its_stages_are_split():

@@ -93,6 +93,18 @@ def every_kind_of_argument(m, n, k, _):
     yield Scaled(size, bias=torch.bfloat16), arguments
 
 
+def layers_that_divide_k(m, n, k, stages):
+    """Each count of a cluster's layers gives the warps other owners."""
+    layers = [f"cluster_k={count}" for count in (2, 3, 4)]
+    layers += ["cluster_k=2 cluster_m=2", "cluster_k=2 cluster_n=2 narrow=1"]
+    long, short = (3 * m - 7, 2 * n - 16, (4 * stages + 3) * k + 9), (m + 3, n + 3, 4 * k)
+    yield Plain(long, "tn", batch=(2,)), [*layers, "cluster_k=3 split=2", "cluster_k=2 swap=1"]
+    yield Plain((12 * m, 12 * n, 5 * k), wide=True), layers  # more than one wave
+    yield Linear(long, activation="gelu", residual="aligned", kept=True), layers
+    yield Linear(short, activation="relu", residual="row", nan_row=True), layers
+    yield Gated(long, kept=True), layers[:4]
+
+
 def shared_tiles_with_any_number_of_rows(*_):
     """The blocks of a cluster split a ragged tile's rows unevenly."""
     arguments = ("cluster_n=2", "cluster_n=4", "cluster_m=2 swap=1", "cluster_m=4 swap=1")
@@ -188,6 +200,7 @@ JOBS = (
     full_ragged_and_many_tiles,
     batches_unaligned_inputs_and_outputs,
     every_kind_of_argument,
+    layers_that_divide_k,
     shared_tiles_with_any_number_of_rows,
     neither_operand_along_k,
     both_operands_along_k,

@@ -36,6 +36,10 @@ class TypedVariant(NamedTuple):
         return self.kind == "tf32" and not self.is_multistage and self.variant.tile[1] % 128 == 0
 
     @property
+    def has_layers(self):
+        return self.variant.architecture == "sm90" and self.kind in ("bf16", "f16", "rounding")
+
+    @property
     def forms(self):
         if self.dtype.itemsize == 1:
             return (Scaled,) if self.dtype in FP8 else (Plain, Scaled)
@@ -76,6 +80,7 @@ class TypedVariant(NamedTuple):
         lacks |= {"raster"} if self.kind == "grouped" else set()
         lacks |= {"swap", "cluster_m", "cluster_n"} if self.is_multistage else set()
         lacks |= {"narrow"} if self.is_multistage or self.kind == "grouped" else set()
+        lacks |= set() if self.has_layers else {"cluster_k"}
         lacks |= set() if self.transposes else {"transpose"}
         lacks |= set() if self.kind == "tf32x3" else {"split_terms"}
         found = []

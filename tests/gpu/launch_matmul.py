@@ -32,6 +32,8 @@ CALLS = [
     (Linear((5, 1001, 1032), residual="row"), "swap=1 cluster_m=4"),
     (Linear((35, 41, 1027), "nn", activation="gelu", residual="column", kept=True), "split=3"),
     (Linear((67, 131, 77), aligned=False, activation="silu", residual="unaligned"), "cluster_n=2"),
+    (Linear((137, 72, 1032), activation="relu"), "cluster_k=3"),
+    (Linear((137, 264, 1032), residual="aligned"), "cluster_k=2 cluster_n=2 split=2"),
     (Gated((137, 136, 208), kept=True), "cluster_m=2"),
     (Gated((67, 45, 77), "tn", aligned=False, kept=True), "cluster_n=2"),
     (Pair((137, 72, 80), unbiased="gate", up="transposed"), "cluster_m=1"),

@@ -211,7 +211,7 @@ SchedulerParams TileCounts::order(const WgmmaArguments& choice, const std::vecto
 }
 
 void TileCounts::add_clusters(const Arguments& arguments, std::vector<Arguments>& to) const {
-  for (auto [m, n] : {sm90::Cluster{1, 1}, sm90::Cluster{1, 2}, sm90::Cluster{2, 1}}) {
+  for (auto [m, n] : {std::pair{1, 1}, {1, 2}, {2, 1}}) {
     if (group_rows < m || columns < n) continue;
     to.push_back(arguments);
     to.back().insert({{"cluster_m", m}, {"cluster_n", n}});

@@ -34,6 +34,8 @@ constexpr double kPromotionPenalty = 0.1, kSplittingPenalty = 0.3;
 constexpr double kTranspositionRows = 144;
 // A row that is rounded in registers takes as long as this many that wgmma reads itself.
 constexpr int kRoundedRowReads = 4;
+// For each of a cluster's layers, if there are several, and for each sum that a block sends.
+constexpr double kLayerUs = 0.38, kSentValueUs = 7e-5;
 
 }  // namespace
 
@@ -78,7 +80,7 @@ sm90::Counts count(const Shape& shape, const Analysis& analysis, const Sm90Launc
   c.pingpong = shape.schedule == sm90::Schedule::pingpong;
   c.solo = shape.schedule == sm90::Schedule::solo;
   c.stage_steps = shape.k * element_bytes(shape.arithmetic) / 128.;
-  c.steps = ceil_div(k, int64_t{shape.k} * launch.split) * c.stage_steps;
+  c.steps = ceil_div(k, int64_t{shape.k} * launch.split * cluster.k) * c.stage_steps;
   c.waves = ceil_div(launch.items, resident_clusters(device, cluster));
   c.busy = double(launch.items) * cluster.size() / (c.waves * device.sm_count);
   int width = shape.n - launch.skipped_columns;
@@ -90,6 +92,8 @@ sm90::Counts count(const Shape& shape, const Analysis& analysis, const Sm90Launc
   c.l2_rows = rows * a_width / cluster.n + columns * loaded_terms / cluster.m;
   c.memory_us = 1e6 * moved_bytes(analysis) / device.bytes_per_second;
   c.other_us = launch.pack_us;
+  if (cluster.k > 1)
+    c.other_us += kLayerUs * cluster.k + kSentValueUs * shape.m * shape.n * (1 - 1. / cluster.k);
 
   c.stored_area = rows * columns / (1 + analysis.has(kUp));
   c.split = launch.split > 1;

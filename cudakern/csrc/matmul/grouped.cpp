@@ -54,7 +54,7 @@ std::vector<Arguments> GroupedKernel::candidates(const Problem& problem,
   std::vector<Arguments> found;
   for (sm90::Cluster cluster : kClusters) {
     bool fills = gemm.m > (cluster.m - 1) * shape_.m && gemm.n > (cluster.n - 1) * shape_.n;
-    if (!fills || cluster.size() > 2) continue;
+    if (!fills || cluster.area() > 2 || cluster.k > 1) continue;
     int band =
         square_band(resident_clusters(device, cluster), shape_.m * cluster.m, shape_.n * cluster.n);
     found.push_back({{"cluster_m", cluster.m}, {"cluster_n", cluster.n}, {"swizzle", band}});

@@ -34,6 +34,9 @@ constexpr bool can_transpose(Arithmetic arithmetic, int tile_columns) {
   return arithmetic == Arithmetic::tf32 && tile_columns % 128 == 0;
 }
 
+/// Whether a cluster's layers may divide K.
+constexpr bool has_layers(Arithmetic arithmetic) { return element_bytes(arithmetic) == 2; }
+
 /// A 16-bit tile may be narrowed in steps of 8 columns, since wgmma's time follows its width.
 /// Its loads stay as they are, and those bound a small tile.
 constexpr int kColumnStep = 8;

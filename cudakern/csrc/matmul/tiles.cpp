@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/splits.hpp"
+#include "sm90/occupancy.hpp"
 
 namespace cudakern::matmul {
 namespace {
@@ -70,22 +71,21 @@ void check_problem(const Shape& shape, const Analysis& analysis) {
 
 void check_cluster(sm90::Cluster cluster) {
   for (sm90::Cluster known : kClusters) {
-    if (known.m == cluster.m && known.n == cluster.n) return;
+    if (known.m == cluster.m && known.n == cluster.n && known.k == cluster.k) return;
   }
   throw Refusal("has no " + std::to_string(cluster.m) + " x " + std::to_string(cluster.n) +
-                " cluster");
+                (cluster.k > 1 ? " x " + std::to_string(cluster.k) : "") + " cluster");
 }
 
 int resident_clusters(const Device& device, sm90::Cluster cluster) {
-  // A cluster stays within one GPC, and GPCs differ in size, so clusters of four leave some SMs
-  // idle.
-  int usable = cluster.size() == 4 ? device.sm_count * 10 / 11 : device.sm_count;
-  return std::max(1, usable / cluster.size());
+  return sm90::resident_clusters(device, cluster.size());
 }
 
 LaunchShape launch_shape(const Shape& shape, const Device& device, sm90::Cluster cluster,
                          int64_t items) {
-  unsigned clusters = std::min<int64_t>(items, resident_clusters(device, cluster));
+  // A cluster with layers computes one tile.
+  unsigned clusters =
+      cluster.k > 1 ? items : std::min<int64_t>(items, resident_clusters(device, cluster));
   return {clusters * cluster.size(), shape.threads, unsigned(cluster.size()), true};
 }
 
@@ -94,18 +94,21 @@ int square_band(int resident, int tile_across, int tile_along) {
 }
 
 std::set<int> splits_to_try(const Shape& shape, const sm90::TileGrid& grid, int resident) {
-  int64_t most = grid.k_tiles * shape.k * element_bytes(shape.arithmetic) / kShortestSplit;
+  int64_t most =
+      grid.k_tiles * shape.k * element_bytes(shape.arithmetic) / kShortestSplit / grid.layers;
   std::set<int> splits = filling_splits(grid.tiles(), most, resident);
   splits.insert(1);
   return splits;
 }
 
 void check_split(const sm90::TileGrid& grid, const Reduce& reduce) {
-  if (reduce.splits > grid.k_tiles) {
+  int pieces = reduce.splits * grid.layers;
+  if (pieces > grid.k_tiles) {
     throw Refusal("cannot split K = " + std::to_string(reduce.gemm.k) + " in " +
-                  std::to_string(reduce.splits));
+                  std::to_string(pieces));
   }
-  if (grid.tiles() * reduce.splits > sm90::kMaxCount ||
+  // With layers, each piece of a tile has a block or two of its own.
+  if (grid.tiles() * pieces > sm90::kMaxCount / std::min(grid.layers, 2) ||
       (reduce.splits > 1 && reduce.split_stride() > sm90::kMaxCount)) {
     throw Refusal("needs fewer than 2^31 - 4096 tiles and partial sums");
   }

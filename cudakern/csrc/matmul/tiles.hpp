@@ -45,7 +45,9 @@ class Sm90Kernel : public Kernel, public sm90::Fitted {
 /// Throws Refusal unless the dtypes are this arithmetic's, and the sizes fit the kernel's counts.
 void check_problem(const Shape& shape, const Analysis& analysis);
 
-inline constexpr sm90::Cluster kClusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
+inline constexpr sm90::Cluster kClusters[] = {{1, 1},    {2, 1},    {1, 2},    {2, 2},
+                                              {4, 1},    {1, 4},    {1, 1, 2}, {2, 1, 2},
+                                              {1, 2, 2}, {1, 1, 3}, {1, 1, 4}};
 void check_cluster(sm90::Cluster cluster);
 int resident_clusters(const Device& device, sm90::Cluster cluster);
 LaunchShape launch_shape(const Shape& shape, const Device& device, sm90::Cluster cluster,

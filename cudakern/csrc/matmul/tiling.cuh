@@ -23,6 +23,7 @@ struct Tiling : sm90::Tiling<Stored<kArithmetic_>, TileShape, kSchedule, kStages
       kArithmetic == Arithmetic::fp8 || kArithmetic == Arithmetic::tf32x3;
   static constexpr bool kCarries = kArithmetic == Arithmetic::tf32x3;
   static_assert(!kCarries || Base::kPasses == 1, "the remainder must return to its own pass");
+  static constexpr bool kHasLayers = has_layers(kArithmetic);
   using Sum = std::conditional_t<kArithmetic == Arithmetic::i8, int32_t, float>;
 
   template <class Type, int kPasses>

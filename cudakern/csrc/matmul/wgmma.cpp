@@ -2,6 +2,7 @@
 #include "matmul/wgmma.hpp"
 
 #include "core/arguments.hpp"
+#include "core/splits.hpp"
 #include "matmul/cost.hpp"
 
 namespace cudakern::matmul {
@@ -19,6 +20,7 @@ struct Choice {
   Arguments arguments(const Shape& shape) const {
     Arguments all{{"swap", swap},   {"cluster_m", cluster.m}, {"cluster_n", cluster.n},
                   {"split", split}, {"raster", raster},       {"swizzle", swizzle}};
+    if (cluster.k > 1) all["cluster_k"] = cluster.k;
     if (transpose) all["transpose"] = 1;
     if (split_terms) all["split_terms"] = 1;
     if (narrow) all["narrow"] = 1;
@@ -29,7 +31,8 @@ struct Choice {
   static Choice read(const Arguments& arguments, const Shape& shape, const Analysis& analysis) {
     ArgumentReader reader(arguments);
     Choice choice{shape.rounds_a ? is_b_rounded(analysis) : reader.take("swap", 0, 1) == 1,
-                  {reader.take("cluster_m", 1, 4), reader.take("cluster_n", 1, 4)},
+                  {reader.take("cluster_m", 1, 4), reader.take("cluster_n", 1, 4),
+                   reader.take("cluster_k", 1, sm90::kMaxLayers)},
                   reader.take("split", 1, 1024),
                   reader.take("raster", 0, 1),
                   reader.take("swizzle", 1, 1024),
@@ -61,7 +64,8 @@ sm90::TileGrid tile_grid(const Shape& shape, int columns, const Gemm& gemm, sm90
   return {ceil_div(gemm.m, shape.m * cluster.m),
           ceil_div(gemm.n, columns * cluster.n),
           ceil_div(gemm.k, shape.k),
-          {gemm.batch[0], gemm.batch[1]}};
+          {gemm.batch[0], gemm.batch[1]},
+          cluster.k};
 }
 
 /// TMA must clip the stores, by a map of its own, and B must be K-major.
@@ -150,10 +154,17 @@ bool may_gain_by_swapping(const Shape& shape, const Analysis& analysis) {
   bool packs_less = shape.arithmetic == Arithmetic::tf32x3
                         ? gemm.m < gemm.n
                         : shape.arithmetic == Arithmetic::tf32 && is_mn_major(analysis, kB);
-  // The fewer the tiles along N, the more of a ragged one narrowing can save.
-  bool narrows = fewest_columns(shape.arithmetic, shape.m, shape.n) < shape.n &&
-                 gemm.m < std::min<int64_t>(gemm.n, 16 * shape.n);
-  return packs_less || tiles(gemm.swapped()) < tiles(gemm) + narrows;
+  // With few rows in 16 bits, either way may win with as many tiles, and most of all if narrowed.
+  bool takes_ties =
+      element_bytes(shape.arithmetic) == 2 && gemm.m < std::min<int64_t>(gemm.n, 16 * shape.n);
+  return packs_less || tiles(gemm.swapped()) < tiles(gemm) + takes_ties;
+}
+
+/// A cluster with layers computes one tile, so it overlaps no epilogue, and is for a single wave.
+bool may_gain_by_layers(const Shape& shape, const sm90::TileGrid& grid, int split, int resident) {
+  int64_t k_bytes = grid.k_tiles * shape.k * element_bytes(shape.arithmetic);
+  return has_layers(shape.arithmetic) && k_bytes >= grid.layers * kShortestSplit &&
+         grid.tiles() * split <= resident;
 }
 
 /// With programmatic dependent launch, blocks crowd onto the SMs that become free first, and then
@@ -218,6 +229,7 @@ std::vector<Arguments> WgmmaKernel::candidates(const Problem& problem, const Dev
       if (cluster.size() == 4 && grid.tiles() > resident) continue;
       int height = shape_.m * cluster.m, width = shape_.n * cluster.n;
       for (int split : is_gated ? std::set{1} : splits_to_try(shape_, grid, resident)) {
+        if (cluster.k > 1 && !may_gain_by_layers(shape_, grid, split, resident)) continue;
         offer(gemm, {swap, cluster, split, 0, square_band(resident, height, width)});
         if (grid.rows * grid.columns > resident && grid.rows > 1 && grid.columns > 1) {
           offer(gemm, {swap, cluster, split, 1, square_band(resident, width, height)});
@@ -250,6 +262,8 @@ Launches WgmmaKernel::plan(const Problem& problem, const Device& device,
   Choice choice = Choice::read(arguments, shape_, analysis);
   sm90::Cluster cluster = choice.cluster;
   check_cluster(cluster);
+  if (cluster.k > 1 && !has_layers(shape_.arithmetic))
+    throw Refusal("takes cluster_k only in 16 bits");
   bool is_gated = analysis.has(kUp), is_split = choice.split > 1;
   if (is_gated && (choice.swap || is_split))
     throw Refusal("neither swaps nor splits a gated product");

@@ -4,7 +4,8 @@
 // Their run-time arguments:
 //   swap                  1 exchanges A and B, and so computes the transposed product
 //   cluster_m, cluster_n  the cluster's shape, in blocks
-//   split                 the number of pieces of K that separate blocks sum
+//   cluster_k             its layers, which divide K and add their sums in shared memory
+//   split                 the number of pieces of K that separate clusters sum
 //   raster                tiles are visited in bands of rows (0) or of columns (1)
 //   swizzle               a band's width, in clusters
 //   narrow                1 narrows the tile, if that shortens the busiest block's work

@@ -32,11 +32,14 @@ constexpr int kWarpRows = 16;
 constexpr int kNarrowTile = 32;
 
 /// A thread block cluster's shape. The blocks in a row share a tile of A, and those in a column
-/// share a tile of B.
+/// share a tile of B. Its layers divide K, and share nothing: see cluster_sum.cuh.
 struct Cluster {
-  int m, n;
-  CUTLASS_HOST_DEVICE int size() const { return m * n; }
+  int m, n, k = 1;
+  CUTLASS_HOST_DEVICE int area() const { return m * n; }
+  CUTLASS_HOST_DEVICE int size() const { return area() * k; }
 };
+
+constexpr int kMaxLayers = 4;
 
 struct SchedulerParams {
   int items;  // cluster-wide tiles, times splits, times batch items
@@ -44,7 +47,7 @@ struct SchedulerParams {
   cutlass::FastDivmod band_tiles, band_width, last_band_width;
   int bands, band_length;
   bool bands_of_columns;
-  int k_tiles_per_split, longer_splits;  // the first `longer_splits` take one more
+  int k_tiles_per_split, longer_splits;  // of each layer; the first `longer_splits` take one more
 };
 
 /// How the blocks that share a tile divide the work of loading it into a stage.

@@ -7,13 +7,14 @@
 //
 //   | the loader's S stages | the epilogue's storage | full[S] empty[S] turn[2] converted[S] |
 //
-//   full[s]       TMA has written stage s. Counts bytes, those that other blocks multicast
-//   included. empty[s]      every consumer warp in the cluster has read its stage s. All of them
-//   count,
-//                 because this block's next multicast overwrites their copies too.
+//   full[s]       TMA has written stage s. Counts bytes, with those that other blocks multicast.
+//   empty[s]      every consumer warp in the cluster's layer has read its stage s. All of them
+//                 count, because this block's next multicast overwrites their copies too.
 //   turn[c]       ping-pong only: consumer c may start a tile.
 //   converted[s]  the other three warps of warpgroup 0 have rewritten stage s in place, if the
 //                 loader asks for that.
+//
+// A cluster of several layers divides one tile's K among them: see cluster_sum.cuh.
 //
 // A variant is a struct that names a Tiling and three policies: the Loader (what a stage holds, and
 // the wgmmas that read it), the Scheduler (which tile is next) and the Epilogue (how the
@@ -27,7 +28,7 @@
 #include "cute/arch/cluster_sm90.hpp"
 #include "cutlass/arch/barrier.h"
 #include "cutlass/arch/reg_reconfig.h"
-#include "sm90/tile_scheduler.cuh"
+#include "sm90/cluster_sum.cuh"
 #include "sm90/tiling.cuh"
 
 namespace cudakern::sm90 {
@@ -86,7 +87,11 @@ struct Skeleton {
     cutlass::arch::ClusterBarrier empty[Tiling::kStages];
     cutlass::arch::ClusterBarrier turn[2];
     cutlass::arch::ClusterBarrier converted[kMayConvert ? Tiling::kStages : 1];
+    ClusterSum<Tiling> cluster_sum;
   };
+  static_assert(!Tiling::kHasLayers ||
+                    ClusterSum<Tiling>::kBytes <= sizeof(typename Loader::Stages),
+                "a cluster's layers exchange their accumulators in the stages");
 
   static CUTLASS_DEVICE void run(const Params& params, SharedStorage& shared) {
     int warp = cutlass::canonical_warp_idx_sync();
@@ -131,10 +136,11 @@ struct Skeleton {
     int lane = threadIdx.x % 32;
     if (lane < Tiling::kStages) {
       shared.full[lane].init(Loader::kProducers);
-      shared.empty[lane].init(4 * Tiling::kConsumersPerTile * cluster.size());
+      shared.empty[lane].init(4 * Tiling::kConsumersPerTile * cluster.area());
       if constexpr (kMayConvert) shared.converted[lane].init(kConverterWarps);
     }
     if (lane < 2) shared.turn[lane].init(4);
+    if (Tiling::kHasLayers && lane == 0) shared.cluster_sum.init(cluster);
     if constexpr (kHasStoreWarps) StoreWarp::init_barriers(shared.epilogue);
     cutlass::arch::fence_barrier_init();
   }
@@ -160,7 +166,7 @@ struct Skeleton {
     }
 
     // A block may not exit while others can still signal its barriers.
-    if (params.cluster.size() > 1) {
+    if (params.cluster.area() > 1) {
       CUTLASS_PRAGMA_NO_UNROLL
       for (int i = 0; i < state.count; ++i, ++state) {
         shared.empty[state.index].wait(state.phase);
@@ -191,7 +197,6 @@ struct Skeleton {
     Epilogue epilogue(params.epilogue, shared.epilogue, warp);
     PipelineState state{Loader::stage_count(params.loader)};
     typename Tiling::Accumulator accumulator;
-    bool signals = threadIdx.x % 32 < params.cluster.size();  // lane r signals block r
     auto wait_for_stage = [&] {
       shared.full[state.index].wait(state.phase);
       if constexpr (kMayConvert) {
@@ -212,9 +217,14 @@ struct Skeleton {
       if (kPingpong && tile > 0) shared.turn[consumer].wait((tile - 1) / 2 % 2);
 
       Loader::with_mainloop(params.loader, shared.stages, consumer, [&](auto rounds, auto issue) {
-        mainloop(rounds, issue, wait_for_stage, shared, signals, consumer, work.k_tiles, state,
-                 accumulator);
+        mainloop(rounds, issue, wait_for_stage, shared, params.cluster, consumer, work.k_tiles,
+                 state, accumulator);
       });
+      if constexpr (Tiling::kHasLayers) {
+        if (__builtin_expect(params.cluster.k > 1, false) &&
+            !shared.cluster_sum.add(params.cluster, warp, &shared.stages, accumulator))
+          break;  // another layer stores this warp's rows
+      }
       epilogue.store(work, accumulator, fetched);
     }
     epilogue.finish();
@@ -224,11 +234,14 @@ struct Skeleton {
   /// still in flight when the next is issued.
   template <class Issue, class Wait>
   static CUTLASS_DEVICE void mainloop(int rounds, Issue issue, Wait wait_for_stage,
-                                      SharedStorage& shared, bool signals, int consumer,
+                                      SharedStorage& shared, Cluster cluster, int consumer,
                                       int k_tiles, PipelineState& state,
                                       typename Tiling::Accumulator& accumulator) {
     using namespace cute;
     int lane = threadIdx.x % 32, previous = 0;
+    // Lane r signals block r of the layer.
+    int signalled = lane + (Tiling::kHasLayers ? ClusterCoord::first_of_layer(cluster) : 0);
+    bool signals = lane < cluster.area();
     int k = 0;
     warpgroup_fence_operand(accumulator);
     // The loops always run at least once. If a path could skip them, ptxas would serialise the
@@ -243,7 +256,7 @@ struct Skeleton {
         issue(stage, round, (k | round) == 0, accumulator);
         warpgroup_commit_batch();
         warpgroup_wait<1>();
-        shared.empty[previous].arrive(lane, signals && k > 0 && round == 0);
+        shared.empty[previous].arrive(signalled, signals && k > 0 && round == 0);
       } while (++round < rounds);
       previous = stage;
       ++state;
@@ -251,7 +264,7 @@ struct Skeleton {
     if (kPingpong && lane == 0) shared.turn[1 - consumer].arrive();
     warpgroup_wait<0>();
     warpgroup_fence_operand(accumulator);
-    shared.empty[previous].arrive(lane, signals);
+    shared.empty[previous].arrive(signalled, signals);
   }
 };
 

@@ -17,6 +17,7 @@ struct TileGrid {
   int64_t rows, columns;  // in cluster-wide tiles
   int64_t k_tiles;
   int64_t batch[2];
+  int layers = 1;  // of a cluster
 
   int64_t tiles() const { return rows * columns * batch[0] * batch[1]; }
 
@@ -35,8 +36,8 @@ struct TileGrid {
     params.band_width = cutlass::FastDivmod(width);
     params.last_band_width = cutlass::FastDivmod(breadth - (params.bands - 1) * width);
     params.bands_of_columns = bands_of_columns;
-    params.k_tiles_per_split = k_tiles / splits;
-    params.longer_splits = k_tiles % splits;
+    params.k_tiles_per_split = k_tiles / (splits * layers);
+    params.longer_splits = k_tiles % (splits * layers);
     return params;
   }
 };

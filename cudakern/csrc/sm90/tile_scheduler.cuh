@@ -10,6 +10,7 @@
 //           15 13 11  9
 #pragma once
 
+#include "cute/arch/cluster_sm90.hpp"
 #include "sm90/params.hpp"
 
 namespace cudakern::sm90 {
@@ -21,22 +22,30 @@ struct Work {
   int first_k_tile, k_tiles;
 };
 
-/// A block's coordinate in its cluster. Its rank there is m + n * cluster.m.
+/// A block's coordinate in its layer of the cluster. Its rank there is m + n * cluster.m.
 struct ClusterCoord {
   int m, n;
 
   static CUTLASS_DEVICE ClusterCoord of_this_block(Cluster cluster) {
-    int rank = blockIdx.x & (cluster.size() - 1);  // a cluster's sides are powers of two
+    int rank = blockIdx.x & (cluster.area() - 1);  // a layer's sides are powers of two
     return {rank & (cluster.m - 1), rank >> (__ffs(cluster.m) - 1)};
+  }
+
+  // These two read a special register at each use, which saves holding their results.
+  static CUTLASS_DEVICE int layer(Cluster cluster) {
+    return cute::block_rank_in_cluster() >> (__ffs(cluster.area()) - 1);
+  }
+  static CUTLASS_DEVICE int first_of_layer(Cluster cluster) {
+    return cute::block_rank_in_cluster() & -cluster.area();
   }
 
   /// The multicast masks of this block's row of the cluster, and of its column.
   CUTLASS_DEVICE uint16_t row_mask(Cluster cluster) const {
     uint32_t every_mth = cluster.m == 1 ? 0xffff : cluster.m == 2 ? 0x5555 : 0x1111;
-    return (every_mth & ((1 << cluster.size()) - 1)) << m;
+    return (every_mth & ((1 << cluster.area()) - 1)) << (m + first_of_layer(cluster));
   }
   CUTLASS_DEVICE uint16_t column_mask(Cluster cluster) const {
-    return ((1 << cluster.m) - 1) << (n * cluster.m);
+    return ((1 << cluster.m) - 1) << (n * cluster.m + first_of_layer(cluster));
   }
 };
 
@@ -48,11 +57,11 @@ class StaticScheduler {
   using Params = Params_;
 
   CUTLASS_DEVICE StaticScheduler(const Params& params, Cluster cluster, ClusterCoord cluster_coord)
-      : params_(params), cluster_(cluster), cluster_coord_(cluster_coord) {
-    int shift = __ffs(cluster.size()) - 1;
-    item_ = blockIdx.x >> shift;
-    step_ = gridDim.x >> shift;
-  }
+      : params_(params),
+        cluster_(cluster),
+        cluster_coord_(cluster_coord),
+        item_(__clusterIdx().x),
+        step_(__clusterGridDimInClusters().x) {}
 
   CUTLASS_DEVICE bool has_work(int ahead = 0) const {
     return item_ + ahead * step_ < params_.items;
@@ -93,8 +102,9 @@ class TileScheduler : public StaticScheduler<SchedulerParams> {
     work.m = (p.bands_of_columns ? along : across) * cluster_.m + cluster_coord_.m;
     work.n = (p.bands_of_columns ? across : along) * cluster_.n + cluster_coord_.n;
 
-    work.first_k_tile = work.split * p.k_tiles_per_split + min(work.split, p.longer_splits);
-    work.k_tiles = p.k_tiles_per_split + (work.split < p.longer_splits);
+    int piece = work.split * cluster_.k + ClusterCoord::layer(cluster_);
+    work.first_k_tile = piece * p.k_tiles_per_split + min(piece, p.longer_splits);
+    work.k_tiles = p.k_tiles_per_split + (piece < p.longer_splits);
     return work;
   }
 };

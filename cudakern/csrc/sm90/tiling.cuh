@@ -44,6 +44,7 @@ struct Tiling {
   /// One wgmma from each of a tile's warpgroups covers this many rows.
   static constexpr int kPassRows = 64 * kConsumersPerTile;
   static constexpr int kPasses = kM / kPassRows;
+  static constexpr bool kHasLayers = false;  // whether a cluster may have several
 
   static_assert(kM % kPassRows == 0, "each warpgroup takes whole 64-row wgmmas");
   static_assert(kN % 16 == 0 && kN <= 256, "one wgmma spans N, and stmatrix stores 16 columns");
