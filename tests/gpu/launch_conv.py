@@ -25,7 +25,7 @@ from tests.gpu import initcheck
 TOLERANCE = 0.02
 # Each takes what those before it refuse.
 NORMS = (
-    "batch_norm_cluster_sm90 cluster=4 lanes=2",
+    "batch_norm_cluster_sm90 cluster=3 lanes=2 threads=512",
     "batch_norm_cluster_sm90 cluster=1",
     "batch_norm_sweep",
 )

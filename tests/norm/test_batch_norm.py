@@ -21,13 +21,18 @@ from tests.norm.inputs import make_norm
 pytestmark = pytest.mark.usefixtures("poisoned")
 
 CLUSTER = "batch_norm_cluster_sm90"
+CLUSTERS = {  # a channels-first tensor refuses the first of each
+    "small-blocks": ("cluster=4 lanes=2", "cluster=2"),
+    "large-blocks": ("cluster=7 lanes=4 threads=512", "cluster=3 threads=512"),
+    "lone-blocks": ("lanes=32 threads=512", "threads=512"),
+}
 
 both_modes = pytest.mark.parametrize("training", [False, True], ids=["eval", "training"])
 both_layouts = pytest.mark.parametrize("channels_last", [True, False], ids=["last", "first"])
 
 
 @pytest.fixture(
-    params=["cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("sweep", "cluster"))]
+    params=["cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("sweep", *CLUSTERS))]
 )
 def device(request):
     """On a GPU each variant has a turn. The sweep takes whatever the clusters refuse."""
@@ -35,12 +40,12 @@ def device(request):
         yield "cpu"
         return
     choices = []
-    if request.param == "cluster":
+    if request.param in CLUSTERS:
         if CLUSTER not in [
             each.name for each in ck.variants()
         ] or torch.cuda.get_device_capability() != (9, 0):
             pytest.skip(f"needs {CLUSTER}, and a Hopper GPU")
-        choices = [f"{CLUSTER} cluster=4 lanes=2", f"{CLUSTER} cluster=2"]
+        choices = [f"{CLUSTER} {arguments}" for arguments in CLUSTERS[request.param]]
     with ck.force(*choices, "batch_norm_sweep"):
         yield "cuda"
 

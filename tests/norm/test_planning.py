@@ -45,7 +45,7 @@ def test_other_passes_have_one_candidate_and_are_not_tuned(shape, options, reaso
 @pytest.mark.parametrize(
     ("arguments", "layout"),
     [
-        ("cluster=3", torch.channels_last),
+        ("threads=384", torch.channels_last),
         ("cluster=16", torch.channels_last),
         ("lanes=33", torch.channels_last),
         ("lanes=2", torch.contiguous_format),

@@ -1,9 +1,10 @@
 #include "batch_norm/cluster.hpp"
 
+#include "sm90/occupancy.hpp"
+
 namespace cudakern::batch_norm {
 namespace {
 
-constexpr int kMaxLanes = 32;  // a block then has a thread for each of its channels
 constexpr int kSectorBytes = 32;
 
 Norm accepted(const Problem& problem, const Device& device) {
@@ -17,11 +18,12 @@ Norm accepted(const Problem& problem, const Device& device) {
 Sweep sweep_of(const Norm& norm, const Arguments& arguments) {
   Sweep whole = Sweep::of(norm);
   ArgumentReader reader(arguments);
-  int lanes = reader.take("lanes", 1, whole.along_channels ? kMaxLanes : 1);
+  int lanes = reader.take("lanes", 1, whole.along_channels ? kMaxClusterLanes : 1);
   int size = reader.take("cluster", 1, kMaxClusterBlocks);
+  int threads = reader.take("threads", kThreads, kMaxThreads);
   reader.finish();
-  if (size & (size - 1)) throw Refusal("takes a cluster of 1, 2, 4 or 8 blocks");
-  return whole.in_clusters(lanes, size);
+  if (threads % kThreads) throw Refusal("takes 256 or 512 threads");
+  return whole.in_clusters(threads, lanes, size);
 }
 
 }  // namespace
@@ -31,17 +33,22 @@ std::vector<Arguments> ClusterKernel::candidates(const Problem& problem,
   Norm norm = accepted(problem, device);
   Sweep whole = Sweep::of(norm);
   int lane_bytes = whole.width * norm.shape().element_bytes;
-  int most_lanes = whole.along_channels ? kMaxLanes : 1;
+  int most_lanes = whole.along_channels ? kMaxClusterLanes : 1;
   int fewest_lanes = std::clamp(kSectorBytes / lane_bytes, 1, most_lanes);
   // More than one wave of blocks only adds waiting, and far fewer leave the GPU idle.
   std::multimap<unsigned, Arguments> by_blocks;
   for (int lanes = fewest_lanes; lanes <= most_lanes; lanes *= 2) {
-    for (int size = 1; size <= kMaxClusterBlocks; size *= 2) {
-      Sweep sweep = whole.in_clusters(lanes, size);
-      unsigned blocks = sweep.launch().blocks;
-      bool is_busy = sweep.items * sweep.places >= size * sweep.block_places();
-      if (size == 1 || (is_busy && int(blocks) <= kBlocksPerSm * device.sm_count))
-        by_blocks.insert({blocks, {{"lanes", lanes}, {"cluster", size}}});
+    for (int threads : {kThreads, kMaxThreads}) {
+      for (int size = 1; size <= kMaxClusterBlocks; ++size) {
+        Sweep sweep = whole.in_clusters(threads, lanes, size);
+        bool is_busy = sweep.items * sweep.places >= size * sweep.block_places();
+        bool fits =
+            sweep.channel_blocks <= kMaxThreads / threads * sm90::resident_clusters(device, size);
+        if ((size == 1 && threads == kThreads) || (is_busy && fits)) {
+          by_blocks.insert(
+              {sweep.launch().blocks, {{"lanes", lanes}, {"cluster", size}, {"threads", threads}}});
+        }
+      }
     }
     if (lanes >= whole.all_lanes()) break;
   }

@@ -1,27 +1,45 @@
 // The kernels of batch_norm_cluster, which run a pass in one launch. They are for tensors so small
 // that three launches would take most of the time.
 //
-// A cluster owns a few channels, and all their places. Its blocks make the first sweep, leave their
-// totals in shared memory, and read each other's there. Each thread then goes over the same places
-// again, which it finds in L2. Between the sweeps, thread i works for the block's channel i.
+// A cluster owns a few channels, and all their places. Its blocks make the first sweep, and send
+// their totals to each other's shared memory. Each thread then goes over the same places again,
+// which it finds in L1 or L2. Between the sweeps, thread i works for the block's channel i.
 #pragma once
-
-#include <cooperative_groups.h>
 
 #include "batch_norm/backward.cuh"
 #include "batch_norm/cluster.hpp"
 #include "batch_norm/forward.cuh"
+#include "core/shared_memory.cuh"
+#include "cute/arch/cluster_sm90.hpp"
+#include "cutlass/arch/barrier.h"
 
 namespace cudakern::batch_norm {
 
-/// Adds up each channel's values over a cluster, through distributed shared memory.
-template <class Element, int kWidth>
+/// Adds up each channel's values over a cluster, through distributed shared memory. The values go
+/// by st.async, since a cluster's barrier would wait for all earlier stores and then empty L1.
+template <class Value, class Element, int kWidth>
 class ClusterReduction {
-  using Cluster = cooperative_groups::cluster_group;
-
  public:
+  struct SharedStorage {
+    Passed<Value, kWidth, kMaxThreads> passed;
+    Value own[kMaxClusterLanes * kWidth], received[kMaxClusterBlocks][kMaxClusterLanes * kWidth];
+    cutlass::arch::ClusterTransactionBarrier has_received;
+  };
+
+  /// The whole cluster makes one, before it waits for the previous kernel.
   __device__ ClusterReduction(const Sweep& sweep, const SweepThread<Element, kWidth>& thread)
-      : sweep_(sweep), thread_(thread) {}
+      : sweep_(sweep), thread_(thread) {
+    if (sweep.parts == 1) return;
+    SharedStorage& shared = shared_memory<SharedStorage>();
+    if (threadIdx.x == 0) {
+      shared.has_received.init(1);
+      cutlass::arch::fence_barrier_init();
+      shared.has_received.arrive_and_expect_tx(sweep.parts * channels() * sizeof(Value));
+    }
+    __syncwarp();
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
 
   /// A thread with no channel of its own gets a valid one, so that its loads are in bounds.
   __device__ int channel() const {
@@ -31,35 +49,55 @@ class ClusterReduction {
   /// True in one thread for each channel.
   __device__ bool is_writer() const { return has_channel() && thread_.part() == 0; }
 
-  /// Every block adds in the same order, so all get the same bits. Call wait_for_readers()
-  /// afterwards.
-  template <class Value>
+  /// Every block adds in the same order, so all get the same bits. Only a thread with a channel
+  /// gets a total. It waits for the others' stores, so the block outlives them.
   __device__ __forceinline__ Value total(Value (&own)[kWidth]) const {
-    __shared__ Value part[kThreads];
-    thread_.add_up(own, part);
-    Cluster::sync();
-    Value t[kMaxClusterBlocks] = {};
-#pragma unroll
-    for (int rank = 0; rank < kMaxClusterBlocks; ++rank) {
-      if (has_channel() && rank < sweep_.parts)
-        t[rank] = *Cluster::map_shared_rank(part + threadIdx.x, rank);
+    SharedStorage& shared = shared_memory<SharedStorage>();
+    thread_.add_up(own, shared.passed, shared.own);
+    __syncthreads();
+    // st.async is illegal in a launch without clusters.
+    if (sweep_.parts == 1) return has_channel() ? shared.own[threadIdx.x] : Value{};
+    for (int i = threadIdx.x; i < sweep_.parts * channels(); i += blockDim.x) {
+      int rank = i / channels(), channel = i % channels();
+      send(shared.own[channel], &shared.received[thread_.part()][channel], &shared.has_received,
+           rank);
     }
-    Value found = ((t[0] + t[1]) + (t[2] + t[3])) + ((t[4] + t[5]) + (t[6] + t[7]));
-    Cluster::barrier_arrive();
-    return found;
+    if (!has_channel()) return {};
+    shared.has_received.wait(0);
+    return add_terms<kMaxClusterBlocks>([&](int rank) {
+      return rank < sweep_.parts ? shared.received[rank][threadIdx.x] : Value{};
+    });
   }
 
-  /// A block's shared memory must last until the others have read it.
-  __device__ void wait_for_readers() const { Cluster::barrier_wait(); }
-
  private:
-  __device__ bool has_channel() const {
-    return threadIdx.x < min(sweep_.block_channels(), sweep_.channels - thread_.block_channel());
+  __device__ int channels() const {
+    return min(sweep_.block_channels(), sweep_.channels - thread_.block_channel());
+  }
+  __device__ bool has_channel() const { return threadIdx.x < channels(); }
+
+  /// `to` and `barrier` are the addresses in this block of those in block `rank`.
+  static __device__ __forceinline__ void send(const Value& value, void* to, void* barrier,
+                                              int rank) {
+    auto remote = [&](void* local) {
+      return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank);
+    };
+#pragma unroll
+    for (int i = 0; i < sizeof(Value); i += 8) {
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+              remote(to) + i),
+          "l"(reinterpret_cast<const uint64_t*>(&value)[i / 8]), "r"(remote(barrier))
+          : "memory");
+    }
   }
 
   const Sweep& sweep_;
   const SweepThread<Element, kWidth>& thread_;
 };
+
+template <class Value, class Element, int kWidth>
+constexpr int kSharedBytes =
+    sizeof(typename ClusterReduction<Value, Element, kWidth>::SharedStorage);
 
 struct ClusterForwardParams {
   NormaliseParams norm;
@@ -67,13 +105,13 @@ struct ClusterForwardParams {
 };
 
 template <class Element, int kWidth>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     cluster_forward_kernel(const __grid_constant__ ClusterForwardParams p) {
   using Sum = Real<Element>;
   SweepThread<Element, kWidth> thread(p.norm.sweep);
-  ClusterReduction reduction(p.norm.sweep, thread);
   thread.prefetch_vectors(p.norm.vectors);
   thread.prefetch(p.norm.x);
+  ClusterReduction<Moments<Sum>, Element, kWidth> reduction(p.norm.sweep, thread);
   wait_for_previous_kernel();
   admit_next_kernel();
   const Vectors& vectors = p.norm.vectors;
@@ -90,7 +128,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     Sum variance = total.squares / Sum(p.statistics.count);
     return ChannelNorm<Sum>::from(total.mean, variance + Sum(vectors.eps), weight, bias);
   });
-  reduction.wait_for_readers();
 }
 
 struct ClusterBackwardParams {
@@ -99,13 +136,13 @@ struct ClusterBackwardParams {
 };
 
 template <class Element, int kWidth>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     cluster_backward_kernel(const __grid_constant__ ClusterBackwardParams p) {
   using Sum = Real<Element>;
   SweepThread<Element, kWidth> thread(p.first.sweep);
-  ClusterReduction reduction(p.first.sweep, thread);
   thread.prefetch_vectors(p.first.vectors);
   thread.prefetch(p.first.grad, p.first.x, p.first.residual);
+  ClusterReduction<Sums<Sum>, Element, kWidth> reduction(p.first.sweep, thread);
   wait_for_previous_kernel();
   admit_next_kernel();
   auto channel_norm = [&](int channel) { return ChannelNorm<Sum>::of(p.first.vectors, channel); };
@@ -120,14 +157,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     correct(p.second, thread,
             [&](int) { return Correction<Sum>::of(kept, total, p.second.count); });
   }
-  reduction.wait_for_readers();
 }
 
 inline Launches plan_clusters(const Norm& n, const Sweep& sweep) {
   const Entry* entries = with_access(n.dtype, sweep, [](auto element, auto width) {
     using Element = decltype(element);
-    static const Entry both[] = {Entry(cluster_forward_kernel<Element, width>),
-                                 Entry(cluster_backward_kernel<Element, width>)};
+    static const Entry both[] = {Entry(cluster_forward_kernel<Element, width>,
+                                       kSharedBytes<Moments<Real<Element>>, Element, width>),
+                                 Entry(cluster_backward_kernel<Element, width>,
+                                       kSharedBytes<Sums<Real<Element>>, Element, width>)};
     return both;
   });
   if (!n.is_backward) {

@@ -1,8 +1,9 @@
 // Planning for the variant that does a small tensor's sums and its result in one launch.
 //
 // Run-time arguments:
+//   threads  256 or 512, in a block
 //   lanes    a block's threads along the channels. Fewer make more clusters, with shorter lines
-//   cluster  the blocks that share those channels
+//   cluster  the blocks that share those channels, 1 to 8
 #pragma once
 
 #include "batch_norm/sweep.hpp"
@@ -10,6 +11,7 @@
 namespace cudakern::batch_norm {
 
 constexpr int kMaxClusterBlocks = 8;
+constexpr int kMaxClusterLanes = 32;  // a block then has a thread for each of its channels
 
 class ClusterKernel : public Kernel {
  public:

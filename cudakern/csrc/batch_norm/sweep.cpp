@@ -4,6 +4,7 @@ namespace cudakern::batch_norm {
 namespace {
 
 constexpr int kMaxLanes = 32;  // more would mean more partial sums for each channel
+constexpr int kLineLanes = 8;  // of 16 bytes each
 constexpr int kMinIterations = 4;
 constexpr int kMostPrefetchedAccesses = 1 << 20;  // 16 MB, which L2 keeps until they are read
 
@@ -55,6 +56,11 @@ Sweep Sweep::of(const Norm& norm) {
   int64_t most = !sweep.along_channels                  ? 1
                  : is_wide && all_lanes > 2 * kMaxLanes ? kMaxLanes
                                                         : 2 * kMaxLanes;
+  // A small tensor spends much of its time on the partial sums, and fewer lanes make fewer.
+  bool is_small = lead.elements() / sweep.width <= kMostPrefetchedAccesses;
+  bool has_whole_lines = sweep.width * lead.element_bytes == 16 && all_lanes % kLineLanes == 0;
+  if (is_small && has_whole_lines && norm.has_totals()) most = std::min<int64_t>(most, kLineLanes);
+  sweep.threads = kThreads;
   sweep.channel_blocks = std::max<int64_t>(1, ceil_div(all_lanes, most));
   sweep.lanes = std::max<int64_t>(1, ceil_div(all_lanes, sweep.channel_blocks));
   sweep.items = plane ? lead.batch : 0;
@@ -78,9 +84,9 @@ Sweep Sweep::over(const Device& device) const {
   return with_steps(sweep);
 }
 
-Sweep Sweep::in_clusters(int lanes, int parts) const {
+Sweep Sweep::in_clusters(int threads, int lanes, int parts) const {
   Sweep sweep = *this;
-  sweep.lanes = lanes, sweep.parts = parts, sweep.is_clustered = true;
+  sweep.threads = threads, sweep.lanes = lanes, sweep.parts = parts, sweep.is_clustered = true;
   sweep.channel_blocks = ceil_div(all_lanes(), lanes);
   return with_steps(sweep);
 }
@@ -96,9 +102,12 @@ double Sweep::microseconds(const Norm& norm, const Device& device) const {
     return norm.launches() * kLaunchUs + std::max(memory_us, busiest_us);
   }
   if (along_channels) channel_us *= 1 + kLineBytes / (block_channels() * image.element_bytes);
-  double waves = std::max(1., ceil_div(launch().blocks, device.sm_count) * kSharedSmFactor);
-  double busiest_us = waves * channel_us * block_channels() / parts;
-  return kLaunchUs + kExchangeUs + std::max(memory_us, busiest_us);
+  int halves = threads / kThreads;  // a large block counts as two small ones on an SM
+  double waves =
+      std::max(1., ceil_div(launch().blocks, device.sm_count) * halves * kSharedSmFactor);
+  double busiest_us = waves * channel_us * block_channels() / (parts * halves);
+  // The SM's time always counts a little, which favours the clusters that use the most SMs.
+  return kLaunchUs + kExchangeUs + std::max(memory_us, 0.9 * busiest_us) + 0.1 * busiest_us;
 }
 
 Access Sweep::access(const Norm::Slot& slot, const Call& call, bool backwards) const {

@@ -49,8 +49,8 @@ __device__ __forceinline__ void add_parts(const Parts& parts, Fetch&& fetch, Fin
   constexpr int kLoadsInFlight = 4;
   int rows = Parts::kThreads / parts.lanes,
       channel = blockIdx.x * parts.lanes + threadIdx.x % parts.lanes;
+  admit_next_kernel();  // early, so that the next one prefetches while this one adds
   wait_for_previous_kernel();
-  admit_next_kernel();
   auto fetched = fetch(min(channel, parts.channels - 1));
   __shared__ Value passed[Parts::kThreads];
   Value total{};
@@ -86,6 +86,10 @@ struct ChannelNorm {
     return {mean, inverse, inverse * weight, bias};
   }
 };
+
+/// Shared memory in which a block adds up its threads' values. The padding avoids bank conflicts.
+template <class Value, int kWidth, int kBlockThreads>
+using Passed = Value[kWidth][kBlockThreads + 2];
 
 /// One thread's share of a sweep.
 template <class Element, int kWidth>
@@ -178,7 +182,7 @@ class SweepThread {
   __device__ __forceinline__ void load_constants(Constant (&own)[kWidth],
                                                  Constants&& constants) const {
     __shared__ Constant all[kWidth][64];
-    for (int i = threadIdx.x; i < sweep_.block_channels(); i += kThreads) {
+    for (int i = threadIdx.x; i < sweep_.block_channels(); i += blockDim.x) {
       all[i % kWidth][i / kWidth] = constants(min(block_channel_ + i, sweep_.channels - 1));
     }
     __syncthreads();
@@ -209,13 +213,15 @@ class SweepThread {
   /// Stores this block's totals in `parts`, which is (part, channel).
   template <class Value>
   __device__ __forceinline__ void store_part(void* parts, Value (&own)[kWidth]) const {
-    add_up(own, static_cast<Value*>(parts) + int64_t{part_} * sweep_.channels + block_channel_);
+    __shared__ Passed<Value, kWidth, kThreads> passed;
+    add_up(own, passed,
+           static_cast<Value*>(parts) + int64_t{part_} * sweep_.channels + block_channel_);
   }
 
   /// Adds up the threads' values for each of this block's channels.
-  template <class Value>
-  __device__ __forceinline__ void add_up(Value (&own)[kWidth], Value* totals) const {
-    __shared__ Value passed[kWidth][kThreads + 2];  // the padding avoids bank conflicts
+  template <class Value, class Shared>
+  __device__ __forceinline__ void add_up(Value (&own)[kWidth], Shared& passed,
+                                         Value* totals) const {
     int lanes = sweep_.lanes, rows = sweep_.block_places(), columns = sweep_.block_channels();
     if (!sweep_.along_channels) {
       Value total = add_terms<kWidth>([&](int i) { return own[i]; });
@@ -227,9 +233,9 @@ class SweepThread {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) passed[i][threadIdx.x] = own[i];
     __syncthreads();
-    int teams = max(kThreads / columns, 1), team = threadIdx.x / columns;
+    int teams = max(sweep_.threads / columns, 1), team = threadIdx.x / columns;
 #pragma unroll 1
-    for (int first = 0; first < columns; first += kThreads) {
+    for (int first = 0; first < columns; first += blockDim.x) {
       int column = first + threadIdx.x % columns, i = min(column / lanes, kWidth - 1);
       const Value* from = passed[i] + column % lanes;
       Value total{};

@@ -13,6 +13,7 @@
 namespace cudakern::batch_norm {
 
 constexpr int kThreads = 256, kBlocksPerSm = 2;
+constexpr int kMaxThreads = kThreads * kBlocksPerSm;  // of a cluster's block that fills its SM
 
 /// An image by (item, place in the plane, channel). Strides are in bytes.
 struct Access {
@@ -28,6 +29,7 @@ struct Sweep {
   bool along_channels, has_crops;
   int channels, lanes, channel_blocks;
   int64_t items, places;
+  int threads;  // of a block
   // Set by over() or in_clusters().
   int parts;                      // blocks with the same channels
   bool is_clustered;              // they are neighbours, and make a cluster
@@ -37,13 +39,14 @@ struct Sweep {
 
   static Sweep of(const Norm& norm);
   Sweep over(const Device& device) const;
-  Sweep in_clusters(int lanes, int parts) const;
+  Sweep in_clusters(int threads, int lanes, int parts) const;
 
-  constexpr int block_places() const { return kThreads / lanes; }
+  constexpr int block_places() const { return threads / lanes; }
   constexpr int block_channels() const { return along_channels ? lanes * width : 1; }
   constexpr int all_lanes() const { return along_channels ? channels / width : channels; }
   LaunchShape launch() const {
-    return {unsigned(parts * channel_blocks), kThreads, unsigned(is_clustered ? parts : 1), true};
+    return {unsigned(parts * channel_blocks), unsigned(threads), unsigned(is_clustered ? parts : 1),
+            true};
   }
   /// The estimated time of all the norm's launches.
   double microseconds(const Norm& norm, const Device& device) const;
