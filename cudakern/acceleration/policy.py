@@ -119,11 +119,12 @@ def is_slight(x: Tensor, weight: Tensor, least: Least) -> bool:
 
 def is_slight_convolution(x: Tensor, weight: Tensor, groups: int) -> bool:
     """The same for `convolution_pays`, with nothing to fuse."""
-    if is_dynamo_compiling() or (groups == 1 and x.dim() == weight.dim() > 3 and x.stride(1) != 1):
+    if is_dynamo_compiling():
         return True
     if is_grad_enabled() and weight.requires_grad:
-        work = x.numel() * (weight.numel() // (weight.shape[1] or 1) if groups == 1 else 1)
-        return work < (CONVOLUTION if groups == 1 else DEPTHWISE).recorded
+        if groups > 1 and weight.shape[1] == 1:
+            return x.numel() < DEPTHWISE.recorded
+        return _work(x, weight, groups) < CONVOLUTION.recorded
     return is_idle(x)
 
 
@@ -178,15 +179,17 @@ def convolution_pays(
         return True
     if is_depthwise:
         return reaches(x.numel(), DEPTHWISE[call.route])
-    if (
-        groups > 1
-        or not call.has_all_variants
-        or (call.dtype == torch.float32 and shape[1] < _TF32_CHANNELS)
-    ):
+    if not call.has_all_variants or (call.dtype == torch.float32 and shape[1] < _TF32_CHANNELS):
         return False
-    # Most channels-first inputs are transposed, which pays for every layer only in 1-D.
-    is_suited = x.stride(1) == 1 or (len(shape) == 3 and shape[2] > 1)
-    return is_suited and reaches(x.numel() // shape[1] * weight.numel(), CONVOLUTION[call.route])
+    is_dense_and_suited = groups == 1 and (x.stride(1) == 1 or (len(shape) == 3 and shape[2] > 1))
+    # Grouped and channels-first layers gain as a kind only in 2-D and 16 bits.
+    is_suited = is_dense_and_suited or (len(shape) == 4 and call.dtype in NARROW)
+    return is_suited and reaches(_work(x, weight, groups), CONVOLUTION[call.route])
+
+
+def _work(x: Tensor, weight: Tensor, groups: int) -> int:
+    """A convolution's multiply-adds, at a stride of 1."""
+    return x.numel() // (weight.shape[1] * groups or 1) * weight.numel()
 
 
 def reaches(work: Any, least: float) -> bool:

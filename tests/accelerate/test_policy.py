@@ -99,9 +99,15 @@ def test_tf32_makes_an_fp32_product_like_a_narrow_one(hopper):
 def test_convolutions(hopper):
     shape, last = (32, 64, 56, 56), torch.channels_last
     assert our_ops(nn.Conv2d(64, 64, 1), shape, layout=last) == ["conv2d"]
-    assert not our_ops(nn.Conv2d(64, 64, 3), shape)
+    assert our_ops(nn.Conv2d(64, 64, 3), shape) == ["conv2d"]
+    assert not our_ops(nn.Conv2d(64, 64, 3), shape, FP32)
+    assert not our_ops(nn.Conv3d(64, 64, 3), (2, 64, 8, 8, 8))
     assert our_ops(nn.Conv1d(64, 64, 3), (8, 64, 100)) == ["conv1d"]
-    assert not our_ops(nn.Conv2d(64, 64, 3, groups=8), shape, layout=last)
+    assert our_ops(nn.Conv2d(64, 64, 3, groups=8), shape, layout=last) == ["conv2d"]
+    assert not our_ops(nn.Conv2d(64, 64, 3, groups=8), shape, FP32, layout=last)
+    for groups, expected in ((1, ["conv2d"]), (4, [])):  # a group's work is a share of the layer's
+        layer = nn.Conv2d(512, 512, 3, groups=groups)
+        assert our_ops(layer, (32, 512, 56, 56), trains=True)[:1] == expected
     assert not our_ops(nn.Conv2d(64, 64, 3), shape, trains=True, layout=last)
     assert not our_ops(nn.Conv2d(64, 64, 3), (0, 64, 8, 8), layout=last)
     assert not our_ops(nn.Conv2d(3, 64, 16, 16), (32, 3, 224, 224), FP32, layout=last)
