@@ -185,17 +185,13 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x256x64_coop_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x224x64_coop_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x208x64_coop_s5_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x192x64_coop_s5_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x144x64_coop_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x96x64_pingpong_s7_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_128x64x64_coop_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x256x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x224x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x192x64_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x160x64_pingpong_s7_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x128x64_pingpong_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x64x128_pingpong_s6_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x128x128_solo_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x96x128_solo_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x32x128_solo_s9_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_bf16_64x16x128_solo_s5_kernel();
@@ -213,17 +209,13 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x256x64_coop_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x224x64_coop_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x208x64_coop_s5_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x192x64_coop_s5_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x144x64_coop_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x96x64_pingpong_s7_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_128x64x64_coop_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x256x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x224x64_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x192x64_pingpong_s6_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x160x64_pingpong_s7_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x128x64_pingpong_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x64x128_pingpong_s6_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x128x128_solo_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x96x128_solo_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x32x128_solo_s9_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_f16_64x16x128_solo_s5_kernel();
@@ -773,14 +765,8 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 224, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_bf16_128x224x64_coop_s4_kernel},
       {"matmul_wgmma_sm90_bf16_128x208x64_coop_s5", "matmul", "sm90", {"bfloat16"},
        {128, 208, 64}, "coop", 5, 232448, matmul::matmul_wgmma_sm90_bf16_128x208x64_coop_s5_kernel},
-      {"matmul_wgmma_sm90_bf16_128x192x64_coop_s5", "matmul", "sm90", {"bfloat16"},
-       {128, 192, 64}, "coop", 5, 222208, matmul::matmul_wgmma_sm90_bf16_128x192x64_coop_s5_kernel},
-      {"matmul_wgmma_sm90_bf16_128x144x64_coop_s6", "matmul", "sm90", {"bfloat16"},
-       {128, 144, 64}, "coop", 6, 230400, matmul::matmul_wgmma_sm90_bf16_128x144x64_coop_s6_kernel},
       {"matmul_wgmma_sm90_bf16_128x96x64_pingpong_s7", "matmul", "sm90", {"bfloat16"},
        {128, 96, 64}, "pingpong", 7, 226304, matmul::matmul_wgmma_sm90_bf16_128x96x64_pingpong_s7_kernel},
-      {"matmul_wgmma_sm90_bf16_128x64x64_coop_s8", "matmul", "sm90", {"bfloat16"},
-       {128, 64, 64}, "coop", 8, 214016, matmul::matmul_wgmma_sm90_bf16_128x64x64_coop_s8_kernel},
       {"matmul_wgmma_sm90_bf16_64x256x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
        {64, 256, 64}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_bf16_64x256x64_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_bf16_64x224x64_pingpong_s5", "matmul", "sm90", {"bfloat16"},
@@ -793,8 +779,6 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 128, 64}, "pingpong", 8, 230400, matmul::matmul_wgmma_sm90_bf16_64x128x64_pingpong_s8_kernel},
       {"matmul_wgmma_sm90_bf16_64x64x128_pingpong_s6", "matmul", "sm90", {"bfloat16"},
        {64, 64, 128}, "pingpong", 6, 214016, matmul::matmul_wgmma_sm90_bf16_64x64x128_pingpong_s6_kernel},
-      {"matmul_wgmma_sm90_bf16_64x128x128_solo_s4", "matmul", "sm90", {"bfloat16"},
-       {64, 128, 128}, "solo", 4, 214016, matmul::matmul_wgmma_sm90_bf16_64x128x128_solo_s4_kernel},
       {"matmul_wgmma_sm90_bf16_64x96x128_solo_s5", "matmul", "sm90", {"bfloat16"},
        {64, 96, 128}, "solo", 5, 218112, matmul::matmul_wgmma_sm90_bf16_64x96x128_solo_s5_kernel},
       {"matmul_wgmma_sm90_bf16_64x32x128_solo_s9", "matmul", "sm90", {"bfloat16"},
@@ -829,14 +813,8 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 224, 64}, "coop", 4, 230400, matmul::matmul_wgmma_sm90_f16_128x224x64_coop_s4_kernel},
       {"matmul_wgmma_sm90_f16_128x208x64_coop_s5", "matmul", "sm90", {"float16"},
        {128, 208, 64}, "coop", 5, 232448, matmul::matmul_wgmma_sm90_f16_128x208x64_coop_s5_kernel},
-      {"matmul_wgmma_sm90_f16_128x192x64_coop_s5", "matmul", "sm90", {"float16"},
-       {128, 192, 64}, "coop", 5, 222208, matmul::matmul_wgmma_sm90_f16_128x192x64_coop_s5_kernel},
-      {"matmul_wgmma_sm90_f16_128x144x64_coop_s6", "matmul", "sm90", {"float16"},
-       {128, 144, 64}, "coop", 6, 230400, matmul::matmul_wgmma_sm90_f16_128x144x64_coop_s6_kernel},
       {"matmul_wgmma_sm90_f16_128x96x64_pingpong_s7", "matmul", "sm90", {"float16"},
        {128, 96, 64}, "pingpong", 7, 226304, matmul::matmul_wgmma_sm90_f16_128x96x64_pingpong_s7_kernel},
-      {"matmul_wgmma_sm90_f16_128x64x64_coop_s8", "matmul", "sm90", {"float16"},
-       {128, 64, 64}, "coop", 8, 214016, matmul::matmul_wgmma_sm90_f16_128x64x64_coop_s8_kernel},
       {"matmul_wgmma_sm90_f16_64x256x64_pingpong_s5", "matmul", "sm90", {"float16"},
        {64, 256, 64}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_f16_64x256x64_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_f16_64x224x64_pingpong_s5", "matmul", "sm90", {"float16"},
@@ -849,8 +827,6 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 128, 64}, "pingpong", 8, 230400, matmul::matmul_wgmma_sm90_f16_64x128x64_pingpong_s8_kernel},
       {"matmul_wgmma_sm90_f16_64x64x128_pingpong_s6", "matmul", "sm90", {"float16"},
        {64, 64, 128}, "pingpong", 6, 214016, matmul::matmul_wgmma_sm90_f16_64x64x128_pingpong_s6_kernel},
-      {"matmul_wgmma_sm90_f16_64x128x128_solo_s4", "matmul", "sm90", {"float16"},
-       {64, 128, 128}, "solo", 4, 214016, matmul::matmul_wgmma_sm90_f16_64x128x128_solo_s4_kernel},
       {"matmul_wgmma_sm90_f16_64x96x128_solo_s5", "matmul", "sm90", {"float16"},
        {64, 96, 128}, "solo", 5, 218112, matmul::matmul_wgmma_sm90_f16_64x96x128_solo_s5_kernel},
       {"matmul_wgmma_sm90_f16_64x32x128_solo_s9", "matmul", "sm90", {"float16"},
