@@ -39,7 +39,7 @@ def pair_stack(layers: int) -> torch.nn.Module:
 
 
 def milliseconds(run: Callable[[], Tensor]) -> float:
-    laps = []
+    trials = []
     for _ in range(5):
         if HAS_GPU:
             torch.cuda.synchronize()
@@ -47,8 +47,8 @@ def milliseconds(run: Callable[[], Tensor]) -> float:
         run()
         if HAS_GPU:
             torch.cuda.synchronize()
-        laps.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(laps)
+        trials.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(trials)
 
 
 def peak_mebibytes(run: Callable[[], Tensor]) -> float | None:

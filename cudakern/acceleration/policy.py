@@ -119,12 +119,12 @@ def is_slight(x: Tensor, weight: Tensor, least: Least) -> bool:
 
 def is_slight_convolution(x: Tensor, weight: Tensor, groups: int) -> bool:
     """The same for `convolution_pays`, with nothing to fuse."""
-    if is_dynamo_compiling():
+    if is_dynamo_compiling() or x.dim() != weight.dim():
         return True
     if is_grad_enabled() and weight.requires_grad:
         if groups > 1 and weight.shape[1] == 1:
             return x.numel() < DEPTHWISE.recorded
-        return _work(x, weight, groups) < CONVOLUTION.recorded
+        return _work(x, weight) < CONVOLUTION.recorded
     return is_idle(x)
 
 
@@ -184,12 +184,12 @@ def convolution_pays(
     is_dense_and_suited = groups == 1 and (x.stride(1) == 1 or (len(shape) == 3 and shape[2] > 1))
     # Grouped and channels-first layers gain as a kind only in 2-D and 16 bits.
     is_suited = is_dense_and_suited or (len(shape) == 4 and call.dtype in NARROW)
-    return is_suited and reaches(_work(x, weight, groups), CONVOLUTION[call.route])
+    return is_suited and reaches(_work(x, weight), CONVOLUTION[call.route])
 
 
-def _work(x: Tensor, weight: Tensor, groups: int) -> int:
-    """A convolution's multiply-adds, at a stride of 1."""
-    return x.numel() // (weight.shape[1] * groups or 1) * weight.numel()
+def _work(x: Tensor, weight: Tensor) -> int:
+    """A convolution's multiply-adds, if it is transposed or has a stride of 1."""
+    return x.numel() // (x.shape[1] or 1) * weight.numel()
 
 
 def reaches(work: Any, least: float) -> bool:

@@ -108,6 +108,7 @@ def test_convolutions(hopper):
     for groups, expected in ((1, ["conv2d"]), (4, [])):  # a group's work is a share of the layer's
         layer = nn.Conv2d(512, 512, 3, groups=groups)
         assert our_ops(layer, (32, 512, 56, 56), trains=True)[:1] == expected
+    assert not our_ops(nn.ConvTranspose2d(512, 8, 3), (32, 512, 56, 56), trains=True)
     assert not our_ops(nn.Conv2d(64, 64, 3), shape, trains=True, layout=last)
     assert not our_ops(nn.Conv2d(64, 64, 3), (0, 64, 8, 8), layout=last)
     assert not our_ops(nn.Conv2d(3, 64, 16, 16), (32, 3, 224, 224), FP32, layout=last)

@@ -27,7 +27,7 @@ GRAMMAR = f"prediction:{'|'.join(PROGRAMS)},N{OPTIONS}[,lLAPS|,first]"
 _WARM_UP_STEPS = 6
 
 
-class _Lap(NamedTuple):
+class _Trial(NamedTuple):
     us: float
     sampling_us: float
     mib: float
@@ -38,9 +38,9 @@ class _Lap(NamedTuple):
 def case(text: str) -> Case:
     words = Words(text, GRAMMAR)
     shape, is_first = Shape.parse(words), words.flag("first")
-    (laps,) = (1,) if is_first else words.option("laps", [1])
+    (trials,) = (1,) if is_first else words.option("trials", [1])
     words.finish()
-    return of_shape(words.label, shape, partial(_wall_row, shape, laps, is_first))
+    return of_shape(words.label, shape, partial(_wall_row, shape, trials, is_first))
 
 
 def of_shape(label: str, shape: Shape, measure: Callable[[Case], speed.Row]) -> Case:
@@ -87,31 +87,31 @@ def _outputs_of(shape: Shape, device: str) -> dict[str, Samples]:
 
 
 def _wall_row(
-    shape: Shape, laps: int, is_first: bool, case: Case, device: str = "cuda"
+    shape: Shape, trials: int, is_first: bool, case: Case, device: str = "cuda"
 ) -> speed.Row:
     """As a user's run: from an empty cache, within the tuning budget, each protein a new one."""
     (ours, peer), first = shape.models(device), shape.features(device)
     warm_up = shape._replace(passes=1, steps=min(shape.steps, _WARM_UP_STEPS))
-    found: tuple[list[_Lap], list[_Lap]] = [], []
+    found: tuple[list[_Trial], list[_Trial]] = [], []
     with selection.empty_cache(), mock.patch.object(BUDGET, "allowance", ALLOWANCE_SECONDS):
         warm_up.predict(peer, first, device == "cuda")
         conversion = timing.loop(accelerate, [restore(ours)], 1)[1]
         if not is_first:
             warm_up.predict(ours, first, True)
-        for turn, index in enumerate(timing.rotating_order(2, laps)):
+        for turn, index in enumerate(timing.rotating_order(2, trials)):
             model, kernels = ((ours, True), (peer, device == "cuda"))[index]
-            found[index].append(_lap(shape, model, kernels, device, seed=1 + turn // 2))
+            found[index].append(_trial(shape, model, kernels, device, seed=1 + turn // 2))
         verdict = accuracy.check_case(case, (first, ours, peer))
         parts = _outputs(shape, device)
     row = _columns(*found, conversion * is_first)
     for name, samples in parts.items():
         errors = accuracy.judge(*samples[:3])
         row |= {f"{name}_error": errors.error, f"{name}_eager_error": errors.peer_error}
-    is_accurate = verdict["accurate"] and all(lap.is_finite for lap in found[0])
+    is_accurate = verdict["accurate"] and all(trial.is_finite for trial in found[0])
     return {"case": case.label} | row | verdict | {"accurate": is_accurate}
 
 
-def _lap(shape: Shape, model: nn.Module, kernels: bool, device: str, seed: int) -> _Lap:
+def _trial(shape: Shape, model: nn.Module, kernels: bool, device: str, seed: int) -> _Trial:
     """Sampling is from the trunk's last return to the confidence head's call."""
     marks: dict[str, float] = {}
 
@@ -131,18 +131,18 @@ def _lap(shape: Shape, model: nn.Module, kernels: bool, device: str, seed: int) 
         microseconds = timing.loop(lambda: results.append(run().coordinates), (), 1)[1]
     mebibytes = (torch.cuda.max_memory_allocated() - others) / 2**20
     is_finite = bool(results[0].isfinite().all())
-    return _Lap(microseconds, marks["end"] - marks["start"], mebibytes, is_finite)
+    return _Trial(microseconds, marks["end"] - marks["start"], mebibytes, is_finite)
 
 
-def _columns(ours: list[_Lap], peers: list[_Lap], conversion_us: float) -> speed.Row:
+def _columns(ours: list[_Trial], peers: list[_Trial], conversion_us: float) -> speed.Row:
     row: dict[str, Any] = {
-        prefix + column: statistics.median(getattr(lap, column) for lap in laps)
-        for prefix, laps in (("", ours), ("peer_", peers))
+        prefix + column: statistics.median(getattr(trial, column) for trial in trials)
+        for prefix, trials in (("", ours), ("peer_", peers))
         for column in ("us", "sampling_us", "mib")
     }
     row["us"] += conversion_us
     if len(peers) > 1:
-        row["noise"] = math.log(max(lap.us for lap in peers) / min(lap.us for lap in peers))
+        row["noise"] = math.log(max(trial.us for trial in peers) / min(trial.us for trial in peers))
     return row | {
         "ratio": row["peer_us"] / row["us"],
         "share_of_peer": row["mib"] / row["peer_mib"],

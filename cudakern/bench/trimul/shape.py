@@ -80,15 +80,15 @@ class Shape:
 
         A backward pass makes a, b and t again, and then goes back through the three.
         """
-        pixels = self.batch * self.n**2
-        x, plane = pixels * self.c * _SETTINGS[self.setting][0].itemsize, pixels * self.h * 2
-        y = pixels * self.c * self.result_dtype.itemsize
-        project, contract = Stage(0, x + 2 * plane), Stage(2 * pixels * self.n * self.h, 3 * plane)
+        pairs = self.batch * self.n**2
+        x, plane = pairs * self.c * _SETTINGS[self.setting][0].itemsize, pairs * self.h * 2
+        y = pairs * self.c * self.result_dtype.itemsize
+        project, contract = Stage(0, x + 2 * plane), Stage(2 * pairs * self.n * self.h, 3 * plane)
         forward = project, contract, Stage(0, plane + x + y)
         if "train" not in self.flags:
             return forward
-        emit_grad, project_grad = Stage(0, 2 * plane + 2 * x + y), Stage(0, 2 * plane + 3 * x)
-        return *forward, project, contract, emit_grad, contract, contract, project_grad
+        output_grad, project_grad = Stage(0, 2 * plane + 2 * x + y), Stage(0, 2 * plane + 3 * x)
+        return *forward, project, contract, output_grad, contract, contract, project_grad
 
     def global_state(self, device: str) -> contextlib.AbstractContextManager[None]:
         keeps_casts = "train" not in self.flags  # in training, each step has new weights to cast

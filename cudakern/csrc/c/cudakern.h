@@ -190,8 +190,9 @@ cudakern_status cudakern_plan_trimul(cudakern_plan** plan, const cudakern_gpu* d
  * broadcast, and at most one of the last two is given:
  *   bias         [B, 1, heads, Q, K]  of any float type
  *   mask?        [B, R, 1, 1, K]      where it is zero, the logit is -1e9
- *   kv_lengths?  [B, R, 1, 1, 1]      int32 or int64: masks the keys from this one on; 0 gives
- * zeros The usual scale is 1 / sqrt(D). Flags: ALLOW_TF32. */
+ *   kv_lengths?  [B, R, 1, 1, 1]      int32 or int64: masks the keys from this one on, and
+ *                                     0 gives zeros
+ * The usual scale is 1 / sqrt(D). Flags: ALLOW_TF32. */
 cudakern_status cudakern_plan_triangle_attention(cudakern_plan** plan,
                                                  const cudakern_gpu* described, const DLTensor* q,
                                                  const DLTensor* k, const DLTensor* v,
@@ -368,7 +369,7 @@ cudakern_status cudakern_choose(cudakern_plan* plan, const char* choice);
 
 /* Measures candidates on these tensors for about `seconds` at most, and chooses the fastest. It
  * waits for the stream, allocates its own scratch memory, and writes none of the tensors. If it
- * fails, the plan is as it was. */
+ * fails, the plan is as it was. It leaves a pointwise plan alone. */
 cudakern_status cudakern_tune(cudakern_plan* plan, const DLTensor* const* tensors, size_t count,
                               double seconds, cudakern_stream stream);
 

@@ -57,11 +57,13 @@ class StaticScheduler {
   using Params = Params_;
 
   CUTLASS_DEVICE StaticScheduler(const Params& params, Cluster cluster, ClusterCoord cluster_coord)
-      : params_(params),
-        cluster_(cluster),
-        cluster_coord_(cluster_coord),
-        item_(__clusterIdx().x),
-        step_(__clusterGridDimInClusters().x) {}
+      : params_(params), cluster_(cluster), cluster_coord_(cluster_coord) {
+#if __CUDA_ARCH__ >= 900
+    item_ = __clusterIdx().x, step_ = __clusterGridDimInClusters().x;
+#else
+    item_ = blockIdx.x, step_ = gridDim.x;
+#endif
+  }
 
   CUTLASS_DEVICE bool has_work(int ahead = 0) const {
     return item_ + ahead * step_ < params_.items;
