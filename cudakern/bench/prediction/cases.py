@@ -38,7 +38,7 @@ class _Trial(NamedTuple):
 def case(text: str) -> Case:
     words = Words(text, GRAMMAR)
     shape, is_first = Shape.parse(words), words.flag("first")
-    (trials,) = (1,) if is_first else words.option("trials", [1])
+    (trials,) = (1,) if is_first else words.option("laps", [1])
     words.finish()
     return of_shape(words.label, shape, partial(_wall_row, shape, trials, is_first))
 
