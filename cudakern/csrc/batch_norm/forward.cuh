@@ -7,24 +7,37 @@
 
 namespace cudakern::batch_norm {
 
-/// The moments of this thread's values.
+/// The moments of this thread's values. They are summed in short runs, each around its first value,
+/// so that the error does not grow with their number, even if that value is an outlier.
 template <class Element, int kWidth>
 __device__ __forceinline__ void gather(const SweepThread<Element, kWidth>& thread,
                                        const Access& image, Moments<Real<Element>> (&own)[kWidth]) {
   using Sum = Real<Element>;
+  constexpr int kLoads = kWidth > 4 ? 12 : 16, kRun = 48;
+  static_assert(kRun % kLoads == 0, "for_next() advances by whole rounds of loads");
   auto x = thread.iterator(image);
-  auto origins = thread.iterations() ? x[0] : AlignedVector<Element, kWidth>{};
-  Sum sums[kWidth] = {}, squares[kWidth] = {};
-  thread.template for_each<(kWidth > 4 ? 12 : 16)>(x, [&](const auto& in) {
+#pragma unroll
+  for (auto& each : own) each = {};
+#pragma unroll 1
+  for (int left = thread.iterations(); left > 0; left -= kRun) {
+    auto origins = x[0];
+    Sum sums[kWidth] = {}, squares[kWidth] = {};
+    int count = min(left, kRun);
+    thread.template for_next<kLoads>(count, x, [&](const auto& in) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        Sum distance = in[0][i] - origins[i];
+        sums[i] += distance, squares[i] += distance * distance;
+      }
+    });
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      Sum distance = in[0][i] - origins[i];
-      sums[i] += distance, squares[i] += distance * distance;
+      own[i].count = thread.iterations() - left;  // the same for all, which saves registers
+      own[i] = own[i] + Moments<Sum>::around(origins[i], count, sums[i], squares[i]);
     }
-  });
+  }
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i)
-    own[i] = Moments<Sum>::around(origins[i], thread.iterations(), sums[i], squares[i]);
+  for (auto& each : own) each.count = thread.iterations();
 }
 
 /// The batch's statistics and the running ones.

@@ -194,9 +194,15 @@ class SweepThread {
   /// flight.
   template <int kLoads, int kImages, class Use>
   __device__ __forceinline__ void for_each(Iterator<kImages> inputs, Use&& use) const {
+    for_next<kLoads>(iterations_, inputs, use);
+  }
+
+  /// The same for the next `count` places.
+  template <int kLoads, int kImages, class Use>
+  static __device__ __forceinline__ void for_next(int count, Iterator<kImages>& inputs, Use&& use) {
     constexpr int kIterations = kLoads / kImages;
 #pragma unroll 1
-    for (int left = iterations_; left > 0; left -= kIterations) {
+    for (int left = count; left > 0; left -= kIterations) {
       Values values[kIterations][kImages];
 #pragma unroll
       for (int iteration = 0; iteration < kIterations; ++iteration, inputs.advance()) {
