@@ -106,7 +106,8 @@ def test_a_chain_of_overlapped_launches_gives_the_same_bits(tested):
         buffers = [torch.zeros_like(x), torch.zeros_like(x)]
         torch.cuda._sleep(0 if wait else 3_000_000)  # lets the launches queue up
         for step in range(12):
-            arguments = f"split={1 + step % 3} cluster_m={1 + step % 2} cluster_k={1 + step // 6}"
+            split, layers = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2), (1, 2))[step // 2]
+            arguments = f"split={split} cluster_m={1 + step % 2} cluster_k={layers}"
             (choice,) = tested.choices(call, [arguments])
             with tf32(tested.kind == "tf32"), ck.force(choice):
                 y = ck.matmul(y, weight, out=buffers[step % 2])

@@ -35,6 +35,7 @@ CALLS = [
     (Linear((137, 72, 1032), activation="relu"), "cluster_k=3"),
     (Linear((137, 264, 1032), residual="aligned"), "cluster_k=2 cluster_n=2 split=2"),
     (Gated((137, 136, 208), kept=True), "cluster_m=2"),
+    (Gated((37, 136, 1032)), "cluster_k=2"),
     (Gated((67, 45, 77), "tn", aligned=False, kept=True), "cluster_n=2"),
     (Pair((137, 72, 80), unbiased="gate", up="transposed"), "cluster_m=1"),
     (Pair((67, 45, 77), aligned=False, weights=(1, 2, 3, 4)), "cluster_m=1"),

@@ -83,8 +83,9 @@ class Loader : public sm90::TiledLoader<Tiling, terms(Tiling::kArithmetic)> {
     auto up = this->b_;
     up.boxes = work.n < params_.b.last_tile ? &params_.up_whole : &params_.up_last;
     int bytes = this->a_.boxes->bytes + 2 * up.boxes->bytes;
+    int end = (work.first_k_tile + work.k_tiles) * Tiling::kK;
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int k = 0; k < work.k_tiles * Tiling::kK; k += Tiling::kK) {
+    for (int k = work.first_k_tile * Tiling::kK; k < end; k += Tiling::kK) {
       auto [stage, full] = acquire(bytes);
       this->a_.load(k, stages.a[stage], full);
       this->b_.load(k, stages.b[stage], full);
