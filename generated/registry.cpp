@@ -238,7 +238,6 @@ namespace cudakern::matmul {
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x128x32_pingpong_s8_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_i8_128x192x128_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8fast_128x192x128_pingpong_s5_kernel();
-[[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8fast_64x256x128_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_tf32_64x256x32_pingpong_s5_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_256x128x128_coop_s4_kernel();
 [[gnu::weak]] const Kernel& matmul_wgmma_sm90_fp8_128x128x128_coop_s6_kernel();
@@ -871,8 +870,6 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {128, 192, 128}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_i8_128x192x128_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_fp8fast_128x192x128_pingpong_s5", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
        {128, 192, 128}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_fp8fast_128x192x128_pingpong_s5_kernel},
-      {"matmul_wgmma_sm90_fp8fast_64x256x128_pingpong_s5", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},
-       {64, 256, 128}, "pingpong", 5, 222208, matmul::matmul_wgmma_sm90_fp8fast_64x256x128_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_tf32_64x256x32_pingpong_s5", "matmul", "sm90", {"float32"},
        {64, 256, 32}, "pingpong", 5, 205824, matmul::matmul_wgmma_sm90_tf32_64x256x32_pingpong_s5_kernel},
       {"matmul_wgmma_sm90_fp8_256x128x128_coop_s4", "matmul", "sm90", {"float8_e4m3fn", "float8_e5m2"},

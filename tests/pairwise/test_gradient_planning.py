@@ -21,15 +21,19 @@ def _built_for_all(built_as):
     built_as(architectures=[(80, True), (90, False)])
 
 
-def planned(op, card, setting, n=301, **keywords):
-    """The names of the variant and of its parts' families."""
+def selection_for(op, card, setting, n=301, **keywords):
     call = random_call(op, "meta", setting, n, **keywords)
     with Recorder() as recorder:
         gradients(run, call, [*floats_of(call)], random_upstream(call))
     name = f"{op}_grad"
     (arguments,) = (args for each, args in recorder.calls if each.name() == f"cudakern::{name}")
     query = query_for(OPERATORS[name], arguments, devices.described(card))
-    selection = selector.select(query, Settings("off"))
+    return selector.select(query, Settings("off"))
+
+
+def planned(*call, **keywords):
+    """The names of the variant and of its parts' families."""
+    selection = selection_for(*call, **keywords)
     return selection.choice.variant, {key.op for key in selection.part_keys()}
 
 
@@ -75,3 +79,11 @@ def test_the_models_layers_are_fused(op, setting):
 def test_other_layers_are_composed(keywords):
     name, _ = planned(TRANSITION, "H100", **{"setting": "bf16"} | keywords)
     assert name == "pairwise_grad_composed"
+
+
+@pytest.mark.parametrize(("width", "expected"), [(64, {False}), (128, {True})])
+def test_exact_products_over_a_short_k_stay_on_the_cuda_cores(width, expected):
+    """The tensor cores truncate, and over a chain of products that error would pass PyTorch's."""
+    parts = selection_for(LAYER, "H100", "ieee", width=width, heads=width // 32).parts
+    over_width = [part for query, part in parts if query.traits.get("k") == width]
+    assert {"tf32x3" in part.choice.variant for part in over_width} == expected

@@ -15,7 +15,8 @@
 // them if the product is gated.
 //
 // The other options are "activation"; "tf32", which lets fp32 be rounded; "fast", which lets the
-// tensor cores accumulate all of an fp8 product; and "last_use", which says that nothing will read
+// tensor cores accumulate all of an fp8 product; "chained", which says that other fp32
+// products' errors add to this one's; and "last_use", which says that nothing will read
 // a and b again, so L2 may evict them first. For "rounded", see core/rounding.hpp.
 #pragma once
 

@@ -231,6 +231,8 @@ Analysis analyse(const Problem& problem) {
   analysis.fusion.activation = Activation::of(problem);
   analysis.allows_tf32 = analysis.dtype(kA) == DType::f32 && option(problem, "tf32");
   analysis.is_fast = is_fp8(analysis.dtype(kA)) && option(problem, "fast");
+  analysis.is_chained =
+      analysis.dtype(kA) == DType::f32 && !analysis.allows_tf32 && option(problem, "chained");
   analysis.is_last_use = option(problem, "last_use");
   return analysis;
 }

@@ -79,7 +79,7 @@ struct Analysis {
   Fusion fusion;  // without addresses
   Groups groups;
   std::vector<Mode> outer;  // batch modes beyond two, looped over by the host
-  bool allows_tf32, is_fast, is_last_use;
+  bool allows_tf32, is_fast, is_last_use, is_chained;
 
   bool has(Role role) const { return bound.views[role].has_value(); }
   DType dtype(Role role) const { return bound.views[role]->dtype; }

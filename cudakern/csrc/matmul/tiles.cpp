@@ -10,8 +10,10 @@ namespace cudakern::matmul {
 namespace {
 
 /// Over a shorter K, fp32 on the CUDA cores rounds so little that tf32x3 would have twice its
-/// error. Those errors are all towards zero, so in a gated product they add up.
-int min_tf32x3_k(const Analysis& analysis) { return analysis.has(kUp) ? 128 : 64; }
+/// error. Those errors are all towards zero, so in a gated product or a chain they add up.
+int min_tf32x3_k(const Analysis& analysis) {
+  return analysis.has(kUp) || analysis.is_chained ? 128 : 64;
+}
 
 void check_arithmetic(Arithmetic arithmetic, const Analysis& analysis) {
   DType dtype = analysis.bound.input_dtype();

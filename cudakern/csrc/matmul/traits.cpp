@@ -34,6 +34,7 @@ Traits traits(const Problem& problem) {
                              {"kept", analysis.has(kAux)},
                              {"tf32", analysis.allows_tf32},
                              {"fast", analysis.is_fast},
+                             {"chained", analysis.is_chained},
                              {"last_use", analysis.is_last_use}}) {
     if (holds) found[name] = int64_t{1};
   }

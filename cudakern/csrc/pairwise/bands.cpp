@@ -245,6 +245,7 @@ void Bands::add(std::function<void(const Call&, const Band&)> step) {
 
 void Bands::multiply(Operands operands, int64_t band_bytes, Options options) {
   options["tf32"] = dtype_ == DType::f32 && numerics_.precision == Precision::f16;
+  options["chained"] = 1;
   operands.back() = operands.back()->written();
   add_part("matmul", operands, options, band_bytes);
 }
