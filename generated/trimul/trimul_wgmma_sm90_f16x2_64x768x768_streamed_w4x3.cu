@@ -6,7 +6,7 @@
 namespace cudakern::trimul {
 
 struct trimul_wgmma_sm90_f16x2_64x768x768_streamed_w4x3 {
-  using Math = Arithmetic<Sm90, f16, /*terms=*/2>;
+  using Math = Truncating<Arithmetic<Sm90, f16, /*terms=*/2>>;
   using Project = ProjectStage<Math, /*held C=*/0, /*stores gates=*/true,
                                /*warpgroups=*/4, /*panel bytes=*/199424>;
   using Output = OutputStage<Math, /*held C=*/0, /*H=*/768, /*streamed=*/true,

@@ -5,6 +5,19 @@
 
 namespace cudakern::pairwise {
 
+/// On average, truncation shrinks a slab's product of two terms by this. Unlike rounding errors,
+/// that would add up through q, k and v.
+template <class Math>
+constexpr float kTruncationGain = Math::kTerms > 1 ? 1 + 0x1p-23f : 1;
+
+/// For a stage whose gates the backward pass computes again with the matmul family, which does not
+/// undo the truncation. Gradients that cancel would keep the difference between the two.
+template <class Math>
+struct Truncating : Math {};
+
+template <class Math>
+constexpr float kTruncationGain<Truncating<Math>> = 1;
+
 template <class Math>
 class Terms {
  public:
@@ -29,16 +42,12 @@ class Terms {
       return cute::make_tuple(terms_[kProducts > 1 && i == 0].data(), first + (i == 1));
     });
     weights.wait(accumulator);
-    if (Math::kTerms > 1) unscales[0] *= kTruncationGain, unscales[1] *= kTruncationGain;
+    unscales[0] *= kTruncationGain<Math>, unscales[1] *= kTruncationGain<Math>;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * kVec2s; ++i) total(i) += accumulator[i] * unscales[i / 2 % 2];
   }
 
  private:
-  /// On average, truncation still shrinks a slab's result by this. Unlike rounding errors, that
-  /// would add up through q, k and v.
-  static constexpr float kTruncationGain = 1 + 0x1p-23f;
-
   cute::array<uint32_t, kVec2s> terms_[Math::kTerms];
 };
 
