@@ -34,7 +34,6 @@ class ClusterReduction {
     if (threadIdx.x == 0) {
       shared.has_received.init(1);
       cutlass::arch::fence_barrier_init();
-      shared.has_received.arrive_and_expect_tx(sweep.parts * channels() * sizeof(Value));
     }
     __syncwarp();
     cute::cluster_arrive_relaxed();
@@ -57,7 +56,9 @@ class ClusterReduction {
     __syncthreads();
     // st.async is illegal in a launch without clusters.
     if (sweep_.parts == 1) return has_channel() ? shared.own[threadIdx.x] : Value{};
-    for (int i = threadIdx.x; i < sweep_.parts * channels(); i += blockDim.x) {
+    int values = sweep_.parts * channels();
+    if (threadIdx.x == 0) shared.has_received.arrive_and_expect_tx(values * sizeof(Value));
+    for (int i = threadIdx.x; i < values; i += blockDim.x) {
       int rank = i / channels(), channel = i % channels();
       send(shared.own[channel], &shared.received[thread_.part()][channel], &shared.has_received,
            rank);

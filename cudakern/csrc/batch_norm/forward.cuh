@@ -13,17 +13,13 @@ template <class Element, int kWidth>
 __device__ __forceinline__ void gather(const SweepThread<Element, kWidth>& thread,
                                        const Access& image, Moments<Real<Element>> (&own)[kWidth]) {
   using Sum = Real<Element>;
-  constexpr int kLoads = kWidth > 4 ? 12 : 16, kRun = 48;
-  static_assert(kRun % kLoads == 0, "for_next() advances by whole rounds of loads");
+  constexpr int kRun = 48;
   auto x = thread.iterator(image);
-#pragma unroll
-  for (auto& each : own) each = {};
-#pragma unroll 1
-  for (int left = thread.iterations(); left > 0; left -= kRun) {
-    auto origins = x[0];
+  auto run = [&](auto loads, int count, auto keep) {
+    static_assert(kRun % loads.value == 0, "for_next() advances by whole rounds of loads");
+    auto origins = count ? x[0] : AlignedVector<Element, kWidth>{};
     Sum sums[kWidth] = {}, squares[kWidth] = {};
-    int count = min(left, kRun);
-    thread.template for_next<kLoads>(count, x, [&](const auto& in) {
+    thread.template for_next<loads.value>(count, x, [&](const auto& in) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         Sum distance = in[0][i] - origins[i];
@@ -31,10 +27,19 @@ __device__ __forceinline__ void gather(const SweepThread<Element, kWidth>& threa
       }
     });
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      own[i].count = thread.iterations() - left;  // the same for all, which saves registers
-      own[i] = own[i] + Moments<Sum>::around(origins[i], count, sums[i], squares[i]);
-    }
+    for (int i = 0; i < kWidth; ++i)
+      keep(own[i], Moments<Sum>::around(origins[i], count, sums[i], squares[i]));
+  };
+  // The first run has no moments to hold, and so the registers for more loads.
+  run(std::integral_constant<int, (kWidth > 4 ? 12 : 16)>{}, min(thread.iterations(), kRun),
+      [](auto& total, const auto& found) { total = found; });
+#pragma unroll 1
+  for (int done = kRun; done < thread.iterations(); done += kRun) {
+    run(std::integral_constant<int, (kWidth > 4 ? 8 : 16)>{}, min(thread.iterations() - done, kRun),
+        [&](auto& total, const auto& found) {
+          total.count = done;  // the same for all, which saves registers
+          total = total + found;
+        });
   }
 #pragma unroll
   for (auto& each : own) each.count = thread.iterations();
