@@ -22,7 +22,7 @@ _STATISTICS = ("norm_running_mean", "norm_running_var")
 
 
 def conv(draw):
-    return _convolution(draw, _dense(draw))
+    return _convolution(draw, _narrow_groups(draw) if draw.chance(0.12) else _dense(draw))
 
 
 def depthwise(draw):
@@ -90,6 +90,15 @@ def _dense(draw):
     channels = max(c, 1) * groups, max(k, 1) * groups
     is_transposed = dims == 2 and draw.chance(0.2)
     return _padded(draw, batch, channels, size, taps, stride, dilation, groups, is_transposed)
+
+
+def _narrow_groups(draw):
+    """A layer like ResNeXt's, which has a kernel of its own."""
+    width, stride = draw.choice([8, 16, 32]), draw.choice([1, 1, 1, 2])
+    batch, pairs, *size = draw.sizes(16, 8, 70, 70, work=1 << 15)
+    groups = 2 * max(pairs, 1)
+    layer = width * groups, width * groups, tuple(max(each, 3) for each in size), 3, stride
+    return Case(2, batch, *layer, draw.choice([1, 1, 0, 2]), groups=groups, **_storage(draw))
 
 
 def _any_depthwise(draw):
