@@ -38,8 +38,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU, and PyTorch finds none")
     if item.get_closest_marker("large"):
         torch.cuda.empty_cache()  # or an earlier test's memory would count as taken
-        if torch.cuda.mem_get_info()[0] < 40 << 30:
-            pytest.skip("needs 40 GB of free GPU memory")
+        if torch.cuda.mem_get_info()[0] < 30 << 30:
+            pytest.skip("needs 30 GB of free GPU memory")
 
 
 @pytest.fixture(autouse=True)

@@ -43,8 +43,7 @@ def main(arguments=None):
     }
     if options.repeats:
         repeated = _repeat(options, in_time, launches, failures)
-        summary |= {"repeats": options.repeats, "repeated": len(repeated)}
-        summary["variants_not_repeated"] = sorted(launches.keys() - repeated)
+        summary |= {"repeats": options.repeats, "repeated": repeated}
     if failures.all:
         summary |= failures.clusters({variant: len(each) for variant, each in launches.items()})
     summary |= {"failures": len(failures.all), "seconds": round(time.monotonic() - start)}
@@ -74,21 +73,19 @@ def _fuzz(options, in_time, failures):
 
 
 def _repeat(options, in_time, launches, failures):
-    """Each variant on the case that is nearest to the right length. Gives those that passed.
+    """Each variant on the case that is nearest to the right length. Gives how many passed."""
 
-    A case that writes one of its inputs has no length, since it cannot be repeated.
-    """
-    jobs = []
-    for variant, cases in sorted(launches.items()):
-        gaps = [(abs(_REPEATED_LENGTH - us), name) for us, name in cases if us is not None]
-        jobs += [(min(gaps)[1], variant)] if gaps else []
-    repeat, passed = partial(repeats.repeat, count=options.repeats), set()
+    def fitness(launch):
+        microseconds, name = launch
+        return (microseconds is not None, -abs(_REPEATED_LENGTH - (microseconds or 0)), name)
+
+    jobs = [(max(each, key=fitness)[1], variant) for variant, each in sorted(launches.items())]
+    repeat, passes = partial(repeats.repeat, count=options.repeats), 0
     for (name, variant), _, failure in workers.outcomes(repeat, in_time(jobs), options.processes):
+        passes += not failure
         if failure:
             failures.add(name, f"{case.command_for(name, 'cuda')} --repeat {variant}", failure)
-        else:
-            passed.add(variant)
-    return passed
+    return passes
 
 
 def _parser():

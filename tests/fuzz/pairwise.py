@@ -154,8 +154,6 @@ def _trained(draw, call):
     kinds = [kind for kind in VALUES[call["op"]] if kind not in HIDING]
     if call["op"] == TRANSITION and "gate_weight" not in call:
         kinds = [kind for kind in kinds if "gates" not in kind]
-    if call.get("scale") == 0 and arithmetic_of(call) == torch.float16:
-        kinds.remove("large v")  # dP overflows, in PyTorch too, while k's true gradient is zero
     kind = draw.choice(kinds)
     draw.notes.append(kind)
     if call["op"] == LAYER and call["mask"] is None and "padding" in kind:
