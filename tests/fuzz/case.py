@@ -83,7 +83,7 @@ def command_for(name, device):
 
 
 def run(name, device, on_launch=None):
-    """Raises if the case fails."""
+    """Raises if the case fails. `on_launch` also gets the inputs that the case writes."""
     draw, ran = Draw(name, device), {}
     trial = (op := OPS[name.partition(":")[0]])(draw)
     if op in _READ_FLOAT32_WEIGHTS and random.Random(f"{name} autocast").random() < 0.3:
@@ -91,14 +91,14 @@ def run(name, device, on_launch=None):
 
     def note(query, selection, *launch):
         estimate = next((x for x, choice in query.ranking if choice == selection.choice), 0)
-        is_repeatable = not (trial.written or selection.source == "measured")
+        is_repeatable = selection.source != "measured"
         ran.update(
             dict.fromkeys(
                 instrumentation.choices_in(selection), estimate if is_repeatable else None
             )
         )
-        if on_launch and not trial.written:
-            on_launch(selection, *launch)
+        if on_launch:
+            on_launch(selection, *launch, [trial.tensors[each] for each in trial.written])
 
     try:
         with trial.tf32_flags(), warnings.catch_warnings():

@@ -12,25 +12,34 @@ def repeat(job, count):
     """The case's first launch with this variant must give the same bits each time."""
     (name, variant), done = job, []
 
-    def on_launch(selection, addresses, made):
+    def on_launch(selection, *launch):
         if not done and any(
             each.variant == variant for each in instrumentation.choices_in(selection)
         ):
-            done.append(_differing_runs(selection.plan, addresses, made, count))
+            done.append(_differing_runs(selection.plan, *launch, count))
 
     case.run(name, "cuda", on_launch)
     assert done, f"{variant} did not run"
     assert not done[0], f"{variant} gave other bits in {done[0]} of {count} runs"
 
 
-def _differing_runs(plan, addresses, made, count):
-    results = [case.bits_of(each) for each in made if each is not None]
+def _differing_runs(plan, addresses, made, written, count):
+    """Each run starts from what the `written` inputs hold now, and they are left with that."""
+    # Autograd does not see changes through .data.
+    written = [case.bits_of(each.data) for each in written]
+    results = [case.bits_of(each.data) for each in made if each is not None] + written
+    before = [each.clone() for each in written]
     workspace = torch.full((plan.workspace_bytes,), GUARD, dtype=torch.uint8, device="cuda")
     stream, (side, load) = torch.cuda.current_stream(), _load()
 
-    def run():
+    def reset():
         for each in results:
             each.fill_(-1)
+        for each, values in zip(written, before, strict=True):
+            each.copy_(values)
+
+    def run():
+        reset()
         plan.run(addresses, workspace.data_ptr(), stream.cuda_stream)
 
     run()
@@ -45,6 +54,7 @@ def _differing_runs(plan, addresses, made, count):
         for place, (each, expected) in enumerate(zip(results, first, strict=True)):
             torch.any((each != expected).flatten(), 0, out=differs[index, place])
     side.synchronize()
+    reset()
     return differs.any(1).sum().item()
 
 

@@ -18,7 +18,7 @@ from tests.pairwise.gradients import (
     gradients,
     random_upstream,
 )
-from tests.pairwise.oracle import CORE, LAYER, PAIR_BIAS, TRANSITION, run
+from tests.pairwise.oracle import CORE, LAYER, PAIR_BIAS, TRANSITION, exact, run
 from tests.pairwise.test_results import SIZES
 from tests.pairwise.values import MASKS, VALUES
 from tests.pairwise.variants import GRADIENT_VARIANTS, gradient_settings, sizes_for
@@ -86,6 +86,27 @@ def test_huge_values_of_masked_first_keys_cost_no_digits(variant, forced):
     expected = gradients(run, call, names, upstream)
     call["v"][..., :70, :] *= 100 if forced[0] == "fp16" else 1e20
     torch.testing.assert_close(gradients(run, call, names, upstream), expected)
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    "variant",
+    [each for each in GRADIENT_VARIANTS if "fp16" in gradient_settings(each)],
+    ids=lambda each: each.name,
+)
+@pytest.mark.parametrize("scale", [2.0**-16, 0.0])
+@pytest.mark.parametrize("kind", ["peaked", "a rising bias", "a late peak in the bias"])
+def test_in_fp16_the_logits_gradient_may_be_out_of_range(variant, forced, scale, kind):
+    call = VALUES[CORE][kind](call_for(variant, "fp16", 70, keys=300)) | {"scale": scale}
+    call, upstream = having(call, v=call["v"] * 2**12), random_upstream(call)
+    upstream[..., 10:, :] *= 2**11  # the first queries stay in range
+    wide = call | {name: call[name].double() for name in ("q", "k", "bias")}
+    truths = gradients(exact, wide, ["q", "k", "bias"], upstream)
+    assert truths["bias"].abs().max() > 10 * torch.finfo(torch.float16).max
+    found = gradients(run, call, ["q", "k"], upstream)
+    for name, positions in (("q", slice(10)), ("q", slice(10, None)), ("k", slice(None))):
+        ours, truth = (each[name][..., positions, :] for each in (found, truths))
+        assert (ours - truth).norm() <= 2**-9 * truth.norm(), (name, positions)
 
 
 @on_gpu

@@ -5,7 +5,7 @@
 // mask.
 #pragma once
 
-#include "attention_grad/held.cuh"
+#include "attention_grad/gains.cuh"
 
 namespace cudakern::attention_grad {
 
@@ -62,8 +62,12 @@ class KeyRow {
 
   /// The weights are dS and P. `grads` is dP.
   CUTLASS_DEVICE void weigh(Logits& logits, Logits& grads, const Columns& usual, uint32_t extra,
-                            int step, typename Gpu::Weights (&weights)[2]) const {
-    auto round = [&] { weights[0] = Gpu::weights_of(grads), weights[1] = Gpu::weights_of(logits); };
+                            int step, typename Gpu::Weights (&weights)[2]) {
+    bool needs_gains;
+    auto round = [&] {
+      needs_gains = gains_.are_needed(grads);
+      weights[0] = Gpu::weights_of(grads), weights[1] = Gpu::weights_of(logits);
+    };
     if (__builtin_expect(is_flagged_, kIsExact)) {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 16; ++i) {
@@ -80,6 +84,8 @@ class KeyRow {
       round();
       if constexpr (!Gpu::kIsPortable) Gpu::keep(weights[0], weights[1]);
     }
+    if (gains_.kAreUsed && __builtin_expect(__any_sync(~0u, needs_gains), false))
+      gains_.apply(grads, sums[0]), weights[0] = Gpu::weights_of(grads);
   }
 
   /// The rounded dS, with zeros for the masked keys, and for a row that is padding.
@@ -94,7 +100,8 @@ class KeyRow {
     float scale = p.gradient.scale * kUnscale;
     store_gradient<Gpu>(p, kK, p.gradient.dk, place, [&](int i, int pair) {
       float2 own = Gpu::pair_of(sums[0], i, pair);
-      return is_masked_[i] ? float2{} : float2{own.x * scale, own.y * scale};
+      float factor = scale * gains_.inverse(i);
+      return is_masked_[i] ? float2{} : float2{own.x * factor, own.y * factor};
     });
     store_gradient<Gpu>(p, kV, p.gradient.dv, place, [&](int i, int pair) {
       float2 own = Gpu::pair_of(sums[1], i, pair);
@@ -120,6 +127,7 @@ class KeyRow {
 
   bool is_masked_[2], is_flagged_;
   uint32_t kept_[2];
+  Gains<typename Gpu::Element> gains_;  // of sums[0]
 };
 
 }  // namespace cudakern::attention_grad

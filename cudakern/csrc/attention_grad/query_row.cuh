@@ -11,7 +11,7 @@
 // step. In 16, PyTorch rounds dP itself, so it is enough that it moves when a shift does.
 #pragma once
 
-#include "attention_grad/held.cuh"
+#include "attention_grad/gains.cuh"
 #include "pairwise/fragment.cuh"
 
 namespace cudakern::attention_grad {
@@ -66,9 +66,10 @@ class QueryRow {
     if (step >= first_masked_) apply_mask<kIsExact>(logits, mask);
     Logits powers;
     PerQuery added, added_products;
+    bool needs_gains;
     auto round = [&] {
       Logits products = weighted(powers, grads);
-      added_products = by_query(products);
+      added_products = by_query(products), needs_gains = gains_.are_needed(products);
       weights[0] = Gpu::weights_of(products), weights[1] = Gpu::weights_of(powers);
     };
     // Where the registers allow it, the shifts are checked last, so all else overlaps.
@@ -82,6 +83,11 @@ class QueryRow {
       raise_shifts(logits), attempt(true);
     if constexpr (kIsWide) move_centres(powers, added, grads);
     if constexpr (Gpu::kIsPortable) round();
+    if (kIsHalf && __builtin_expect(__any_sync(~0u, needs_gains), false)) {
+      if constexpr (!Gpu::kIsPortable) exponentiate(logits, powers);  // the registers are taken
+      Logits products = weighted(powers, grads);
+      gains_.apply(products, sums[0]), weights[0] = Gpu::weights_of(products);
+    }
     for (int i : {0, 1}) totals_[i] += added[i], weighted_[i] += added_products[i];
   }
 
@@ -118,7 +124,7 @@ class QueryRow {
 
       if constexpr (!kIsExact)
         total = Gpu::total_of(sums[1], i), delta = divide(Gpu::total_of(sums[0], i), total);
-      deltas[i] = delta, scales[i] = divide(float(p.gradient.scale), total);
+      deltas[i] = delta, scales[i] = divide(float(p.gradient.scale) * gains_.inverse(i), total);
     }
     auto* flags = reinterpret_cast<bool*>(p.flags_at(place.item, place.row) + place.tile);
     flags[warpgroup_thread() / 32] = __any_sync(~0u, is_flagged);
@@ -171,7 +177,7 @@ class QueryRow {
       float total = fmaxf(sum_over_lanes<4>(totals_[i] + own[i]), FLT_MIN);
       float centre = centres_[i] + sum_over_lanes<4>(weighted_[i] + added[i]) * reciprocal(total);
       moves[i] = centre - centres_[i], centres_[i] = centre;
-      weighted_[i] -= moves[i] * totals_[i];
+      weighted_[i] -= moves[i] * totals_[i], moves[i] *= gains_[i];
     }
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < sums[0].size(); ++i) sums[0][i] -= moves[i / 2 % 2] * sums[1][i];
@@ -188,11 +194,12 @@ class QueryRow {
       totals_[i] *= factors[i], weighted_[i] *= factors[i];
       if (factors[i] == 0) centres_[i] = 0;  // it was that of masked values, which may be huge
     }
-    scale_by_query(sums[0], factors), scale_by_query(sums[1], factors);
+    gains_.shrink(sums[0], factors), scale_by_query(sums[1], factors);
   }
 
   int first_masked_;  // the first step that may have a masked key
   PerQuery shifts_{-FLT_MAX, -FLT_MAX}, totals_{}, weighted_{}, centres_{};
+  Gains<typename Gpu::Element> gains_;  // of sums[0]
 };
 
 }  // namespace cudakern::attention_grad
