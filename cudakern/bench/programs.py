@@ -6,7 +6,6 @@ are random.
 
 import copy
 import importlib
-import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,7 +27,6 @@ _CNNS = {
     "efficientnet": "efficientnet_b0",
     "convnext": "convnext_tiny",
 }
-_MOST_ROUNDS, _LEAST_ROUNDS, _TRIAL_MICROSECONDS, _ROW_MICROSECONDS = 24, 6, 3e4, 2e6
 _NEW_TOKENS = 16
 
 
@@ -144,16 +142,9 @@ def _row(program: _Program, case: Case) -> speed.Row:
     ours, peer = (program.stepper(each, x, each is models[0]) for each in models)
     for step in (ours, peer) * 3:  # tuning, compilation and recording
         step()
-    estimate = timing.loop(peer, (), 1)[1]
-    calls = max(2, round(_TRIAL_MICROSECONDS / estimate))
-    rounds = min(
-        max(round(_ROW_MICROSECONDS / (3 * calls * estimate)), _LEAST_ROUNDS), _MOST_ROUNDS
-    )
-    times: list[list[float]] = [[], [], []]
-    for index in timing.rotating_order(3, rounds):
-        times[index].append(timing.loop((ours, peer, peer)[index], (), calls)[1])
+    times = timing.step_times(ours, peer)
     del ours, peer
-    return speed.timed_row(case, inputs, [statistics.median(each) for each in times])
+    return speed.timed_row(case, inputs, times)
 
 
 def case(text: str) -> Case:

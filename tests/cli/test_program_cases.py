@@ -1,10 +1,12 @@
 """The whole programs run as their names say, here at small sizes."""
 
+import random
+
 import pytest
 import torch
 
 from cudakern.acceleration.blocks.known import Block
-from cudakern.bench import accuracy, program_models, programs
+from cudakern.bench import accuracy, program_models, programs, timing
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +40,18 @@ def test_a_case(text, dtype, trained):
 
 def test_the_unet_keeps_its_inputs_shape():
     assert program_models.UNet((32, 64))(torch.randn(2, 3, 8, 8)).shape == (2, 3, 8, 8)
+
+
+@pytest.mark.parametrize(("jitter", "most_seconds"), [(0, 2), (0.3, 8)])
+def test_a_hosts_drift_does_not_move_the_ratio(monkeypatch, jitter, most_seconds):
+    draw, spent = random.Random(0), []
+
+    def loop(contender, _, calls):
+        drift = 1 + len(spent) // 7 % 2  # the host's speed changes within some rounds
+        spent.append(calls * contender() * (drift + draw.uniform(0, jitter) if jitter else 1))
+        return 0, spent[-1] / calls
+
+    monkeypatch.setattr(timing, "loop", loop)
+    ours, first, second = timing.step_times(lambda: 5000, lambda: 10_000)
+    assert (first / ours, second / ours) == pytest.approx((2, 2), rel=0.04)
+    assert most_seconds / 8 < sum(spent) / 1e6 < most_seconds

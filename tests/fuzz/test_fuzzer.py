@@ -15,7 +15,7 @@ from cudakern.selection.registry import FAMILIES
 from tests.conv import implementations
 from tests.fixtures.processes import ROOT
 from tests.fuzz import __main__ as fuzzer
-from tests.fuzz import case, instrumentation, non_finite, values, workers
+from tests.fuzz import case, instrumentation, non_finite, repeats, values, workers
 from tests.fuzz.draw import Draw
 from tests.trimul import oracle as trimul_oracle
 
@@ -173,6 +173,16 @@ def test_a_crash_or_a_hang_costs_only_its_own_job(monkeypatch):
         (None, "no end after 5 s"),
         (2, None),
     ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["add", "batch_norm", "depthwise", "transition"])
+def test_a_case_that_writes_an_input_is_repeated_from_its_first_values(op):
+    names = (f"{op}:{number}" for number in range(200))
+    writing = (name for name in names if case.OPS[op](Draw(name, "cuda")).written)
+    name, ran = next((name, ran) for name in writing if (ran := case.run(name, "cuda").ran))
+    for choice in ran:
+        repeats.repeat((name, choice.variant), 3)
 
 
 def test_the_line_that_a_failure_prints_runs_that_case():
