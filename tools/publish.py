@@ -58,9 +58,8 @@ class Result(NamedTuple):
 
     @property
     def clock(self) -> str:
-        """Device time, unless the suite's description says otherwise or it is a prediction."""
-        is_wall = re.search(r"wall time|\bloop\b", self.fields["suite"])
-        return "wall" if is_wall or self.suite.startswith("prediction") else "device"
+        """Device time, unless the suite's description says otherwise."""
+        return "wall" if re.search(r"wall time|\bloop\b", self.fields["suite"]) else "device"
 
     @property
     def ratios(self) -> list[float]:

@@ -20,7 +20,7 @@ def test_the_headline_suites_have_200_and_all_calls_differ():
 
 def test_the_published_rows_are_the_drawn_ones():
     paths = sorted(ROOT.glob("docs/results/*/survey-*.json"))
-    assert {path.stem for path in paths} >= HEADLINE
+    assert {path.stem for path in paths} == set(survey.SUITES)
     for path in paths:
         rows = json.loads(path.read_text())["rows"]
         assert [row["case"] for row in rows] == labels(path.stem), path

@@ -67,8 +67,9 @@ def _fuzz(options, in_time, failures):
             failures.add(name, case.command_for(name, options.device), failure)
             continue
         structures[passed.structure] += 1
-        for choice, microseconds in passed.ran.items():
-            launches[choice.variant].append((microseconds, name))
+        firsts = {choice.variant: length for choice, length in reversed(passed.ran.items())}
+        for variant, microseconds in firsts.items():
+            launches[variant].append((microseconds, name))
     return counts, structures, launches
 
 

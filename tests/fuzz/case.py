@@ -62,7 +62,7 @@ _READ_FLOAT32_WEIGHTS |= {images.conv, images.depthwise}
 class Passed(NamedTuple):
     structure: str
     ran: dict
-    """Each choice that ran, with its launch's estimated time, or None if it cannot be repeated.
+    """Each choice that ran, with its first launch's estimated time, or None if it was tuned.
 
     On the CPU the choices are for a described card, and are only planned.
     """
@@ -90,13 +90,10 @@ def run(name, device, on_launch=None):
         trial = _with_float32_weights(draw, trial)
 
     def note(query, selection, *launch):
-        estimate = next((x for x, choice in query.ranking if choice == selection.choice), 0)
         is_repeatable = selection.source != "measured"
-        ran.update(
-            dict.fromkeys(
-                instrumentation.choices_in(selection), estimate if is_repeatable else None
-            )
-        )
+        estimate = instrumentation.estimate(query, selection) if is_repeatable else None
+        for choice in instrumentation.choices_in(selection):
+            ran.setdefault(choice, estimate)
         if on_launch:
             on_launch(selection, *launch, [trial.tensors[each] for each in trial.written])
 

@@ -25,6 +25,12 @@ def choices_in(selection):
     return [selection.choice, *(x for _, part in selection.parts for x in choices_in(part))]
 
 
+def estimate(query, selection):
+    """In microseconds. A variant's own assumes the best parts, and random ones take far longer."""
+    of_parts = sum(estimate(*part) for part in selection.parts)
+    return max(query.estimate(selection.choice), of_parts)
+
+
 @contextlib.contextmanager
 def random_choices(seed):
     """Each problem gets any variant that accepts it, with any of its arguments.

@@ -27,8 +27,8 @@ _PARTS = 4
 _FLAGS = {
     "memcheck": "--error-exitcode 1",
     "racecheck": "--error-exitcode 1",
-    # Left to count a block's barriers itself, it overruns its table on TriMul's kernels.
-    "synccheck": "--error-exitcode 1 --num-cuda-barriers 256",
+    # Left to count a block's barriers itself, it overruns its table, and the launch fails.
+    "synccheck": "--error-exitcode 1 --num-cuda-barriers 4096",
     # A result that TMA stored is copied to the host unchecked. initcheck.py reads all the reports.
     "initcheck": "--check-api-memory-access no --print-limit 0 --show-backtrace no",
 }
