@@ -25,8 +25,9 @@ constexpr float kLog2E = 1.4426950408889634f;
 
 /// What one row's mask amounts to.
 struct alignas(16) RowSummary {
-  int steps;       // up to the last key that it keeps
-  bool has_holes;  // it masks a key within those steps
+  int steps;            // up to the last key that it keeps
+  bool has_holes;       // it masks a key within those steps
+  char zeros[11] = {};  // a summary is read whole, so it is written whole
 };
 
 struct Tiles {

@@ -19,7 +19,7 @@ class Gains {
     return kAreUsed ? reciprocal(gains_[second]) : 1;
   }
 
-  /// Whether this thread's weights need apply(), which a warp calls together.
+  /// Whether this thread's weights need apply(), which the warp's threads must call together.
   CUTLASS_DEVICE bool are_needed(const Logits& weights) const {
     if constexpr (!kAreUsed) return false;
     __half2 peaks{};
