@@ -408,3 +408,10 @@ def allowing_transforms() -> Any:
     """For `torch.func` inside an op's kernel. A dispatch mode turns off the keys that it needs."""
     autocast = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
     return torch._C._ForceDispatchKeyGuard(_included_keys(), autocast)
+
+
+def zero_padded(x: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """With that many more of each. PyTorch 2.7's `pad` refuses an empty x, which must stay so."""
+    if x.numel() == 0:
+        return x.reshape(*x.shape[:-2], x.shape[-2] + rows, x.shape[-1] + columns)
+    return torch.nn.functional.pad(x, (0, columns, 0, rows))

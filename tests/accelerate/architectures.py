@@ -50,6 +50,8 @@ class Hidden(nn.Module):
 def of_transformers(name, fused, shape, keyword, **options):
     def make():
         config = getattr(transformers, f"{name}Config")(**options, attn_implementation="eager")
+        if torch.__version__ < "2.8":  # its Dynamo cannot trace transformers' own cache
+            config.use_cache = False
         return Hidden(f"{name}Model", config, keyword)
 
     return Architecture(make, shape, fused)

@@ -149,13 +149,16 @@ def test_a_program_that_starts_itself_again_and_again(run, tmp_path, monkeypatch
     (tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
     result = run("""
-        import os, subprocess, sys
+        import os, pathlib, subprocess, sys
 
         if len(sys.argv) == 2:
             import cudakern  # before PyTorch, and it has classes with such names
         if len(sys.argv) > 1:
             import model
-            print(model.is_swapped(model.build()), os.listdir(os.environ["TMPDIR"]), flush=True)
+            is_swapped, folder = model.is_swapped(model.build()), pathlib.Path(os.environ["TMPDIR"])
+            # PyTorch 2.7 writes one as it is imported.
+            pytorchs = {each.parent for each in folder.glob("*/_remote_module_*.py")}
+            print(is_swapped, [*set(folder.iterdir()) - pytorchs], flush=True)
         if len(sys.argv) < 3:
             subprocess.run([sys.executable, *sys.argv, "again"], check=True)
     """)

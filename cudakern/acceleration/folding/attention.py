@@ -24,7 +24,7 @@ def members_of(container: str, projections: str) -> Layout:
 
 class AnyAttention(Flagged):
     def _read(self) -> Parts | str:
-        inf = vars(self).get("inf", _LEAST_INF)
+        inf = self.__dict__.get("inf", _LEAST_INF)
         return super()._read() if inf >= _LEAST_INF else f"its inf is only {inf}"
 
 

@@ -46,7 +46,7 @@ class _Boltz(PairTrack):
     DROPOUT = "get_dropout_mask"
 
     def _dropout(self, parts: Parts) -> Dropout | None:
-        draw, rate = type(self)._dropout_function, vars(self).get("dropout")
+        draw, rate = type(self)._dropout_function, self.__dict__.get("dropout")
         if draw is None or rate is None:
             return None
         return lambda z, is_ending: draw(rate, z, True, is_ending)

@@ -92,7 +92,9 @@ class BoltzRelativePositions(_PairEmbedding):
 
     def _couples_pairs(self, features: Features) -> bool:
         """With one cyclic chain, the others get a period too."""
-        periods = features.get("cyclic_period") if vars(self).get("cyclic_pos_enc", True) else None
+        periods = (
+            features.get("cyclic_period") if self.__dict__.get("cyclic_pos_enc", True) else None
+        )
         return periods is not None and bool(periods.any())
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:

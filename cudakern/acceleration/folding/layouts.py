@@ -94,7 +94,7 @@ def read(layer: torch.nn.Module, steps: Steps) -> Parts | str:
             continue
         parameters = parameters_of(sublayer)
         if len(parameters) < 2:  # some norms hold what they lack as a plain attribute
-            state = vars(sublayer)
+            state = sublayer.__dict__  # Dynamo 2.7 cannot trace vars()
             parameters = {
                 x: None for x in ("weight", "bias") if state.get(x, 0) is None
             } | parameters
@@ -113,7 +113,7 @@ def read(layer: torch.nn.Module, steps: Steps) -> Parts | str:
 
 
 def customised(path: str, sublayer: torch.nn.Module) -> str:
-    return f"its {path} has {'a replaced forward' if 'forward' in vars(sublayer) else 'hooks'}"
+    return f"its {path} has {'a replaced forward' if 'forward' in sublayer.__dict__ else 'hooks'}"
 
 
 def _is_unsharded(weight: Any) -> bool:

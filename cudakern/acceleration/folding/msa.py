@@ -100,7 +100,7 @@ class PairWeightedAveraging(AnyAttention):
         weights = _named(parts.weights, "norm", "pair_norm", "bias", "value", "gate", "out")
         del weights["bias_bias"]  # a softmax ignores it
         return pair_weighted_averaging(
-            m, z, mask, **weights, eps=parts.eps, inf=vars(self).get("inf")
+            m, z, mask, **weights, eps=parts.eps, inf=self.__dict__.get("inf")
         )
 
     def _examples(self, parts: Parts) -> tuple[Any, ...]:

@@ -17,7 +17,8 @@ from cudakern.nn.bypass import may_bypass
 def add_attention(layer: Any, s: Tensor, /, **given: Any) -> Any:
     """`s + layer(**given)`."""
     if isinstance(layer, PairBiased) and may_bypass(layer) and (parts := layer._parts()):
-        found = layer._try(parts, layer._defaults | given | {"residual": s})
+        # Dynamo 2.7 reads a dict only from the class, and cannot trace `|` on one.
+        found = layer._try(parts, {**type(layer)._defaults, **given, "residual": s})
         if found is not None:
             return found
     return s + layer(**given)

@@ -4,9 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from cudakern.compat import zero_padded
 from cudakern.dispatch import checks, foreign
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
@@ -120,7 +120,7 @@ class _OuterProductMean(Banded[Call]):
             both = both * present.unsqueeze(-3)
             count = arithmetic.multiply(present, present.mT, is_wide=True).unsqueeze(-1)
         count = count.clamp(min=1) if args.count_eps is None else count + args.count_eps
-        a, b = F.pad(both, (0, -depth % ALIGNMENT, 0, -n % ALIGNMENT)).split(heights, -3)
+        a, b = zero_padded(both, -n % ALIGNMENT, -depth % ALIGNMENT).split(heights, -3)
         shared = b.contiguous(), args.out_weight.to(both.dtype), args.out_bias
         row_bytes = math.prod((*batch, *heights, n, both.dtype.itemsize))
         return Work((a[..., :n, :].transpose(-2, -3).contiguous(), count), shared, row_bytes)

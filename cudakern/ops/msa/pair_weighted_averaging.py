@@ -4,9 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from cudakern.compat import zero_padded
 from cudakern.dispatch import checks, foreign
 from cudakern.dispatch.layout import Result
 from cudakern.dispatch.problem import PerArgument, Problem, View, Views
@@ -141,7 +141,7 @@ class _PairWeightedAveraging(Banded[Call]):
             logits = torch.where(
                 is_masked, logits - args.inf if args.inf else _MASKED_LOGIT, logits
             )
-        w = F.pad(logits.softmax(-1).to(arithmetic.dtype), (0, -n % ALIGNMENT) * 2)
+        w = zero_padded(logits.softmax(-1).to(arithmetic.dtype), -n % ALIGNMENT, -n % ALIGNMENT)
         first = stacked((args.value_weight, args.value_bias), (args.gate_weight, args.gate_bias))
         shared = w, args.norm_weight, args.norm_bias, *first, args.out_weight, args.out_bias
         return Work((args.m,), shared, math.prod((*batch, len(first[0]), n, w.dtype.itemsize)))
@@ -150,7 +150,8 @@ class _PairWeightedAveraging(Banded[Call]):
         """Each channel is an [S, N] plane, so a head's average is one product."""
         m, w, *layers = tensors
         (*batch, depth, n, c), (heads, padded) = m.shape, w.shape[-3:-1]
-        if padded > n:  # unlike zeros, a residue has a finite norm at any eps
+        if isinstance(n, torch.SymInt) or padded > n:
+            # Unlike zeros, a residue has a finite norm at any eps.
             m = torch.cat([m, m[..., :1, :].expand(*batch, depth, padded - n, c)], -2)
         values, gates = planes(args, arithmetic, m, layers[:2], layers[2:4]).chunk(2, -3)
         lines = values.shape[-3] // heads * depth

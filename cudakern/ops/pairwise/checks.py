@@ -46,10 +46,12 @@ def precision(op: str, name: str | None) -> None:
 
 def tensors(op: str, args: Any, count: int, required: tuple[str, ...] = ()) -> None:
     """The types and devices of the first `count` arguments. Only the `required` must be given."""
-    for index, (name, tensor) in enumerate(zip(args._fields[:count], args, strict=False)):
+    names = type(args)._fields  # Dynamo 2.7 reads them only from the class, and fails on a zip
+    for index in range(count):
+        name, tensor = names[index], args[index]
         if tensor is not None or index == 0 or name in required:
             checks.typed_tensor(op, name, tensor, MASK_DTYPES if name == "mask" else checks.FLOATS)
-            checks.same_device(op, name, tensor, args._fields[0], args[0])
+            checks.same_device(op, name, tensor, names[0], args[0])
 
 
 def input_shape(op: str, name: str, x: Tensor, form: str, is_fit: bool) -> None:

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudakern.compat import allows_tf32
+from cudakern.compat import allows_tf32, zero_padded
 from cudakern.dispatch import checks
 from cudakern.dispatch.launch import launch
 from cudakern.dispatch.layout import Result
@@ -82,11 +82,9 @@ def _sums(call: Call, names: Sequence[str]) -> Result:
 
 
 def _as_planes(pairs: Tensor) -> Tensor:
-    """Not by `F.pad`, which in PyTorch 2.7 refuses a rank's empty share of rows."""
-    items, rows, columns, channels = pairs.shape
-    planes = pairs.new_zeros(items, channels, padded(rows), padded(columns))
-    planes[:, :, :rows, :columns] = pairs.movedim(-1, 1)
-    return planes
+    _, rows, columns, _ = pairs.shape
+    extra = padded(rows) - rows, padded(columns) - columns
+    return zero_padded(pairs.movedim(-1, 1), *extra).contiguous()
 
 
 def _dropped(pairs: Tensor, args: Any) -> Tensor:
