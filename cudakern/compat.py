@@ -411,7 +411,10 @@ def allowing_transforms() -> Any:
 
 
 def zero_padded(x: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """With that many more of each. PyTorch 2.7's `pad` refuses an empty x, which must stay so."""
+    """Appends rows and columns of zeros. If `x` is empty, the result must be empty too.
+
+    PyTorch 2.7's `pad` refuses an empty tensor.
+    """
     if x.numel() == 0:
         return x.reshape(*x.shape[:-2], x.shape[-2] + rows, x.shape[-1] + columns)
     return torch.nn.functional.pad(x, (0, columns, 0, rows))

@@ -23,7 +23,8 @@ _MAX_LOOP_CALLS = 200
 _TRIAL_MICROSECONDS = 20_000
 _TOTAL_MICROSECONDS = 500_000
 _MIN_ROUNDS = 6
-_STEP_MICROSECONDS, _STEP_STANDARD_ERROR = 7_000_000, 0.01
+_PROGRAM_MICROSECONDS = 7_000_000  # the most time for all the rounds of a whole program
+_PROGRAM_STANDARD_ERROR = 0.01
 _HOST_CALLS = 20  # few enough that the queue of launches never fills
 
 
@@ -94,18 +95,20 @@ def step_times(ours: Contender, peer: Contender) -> list[float]:
     The host's speed drifts, so each gets its median share of a round. The rounds go on until the
     ratio is known to about 1%, or the time is up.
     """
-    contenders, order = (ours, peer, peer), rotating_order(3, 3)
+    contenders = ours, peer, peer
     calls = max(2, round(_TRIAL_MICROSECONDS / loop(peer, (), 1)[1]))
-    rounds: list[list[float]] = []
+    rounds: list[tuple[float, ...]] = []
 
     def is_enough() -> bool:
         ratios = [math.log((first + second) / own) for own, first, second in rounds]
-        is_known = statistics.stdev(ratios) / math.sqrt(len(ratios)) < _STEP_STANDARD_ERROR
-        return is_known or calls * sum(map(sum, rounds)) > _STEP_MICROSECONDS
+        is_known = statistics.stdev(ratios) / math.sqrt(len(ratios)) < _PROGRAM_STANDARD_ERROR
+        return is_known or calls * sum(map(sum, rounds)) > _PROGRAM_MICROSECONDS
 
     while len(rounds) < _MIN_ROUNDS or not is_enough():
-        trials = [(index, loop(contenders[index], (), calls)[1]) for index in order]
-        rounds += [[each for _, each in sorted(trials[i : i + 3])] for i in (0, 3, 6)]
+        trials: list[list[float]] = [[], [], []]
+        for index in rotating_order(3, 3):  # three rounds, so that each contender starts one
+            trials[index].append(loop(contenders[index], (), calls)[1])
+        rounds += zip(*trials, strict=True)
     total = statistics.median(map(sum, rounds))
     return [total * statistics.median(each[i] / sum(each) for each in rounds) for i in range(3)]
 

@@ -43,7 +43,8 @@ def slope(activation: str | None, x: Tensor) -> Tensor:
     elif activation == "relu6":
         found = aten.hardtanh_backward(ones, x, 0, 6)
     elif activation == "hardswish":
-        found = aten.hardswish_backward(ones, x)
+        # At its corners PyTorch 2.7 takes the inner slope. Later ones take the outer, as we do.
+        found = torch.where(x.abs() == 3, x > 0, aten.hardswish_backward(ones, x))
     elif activation:
         found = aten.gelu_backward(ones, x, approximate="none" if activation == "gelu" else "tanh")
     return found

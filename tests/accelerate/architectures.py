@@ -39,19 +39,22 @@ class Hidden(nn.Module):
     def __init__(self, kind, config, keyword):
         super().__init__()
         self.model, self.keyword = getattr(transformers, kind)(config), keyword
+        # Dynamo 2.7 fails inside transformers' own cache.
+        is_cached = getattr(config, "use_cache", False)
+        self.has_untraceable_cache = is_cached and torch.__version__ < "2.8"
 
     def forward(self, x):
         given = {self.keyword: x}
         if self.model.config.is_encoder_decoder:
             given["decoder_inputs_embeds"] = x.flatten(1)[:, : 3 * WIDTH].view(-1, 3, WIDTH)
+        if self.has_untraceable_cache and torch.compiler.is_dynamo_compiling():
+            given["use_cache"] = False
         return self.model(**given).last_hidden_state
 
 
 def of_transformers(name, fused, shape, keyword, **options):
     def make():
         config = getattr(transformers, f"{name}Config")(**options, attn_implementation="eager")
-        if torch.__version__ < "2.8":  # its Dynamo cannot trace transformers' own cache
-            config.use_cache = False
         return Hidden(f"{name}Model", config, keyword)
 
     return Architecture(make, shape, fused)

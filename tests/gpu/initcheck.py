@@ -20,11 +20,7 @@ _CONV_READERS = {
     "conv::<unnamed>::from_rows_kernel": "the channels that round a pixel up to 16 bytes",
     "conv::<unnamed>::(repairing_)?sum_kernel": "the columns that round a row of sums up to 4",
 }
-_BAND_READERS = {
-    "pairwise::<unnamed>::gate_kernel": "the channels that round a band's product up to 8"
-}
 _PADDING_READERS = {
-    **dict.fromkeys(("launch_msa", "launch_pairwise", "launch_pairwise_grad"), _BAND_READERS),
     "launch_conv": _CONV_READERS,
     "launch_conv_repairs": _CONV_READERS,
     "launch_trimul": {

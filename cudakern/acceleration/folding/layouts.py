@@ -94,10 +94,9 @@ def read(layer: torch.nn.Module, steps: Steps) -> Parts | str:
             continue
         parameters = parameters_of(sublayer)
         if len(parameters) < 2:  # some norms hold what they lack as a plain attribute
-            state = sublayer.__dict__  # Dynamo 2.7 cannot trace vars()
-            parameters = {
-                x: None for x in ("weight", "bias") if state.get(x, 0) is None
-            } | parameters
+            state = sublayer.__dict__  # Dynamo 2.7 cannot trace vars(), or `|` on dicts
+            absent = {x: None for x in ("weight", "bias") if state.get(x, 0) is None}
+            parameters = {**absent, **parameters}
         if len(parameters) != 2 or "weight" not in parameters or children_of(sublayer):
             return f"its {path} is not just a weight and a bias"
         weight = parameters["weight"]

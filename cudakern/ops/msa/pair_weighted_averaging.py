@@ -150,7 +150,7 @@ class _PairWeightedAveraging(Banded[Call]):
         """Each channel is an [S, N] plane, so a head's average is one product."""
         m, w, *layers = tensors
         (*batch, depth, n, c), (heads, padded) = m.shape, w.shape[-3:-1]
-        if isinstance(n, torch.SymInt) or padded > n:
+        if isinstance(n, torch.SymInt) or padded > n:  # PyTorch 2.7 cannot equate the two symbols
             # Unlike zeros, a residue has a finite norm at any eps.
             m = torch.cat([m, m[..., :1, :].expand(*batch, depth, padded - n, c)], -2)
         values, gates = planes(args, arithmetic, m, layers[:2], layers[2:4]).chunk(2, -3)
