@@ -168,8 +168,10 @@ ChannelView Bands::activate(const ChannelView& rows, const std::vector<Linear>& 
   operands[0] = operand(rows, band_, false);
   for (size_t i = 0; i < layers.size(); ++i) {
     Linear layer = layers[i];
-    if (!is_readable(layer.weight) || !is_readable(layer.bias)) {
+    // The gating kernel loads the result's padding, so a padded copy of the layer writes that too.
+    if (layer.rows % kThreadChannels || !is_readable(layer.weight) || !is_readable(layer.bias)) {
       StackedLayers copy = stack({layer}, {}, layer.rows, layer.depth);
+      layer.rows = copy.height();
       int bytes = dtype_bytes(dtype_);
       layer.weight = {{copy.weights, dtype_, bytes}, padded(layer.depth) * bytes, bytes};
       if (layer.is_biased()) layer.bias = copy.biases;
@@ -186,7 +188,7 @@ ChannelView Bands::activate(const ChannelView& rows, const std::vector<Linear>& 
     if (operands[i] && operands[i]->tensor.dtype != dtype_) rounded |= 1 << i;
   }
   ChannelView to = matrix(layers[0].rows);
-  operands.push_back(operand(to, band_, false));
+  operands.push_back(operand(to, band_));
   auto form = is_gated ? matmul::Form::gated_pair : matmul::Form::linear;
   multiply(operands, 0, {{"form", int(form)}, {"activation", activation}, {"rounded", rounded}});
   return to;
