@@ -5,6 +5,7 @@ Each has no public equal, or only one that is too slow for a call's path to its 
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -311,8 +312,11 @@ def constant_in_graphs(function: _Function) -> _Function:
 
 @constant_in_graphs
 def is_exporting() -> bool:
-    """Dynamo 2.7 answers PyTorch's own function with True, also under `torch.compile`."""
-    return torch.compiler.is_exporting()
+    """Dynamo 2.7 answers PyTorch's own function with True, also under `torch.compile`. Called
+    directly, that function is False there while Dynamo traces for a strict export."""
+    thread = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    tracer = getattr(thread, "current_tx", None)
+    return torch.compiler.is_exporting() or (tracer is not None and tracer.export)
 
 
 _GUARDS_EVERY_COMPARISON = torch.__version__ < "2.8"
