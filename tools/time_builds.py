@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-BUILDS = [("starter", "9.0"), ("all", "all")]
-"""The least and the most. A build for one GPU compiles a part of the second."""
+BUILDS = [("starter", "9.0"), ("all", "9.0"), ("all", "all")]
+"""CUDAKERN_VARIANTS and CUDAKERN_ARCHS."""
 
 
 def measure(variants: str, archs: str, jobs: int) -> dict[str, object]:
