@@ -101,6 +101,16 @@ def test_more_bands_need_less_workspace(stage):
     assert sizes[0] > 2 * sizes[1] > 4 * sizes[2]
 
 
+@needs_all
+@both_stages
+@pytest.mark.parametrize(("card", "setting"), [("A6000", "bf16"), ("H100", "fp16")])
+def test_the_streamed_variants_workspace_is_under_twice_x(built_as, stage, card, setting):
+    built_as(architectures=[(80, True), (90, False)])
+    selection = selection_of(stage, setting, n=768, card=card)
+    assert "_64x128_w" in selection.choice.variant
+    assert selection.plan.workspace_bytes < 2 * 768 * 768 * 128 * 2
+
+
 @needs_wgmma
 @both_stages
 def test_frozen_parameters_need_no_room_for_sums(stage):

@@ -53,8 +53,9 @@ Composition Streamed::compose(const Problem& problem, const Device& device,
                               const Arguments& arguments, const Delegate& delegate) const {
   Gradient g = accepted(problem);
   bool is_project = g.scope == Scope::project;
-  Bands bands(full_window(g), g, g.dtype(), device, delegate,
-              is_project ? g.c + 4 * g.h : 3 * g.c + g.h, std::max(g.c, g.h),
+  int ones = g.dtype() == DType::f32 ? 0 : 64;  // a cache line after each LayerInput's rows
+  int channels = is_project ? g.c + 4 * g.h + ones : 3 * g.c + g.h + 2 * ones;
+  Bands bands(full_window(g), g, g.dtype(), device, delegate, channels, std::max(g.c, g.h),
               bands_asked(arguments));
   return {bands.finish(is_project ? project(g, device, bands) : output(g, device, bands))};
 }
