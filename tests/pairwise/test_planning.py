@@ -49,6 +49,12 @@ def test_the_models_transitions_are_one_kernel(width, setting):
     assert "_sm90_" in kernels(TRANSITION, "H100", setting, width=width)[0]
 
 
+@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("gpu", ["A100", "A6000", "4090"])
+def test_so_they_are_on_other_cards(width, gpu):
+    assert "_sm80_" in kernels(TRANSITION, gpu, width=width)[0]
+
+
 @every_op
 def test_float64_is_left_to_the_catch_alls(op):
     assert all(name.endswith(("_plain", "_composed")) for name in kernels(op, "H100", "fp64"))

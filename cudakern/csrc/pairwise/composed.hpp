@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/composite.hpp"
+#include "core/registry.hpp"
 #include "pairwise/bands.hpp"
 #include "pairwise/cost.hpp"
 #include "sm80/cost.hpp"
@@ -31,7 +32,7 @@ class Composed : public Composite {
     BandedWork w = work(problem);
     int bytes = dtype_bytes(w.numerics.dtype());
     double memory = 2.0 * bytes * (w.width + w.channels) / device.bytes_per_second;
-    double flops = device.capability == 90 ? kWgmmaFlopsPerSm : 1e6 * sm80::products_per_us(device);
+    double flops = has_wgmma(device) ? kWgmmaFlopsPerSm : 1e6 * sm80::products_per_us(device);
     double arithmetic = double(bytes) * w.products / flops / device.sm_count;
     return 4 * kLaunchUs + 1e6 * w.modes.window().tiles() * kTilePairs * (memory + arithmetic);
   }
@@ -48,6 +49,12 @@ class Composed : public Composite {
   }
 
  private:
+  /// Hopper has only the portable products in a build for other cards.
+  static bool has_wgmma(const Device& device) {
+    auto is_it = [](const Variant& each) { return each.kernel && each.architecture == "sm90"; };
+    return device.capability == 90 && std::any_of(variants().begin(), variants().end(), is_it);
+  }
+
   virtual BandedWork work(const Problem& problem) const = 0;
   virtual void add_steps(const Problem& problem, Bands& bands) const = 0;
 };
