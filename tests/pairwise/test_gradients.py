@@ -164,6 +164,16 @@ def test_the_layers_options(target, node, n):
         check_gradients(call | {"transpose_bias": flag, "residual": flag}, through=through)
 
 
+def is_clear_of_corners(call):
+    """For each pair. At an activation's corner, the order of a sum decides the slope."""
+    first = "up" if call.get("gate_weight") is None else "gate"
+    names = "x", "norm_weight", "norm_bias", f"{first}_weight", f"{first}_bias"
+    x, gain, shift, weight, bias = (call[name].double() for name in names)
+    inputs = torch.nn.functional.layer_norm(x, x.shape[-1:], gain, shift) @ weight.T + bias
+    distances = inputs[..., None] - inputs.new_tensor([-3, 0, 3, 6])
+    return distances.abs().amin((-2, -1)) > 1e-5
+
+
 @on_gpu
 @pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name])
 @pytest.mark.parametrize("gated", [False, True])
@@ -171,7 +181,8 @@ def test_each_activation(activation, gated):
     options = {"gated": gated, "activation": activation, "masked": True, "residual": gated}
     for setting in (*ARITHMETICS, "fp64"):
         call = random_call(TRANSITION, "cuda", setting, 19, **options)
-        check_gradients(call | {"norm_weight": call["norm_weight"] * 3})
+        call |= {"norm_weight": call["norm_weight"] * 3}
+        check_gradients(call | {"mask": call["mask"] * is_clear_of_corners(call)})
 
 
 @pytest.mark.parametrize("op", [LAYER, TRANSITION, PAIR_BIAS])
