@@ -8,6 +8,7 @@ import cudakern as ck
 from cudakern.acceleration import policy
 from cudakern.bench.cublas import tf32
 from cudakern.compat import watching_ops
+from tests.fixtures.variants import has_hopper_variants
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -126,7 +127,7 @@ def test_the_starter_set_takes_only_what_it_fuses(hopper, monkeypatch):
 
 
 def test_only_a_hopper_gpu_takes_our_ops(device):
-    is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    is_hopper = device == "cuda" and has_hopper_variants()
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU())
     assert our_ops(model, (16384, 64), device=device) == ["fused_linear"] * is_hopper
 

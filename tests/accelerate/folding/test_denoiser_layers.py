@@ -9,6 +9,7 @@ from cudakern.acceleration.folding import Accelerated
 from tests.accelerate.folding import stand_in_denoisers as like
 from tests.accelerate.folding.models import assert_same, before_and_after, real
 from tests.fixtures.recorder import Recorder
+from tests.fixtures.variants import has_hopper_variants
 
 pytestmark = pytest.mark.usefixtures("untuned")
 
@@ -134,6 +135,8 @@ def test_fp32_inference_runs_on_our_ops(name, device):
     before, after, calls = forms_and_calls(name, device)
     for given in calls:
         assert_same(after(**given), before(**given), [*given])
+        if device == "cuda" and not has_hopper_variants():
+            continue  # the products stay on cuBLAS
         ops = ops_of(after, given)
         assert not ops & {"aten::addmm", "aten::mm", "aten::_softmax"} or "protenix" in name
         assert ("cudakern::triangle_attention" in ops) == ("attention" in name)

@@ -7,6 +7,7 @@ from torch import nn
 from cudakern.acceleration.folding import Accelerated
 from tests.accelerate.folding.models import assert_same, before_and_after, inputs, real
 from tests.accelerate.folding.test_layers import assert_alike, ops_of, options_of
+from tests.fixtures.variants import has_hopper_variants
 
 pytestmark = pytest.mark.usefixtures("untuned")
 
@@ -81,9 +82,10 @@ def test_inference_runs_on_our_ops(name, device):
     before, after, given = forms_and_inputs(name, device)
     op = "outer_product_mean" if name.endswith("mean") else "pair_weighted_averaging"
     chunk = None if "protenix" in name else 4  # its chunks need optree
+    is_ours = device == "cpu" or has_hopper_variants()
     for options in options_of(before, chunk_size=chunk, chunk_heads=True, inplace_safe=True):
         assert_alike(before, after, device, *given, **options)
-        assert op in ops_of(lambda: after(*given, **options))  # noqa: B023
+        assert (op in ops_of(lambda: after(*given, **options))) == is_ours  # noqa: B023
     if name.endswith("mean") and "boltz" not in name:
         assert_same(after(given[0]), before(given[0]))
 
