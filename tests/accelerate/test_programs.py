@@ -36,6 +36,7 @@ from tests.accelerate.compare import (
     results,
 )
 from tests.accelerate.folding import stand_ins
+from tests.fixtures import torchscript
 
 pytestmark = pytest.mark.usefixtures("everywhere")
 
@@ -284,7 +285,11 @@ def test_a_single_pixel_has_pytorchs_strides(device):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "wrap",
-    [torch.jit.script, torch.fx.symbolic_trace, functools.partial(torch.compile, backend="eager")],
+    [
+        torchscript.script,
+        torch.fx.symbolic_trace,
+        functools.partial(torch.compile, backend="eager"),
+    ],
 )
 def test_a_part_may_be_scripted_traced_or_compiled_first(wrap):
     model, x = nn.Sequential(mlp(), wrap(mlp()), nn.Linear(6, 6), nn.ReLU()), torch.randn(2, 6)
@@ -412,11 +417,11 @@ def test_only(only, fused):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("capture", [torch.fx.symbolic_trace, torch.jit.script, "trace"])
+@pytest.mark.parametrize("capture", [torch.fx.symbolic_trace, torchscript.script, "trace"])
 def test_other_tracers_get_pytorchs_ops(capture):
     before, after = before_and_after(nn.Sequential(residual_block(), mlp()).eval())
     x = images("cpu")
-    captured = torch.jit.trace(after, x) if capture == "trace" else capture(after)
+    captured = torchscript.trace(after, x) if capture == "trace" else capture(after)
     assert_close(captured(x), before(x))
     assert "cudakern::" not in str(getattr(captured, "inlined_graph", captured.graph))
 

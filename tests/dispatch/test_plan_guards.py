@@ -12,6 +12,7 @@ from cudakern import compat
 from cudakern.bench.cublas import tf32
 from cudakern.dispatch import launch, operator
 from cudakern.dispatch.operator import OPERATORS
+from tests.fixtures import torchscript
 
 pytestmark = pytest.mark.usefixtures("untuned")
 
@@ -65,7 +66,7 @@ def test_a_dispatch_mode_sees_a_backward_pass_that_has_a_plan(launches, function
 
 
 def test_a_trace_holds_the_op(operands):
-    traced = torch.jit.trace(ck.linear, operands[:2], check_trace=False)
+    traced = torchscript.trace(ck.linear, operands[:2], check_trace=False)
     assert "cudakern::linear" in str(traced.graph)
 
 
