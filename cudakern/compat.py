@@ -5,7 +5,6 @@ Each has no public equal, or only one that is too slow for a call's path to its 
 
 import functools
 import importlib
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -310,13 +309,16 @@ def constant_in_graphs(function: _Function) -> _Function:
     return function
 
 
-@constant_in_graphs
 def is_exporting() -> bool:
-    """Dynamo 2.7 answers PyTorch's own function with True, also under `torch.compile`. Called
-    directly, that function is False there while Dynamo traces for a strict export."""
-    thread = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
-    tracer = getattr(thread, "current_tx", None)
-    return torch.compiler.is_exporting() or (tracer is not None and tracer.export)
+    return _is_dynamo_exporting() if is_dynamo_compiling() else torch.compiler.is_exporting()
+
+
+@constant_in_graphs
+def _is_dynamo_exporting() -> bool:
+    """In PyTorch 2.7 the public function is always True where Dynamo traces it, and False where it
+    is really called during that trace. So the tracer is asked too."""
+    tracer = importlib.import_module("torch._dynamo.symbolic_convert").InstructionTranslator
+    return torch.compiler.is_exporting() or bool(tracer.current_tx().export)
 
 
 _GUARDS_EVERY_COMPARISON = torch.__version__ < "2.8"
