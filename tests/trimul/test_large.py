@@ -9,7 +9,7 @@ import cudakern as ck
 from cudakern.bench import memory
 from cudakern.bench.trimul import cases
 from tests.fixtures.calls import assert_accurate
-from tests.fixtures.variants import has_hopper_variants, sm80
+from tests.fixtures.variants import sm80
 from tests.trimul.backward_oracle import (
     assert_each_accurate,
     expected_gradients,
@@ -94,7 +94,5 @@ def test_long_sums_are_as_accurate_as_pytorchs(setting):
     ],
 )
 def test_peak_memory(text, sizes_of_x):
-    if "fp16" in text and not has_hopper_variants():
-        sizes_of_x += 1  # the portable variant is a `stored` one, whose t does not overwrite b
     case = cases.case(f"trimul:{text}")
     assert memory.peak(case.ours, case.make_inputs("cuda")) <= sizes_of_x

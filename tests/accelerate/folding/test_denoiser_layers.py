@@ -135,9 +135,10 @@ def test_fp32_inference_runs_on_our_ops(name, device):
     before, after, calls = forms_and_calls(name, device)
     for given in calls:
         assert_same(after(**given), before(**given), [*given])
-        if device == "cuda" and not has_hopper_variants():
-            continue  # the products stay on cuBLAS
         ops = ops_of(after, given)
+        if device == "cuda" and not has_hopper_variants():
+            assert ops & {"aten::addmm", "aten::mm"}, "the products should stay on cuBLAS"
+            continue
         assert not ops & {"aten::addmm", "aten::mm", "aten::_softmax"} or "protenix" in name
         assert ("cudakern::triangle_attention" in ops) == ("attention" in name)
         assert any(each.startswith("cudakern::") for each in ops)
