@@ -51,7 +51,7 @@ def test_the_models_transitions_are_one_kernel(width, setting):
 
 @pytest.mark.parametrize("width", [64, 128, 256])
 @pytest.mark.parametrize("gpu", ["A100", "A6000", "4090"])
-def test_so_they_are_on_other_cards(width, gpu):
+def test_the_models_transitions_are_one_kernel_on_ampere_and_ada(width, gpu):
     assert "_sm80_" in kernels(TRANSITION, gpu, width=width)[0]
 
 

@@ -168,7 +168,7 @@ ChannelView Bands::activate(const ChannelView& rows, const std::vector<Linear>& 
   operands[0] = operand(rows, band_, false);
   for (size_t i = 0; i < layers.size(); ++i) {
     Linear layer = layers[i];
-    // The gating kernel loads the result's padding, so a padded copy of the layer writes that too.
+    // gate_kernel loads the result's padding. With padded weights, the product writes it.
     if (layer.rows % kThreadChannels || !is_readable(layer.weight) || !is_readable(layer.bias)) {
       StackedLayers copy = stack({layer}, {}, layer.rows, layer.depth);
       layer.rows = copy.height();

@@ -168,7 +168,7 @@ class Bands {
   ChannelView project_gates(const ChannelView& rows, const StackedLayers& layers,
                             const ChannelView& spare);
   /// activation(first), or activation(first) * second for two layers, with their biases. It reads
-  /// the weights in place if the matmul family takes their types.
+  /// the weights in place if they need no padding, and the matmul family takes their types.
   ChannelView activate(const ChannelView& rows, const std::vector<Linear>& layers,
                        Activation::Kind activation = Activation::none);
   /// out = residual + the gating, times the dropout mask

@@ -49,7 +49,7 @@ class Composed : public Composite {
   }
 
  private:
-  /// Hopper has only the portable products in a build for other cards.
+  /// Whether the products use wgmma. They do not on Hopper either, if the build is for other cards.
   static bool has_wgmma(const Device& device) {
     auto is_it = [](const Variant& each) { return each.kernel && each.architecture == "sm90"; };
     return device.capability == 90 && std::any_of(variants().begin(), variants().end(), is_it);

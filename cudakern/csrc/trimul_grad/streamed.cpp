@@ -53,7 +53,8 @@ Composition Streamed::compose(const Problem& problem, const Device& device,
                               const Arguments& arguments, const Delegate& delegate) const {
   Gradient g = accepted(problem);
   bool is_project = g.scope == Scope::project;
-  int ones = g.dtype() == DType::f32 ? 0 : 64;  // a cache line after each LayerInput's rows
+  // In 16 bits, a stored LayerInput may be a cache line wider, for the ones that follow its rows.
+  int ones = g.dtype() == DType::f32 ? 0 : 64;
   int channels = is_project ? g.c + 4 * g.h + ones : 3 * g.c + g.h + 2 * ones;
   Bands bands(full_window(g), g, g.dtype(), device, delegate, channels, std::max(g.c, g.h),
               bands_asked(arguments));
