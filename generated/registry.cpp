@@ -396,6 +396,7 @@ namespace cudakern::trimul {
 [[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x128x128_stored_w3x3_kernel();
 [[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x256x256_stored_w2x1_kernel();
 [[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x512x512_streamed_w2x2_kernel();
+[[gnu::weak]] const Kernel& trimul_mma_sm80_f16_64x128x128_fused_w3x2_kernel();
 }  // namespace cudakern::trimul
 
 namespace cudakern::trimul_grad {
@@ -1114,6 +1115,8 @@ const std::vector<cudakern::Variant>& cudakern::variants() {
        {64, 256, 256}, "stored", 1, 101376, trimul::trimul_mma_sm80_f16_64x256x256_stored_w2x1_kernel},
       {"trimul_mma_sm80_f16_64x512x512_streamed_w2x2", "trimul", "portable", {"float16", "float32"},
        {64, 512, 512}, "streamed", 1, 101376, trimul::trimul_mma_sm80_f16_64x512x512_streamed_w2x2_kernel},
+      {"trimul_mma_sm80_f16_64x128x128_fused_w3x2", "trimul", "portable", {"float16", "float32"},
+       {64, 128, 128}, "fused", 1, 101376, trimul::trimul_mma_sm80_f16_64x128x128_fused_w3x2_kernel},
       {"trimul_grad_composed", "trimul_grad", "portable", {"bfloat16", "float16", "float32", "float64"},
        {128}, "composed", 1, 0, trimul_grad::trimul_grad_composed_kernel},
       {"trimul_grad_wgmma_sm90_bf16_64x64_held", "trimul_grad", "sm90", {"bfloat16", "float32"},

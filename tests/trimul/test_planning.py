@@ -125,11 +125,13 @@ def test_one_operand_is_kept_in_the_output(n, direction, width, request):
     assert workspace > 2 and workspace + output <= 3.1
 
 
+@pytest.mark.parametrize("gpu", ["H100", "A100", "4090"])
 @pytest.mark.parametrize("n", [512, 701, 1024])
-def test_a_large_fp16_call_keeps_its_fp32_sums_in_the_same_memory(n):
-    if not any(each.architecture == "sm90" for each in ck.variants("trimul")):
-        pytest.skip("needs a build with CUDAKERN_ARCHS=9.0")
-    assert sum(sizes_of_x(n=n, c=128, h=128, dtype=torch.float16)) <= 3.1
+def test_a_large_fp16_call_keeps_its_fp32_sums_in_the_same_memory(built_as, gpu, n):
+    if native.build().starter and not (WGMMA and gpu == "H100"):
+        pytest.skip("needs CUDAKERN_VARIANTS=all")
+    built_as(architectures=[(80, True), (90, False)])
+    assert sum(sizes_of_x(n=n, dtype=torch.float16, gpu=gpu)) <= 3.1
 
 
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
