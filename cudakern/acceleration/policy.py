@@ -105,16 +105,16 @@ def is_slight(x: Tensor, weight: Tensor, least: Least) -> bool:
         is_wide = weight.dtype is torch.float32 and not is_autocast_enabled()
         limit = (FP32_PRODUCT if is_wide else least).compiled
         return limit == math.inf or x.is_nested or not reaches(x.numel() * weight.shape[0], limit)
+    is_narrow = weight.dtype is not torch.float32
+    if is_narrow and not (is_grad_enabled() and weight.requires_grad):
+        return is_idle(x)
+    work = x.numel() * weight.shape[0]
+    if work < FP32_PRODUCT.direct or x.is_nested:  # no mode has a lower limit
+        return True
     is_recorded = is_grad_enabled() and weight.requires_grad
-    if weight.dtype is not torch.float32:
-        if not is_recorded:
-            return is_idle(x)
-        limit = least.recorded
-    elif is_autocast_enabled():
-        limit = least.recorded if is_recorded else least.cast
-    else:
-        limit = FP32_PRODUCT.recorded if is_recorded else FP32_PRODUCT.direct
-    return x.is_nested or x.numel() * weight.shape[0] < limit
+    if is_narrow or is_autocast_enabled():
+        return work < (least.recorded if is_recorded else least.cast)
+    return is_recorded and work < FP32_PRODUCT.recorded
 
 
 def is_slight_convolution(x: Tensor, weight: Tensor, groups: int) -> bool:

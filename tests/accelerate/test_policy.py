@@ -70,6 +70,36 @@ def test_products(hopper, kind, sizes, dtype, trains, expected):
     assert our_ops(kind(k, n), (rows, k), dtype, trains) == expected
 
 
+@pytest.mark.parametrize("least", [policy.PRODUCT, policy.ACTIVATED_PRODUCT])
+@pytest.mark.parametrize(
+    ("dtype", "casts", "route"),
+    [
+        (FP32, False, policy.DIRECT),
+        (FP32, False, policy.RECORDED),
+        (FP32, True, policy.CAST),
+        (FP32, True, policy.RECORDED),
+        (BF16, False, policy.RECORDED),
+    ],
+)
+def test_the_quick_refusal_ends_where_the_product_pays(monkeypatch, least, dtype, casts, route):
+    monkeypatch.setattr(policy, "is_autocast_enabled", lambda: casts)
+    call = policy.Call(BF16 if casts else dtype, route, True, route == policy.RECORDED)
+    weight = torch.empty(100, 100, dtype=dtype, device="meta", requires_grad=True)
+    limit = (policy.FP32_PRODUCT if call.dtype == FP32 else least)[route]
+    for rows, pays in ((limit / 1e4 - 1, False), (limit / 1e4, True)):
+        x = torch.empty(int(rows), 100, dtype=dtype, device="meta")
+        with torch.set_grad_enabled(call.is_recorded):
+            assert policy.is_slight(x, weight, least) is not pays
+        assert policy.product_pays(call, x, weight, least) is pays
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("rows", [2, 100_000])
+def test_a_nested_input_is_refused_quickly(rows):
+    x = torch.nested.nested_tensor([torch.empty(rows, 8), torch.empty(1, 8)])
+    assert policy.is_slight(x, torch.empty(4096, 8), policy.PRODUCT)
+
+
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_a_fused_convolution_compiles_whole(hopper, is_dynamic):
     layers = nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1)
