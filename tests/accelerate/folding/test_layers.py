@@ -90,11 +90,11 @@ def test_a_denoisers_use_of_the_single_attention_keeps_the_models_code(block):
 
 
 @pytest.mark.models
-def test_the_attention_of_boltz_1s_denoiser_and_protenixs_atoms_is_left_alone():
-    protenix = real("protenix.model.modules.transformer")
+def test_the_attention_of_boltz_1s_denoiser_and_openfold3s_atoms_is_left_alone():
+    openfold3 = real("openfold3.core.model.layers.attention_pair_bias")
     layers = [
         real("boltz.model.layers.attention").AttentionPairBias(32, 16, 2, initial_norm=False),
-        protenix.AttentionPairBias(c_a=32, c_s=16, c_z=16, cross_attention_mode=True),
+        openfold3.CrossAttentionPairBias(32, 32, 32, 16, 16, 16, 2, n_query=2, n_key=4),
     ]
     ck.accelerate(torch.nn.ModuleList(layers), only="folding")
     assert not any(isinstance(each, Accelerated) for each in layers)
